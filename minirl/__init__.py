@@ -1,0 +1,3 @@
+"""Align language models on one device."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,22 @@
+"""Where minirl keeps things outside a run's folder."""
+
+import os
+from pathlib import Path
+
+CONFIGS = Path(__file__).parent / "configs"
+BUNDLED = "bundled:"
+
+
+def locate(path: str) -> str:
+    """A data path as the file system knows it: `bundled:NAME` and `~` are expanded."""
+    if path.startswith(BUNDLED):
+        return str(CONFIGS / "data" / path.removeprefix(BUNDLED))
+    return os.path.expanduser(path)  # noqa: PTH111 - a Path would also rewrite URLs and hub names
+
+
+def cache_dir(name: str) -> Path:
+    """A folder for results that can be computed again. It is safe to delete between runs."""
+    root = os.environ.get("MINIRL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "minirl"
+    folder = Path(root).expanduser() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
