@@ -1,0 +1,26 @@
+"""Pure tensor functions. They import only torch, and are usable without the rest of minirl."""
+
+from minirl.ops.advantages import gae, group_advantages
+from minirl.ops.logprobs import linear_logprobs, selective_log_softmax
+from minirl.ops.losses import bco_loss, grpo_loss, kto_loss, ppo_policy_loss, ppo_value_loss, reward_loss
+from minirl.ops.masks import masked_mean, masked_var, masked_whiten, shift_padding_left, split_by_label
+from minirl.ops.preference import dpo_loss
+
+__all__ = [
+    "bco_loss",
+    "dpo_loss",
+    "gae",
+    "group_advantages",
+    "grpo_loss",
+    "kto_loss",
+    "linear_logprobs",
+    "masked_mean",
+    "masked_var",
+    "masked_whiten",
+    "ppo_policy_loss",
+    "ppo_value_loss",
+    "reward_loss",
+    "selective_log_softmax",
+    "shift_padding_left",
+    "split_by_label",
+]

@@ -1,0 +1,215 @@
+"""Log-probabilities of chosen tokens, without a tensor of tokens x vocabulary.
+
+Autograd over a loop of chunks would save every chunk for backward. These functions save a few numbers per token,
+and compute each chunk again.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from minirl.ops.matmul import product
+
+# Logits held at once: on a CPU as many as stay in its cache, elsewhere enough to hide kernel launches.
+_CPU_TILE, _DEVICE_TILE = 2**21, 2**25
+
+
+def _tile(like: Tensor) -> int:
+    return _CPU_TILE if like.is_cpu else _DEVICE_TILE
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _chunks(total: int, size: int) -> list[slice]:
+    if size < 1:
+        raise ValueError(f"chunk_size must be at least 1, not {size}")
+    return [slice(start, min(start + size, total)) for start in range(0, total, size)]
+
+
+def _row_blocks(shape: torch.Size, size: int) -> Iterator[tuple[int | slice, ...]]:
+    """Indices that cut leading dimensions `shape` into views of at most `size` rows. Reshaping could copy."""
+    inner = shape[1:].numel()
+    if inner <= size:
+        yield from ((rows,) for rows in _chunks(shape[0], size // max(inner, 1)))
+    else:
+        yield from ((i, *rest) for i in range(shape[0]) for rest in _row_blocks(shape[1:], size))
+
+
+class _SelectiveLogSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, index: Tensor, rows: int) -> Tensor:
+        out = logits.new_empty(index.shape, dtype=_wide(logits.dtype))
+        for block in _row_blocks(index.shape, rows):
+            out[block] = logits[block].log_softmax(-1, dtype=out.dtype).gather(-1, index[block][..., None])[..., 0]
+        ctx.save_for_backward(logits, index)
+        ctx.rows = rows
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logits, index = ctx.saved_tensors
+        grad_logits = torch.empty_like(logits)
+        for block in _row_blocks(index.shape, ctx.rows):
+            scale = grad[block][..., None]
+            piece = logits[block].softmax(-1, dtype=grad.dtype).mul_(-scale)
+            grad_logits[block] = piece.scatter_add_(-1, index[block][..., None], scale)
+        return grad_logits, None, None
+
+
+def selective_log_softmax(logits: Tensor, index: Tensor, *, chunk_size: int | None = None) -> Tensor:
+    """`log_softmax(logits)` [..., V] at `index` [...], `chunk_size` tokens at a time, in float32 or wider."""
+    if logits.shape[:-1] != index.shape:
+        raise ValueError(f"logits {tuple(logits.shape)} need an index of shape {tuple(logits.shape[:-1])}")
+    if chunk_size is not None and chunk_size < 1:
+        raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
+    rows = chunk_size or max(1, _tile(logits) // logits.shape[-1])
+    return _SelectiveLogSoftmax.apply(logits[None], index[None].long(), rows)[0]
+
+
+def _own(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+    """For a block of the vocabulary: each target's column in it, and whether it is in it at all. Both [N, 1]."""
+    column = (targets - words.start)[:, None]
+    held = column.clamp(0, words.stop - words.start - 1)
+    return held, held == column
+
+
+def _squash(raw: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
+    """The logits that a head's output stands for. May overwrite `raw`."""
+    logits = raw.to(_wide(raw.dtype))
+    if softcap is not None:
+        return logits.mul_(scale / softcap).tanh_().mul_(softcap / temperature)
+    return logits if scale == temperature else logits.mul_(scale / temperature)
+
+
+class _LinearLogprobs(torch.autograd.Function):
+    """Works on tiles of tokens x vocabulary, so that each block of the weight's gradient is written once."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        shaping: tuple[float, float | None, float],
+        with_entropy: bool,
+        tiles: tuple[list[slice], list[slice]],
+    ) -> tuple[Tensor, Tensor]:
+        # A running softmax: the largest logit so far, and sums of exp(z) and z exp(z) with z measured from it.
+        top = hidden.new_full((len(hidden), 1), torch.finfo(torch.float32).min, dtype=_wide(hidden.dtype))
+        mass, moment, picked = torch.zeros_like(top), torch.zeros_like(top), torch.full_like(top, torch.nan)
+        for words in tiles[1]:
+            w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
+            column, own = _own(targets, words)
+            for rows in tiles[0]:
+                logits = _squash(product(hidden[rows], w, b), *shaping)
+                picked[rows] = torch.where(own[rows], logits.gather(1, column[rows]), picked[rows])
+                new_top = torch.maximum(top[rows], logits.amax(1, keepdim=True))
+                shift = top[rows] - new_top
+                kept = shift.exp()
+                logits.sub_(new_top)
+                if with_entropy:
+                    odds = logits.exp()
+                    added = logits.mul_(odds).nansum(1, keepdim=True)  # a logit of -inf adds nothing
+                    moment[rows] = kept * moment[rows] + kept * mass[rows] * shift + added
+                else:
+                    odds = logits.exp_()
+                mass[rows] = kept * mass[rows] + odds.sum(1, keepdim=True)
+                top[rows] = new_top
+        log_mass = mass.log()
+        entropy = log_mass - moment / mass
+        ctx.save_for_backward(hidden, weight, bias, targets, top, log_mass, entropy)
+        ctx.shaping, ctx.tiles = shaping, tiles
+        ctx.set_materialize_grads(False)
+        return (picked - top - log_mass)[:, 0], entropy[:, 0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_logps: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, top, log_mass, entropy = ctx.saved_tensors
+        scale, softcap, temperature = ctx.shaping
+        slope = scale / temperature
+        pull = torch.zeros_like(top) if grad_logps is None else grad_logps[:, None] * slope
+        grad_hidden = torch.zeros_like(hidden, dtype=top.dtype) if ctx.needs_input_grad[0] else None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for words in ctx.tiles[1]:
+            w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
+            column, own = _own(targets, words)
+            sum_w, sum_b = top.new_zeros(()), top.new_zeros(())
+            for rows in ctx.tiles[0]:
+                logits = _squash(product(hidden[rows], w, b), *ctx.shaping)
+                bend = None if softcap is None else 1 - (logits * (temperature / softcap)).square()
+                logits.sub_(top[rows])
+                if grad_entropy is None:
+                    grad = logits.exp_().mul_(-pull[rows] / log_mass[rows].exp())
+                else:  # dH/dz = -p (log p + H)
+                    logits.sub_(log_mass[rows]).clamp_(min=-1e4)
+                    push = (logits + entropy[rows]).mul_(grad_entropy[rows, None] * slope)
+                    grad = logits.exp_().mul_(push.add_(pull[rows]).neg_())
+                grad.scatter_add_(1, column[rows], pull[rows] * own[rows])
+                grad = (grad if bend is None else grad.mul_(bend)).to(hidden.dtype)
+                if grad_hidden is not None:
+                    grad_hidden[rows] += product(grad, w.T)
+                if grad_weight is not None:
+                    piece = product(grad.T, hidden[rows].T).to(top.dtype)
+                    sum_w = piece if rows.start == 0 else piece.add_(sum_w)
+                if grad_bias is not None:
+                    sum_b = sum_b + grad.sum(0, dtype=top.dtype)
+            if grad_weight is not None:
+                grad_weight[words] = sum_w
+            if grad_bias is not None:
+                grad_bias[words] = sum_b
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+
+
+@overload
+def linear_logprobs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, *, return_entropy: Literal[False] = False, **options: Any
+) -> Tensor: ...
+@overload
+def linear_logprobs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, *, return_entropy: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+def linear_logprobs(  # type: ignore[misc]
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    return_entropy: bool = False,
+    chunk_size: int | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Log-probs of `targets` [...] from `hidden` [..., H] and a head's `weight` [V, H], and the entropy on request.
+
+    The logits are `(hidden @ weight.T + bias) * logit_scale`, then `softcap * tanh(. / softcap)`, then divided by
+    `temperature`. Products run in `hidden`'s precision (or autocast's), the rest in float32 or wider. At most
+    `chunk_size` tokens x `chunk_size` words are held at once. A target outside the vocabulary gives NaN.
+    """
+    if hidden.shape[:-1] != targets.shape:
+        raise ValueError(f"hidden {tuple(hidden.shape)} needs targets of shape {tuple(hidden.shape[:-1])}")
+    if not temperature > 0:
+        raise ValueError(f"temperature must be above 0, not {temperature}")
+    device = hidden.device.type
+    if torch.is_autocast_enabled(device) and hidden.dtype != torch.float64:
+        hidden = hidden.to(torch.get_autocast_dtype(device))
+    tokens = targets.numel()
+    rows = words = chunk_size
+    if rows is None or words is None:
+        rows = max(1, min(tokens, int(_tile(hidden) ** 0.5)))
+        words = min(_tile(hidden) // rows, max(1, _tile(hidden) // hidden.shape[-1]))
+    tiles = _chunks(tokens, rows), _chunks(len(weight), words)
+    flat = hidden.reshape(tokens, hidden.shape[-1]), weight, bias, targets.reshape(tokens).long()
+    with torch.autocast(device, enabled=False):
+        logps, entropy = _LinearLogprobs.apply(*flat, (logit_scale, softcap, temperature), return_entropy, tiles)
+    logps = logps.reshape(targets.shape)
+    return (logps, entropy.reshape(targets.shape)) if return_entropy else logps

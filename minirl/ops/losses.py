@@ -1,0 +1,94 @@
+"""Losses on single completions and on rewards. All are unreduced; those on pairs are in `preference`."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+
+def kto_loss(
+    logps: Tensor,
+    reference_logps: Tensor,
+    labels: Tensor,
+    *,
+    kl: Tensor | float = 0.0,
+    beta: float = 0.1,
+    desirable_weight: float = 1.0,
+    undesirable_weight: float = 1.0,
+    loss: Literal["kto", "apo_zero_unpaired"] = "kto",
+) -> Tensor:
+    """KTO (Ethayarajh et al. 2024) on summed log-probs [B]. The baseline `kl` is detached and held at 0 or above.
+
+    `apo_zero_unpaired` (D'Oosterlinck et al. 2024) is the same with no baseline.
+    """
+    if loss not in ("kto", "apo_zero_unpaired"):
+        raise ValueError(f"loss must be kto or apo_zero_unpaired, not {loss!r}")
+    gain = logps - reference_logps
+    if loss == "kto":
+        gain = gain - (kl.detach().clamp(min=0) if isinstance(kl, Tensor) else max(kl, 0.0))
+    return torch.where(
+        labels.bool(), desirable_weight * torch.sigmoid(-beta * gain), undesirable_weight * torch.sigmoid(beta * gain)
+    )
+
+
+def bco_loss(
+    logps: Tensor,
+    reference_logps: Tensor,
+    labels: Tensor,
+    *,
+    baseline: Tensor | float = 0.0,
+    beta: float = 0.1,
+    undesirable_weights: Tensor | float = 1.0,
+) -> Tensor:
+    """BCO (Jung et al. 2024) on summed log-probs [B]: the reward, less `baseline`, is a logit for the label."""
+    logits = beta * (logps - reference_logps) - (baseline.detach() if isinstance(baseline, Tensor) else baseline)
+    return torch.where(labels.bool(), -logsigmoid(logits), -logsigmoid(-logits) * undesirable_weights)
+
+
+def reward_loss(chosen: Tensor, rejected: Tensor, *, margin: Tensor | float = 0.0, centering: float = 0.0) -> Tensor:
+    """Bradley-Terry on scores [B], with Llama 2's margin and the centring term of Eisenstein et al. 2023."""
+    return -logsigmoid(chosen - rejected - margin) + centering * (chosen + rejected).square()
+
+
+def ppo_policy_loss(
+    logps: Tensor, old_logps: Tensor, advantages: Tensor, *, clip: float = 0.2, clip_high: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """PPO's clipped surrogate (Schulman et al. 2017) per token, and where the clip took effect.
+
+    The ratio is held within `[1 - clip, 1 + clip_high]`; `clip_high` (DAPO, Yu et al. 2025) defaults to `clip`.
+    """
+    ratio = (logps - old_logps).exp()
+    free = -advantages * ratio
+    held = -advantages * ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
+    clipped = held > free
+    return torch.where(clipped, held, free), clipped
+
+
+def ppo_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float | None = 0.2) -> Tensor:
+    """Half the squared error per token, with no credit for moving further than `clip` from `old_values`."""
+    error = (values - returns).square()
+    if clip is not None:
+        held = (values.clamp(old_values - clip, old_values + clip) - returns).square()
+        error = torch.where(held > error, held, error)
+    return 0.5 * error
+
+
+def grpo_loss(
+    logps: Tensor,
+    old_logps: Tensor,
+    advantages: Tensor,
+    *,
+    reference_logps: Tensor | None = None,
+    kl_coef: float = 0.0,
+    clip: float = 0.2,
+    clip_high: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """GRPO (Shao et al. 2024) per token [B, T] from `advantages` [B], and where the clip took effect."""
+    losses, clipped = ppo_policy_loss(logps, old_logps, advantages[:, None], clip=clip, clip_high=clip_high)
+    if kl_coef:
+        if reference_logps is None:
+            raise ValueError("kl_coef needs reference_logps")
+        gap = reference_logps - logps
+        losses = losses + kl_coef * (gap.expm1() - gap)
+    return losses, clipped

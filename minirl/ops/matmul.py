@@ -1,0 +1,67 @@
+"""Matrix products through the faster of the two CPU libraries that torch ships.
+
+torch sends float32 products to MKL, which uses only half the vector width of AMD processors that have AVX-512.
+oneDNN uses all of it. The choice rests on the processor alone, never on a timing, so that it is the same each time
+a run is resumed. MINIRL_ONEDNN=0 or 1 overrides it.
+"""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return False
+    if (choice := os.environ.get("MINIRL_ONEDNN")) is not None:
+        return choice == "1"
+    cpu = Path("/proc/cpuinfo")
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and cpu.exists() and "AuthenticAMD" in cpu.read_text()
+
+
+def uses_onednn(x: Tensor, weight: Tensor) -> bool:
+    return (
+        x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
+        and x.numel() > 0
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+        and prefers_onednn()
+    )
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, for use where autograd is not recording."""
+    if uses_onednn(x, weight):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        flat = grad.flatten(0, -2)
+        return (
+            product(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            product(flat.T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
+            flat.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`."""
+    if not uses_onednn(x, weight) or x.dim() < 2:
+        return torch.nn.functional.linear(x, weight, bias)
+    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else product(x, weight, bias)
