@@ -34,6 +34,7 @@ def group_advantages(
     `normalized` divides by the group's deviation (GRPO, Shao et al. 2024), `mean` only subtracts its mean
     (Dr. GRPO, Liu et al. 2025), `leave_one_out` subtracts the mean of the others (RLOO, Ahmadian et al. 2024).
     """
+    rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
     rated = ~rewards.isnan()
     # Measured from the group's best, equal rewards are exactly 0, so no rounding error gets scaled up.
     rewards = rewards - torch.where(rated, rewards, -torch.inf).amax(-1, keepdim=True)

@@ -125,13 +125,19 @@ class _LinearLogprobs(torch.autograd.Function):
         log_mass = mass.log()
         entropy = log_mass - moment / mass
         ctx.save_for_backward(hidden, weight, bias, targets, top, log_mass, entropy)
-        ctx.shaping, ctx.tiles = shaping, tiles
+        ctx.shaping, ctx.tiles, ctx.device_type = shaping, tiles, hidden.device.type
         ctx.set_materialize_grads(False)
         return (picked - top - log_mass)[:, 0], entropy[:, 0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_logps: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        # The logits must come out as they did in forward, or they will not match its saved sums.
+        with torch.autocast(ctx.device_type, enabled=False):
+            return _LinearLogprobs._gradients(ctx, grad_logps, grad_entropy)
+
+    @staticmethod
+    def _gradients(ctx: Any, grad_logps: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, top, log_mass, entropy = ctx.saved_tensors
         scale, softcap, temperature = ctx.shaping
         slope = scale / temperature

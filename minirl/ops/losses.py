@@ -58,7 +58,7 @@ def ppo_policy_loss(
 
     The ratio is held within `[1 - clip, 1 + clip_high]`; `clip_high` (DAPO, Yu et al. 2025) defaults to `clip`.
     """
-    ratio = (logps - old_logps).exp()
+    ratio = (logps - old_logps).clamp(max=80).exp()  # an infinite ratio has a NaN gradient even where it is clipped
     free = -advantages * ratio
     held = -advantages * ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
     clipped = held > free

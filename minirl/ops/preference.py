@@ -59,6 +59,8 @@ def _ipo(p: Pair) -> Tensor:
 
 def _robust(p: Pair) -> Tensor:
     """Robust DPO, Chowdhury et al. 2024: unbiased when labels are flipped with probability `smoothing`."""
+    if not p.smoothing < 0.5:
+        raise ValueError("robust needs label_smoothing below 0.5")
     return (p.smoothing * logsigmoid(-p.margin) - (1 - p.smoothing) * logsigmoid(p.margin)) / (1 - 2 * p.smoothing)
 
 
