@@ -1,0 +1,127 @@
+"""From the data settings to the rows to train and evaluate on."""
+
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minirl import console, paths
+from minirl.data import sources, store
+from minirl.data.encoding import detect_encoding, open_text
+from minirl.data.prepare import Preparer, Tally
+from minirl.data.render import Renderer
+from minirl.data.store import Rows
+from minirl.errors import InputError, first_line
+from minirl.example import RowKind
+from minirl.settings import DataSettings
+
+
+class Data(NamedTuple):
+    train: Rows
+    eval: Rows | None
+
+
+class Part(NamedTuple):
+    """One source, prepared."""
+
+    name: str
+    rows: Rows
+    tally: Tally
+
+    def lines(self) -> list[str]:
+        head = f"{self.name}: {self.tally.read:,} rows read ({self.tally.layout}), {len(self.rows):,} kept"
+        return [head, *self.tally.lines()]
+
+
+def load(
+    settings: DataSettings, kind: RowKind, tokenizer: Any, *, max_length: int, reserve: int = 0, seed: int = 0
+) -> Data:
+    """The data as a recipe of this kind needs it. `reserve` is the room to leave after a prompt, for generation.
+
+    Gives `tokenizer` the chat template that the settings name, and reports what was dropped or truncated.
+    """
+    parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve)
+    for part in parts:
+        console.note("\n".join(part.lines()))
+    data = divide(parts, settings, seed)
+    if settings.eval_fraction and data.eval:
+        console.note(f"  {len(data.train):,} to train on, {len(data.eval):,} held out")
+    return data
+
+
+def prepare(settings: DataSettings, kind: RowKind, tokenizer: Any, *, max_length: int, reserve: int) -> list[Part]:
+    """The training source, and the evaluation source if there is one."""
+    reserve = reserve if kind == "prompts" else 0
+    if reserve >= max_length:
+        raise InputError(
+            f"rollout.max_new_tokens ({reserve}) leaves no room for a prompt within {max_length} tokens, "
+            "the lower of data.max_length and the model's context"
+        )
+    wanted = [(sources.find(settings.path, settings.subset, settings.split), settings)]
+    if settings.eval_path is not None or settings.eval_split is not None:
+        if settings.eval_fraction:
+            raise InputError("set data.eval_fraction, or data.eval_path and data.eval_split, but not both")
+        path = settings.path if settings.eval_path is None else settings.eval_path
+        subset = settings.subset if path == settings.path else None
+        held_out = sources.find(path, subset, settings.eval_split, held_out=True)
+        wanted.append((held_out, replace(settings, limit=settings.eval_limit)))
+    if settings.chat_template is not None:
+        tokenizer.chat_template = _chat_template(settings.chat_template)
+    renderer = Renderer(tokenizer)
+    machinery = [
+        [sources.checksum(file) for file in sorted(Path(__file__).parent.glob("*.py"))],
+        [version("tokenizers"), version("transformers")],
+        [renderer.digest, tokenizer.chat_template, tokenizer.special_tokens_map],
+    ]
+
+    parts = []
+    for source, own in wanted:
+        preparer = Preparer(own, kind, renderer, max_length, reserve)
+        reading = [own.limit, own.columns, own.prompt_template, own.as_chat, own.overlong, kind, max_length, reserve]
+        examples = console.track(preparer.examples(source), "Tokenising", None)
+        part = Part(source.name, *store.cached([source.identity(), reading, machinery], kind, examples, preparer.tally))
+        if not part.tally.read:
+            raise InputError(f"{source.name} has no rows")
+        if not part.rows:
+            raise InputError("\n".join([f"{source.name}: no row is left of {part.tally.read:,}", *part.tally.lines()]))
+        parts.append(part)
+    return parts
+
+
+def divide(parts: list[Part], settings: DataSettings, seed: int) -> Data:
+    rows = parts[0].rows
+    if not settings.eval_fraction:
+        return Data(rows, parts[1].rows if len(parts) > 1 else None)
+    topics, topic_of, sizes = np.unique(rows.column("topic"), return_inverse=True, return_counts=True)
+    if len(topics) < 2:
+        raise InputError(f"data.eval_fraction splits by prompt, but {parts[0].name} has only one")
+    # A hash, where a shuffle would depend on numpy's version and on the order of the file.
+    ranks = np.fromiter((store.digest([seed, int(topic)]) for topic in topics), np.uint64, len(topics))
+    order = np.argsort(ranks, kind="stable")
+    count = np.searchsorted(sizes[order].cumsum(), round(settings.eval_fraction * len(rows))) + 1
+    held = np.isin(topic_of, order[: min(int(count), len(topics) - 1)])
+    origins = rows.column("origin")
+    first = np.unique(origins[held])[: settings.eval_limit]
+    return Data(rows.select(~held), rows.select(np.isin(origins, first)))
+
+
+def _chat_template(name: str) -> Any:
+    path = Path(paths.locate(name))
+    if "{{" in name or "{%" in name:
+        raise InputError("data.chat_template takes a file or a model's name. Save the template as a .jinja file")
+    if path.is_file():
+        with open_text(path, detect_encoding(path)) as stream:
+            return stream.read()
+    if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
+        raise InputError(f"data.chat_template: there is no file {name}")
+    from transformers import AutoTokenizer
+
+    try:
+        template = AutoTokenizer.from_pretrained(paths.locate(name), trust_remote_code=False).chat_template
+    except Exception as error:  # the hub client, the network and the loaders each have errors of their own
+        raise InputError(f"data.chat_template: {name} is neither a file nor a model: {first_line(error)}") from error
+    if not template:
+        raise InputError(f"data.chat_template: {name} has no chat template")
+    return template

@@ -1,0 +1,48 @@
+"""A row as a file holds it, and the limits on one."""
+
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from minirl.errors import InputError
+
+MAX_CHARACTERS = 4_000_000
+MAX_DEPTH = 64
+MAX_TURNS = 1_000
+TOO_LARGE = f"the row has more than {MAX_CHARACTERS:,} characters"
+TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep"
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Record(NamedTuple):
+    where: str  # the file and row, for messages
+    values: dict[str, Any]
+    notes: tuple[str, ...] = ()  # what the reader had to decide, to be counted and reported
+
+
+@lru_cache(maxsize=4096)
+def fold(name: str) -> str:
+    """A column's name without the differences that people do not mean: ` Preferred Output` is `preferred_output`."""
+    return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip()).lower()
+
+
+def check_limits(value: Any) -> None:
+    """Refuses a row that is too large or too deep to tokenise, or whose text is not Unicode."""
+    size, level = 0, [value]
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for item in level:
+            size += len(item) if isinstance(item, str) else 1
+            if isinstance(item, dict):
+                below += [*item, *item.values()]
+            elif isinstance(item, list):
+                below += item
+            elif isinstance(item, str) and not item.isascii() and (half := _SURROGATE.search(item)):
+                raise InputError(f"the text holds {half[0]!a}, half of a character that was cut in two")
+        if size > MAX_CHARACTERS:
+            raise InputError(TOO_LARGE)
+        if not below:
+            return
+        level = below
+    raise InputError(TOO_DEEP)
