@@ -122,12 +122,12 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> 
     row = Row("", "", [columns.content(name) for name in names])
     if names == ["text"]:
         prompt, row.document = "", True
-    if kind == "labelled" and len(names) < 2 and columns.first("label"):
-        row.label = _label(columns.take("label"))
-    elif kind == "completions" and len(names) < 2 and not row.document and "label" in columns.given:
+    # Beside running text, a label is as likely to be a topic or a sentiment as a verdict.
+    judged = kind == "labelled" or (kind == "completions" and not row.document)
+    if judged and len(names) < 2 and "label" in columns.given:
         row.label = _label(columns.take("label"))
 
-    whole = prompt is not None and not names and columns.layout[-1] in ("messages", "conversations")
+    whole = not names and not {"messages", "conversations"}.isdisjoint(columns.layout)
     replies = 1 if whole else len(names)
     enough = {
         "prompts": prompt is not None or replies == 2,
@@ -142,12 +142,18 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> 
         )
 
     if chat or settings.as_chat or any(isinstance(part, list) for part in (prompt, *row.replies)):
-        row.prompt, row.replies = turns.split_turns([prompt]) if whole else _conversation(prompt, row)  # type: ignore[list-item]
+        if whole and isinstance(prompt, list):
+            unanswered = kind == "prompts" and prompt and prompt[-1]["role"] != "assistant"
+            row.prompt, row.replies = (prompt, []) if unanswered else turns.split_turns([prompt])
+        else:
+            row.prompt, row.replies = _conversation(prompt, row)
         if kind == "completions" and row.label is None and (whole or "output" in names):
             _imitate_every_turn(row)
         _add_context(row, columns)
     else:
         row.prompt, row.replies = turns.split_text(row.replies) if prompt is None else (prompt, row.replies)  # type: ignore[assignment]
+        if prompt and len(row.replies) == 2 and all(reply.startswith(prompt) for reply in row.replies):
+            row.notes.append("with replies that both repeat the prompt")
         if unread := [name for name in ("system", "tools") if columns.given.get(name)]:
             row.notes.append(f"with `{unread[0]}`, which plain text does not use (see data.as_chat)")
     row.layout = f"{'/'.join(columns.layout)}, {'plain' if isinstance(row.prompt, str) else 'chat'}"

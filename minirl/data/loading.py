@@ -31,8 +31,9 @@ class Part(NamedTuple):
     tally: Tally
 
     def lines(self) -> list[str]:
-        head = f"{self.name}: {self.tally.read:,} rows read ({self.tally.layout}), {len(self.rows):,} kept"
-        return [head, *self.tally.lines()]
+        kept = len(np.unique(self.rows.column("origin")))
+        head = f"{self.name}: {self.tally.read:,} rows read ({self.tally.layout}), {kept:,} kept"
+        return [head + (f", giving {len(self.rows):,} labelled rows" * (kept != len(self.rows))), *self.tally.lines()]
 
 
 def load(

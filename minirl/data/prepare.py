@@ -1,6 +1,5 @@
 """From a source's rows to examples that fit, with an account of every row that was changed or left out."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,19 +17,31 @@ from minirl.settings import DataSettings
 
 @dataclass
 class Tally:
-    """Source rows by what became of them. Each reason is kept with its count and its first row's number."""
+    """Source rows by what became of them. It is cached as JSON, so all its keys are strings."""
 
     layout: str = ""
     read: int = 0
-    counts: dict[str, int] = field(default_factory=Counter)
-    first: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)  # by reason
+    first: dict[str, int] = field(default_factory=dict)  # each reason's first row
+    sizes: dict[str, dict[str, int]] = field(default_factory=dict)  # histograms of lengths before truncation
 
     def add(self, reason: str) -> None:
-        self.counts[reason] += 1
+        self.counts[reason] = self.counts.get(reason, 0) + 1
         self.first.setdefault(reason, self.read)
 
+    def measure(self, tokens: Tokens) -> None:
+        lengths = [len(completion) for completion in tokens.completions]
+        sizes = {"prompt": len(tokens.prompt)}
+        if lengths:
+            sizes |= {"completion": max(lengths), "together": len(tokens.prompt) + max(lengths)}
+        if len(lengths) == 2:
+            sizes["lead"] = lengths[0] - lengths[1]
+        for name, size in sizes.items():
+            histogram = self.sizes.setdefault(name, {})
+            histogram[str(size)] = histogram.get(str(size), 0) + 1
+
     def lines(self) -> list[str]:
-        return [f"  {count:,} {reason} (first: row {self.first[reason]})" for reason, count in self.counts.items()]
+        return [f"  {self.counts[reason]:,} {reason} (first: row {row})" for reason, row in sorted(self.first.items())]
 
 
 class Prepared(NamedTuple):
@@ -80,7 +91,9 @@ class Preparer:
             self.tally.layout = row.layout
             try:
                 with _at(where):
-                    tokens = self._fit(self._tokenise(row))
+                    tokens = self._tokenise(row)
+                    self.tally.measure(tokens)
+                    tokens = self._fit(tokens)
                     notes = self._notes(row)
             except _Dropped as reason:
                 self.tally.add(f"dropped: {reason}")

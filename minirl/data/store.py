@@ -80,7 +80,7 @@ def cached(key: Any, kind: RowKind, examples: Iterable[Prepared], tally: Tally) 
                 try:
                     _write(partial, kind, examples)
                     partial.replace(data)
-                    account = asdict(Tally(tally.layout, tally.read, dict(tally.counts), tally.first))
+                    account = asdict(tally)
                     partial.write_text(json.dumps({"tally": account, "seal": digest([checksum(data), account])}))
                     partial.replace(manifest)
                 finally:
