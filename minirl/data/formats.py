@@ -5,10 +5,10 @@ import csv
 import json
 import re
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
@@ -56,8 +56,23 @@ def read_file(path: Path, names: Collection[str]) -> Iterator[Record]:
 
 def numbered(batches: Iterable[Any], name: object) -> Iterator[Record]:
     """The rows of Arrow batches."""
-    rows = (row for batch in batches for row in batch.to_pylist())
-    return (Record(f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+    import pyarrow as pa
+
+    def decoded(value: Any, type: Any) -> Any:
+        # `datasets` stores values of mixed shape, such as messages with and without tool calls, as JSON strings.
+        if isinstance(value, dict) and pa.types.is_struct(type):
+            return {key: decoded(item, type.field(key).type) for key, item in value.items()}
+        if isinstance(value, list) and hasattr(type, "value_type"):
+            return [decoded(item, type.value_type) for item in value]
+        return json.loads(value) if value is not None and isinstance(type, pa.JsonType) else value
+
+    def rows(batch: Any) -> list[dict[str, Any]]:
+        type = pa.struct(batch.schema)
+        return decoded(batch.to_pylist(), pa.list_(type)) if "arrow.json" in str(type) else batch.to_pylist()
+
+    pieces = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
+    for number, row in enumerate(chain.from_iterable(map(rows, pieces)), 1):
+        yield Record(f"{name}, row {number}", row)
 
 
 def _columnar(path: Path) -> Iterator[Record]:
@@ -66,9 +81,11 @@ def _columnar(path: Path) -> Iterator[Record]:
 
     try:
         with pa.OSFile(str(path)) as stream:
+            magic = stream.read(6)
+            stream.seek(0)
             if format_of(path) == ".parquet":
                 batches = pq.ParquetFile(stream).iter_batches(batch_size=256)
-            elif stream.read_at(6, 0) == b"ARROW1":
+            elif magic == b"ARROW1":
                 reader = pa.ipc.open_file(stream)
                 batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
@@ -155,10 +172,9 @@ def _json_values(stream: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
 def _table(reopen: Callable[[], IO[str]], path: Path, names: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
 
-    def rows(delimiter: str, quoted: bool = True, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+    def rows(**dialect: Any) -> Iterator[tuple[int, list[str]]]:
         with reopen() as stream:
-            quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-            reader = csv.reader(_lines(stream, path), delimiter=delimiter, quoting=quoting, strict=strict)  # type: ignore[arg-type]
+            reader = csv.reader(_lines(stream, path), **dialect)
             line = 1
             try:
                 for cells in reader:
@@ -171,41 +187,42 @@ def _table(reopen: Callable[[], IO[str]], path: Path, names: Collection[str]) ->
 
     # The header is the early row that names the most columns, under whichever delimiter makes it so.
     candidates = [
-        (len({fold(cell) for cell in cells}.intersection(names)), -line, delimiter, cells)
+        (len({fold(cell.strip(' "')) for cell in cells}.intersection(names)), line, delimiter, cells)
         for delimiter in (_ONE_COLUMN, ",", ";", "\t", "|")
-        for line, cells in islice(rows(delimiter, strict=False), HEADER_WITHIN)
+        for line, cells in islice(rows(delimiter=delimiter), HEADER_WITHIN)
     ]
     if not candidates:
         return
-    known, start, delimiter, header = max(candidates, key=lambda candidate: candidate[:2])
+    known, start, delimiter, header = max(candidates, key=lambda candidate: (candidate[0], -candidate[1]))
     if not known:
         raise InputError(
             f"{path}: no header in the first {HEADER_WITHIN} rows names a known column; the first is "
             f"{candidates[0][3][0][:200]!r}. Add a header, or name your columns, as data.columns.prompt=question"
         )
+    dialect: dict[str, Any] = {"delimiter": delimiter, "strict": True}
+    notes = []
+    if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+        dialect["skipinitialspace"] = True
+        notes.append("read without the spaces after delimiters, since the header has them too")
+    header = [name.strip(' "') for name in header]
     folded = [fold(name) for name in header]
-    if twice := [name for name in folded if name and folded.count(name) > 1]:
-        raise InputError(f"{path}, line {-start}: the header names {twice[0]!r} twice")
-
-    # Many programs write tab-separated text with no quoting at all. Such a file shows itself by a stray quote.
-    quoted = True
+    if twice := [name for name, count in Counter(folded).items() if name and count > 1]:
+        raise InputError(f"{path}, line {start}: the header names {twice[0]!r} twice")
     if delimiter == "\t":
         try:
-            for _ in rows(delimiter):
-                pass
-        except InputError:
-            quoted = False
-    notes = [] if quoted else ["in a tab-separated file whose quotes are read as text"]
-    skipped: list[str] = []
-    for line, cells in rows(delimiter, quoted):
-        if line < -start:
-            skipped = ["after skipped lines (a title, or the header again)"]
-        elif [fold(cell[:100]) for cell in cells] == folded:
-            skipped = skipped if line == -start else ["after skipped lines (a title, or the header again)"]
-        else:
-            where = f"{path}, line {line}"
-            yield Record(where, _cells(header, cells, where), (*notes, *skipped))
-            skipped = []
+            deque(rows(**dialect), maxlen=0)
+        except InputError:  # many programs write tab-separated text with no quoting at all
+            dialect["quoting"] = csv.QUOTE_NONE
+            notes.append("with quotes read as text, since the file does not use them to enclose cells")
+
+    skipped = False
+    for line, cells in rows(**dialect):
+        if line <= start or all(fold(cell) == name for cell, name in zip_longest(cells, folded, fillvalue="")):
+            skipped |= line != start
+            continue
+        where, after = f"{path}, line {line}", ["after skipped lines (a title, or the header again)"] * skipped
+        yield Record(where, _cells(header, cells, where), (*notes, *after))
+        skipped = False
 
 
 def _cells(header: list[str], cells: list[str], where: str) -> dict[str, Any]:

@@ -96,7 +96,7 @@ class _Columns:
 
     def content(self, name: str) -> Content:
         value = self.take(name)
-        if isinstance(value, list | dict) or name in ("messages", "conversations"):
+        if (isinstance(value, list | dict) and name != "text") or name in ("messages", "conversations"):
             return messages_of(value, f"`{name}`")
         return text_of(value, f"`{name}`")
 
@@ -147,12 +147,12 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> 
             row.prompt, row.replies = (prompt, []) if unanswered else turns.split_turns([prompt])
         else:
             row.prompt, row.replies = _conversation(prompt, row)
-        if kind == "completions" and row.label is None and (whole or "output" in names):
+        if kind == "completions" and row.label is None and (whole or names in (["output"], ["text"])):
             _imitate_every_turn(row)
         _add_context(row, columns)
     else:
-        row.prompt, row.replies = turns.split_text(row.replies) if prompt is None else (prompt, row.replies)  # type: ignore[assignment]
-        if prompt and len(row.replies) == 2 and all(reply.startswith(prompt) for reply in row.replies):
+        row.prompt, row.replies = turns.split_text(row.replies) if prompt is None else (prompt, row.replies)
+        if prompt and len(row.replies) == 2 and all(reply[: len(prompt)] == prompt for reply in row.replies):
             row.notes.append("with replies that both repeat the prompt")
         if unread := [name for name in ("system", "tools") if columns.given.get(name)]:
             row.notes.append(f"with `{unread[0]}`, which plain text does not use (see data.as_chat)")
@@ -215,10 +215,8 @@ def _conversation(prompt: Content | None, row: Row) -> tuple[list[Message], list
             raise InputError("data.as_chat is set, but the row has no prompt column to make a user turn of")
     asked = [turn("user", prompt)] if isinstance(prompt, str) else prompt or []
     sides = [[turn("assistant", reply)] if isinstance(reply, str) else reply for reply in replies]
-    if asked and all(not side or side[0]["role"] == "assistant" for side in sides):
-        if asked[-1]["role"] == "assistant" and sides:  # `messages` holds one of the replies too
-            asked = turns.split_turns([asked])[0] if asked[-1:] in sides else asked
-        return asked, sides
+    if not sides or (asked and all(not side or side[0]["role"] == "assistant" for side in sides)):
+        return asked[:-1] if asked[-1:] in sides else asked, sides  # `messages` may hold one of the replies too
     if asked and any(side[:1] and side[0]["role"] == "assistant" for side in sides):
         raise InputError("one reply repeats the conversation and the other does not")
     shared, sides = turns.split_turns(sides)

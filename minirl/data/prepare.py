@@ -157,8 +157,11 @@ class Preparer:
     def _notes(self, row: Row) -> list[str]:
         """What is trained on as it stands, but may not be what the user meant."""
         notes = list(row.notes)
-        if not row.prompt and not row.document:
+        asked = [row.prompt] if isinstance(row.prompt, str) else [each["content"] for each in row.prompt[-1:]]
+        if not any(asked) and not row.document:
             notes.append("with an empty prompt")
+        if self.kind == "prompts" and row.prompt[-1:] == " ":
+            notes.append("with a prompt that ends in a space, which most models continue badly")
         if any(map(_is_empty, row.replies)):
             notes.append("with an empty reply")
         if any(map(self.renderer.spells_special, [row.prompt, *row.replies])):

@@ -21,7 +21,7 @@ class Record(NamedTuple):
     notes: tuple[str, ...] = ()  # what the reader had to decide, to be counted and reported
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=256)
 def fold(name: str) -> str:
     """A column's name without the differences that people do not mean: ` Preferred Output` is `preferred_output`."""
     return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip()).lower()

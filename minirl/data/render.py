@@ -4,7 +4,7 @@ import json
 import re
 from bisect import bisect_right
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import xxhash
@@ -16,8 +16,6 @@ from minirl.example import Content, Message
 # Both are Unicode noncharacters, which are set aside for a program's internal use.
 _BREAK = "\ufdd0\ufdef"  # put inside a special token's spelling, so that the tokenizer does not recognise it
 _PROBE = turn("assistant", "\ufdd1")  # stands in for a reply, to show where a template puts one
-# A template that prints today's date would change the data overnight, and the run could not be continued.
-_TODAY = datetime(2025, 1, 1)
 
 
 class Tokens(NamedTuple):
@@ -102,6 +100,7 @@ class Renderer:
     def omits(self, messages: list[Message], options: dict[str, Any]) -> list[str]:
         """What the chat template leaves out of a conversation without complaint."""
         lost = []
+        messages, options = self._escape(messages), self._escape(options)
         text = self._render(messages, False, options)
         if options.get("tools") and text == self._render(messages, False, options | {"tools": None}):
             lost.append("tools")
@@ -113,6 +112,9 @@ class Renderer:
                 blank = [*messages[:index], message | {"content": ""}, *messages[index + 1 :]]
                 if text == self._render(blank, False, options):  # or else it is there in another spelling
                     lost.append(f"a {message['role']} turn")
+        reasoning, tag, _ = messages[-1]["content"].partition("</think>")
+        if tag and reasoning.replace("<think>", "").strip() not in text:
+            lost.append("reasoning")
         return lost
 
     def _start(self) -> list[int]:
@@ -184,8 +186,9 @@ class Renderer:
                 "Set data.chat_template to a Jinja file, or to a model whose template to use"
             )
         try:
+            template = _undated(self.tokenizer.get_chat_template(tools=options.get("tools")))
             return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=asking, strftime_now=_TODAY.strftime, **options
+                messages, chat_template=template, tokenize=False, add_generation_prompt=asking, **options
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template failed: {first_line(error)}") from error
@@ -227,6 +230,13 @@ class Renderer:
             for token in spec["added_tokens"]:
                 token["normalized"] &= token["id"] not in self._controls
         return type(backend).from_str(json.dumps(spec))
+
+
+@lru_cache(maxsize=8)
+def _undated(template: str) -> str:
+    """A template that prints today's date would change the data overnight, and the run could not be continued."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: repr(datetime(2025, 1, 1).strftime(match[2])), template)
 
 
 def is_reply(message: Message) -> bool:

@@ -111,9 +111,13 @@ def _folder(folder: Path, split: str | None, held_out: bool) -> Source:
         return Source(str(folder), tuple(names))
     if split is None:
         placed = {file for name in splits for file in files_of(name)}
-        if stray := [file for file in names if file not in placed]:
+        stray = [file for file in names if file not in placed]
+        if stray and not (folder / "dataset_dict.json").exists():
             raise InputError(f"{folder} has splits, but {stray[0]} is in none. Set data.split, or give a glob")
         split = _default_split(folder, splits, held_out)
-    if not files_of(split):
+    files = files_of(split)
+    if not files:
         raise InputError(f"{folder}: no file is named for the split {split!r}. It has {', '.join(names.values()):.300}")
-    return Source(f"{folder} ({split})", files_of(split))
+    if len(places := sorted({str(file.parent) for file in files})) > 1:  # subsets, or `train_sft` and `train_prefs`
+        raise InputError(f"{split!r} is in both {places[0]} and {places[1]}. Give one of them, or a glob, as the path")
+    return Source(f"{folder} ({split})", files)

@@ -33,7 +33,7 @@ class Rows:
     def take(self, indices: Sequence[int]) -> list[Example]:
         batch = self._dataset[self._positions[np.asarray(indices, dtype=np.int64)].tolist()]
         fields = zip(*(batch[name] for name in ("prompt", "completions", "trained", "label", "context")), strict=True)
-        return [Example(*tokens, **json.loads(context)) for *tokens, context in fields]  # type: ignore[misc]
+        return [Example(*tokens, **json.loads(context)) for *tokens, context in fields]
 
     def select(self, keep: np.ndarray) -> "Rows":
         return Rows(self._dataset, self._kind, self._positions[keep])
