@@ -157,7 +157,9 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> 
         if unread := [name for name in ("system", "tools") if columns.given.get(name)]:
             row.notes.append(f"with `{unread[0]}`, which plain text does not use (see data.as_chat)")
     row.layout = f"{'/'.join(columns.layout)}, {'plain' if isinstance(row.prompt, str) else 'chat'}"
-    row.columns = columns.spare(kind) | ({"tools": row.options["tools"]} if "tools" in row.options else {})
+    row.columns = columns.spare(kind)
+    if isinstance(row.prompt, list) and "tools" in columns.given:
+        row.columns["tools"] = row.options.get("tools")  # parsed, so that a reward model's template can take them
     return row
 
 

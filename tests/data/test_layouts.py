@@ -98,6 +98,7 @@ def test_tools_reach_the_template_and_the_columns(examples, tokenizer):
     assert f"Tools: {json.dumps(tools)}" in tokenizer.decode(example.prompt)
     assert trained_text(example, tokenizer) == ['<call>{"name": "paint"}</call><|im_end|>', "b<|im_end|>"]
     assert example.columns == {"tools": tools}
+    assert normal({"messages": [Q], "tools": "[]"}, "prompts").columns["tools"] is None
 
 
 @pytest.mark.parametrize(
