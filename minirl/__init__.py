@@ -1,3 +1,23 @@
 """Align language models on one device."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from minirl.errors import InputError, MinirlError
+
+if TYPE_CHECKING:
+    from minirl import ops
+    from minirl.launch import run
+    from minirl.sampler import generate
+
 __version__ = "0.1.0"
+__all__ = ["InputError", "MinirlError", "generate", "ops", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    """torch and transformers take seconds to import, which `minirl --help` should not wait for."""
+    if name == "ops":
+        return importlib.import_module("minirl.ops")
+    if home := {"run": "launch", "generate": "sampler"}.get(name):
+        return getattr(importlib.import_module(f"minirl.{home}"), name)
+    raise AttributeError(f"module 'minirl' has no attribute {name!r}")

@@ -36,6 +36,11 @@ def warn(text: str) -> None:
     err.print(plain(f"warning: {text}", "yellow"), soft_wrap=True)
 
 
+def fail(text: str) -> None:
+    """From any process, since the one that fails may be the only one to know why."""
+    Console(stderr=True).print(plain(text, "red"), soft_wrap=True)
+
+
 def progress() -> Progress:
     """A bar whose tasks have a `status` field. Without a terminal it draws nothing."""
     return Progress(

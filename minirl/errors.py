@@ -13,6 +13,13 @@ class InputError(MinirlError, ValueError):
     status = 2
 
 
+class Diverged(MinirlError):
+    """Training has stopped giving finite numbers."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}. Try a lower optimizer.lr, or model.precision=fp32. Checkpoints are as they were")
+
+
 class Interrupted(MinirlError):
     """A signal stopped the run, after its checkpoint was saved."""
 

@@ -26,3 +26,8 @@ class Example:
     # The prompt before it was tokenised, and the row's other columns.
     source: Content = ""
     columns: dict[str, Any] = field(default_factory=dict)
+
+
+def as_text(content: Content) -> str:
+    """For a reader that knows no chat template: the turns' texts, each followed by a blank line."""
+    return content if isinstance(content, str) else "".join(f"{m['content']}\n\n" for m in content if m.get("content"))

@@ -5,6 +5,15 @@ from pathlib import Path
 
 CONFIGS = Path(__file__).parent / "configs"
 BUNDLED = "bundled:"
+RUN_FILE = "run.json"  # marks a folder as a run's
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {f"{path.parent.name}/{path.stem}": path for path in sorted(CONFIGS.glob("*/*.yaml"))}
+
+
+def shipped_config(name: str) -> Path | None:
+    return shipped_configs().get(name.removesuffix(".yaml"))
 
 
 def locate(path: str) -> str:

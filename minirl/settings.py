@@ -21,6 +21,7 @@ class Rule:
     below: float | None = None
     maths: bool = True
     text: bool = False
+    path: bool = False
 
 
 def setting(
@@ -33,13 +34,14 @@ def setting(
     below: float | None = None,
     maths: bool = True,
     text: bool = False,
+    path: bool = False,
 ) -> Any:
     """A dataclass field for a config key, with its line in the reference and its bounds.
 
-    A run refuses to resume if a `maths` key has changed. Keys that name files are not `maths`: the
-    contents are compared instead. In a `text` key, `${...}` is not a reference to another key.
+    A run refuses to resume if a `maths` key has changed. In a `text` key, `${...}` is no reference to another key.
+    A `path` may name a file: it is saved as an absolute path, and may change, since contents are what is compared.
     """
-    metadata = {"rule": Rule(doc, least, above, most, below, maths, text)}
+    metadata = {"rule": Rule(doc, least, above, most, below, maths and not path, text, path)}
     if default is REQUIRED:
         return field(metadata=metadata, kw_only=True)
     return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
@@ -54,7 +56,7 @@ class LoraSettings:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    name: str = setting(REQUIRED, "Hub name, folder, or an earlier run's `policy/`.", maths=False)
+    name: str = setting(REQUIRED, "Hub name, folder, or an earlier run's `policy/`.", path=True)
     precision: Literal["auto", "fp32", "bf16-mixed", "bf16"] = setting(
         "auto", "`auto` is `bf16-mixed` on a CUDA device with native bf16, and `fp32` elsewhere."
     )
@@ -71,10 +73,12 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class DataSettings:
-    path: str = setting(REQUIRED, "File, folder, glob, hub name, or `bundled:NAME`.", maths=False)
+    path: str = setting(REQUIRED, "File, folder, glob, hub name, or `bundled:NAME`.", path=True)
     subset: str | None = setting(None, "The subset of a hub data set.", maths=False)
-    split: str | None = setting(None, "The split to train on, where the data has splits. Default: `train`.", maths=False)
-    eval_path: str | None = setting(None, "Held-out data, in any form that `path` takes.", maths=False)
+    split: str | None = setting(
+        None, "The split to train on, where the data has splits. Default: `train`.", maths=False
+    )
+    eval_path: str | None = setting(None, "Held-out data, in any form that `path` takes.", path=True)
     eval_split: str | None = setting(None, "The split of `eval_path`, or else of `path`, to evaluate on.", maths=False)
     eval_fraction: float = setting(0.0, "Or hold this share of the rows out, split by prompt.", least=0, below=1)
     eval_limit: int | None = setting(None, "Evaluate on the first N held-out rows.", least=1, maths=False)
@@ -85,7 +89,7 @@ class DataSettings:
     )
     as_chat: bool = setting(False, "Treat plain strings as user and assistant turns, under the chat template.")
     chat_template: str | None = setting(
-        None, "A Jinja file, or a model whose chat template to use. Default: the model's own.", maths=False
+        None, "A Jinja file, or a model whose chat template to use. Default: the model's own.", path=True
     )
     max_length: int = setting(1024, "Most tokens in a prompt and one completion together.", least=2)
     overlong: Literal["truncate", "drop", "error"] = setting("truncate", "What happens to a longer row.")
@@ -116,7 +120,10 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class EvalSettings:
-    every: int = setting(50, "Steps between evaluations. Step 0 and the last step are evaluated too.", least=1, maths=False)
+    every: int = setting(
+        50, "Steps between evaluations. Step 0 and the last step are evaluated too.", least=1, maths=False
+    )
+    samples: int = setting(4, "Prompts to complete before and after training, to compare.", least=0, maths=False)
     best: str | None = setting(None, "Keep the checkpoint that is best by this metric, as `eval/loss`.", maths=False)
     goal: Literal["auto", "min", "max"] = setting(
         "auto", "Whether `best` should be low or high. `auto` knows losses, rewards and accuracies.", maths=False
@@ -171,9 +178,9 @@ class RolloutSettings:
 
 @dataclass(frozen=True)
 class RewardSettings:
-    model: str | None = setting(None, "A sequence classifier: hub name, folder, or a run's `reward/`.", maths=False)
+    model: str | None = setting(None, "A sequence classifier: hub name, folder, or a run's `reward/`.", path=True)
     label: str | None = setting(None, "For a model with several outputs, the class whose log-odds is the reward.")
-    function: str | None = setting(None, "`file.py:name`, `module:name`, or the built-in `exact_answer`.", maths=False)
+    function: str | None = setting(None, "`file.py:name`, `module:name`, or the built-in `exact_answer`.", path=True)
     weight: float = setting(1.0, "Its weight in the sum.")
 
 
@@ -181,7 +188,7 @@ class RewardSettings:
 class Config:
     """A whole run's settings. `rollout` and `rewards` apply to recipes that sample."""
 
-    recipe: str = setting(REQUIRED, "`ppo`, `dpo`, `kto`, `bco`, `sft`, `reward`, `grpo`, or a `.py` file.", maths=False)
+    recipe: str = setting(REQUIRED, "`ppo`, `dpo`, `kto`, `bco`, `sft`, `reward`, `grpo`, or a `.py` file.", path=True)
     output_dir: str = setting("", "The run's folder. Default: `runs/<the config's name>`.", maths=False)
     seed: int = setting(0, "Seeds the order of rows, sampling and new weights.", least=0, below=2**32)
     device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "`auto` takes the first there is.", maths=False)

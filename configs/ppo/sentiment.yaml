@@ -1,0 +1,25 @@
+# distilgpt2 learns to write positive reviews from a sentiment classifier. Minutes on a CPU.
+recipe: ppo
+model:
+  name: distilbert/distilgpt2
+data:
+  path: bundled:review_openings.jsonl
+  eval_fraction: 0.2
+train:
+  steps: 30
+  batch_size: 32
+optimizer:
+  lr: 5.0e-5
+rollout:
+  max_new_tokens: 24
+  temperature: 0.7
+  stop: ["."]
+rewards:
+  sentiment:
+    model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+    label: POSITIVE
+ppo:
+  kl_coef: 0.3
+eval:
+  every: 10
+  samples: 6

@@ -1,0 +1,93 @@
+"""The command line. Each command imports what it needs when it is called, so that the quick ones stay quick."""
+
+import argparse
+import os
+import signal
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from minirl import __version__, console
+from minirl.errors import InputError, Interrupted, MinirlError
+from minirl.paths import shipped_config, shipped_configs
+
+
+def _run(args: argparse.Namespace) -> None:
+    """train, or continue a run"""
+    from minirl import config, launch, runtime
+
+    runtime.keep_freed_memory()
+    launch.train(config.load(args.config, args.overrides))
+
+
+def _check(args: argparse.Namespace) -> None:
+    """validate a config and its data, and show what would be trained on"""
+    from minirl import config, context
+    from minirl.commands.check import check
+
+    job = config.load(args.config, args.overrides)
+    tokenizer, length = context.tokenizer_and_length(job.config)
+    reserve = context.reserve(job.config, job.rows, length)
+    check(job.config.data, job.rows, tokenizer, max_length=length, reserve=reserve, seed=job.config.seed)
+
+
+def _ls(args: argparse.Namespace) -> None:
+    """list the shipped configs"""
+    for name, path in shipped_configs().items():
+        console.show(f"{name:24}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+
+
+def _cp(args: argparse.Namespace) -> None:
+    """copy a shipped config out, to edit it"""
+    if (source := shipped_config(args.name)) is None:
+        raise InputError(f"there is no shipped config {args.name}. `minirl ls` lists them")
+    target = Path(args.path or ".")
+    if target.is_dir() or args.path.endswith(("/", os.sep)):
+        target /= f"{source.parent.name}-{source.name}"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("xb") as file:
+            file.write(source.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}") from error
+    console.show(str(target))
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="minirl", description="Align language models on one device.")
+    top.add_argument("--version", action="version", version=f"minirl {__version__}")
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(action: Callable[[argparse.Namespace], None], *, config: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(action.__name__.lstrip("_"), help=action.__doc__, description=action.__doc__)
+        sub.set_defaults(action=action)
+        if config:
+            sub.add_argument("config", metavar="CONFIG", help="a YAML file, or a shipped name such as ppo/sentiment")
+            sub.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="as in optimizer.lr=1e-5")
+        return sub
+
+    command(_run, config=True)
+    command(_check, config=True)
+    command(_ls)
+    cp = command(_cp)
+    cp.add_argument("name", metavar="NAME")
+    cp.add_argument("path", metavar="PATH", nargs="?", default="", help="a new file, or a folder")
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    top = parser()
+    args, extra = top.parse_known_args(argv)
+    if extra and not hasattr(args, "overrides"):
+        top.error(f"unrecognized arguments: {' '.join(extra)}")
+    if extra:  # overrides that follow a flag
+        args.overrides += extra
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        args.action(args)
+    except MinirlError as error:
+        console.fail(str(error) if isinstance(error, Interrupted) else f"error: {error}")
+        return error.status
+    except KeyboardInterrupt:
+        console.fail("stopped at once. The same command continues from the last checkpoint")
+        return 128 + signal.SIGINT
+    return 0

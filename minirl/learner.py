@@ -1,0 +1,218 @@
+"""The only code that splits a step into micro-batches, normalises its loss, runs backward, clips and steps."""
+
+import gc
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from minirl import console
+from minirl.batch import Batch
+from minirl.errors import Diverged, MinirlError
+from minirl.models.sharding import is_sharded
+from minirl.optimizer import Optimizer
+from minirl.runtime import Runtime, is_out_of_memory
+from minirl.settings import OptimizerSettings
+
+T = TypeVar("T")
+Metrics = dict[str, float]
+# A micro-batch's unreduced losses, and values to average and log. Per-token tensors count only inside the mask.
+LossFunction = Callable[[Batch], tuple[Tensor, dict[str, Tensor]]]
+Per = Literal["row", "completion", "token"]
+
+MAX_SKIPS = 3  # updates in a row
+
+
+class Size:
+    """A memory setting, which halves when memory runs out. The work is then done again, to the same result."""
+
+    def __init__(self, key: str, value: int = 1) -> None:
+        self.key, self.value = key, value
+
+    def fit(self, work: Callable[[], T], largest: int, smallest: int) -> T:
+        """`work` is at most `largest` in one piece, and cannot be cut below `smallest`."""
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            gc.collect()  # outside the handler, whose traceback holds the activations
+            if torch.accelerator.is_available():
+                torch.accelerator.empty_cache()
+            if min(self.value, largest) <= smallest:
+                raise MinirlError(
+                    "out of memory on a single row. Lower data.max_length or rollout.max_new_tokens, or set "
+                    "model.activation_checkpointing=true, model.lora.rank=16 or model.precision=bf16"
+                )
+            self.value = max(smallest, min(self.value, largest) // 2)
+            console.warn(f"out of memory: trying again with {self.key}={self.value}")
+
+
+class Learner:
+    """Every process holds the whole step's batch, works on a share of its rows, and gets the whole result."""
+
+    optimizer: Optimizer
+
+    def __init__(self, runtime: Runtime, settings: OptimizerSettings) -> None:
+        self.runtime, self.settings = runtime, settings
+        self.size = Size("train.micro_batch_tokens")
+        self.padded = self.sharded = False
+        self.skips = 0
+        self.tokens = 0  # trained on since the loop last looked
+
+    def step(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
+        """One update on the mean of `loss` over the whole batch's rows, completions or tokens.
+
+        With `per="row"` a row's completions stay in one micro-batch.
+        """
+        with self.runtime.phase("update"):
+            if self.settings.in_backward:
+                metrics, norm = self._step_in_backward(batch, loss, per)
+            else:
+                metrics = self._average(self._fit(batch, per, lambda parts: self._backward(batch, parts, loss, per)))
+                norm = self._clip_and_step(metrics["loss"])
+        self.optimizer.count += 1
+        self.tokens += batch.tokens()
+        return metrics | {"grad_norm": norm} | ({"skipped": 1.0} if self.skips else {})
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
+        """What `step` would report, with no update."""
+        return self._average(self._fit(batch, per, lambda parts: self._run(batch, parts, loss, per)))
+
+    @torch.no_grad()
+    def score(self, batch: Batch, function: Callable[[Batch], Tensor], *, per: Per = "completion") -> Tensor:
+        """`function(batch)`, a tensor with one entry per completion, computed in micro-batches with no gradient."""
+
+        def work(parts: list[tuple[Batch, bool]]) -> list[tuple[Tensor, Tensor]]:
+            results = [(part.index, function(part), real) for part, real in parts]
+            return [(index, result) for index, result, real in results if real]
+
+        with self.runtime.phase("score"):
+            pieces = self._fit(batch, per, work)
+            if self.runtime.world > 1:
+                pieces = self.runtime.gather([(index.cpu(), result.cpu()) for index, result in pieces])
+            index, result = (torch.cat(column).to(batch.device) for column in zip(*pieces, strict=True))
+            return result[index.argsort()[batch.index.argsort().argsort()]]
+
+    def _fit(self, batch: Batch, per: Per, work: Callable[[list[tuple[Batch, bool]]], T]) -> T:
+        """`work` on this process's micro-batches, each with whether it counts."""
+        by_size = sorted(range(len(batch)), key=lambda row: -batch.rows([row]).tokens())
+        share = batch.rows(by_size[self.runtime.rank :: self.runtime.world])
+
+        def split(tokens: int) -> list[Batch]:
+            return share.split(tokens, whole_rows=per == "row", padded=self.padded)
+
+        if self.sharded:
+            # Sharded layers are gathered in each pass, so all processes must make as many, and none can start again.
+            parts = split(self.size.value)
+            spare = max(self.runtime.gather([len(parts)])) - len(parts)
+            return work([(part, True) for part in parts] + [(batch.rows(by_size[-1:]), False)] * spare)
+        smallest = max((part.tokens(padded=self.padded) for part in split(1)), default=1)
+        largest = share.tokens(padded=self.padded)
+        return self.size.fit(lambda: work([(part, True) for part in split(self.size.value)]), largest, smallest)
+
+    def _backward(self, batch: Batch, parts: list[tuple[Batch, bool]], loss: LossFunction, per: Per) -> dict:
+        self.optimizer.zero_grad()
+        with torch.enable_grad():
+            return self._run(batch, parts, loss, per)
+
+    def _run(self, batch: Batch, parts: list[tuple[Batch, bool]], loss: LossFunction, per: Per) -> dict[str, Tensor]:
+        """For the loss and each metric: its sum and its count."""
+        count = {"row": len(batch), "completion": len(batch.index), "token": batch.lengths.sum()}[per]
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
+        for part, real in parts:
+            losses, metrics = loss(part)
+            shape = {"row": (len(part),), "completion": part.index.shape, "token": part.mask.shape}[per]
+            if losses.shape != shape:
+                raise MinirlError(f"a loss per {per} must have shape {tuple(shape)}, not {tuple(losses.shape)}")
+            if torch.is_grad_enabled():
+                (_total(losses, part)[0] * real / count).backward()
+            for name, values in ({"loss": losses} | metrics).items():
+                sums[name] += _total(values.detach(), part) * real
+        return sums
+
+    def _average(self, sums: dict[str, Tensor]) -> Metrics:
+        """A metric with no values, such as that of a class that is absent, is left out."""
+        own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)) if sums else {}
+        totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for name, (total, count) in self.runtime.gather(list(own.items())):
+            totals[name][0] += total
+            totals[name][1] += count
+        return {name: total / count for name, (total, count) in totals.items() if count}
+
+    def _gradients(self) -> Iterator[Tensor]:
+        """Summed over the processes."""
+        parameters = list(self.optimizer.parameters.values())
+        used = {i for i, p in enumerate(parameters) if p.grad is not None}
+        for parameter in (parameters[i] for i in sorted(set(self.runtime.gather(list(used))))):
+            if is_sharded(parameter):
+                assert parameter.grad is not None
+                yield parameter.grad.mul_(self.runtime.world)  # FSDP has averaged it
+            else:
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = self.runtime.total(own)
+                yield parameter.grad
+
+    def _clip_and_step(self, loss: float) -> float:
+        gradients = list(self._gradients())
+        squares = torch.zeros(2, device=self.runtime.device)
+        for grad in gradients:
+            squares[int(is_sharded(grad))] += _square(grad.to_local() if is_sharded(grad) else grad)  # type: ignore[attr-defined]
+        norm = math.sqrt(squares[0] + (self.runtime.total(squares[1]) if self.sharded else 0))
+        if not math.isfinite(norm + loss):
+            self.optimizer.zero_grad()
+            self.skips += 1
+            if self.skips >= MAX_SKIPS:
+                raise Diverged(f"the loss or the gradient was not finite {self.skips} times in a row")
+            console.warn("the loss or the gradient is not finite: this update is skipped")
+            return norm
+        self.skips, limit = 0, self.settings.max_grad_norm
+        if limit is not None and norm > limit:
+            for grad in gradients:
+                grad.mul_(limit / (norm + 1e-6))
+        del gradients
+        self.optimizer.step()
+        return norm
+
+    def _step_in_backward(self, batch: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
+        """Only one weight's gradient is alive at a time. The price: one micro-batch, and no second try."""
+        squares = []
+
+        def update(parameter: nn.Parameter) -> None:
+            assert parameter.grad is not None
+            squares.append(float(_square(parameter.grad)))
+            if not math.isfinite(squares[-1]):
+                raise Diverged("a gradient is not finite, and optimizer.in_backward cannot take back half an update")
+            self.optimizer.step([parameter])
+
+        hooks = [p.register_post_accumulate_grad_hook(update) for p in self.optimizer.parameters.values()]
+        try:
+            sums = self._backward(batch, [(batch, True)], loss, per)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise MinirlError(
+                "out of memory: optimizer.in_backward runs each update in one pass. "
+                "Lower train.batch_size, or set model.activation_checkpointing=true"
+            ) from error
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return self._average(sums), math.sqrt(sum(squares))
+
+
+def _total(values: Tensor, part: Batch) -> Tensor:
+    """Their sum and their count."""
+    if values.dim() == 2:
+        return torch.stack([torch.where(part.mask, values.float(), 0).sum(), part.lengths.sum()])
+    return torch.stack([values.float().sum(), values.new_full((), values.numel(), dtype=torch.float32)])
+
+
+def _square(grad: Tensor) -> Tensor:
+    """By rows: in one float32 reduction over millions of entries, the small ones would be lost."""
+    return torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32).square().sum()

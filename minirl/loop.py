@@ -1,0 +1,233 @@
+"""The one training loop: data order, evaluation, logging, saving and signals."""
+
+import copy
+import math
+import random
+import shlex
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from minirl import console, signals
+from minirl.batch import Batch
+from minirl.context import Run
+from minirl.errors import Diverged, InputError, Interrupted
+from minirl.folder import RunFolder
+from minirl.learner import Metrics, Size
+from minirl.memory import GB
+from minirl.monitor import Monitor
+from minirl.optimizer import schedule
+from minirl.plan import Plan
+from minirl.profiling import profiled
+
+
+class Recipe(Protocol):
+    def step(self, batch: Batch) -> Metrics: ...
+    def evaluate(self, batch: Batch) -> Metrics: ...
+
+
+def seed_everything(*seed: int) -> None:
+    """Before each step, so that users' code may draw from the global generators and still resume exactly."""
+    number = int(np.random.RandomState(seed).randint(2**31))
+    random.seed(number)
+    np.random.seed(number)
+    torch.manual_seed(number)
+
+
+def take_step(run: Run, recipe: Recipe, batch: Batch, share: float) -> Metrics:
+    """One step at `share` of the peak learning rate, with its timings."""
+    runtime, learner = run.runtime, run.learner
+    seed_everything(run.config.seed, run.step, 3)
+    learner.optimizer.set_rate(share)
+    learner.tokens, start = 0, runtime.clock()
+    runtime.seconds.clear()
+    metrics = {name: float(value) for name, value in recipe.step(batch).items()}
+    seconds = runtime.clock() - start
+    return {
+        **metrics,
+        "lr": run.config.optimizer.lr * share,
+        "step_seconds": seconds,
+        "tokens_per_second": learner.tokens / seconds,
+        "peak_memory_gb": runtime.peak_memory() / GB,
+        **{f"time/{phase}": spent for phase, spent in runtime.seconds.items()},
+    }
+
+
+class Loop:
+    def __init__(self, run: Run, recipe: Recipe, folder: RunFolder, description: dict[str, Any]) -> None:
+        self.run, self.recipe, self.folder, self.description = run, recipe, folder, description
+        self.config, self.writes = run.config, run.runtime.rank == 0
+        self.plan = Plan(len(run.data), run.config)
+        self.monitor: Monitor | None = None  # the first process's
+        self.saved = 0  # the step of the newest checkpoint
+        self.best: dict[str, Any] = {}
+        self.metrics: Metrics = {}  # of the last step and the last evaluation
+        held_out = run.eval_data
+        self.eval_batch = None if held_out is None else Batch(held_out.take(range(len(held_out))), run.runtime.device)
+        if self.eval_batch is None and self.config.eval.best:
+            raise InputError("eval.best needs held-out data: set data.eval_path or data.eval_fraction")
+        if self.eval_batch is not None and not hasattr(recipe, "evaluate"):
+            raise InputError("recipe: there is held-out data, and the recipe has no `evaluate`")
+
+    def batch(self, step: int) -> Batch:
+        return Batch(self.run.data.take(self.plan[step]), self.run.runtime.device)
+
+    def _sizes(self) -> list[tuple[Size, Any]]:
+        """Each size in use, with what it was chosen from."""
+        device = self.run.runtime.device.type
+        return [
+            (self.run.learner.size, [self.config.train.micro_batch_tokens, device]),
+            (self.run.rollout_size, [self.config.rollout.batch_size, device]),
+        ]
+
+    def prepare(self, state: dict[str, Any] | None) -> None:
+        """What needs the starting weights. `state` is that of the checkpoint that will be loaded next."""
+        for size, asked in self._sizes():
+            if state and state["sizes"][size.key]["asked"] == asked:
+                size.value = state["sizes"][size.key]["used"]
+        for reference in self.run.references:
+            # From step 1 even on a resume: a row scored beside other rows could differ in its last bit.
+            steps = self.plan.steps if reference.also else min(self.plan.steps, self.plan.per_epoch)
+            held_out = [] if self.eval_batch is None else [self.eval_batch]
+            batches = (
+                self.batch(step) if step <= steps else held_out[0] for step in range(1, steps + len(held_out) + 1)
+            )
+            reference.prepare(batches, steps + len(held_out))
+
+    def restore(self, path: Path, state: dict[str, Any]) -> None:
+        run = self.run
+        for name, part in run.parts.items():
+            part.load(path / name)
+        run.learner.optimizer.load(path / "optimizer")
+        run.state.update(state["recipe"])
+        run.step, run.learner.skips, self.metrics = state["step"], state["skips"], state["metrics"]
+        self.saved = run.step if path.resolve() == self.folder.checkpoints.path(run.step).resolve() else 0
+        if state["best"].get("of") == self._best_of():
+            self.best = state["best"]
+        console.note(f"resuming from {path}")
+        if self.plan.steps != state["steps"] and self.config.optimizer.schedule != "constant":
+            console.note(f"the schedule now decays over {self.plan.steps} steps, not {state['steps']}, from here on")
+
+    def save(self) -> None:
+        run = self.run
+        state = self.description | {
+            "step": run.step,
+            "steps": self.plan.steps,
+            "recipe": run.state,
+            "skips": run.learner.skips,
+            "best": self.best,
+            "metrics": self.metrics,
+            "sizes": {size.key: {"asked": asked, "used": size.value} for size, asked in self._sizes()},
+        }
+        parts = {name: part.save for name, part in run.parts.items()} | {"optimizer": run.learner.optimizer.save}
+        if self.writes:
+            self.folder.sync_logs()
+        self.folder.checkpoints.save(run.step, parts, state, writes=self.writes)
+        self.saved = run.step
+        self._prune()
+
+    def _prune(self) -> None:
+        if self.writes:
+            self.folder.checkpoints.prune(self.config.checkpoint.keep, self.best.get("step"))
+
+    def train(self) -> None:
+        """To the last step, or until `eval.patience` runs out. That step is then saved."""
+        run, config, first = self.run, self.config, self.run.step
+        self._prune()
+        with signals.deferred() as received:
+            if run.step == 0:
+                self._evaluate()
+            while run.step < self.plan.steps and not self._out_of_patience():
+                if stop := run.runtime.gather(received[:1]):
+                    self._interrupt(stop[0])
+                with profiled(
+                    config.profile, run.step + 1 - first, run.step + 1, self.folder.path if self.writes else None
+                ):
+                    self._step()
+                if run.step % config.eval.every == 0 or run.step == self.plan.steps:
+                    self._evaluate()
+                if run.step % config.checkpoint.every == 0 or run.step == self.best.get("step"):
+                    self.save()
+            if self.saved != run.step:
+                self.save()
+        if run.step < self.plan.steps:
+            console.note(f"stopped early: {config.eval.patience} evaluations brought no better {config.eval.best}")
+
+    def _step(self) -> None:
+        run = self.run
+        before = copy.deepcopy(run.state), run.learner.optimizer.count
+        run.step += 1
+        try:
+            metrics = take_step(
+                run, self.recipe, self.batch(run.step), schedule(self.config.optimizer, run.step, self.plan.steps)
+            )
+        except Exception as error:
+            # If nothing has moved yet, as when a reward function fails, the steps since the last checkpoint are kept.
+            run.step -= 1
+            intact = run.learner.optimizer.count == before[1] and not self.config.optimizer.in_backward
+            if intact and run.step > self.saved and run.runtime.world == 1 and not isinstance(error, Diverged):
+                run.state.clear()
+                run.state.update(before[0])
+                self.save()
+                console.note(f"step {run.step + 1} failed. Step {run.step} is saved")
+            raise
+        self.metrics = {name: value for name, value in self.metrics.items() if name.startswith("eval/")} | metrics
+        self._log(metrics)
+
+    def _evaluate(self) -> None:
+        if self.eval_batch is None:
+            return
+        seed_everything(self.config.seed, 0, 4)
+        self.run.evaluating = True
+        with torch.no_grad():
+            metrics = {f"eval/{name}": float(value) for name, value in self.recipe.evaluate(self.eval_batch).items()}
+        self.run.evaluating = False
+        self.metrics |= metrics
+        if self.config.eval.best:
+            self._track_best(metrics)
+        self._log(metrics)
+
+    def _log(self, metrics: Metrics) -> None:
+        if self.monitor:
+            samples = [sample for sampler in self.run.samplers for sample in sampler.latest]
+            self.monitor.log({"step": self.run.step} | metrics, samples)
+
+    def _best_of(self) -> list[Any]:
+        """A best value counts only while the same thing is measured on the same rows."""
+        held_out = self.run.eval_data
+        return [self.config.eval.best, self.config.eval.goal, None if held_out is None else held_out.fingerprint]
+
+    def _track_best(self, metrics: Metrics) -> None:
+        name, goal = "eval/" + str(self.config.eval.best).removeprefix("eval/"), self.config.eval.goal
+        if name not in metrics:
+            raise InputError(f"eval.best must be one of {', '.join(metrics)}, not {self.config.eval.best}")
+        low = name.endswith(("loss", "perplexity"))
+        if (
+            goal == "auto"
+            and not low
+            and not name.startswith("eval/reward/")
+            and not name.endswith(("reward", "accuracies", "margins"))
+        ):
+            raise InputError(f"eval.goal must say whether {name} should be min or max")
+        value = metrics[name] * (-1 if goal == "min" or (goal == "auto" and low) else 1)
+        if value > self.best.get("score", -math.inf):
+            self.best = {
+                "of": self._best_of(),
+                "score": value,
+                "value": metrics[name],
+                "step": self.run.step,
+                "since": 0,
+            }
+        elif self.best:
+            self.best["since"] += 1
+
+    def _out_of_patience(self) -> bool:
+        return self.best.get("since", 0) >= (self.config.eval.patience or math.inf)
+
+    def _interrupt(self, number: int) -> None:
+        if self.run.step > self.saved:
+            self.save()
+        again = shlex.quote(str(self.folder.path / "config.yaml"))
+        raise Interrupted(f"stopped after step {self.run.step}. To continue: minirl run {again}", number)

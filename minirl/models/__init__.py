@@ -1,0 +1,1 @@
+"""Stock transformers models, run on the fast path where they prove equal to it."""

@@ -1,0 +1,99 @@
+"""LoRA through peft. The adapters live inside the transformers model, with no wrapper around it."""
+
+import copy
+import warnings
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+
+from minirl.errors import InputError, first_line
+from minirl.models.loading import Source
+from minirl.settings import LoraSettings
+
+_WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
+
+
+def adapt(model: Any, source: Source, lora: LoraSettings) -> Any:
+    """Put adapters into `model`: those of `source` if it is one, and else new ones. With rank 0, merge or do nothing.
+
+    Returns the model, whose `peft_config` tells that it has adapters.
+    """
+    base = source.base
+    if base is None and not lora.rank:
+        return model
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out|You have passed exclude_modules")  # both are as meant
+        if base is not None:
+            with source.reading("the adapter"):
+                wrapped = peft.PeftModel.from_pretrained(model, source.location, is_trainable=True)
+            if not lora.rank:
+                merged = wrapped.merge_and_unload().requires_grad_(True)
+                vars(merged).pop("peft_config", None)
+                return merged.eval()
+            _check_continues(wrapped.peft_config["default"], lora, source)
+        else:
+            _check_targets(model, lora.targets)
+            config = peft.LoraConfig(
+                r=lora.rank,
+                lora_alpha=lora.alpha or 2 * lora.rank,
+                target_modules=lora.targets or "all-linear",
+                exclude_modules=["score"] if hasattr(model, "score") and not lora.targets else None,
+            )
+            try:
+                wrapped = peft.get_peft_model(model, config)
+            except ValueError as error:
+                raise InputError(f"model.lora: {first_line(error)}") from error
+    model.peft_config = wrapped.peft_config
+    model.peft_config["default"].base_model_name_or_path = (base or source).location
+    return model.eval()
+
+
+def _check_targets(model: Any, targets: list[str]) -> None:
+    head = [model.get_output_embeddings(), getattr(model, "score", None), model.get_input_embeddings()]
+    for target in targets:
+        found = [module for name, module in model.named_modules() if f".{name}".endswith(f".{target}")]
+        if not found:
+            raise InputError(f"model.lora.targets: the model has no layer named {target}")
+        if any(module is end for module in found for end in head):
+            raise InputError(f"model.lora.targets: {target} is the embedding or the head, which take no adapters")
+
+
+def _check_continues(config: Any, lora: LoraSettings, source: Source) -> None:
+    own = {"rank": config.r, "alpha": config.lora_alpha, "targets": sorted(config.target_modules)}
+    for key, wanted in {"rank": lora.rank, "alpha": lora.alpha, "targets": sorted(lora.targets)}.items():
+        if wanted and wanted != own[key]:
+            raise InputError(
+                f"model.lora.{key}: {source.name} is an adapter with {key} {own[key]}, and training continues it. "
+                "For new adapters on top of it, merge it first with `minirl export`"
+            )
+
+
+def has_adapters(model: Any) -> bool:
+    return "peft_config" in vars(model)
+
+
+def save_adapters(model: Any, state: dict[str, Any], folder: Path) -> None:
+    import peft
+
+    config = copy.deepcopy(model.peft_config["default"])
+    config.target_modules, config.inference_mode = sorted(config.target_modules), True
+    config.save_pretrained(folder)
+    weights = peft.get_peft_model_state_dict(model, state_dict=state, save_embedding_layers=False)
+    save_file({_PREFIX + name: x.contiguous() for name, x in weights.items()}, folder / _WEIGHTS, {"format": "pt"})
+
+
+def saved_adapters(folder: Path) -> dict[str, Any]:
+    """The weights in `folder`, under the names that they have in the model."""
+    weights = load_file(folder / _WEIGHTS)
+    return {name.removeprefix(_PREFIX).removesuffix(".weight") + ".default.weight": x for name, x in weights.items()}
+
+
+def switch_off(model: Any) -> None:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for module in model.modules():
+        if isinstance(module, BaseTunerLayer):
+            module.enable_adapters(False)

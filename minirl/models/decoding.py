@@ -1,0 +1,162 @@
+"""Three ways to get the next token's logits, fastest first. A policy takes the first that passes its check."""
+
+import inspect
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from minirl.batch import Batch, to_device
+from minirl.example import Example
+from minirl.models.attention import Options, Unsupported, attend
+from minirl.models.layouts import Packed, pad
+from minirl.models.selfcheck import expect, probe
+
+if TYPE_CHECKING:
+    from minirl.models.policy import Policy
+
+PREFILL_TOKENS = 1024  # per forward pass on a CPU, and eight times as many elsewhere
+
+
+class Next(NamedTuple):
+    logits: Tensor  # [B, V], float32
+    hidden: Tensor  # [B, H]
+
+
+class Decoder:
+    """Feeds the whole sequence again for each token. It is slow, and right for any causal model."""
+
+    def __init__(self, policy: "Policy", prompts: list[list[int]], new_tokens: int) -> None:
+        self.policy, self.prompts, self.new_tokens = policy, prompts, new_tokens
+        self.device = policy.model.device
+
+    def start(self) -> Next:
+        # The layout reads the place that predicts a completion's first token, and does not feed that token.
+        layout = self.policy.layout(Batch([Example(prompt, [[0]]) for prompt in self.prompts], self.device))
+        return self.policy.next(layout.inputs, layout.read)
+
+    def step(self, tokens: Tensor) -> Next:
+        self.prompts = [[*prompt, token] for prompt, token in zip(self.prompts, tokens.tolist(), strict=True)]
+        return self.start()
+
+    def keep(self, slots: list[int]) -> None:
+        """Go on with only these rows, in this order."""
+        self.prompts = [self.prompts[slot] for slot in slots]
+
+
+class StockDecoder(Decoder):
+    """The model's own cache, whatever its kind, under left padding. Ended rows are still fed."""
+
+    def start(self) -> Next:
+        accepted = inspect.signature(self.policy.model.forward).parameters
+        names = [name for name in ("cache", "past_key_values", "cache_params") if name in accepted]
+        if not names:
+            raise Unsupported("has no cache")
+        self.cache_name, self.takes_positions, self.cache = names[0], "position_ids" in accepted, None
+        self.trims = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        inputs = pad(self.prompts, self.device, left=True)
+        self.mask, self.live = inputs["attention_mask"], torch.arange(len(self.prompts), device=self.device)
+        return self._feed(inputs["input_ids"])
+
+    def step(self, tokens: Tensor) -> Next:
+        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
+        return self._feed(tokens.new_zeros(len(self.mask)).index_copy(0, self.live, tokens)[:, None])
+
+    def keep(self, slots: list[int]) -> None:
+        self.live = self.live[slots]
+
+    def _feed(self, ids: Tensor) -> Next:
+        inputs = {"input_ids": ids, "attention_mask": self.mask, self.cache_name: self.cache, **self.trims}
+        if self.takes_positions:
+            inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        elif self.cache is not None and getattr(self.policy.model, "_is_stateful", False):
+            del inputs["attention_mask"]  # a recurrent model's state has taken the padding into account
+        output = self.policy.model(**inputs, use_cache=True, output_hidden_states=True)
+        self.cache = output[self.cache_name]
+        return Next(output.logits[self.live, -1].float(), output.hidden_states[-1][self.live, -1])
+
+
+class PackedDecoder(Decoder):
+    """A preallocated cache inside our attention. Each distinct prompt is prefilled once, packed, with no padding.
+
+    In the cache all prompts end at the same column, so that a step writes one column.
+    """
+
+    def start(self) -> Next:
+        self.column = max(map(len, self.prompts))
+        self.shape = len(self.prompts), self.column + self.new_tokens - 1
+        self.positions = to_device([[len(prompt)] for prompt in self.prompts], self.device)
+        self.caches: list[tuple[Tensor, Tensor]] = []  # per layer, [B, heads, columns, D]
+        owners: dict[tuple[int, ...], list[int]] = {}
+        for row, prompt in enumerate(self.prompts):
+            owners.setdefault(tuple(prompt), []).append(row)
+        distinct = Batch([Example(list(prompt), [[0]]) for prompt in owners], self.device)
+        tokens = PREFILL_TOKENS * (1 if self.device.type == "cpu" else 8)
+        pieces, source = [], [0] * len(self.prompts)
+        done = 0
+        for part in distinct.split(tokens, whole_rows=True, padded=False):
+            rows = [owners[tuple(example.prompt)] for example in part.examples]
+            pieces.append(self._prefill(part, rows))
+            for i, same in enumerate(rows):
+                for row in same:
+                    source[row] = done + i
+            done += len(rows)
+        return Next(*(torch.cat(kind)[to_device(source, self.device)] for kind in zip(*pieces, strict=True)))
+
+    def _prefill(self, part: Batch, owners: list[list[int]]) -> Next:
+        layout = self.policy.layout(part)
+        assert isinstance(layout, Packed)
+        places, offset = [], 0
+        for size, rows in zip(layout.sizes, owners, strict=True):
+            places += [(row, self.column - size + t, offset + t) for row in rows for t in range(size)]
+            offset += size
+        self.layer, self.prefill = 0, (layout, *to_device(places, self.device).unbind(1))
+        return self.policy.next(layout.inputs | {"minirl_layout": self}, layout.read)
+
+    def step(self, tokens: Tensor) -> Next:
+        self.layer, self.prefill = 0, None  # type: ignore[assignment]
+        self.biases: dict[int | None, Tensor] = {}
+        inputs = {"input_ids": tokens[:, None], "position_ids": self.positions, "minirl_layout": self}
+        following = self.policy.next(inputs, lambda output: output[:, 0])
+        self.positions, self.column = self.positions + 1, self.column + 1
+        return following
+
+    def keep(self, slots: list[int]) -> None:
+        moves = [(new, old) for new, old in enumerate(slots) if new != old]
+        if moves:
+            new, old = to_device(moves, self.device).unbind(1)
+            for cache in (cache for pair in self.caches for cache in pair):
+                cache[new, :, : self.column] = cache[old, :, : self.column]
+        self.positions = self.positions[to_device(slots, self.device)]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        if self.layer == len(self.caches):
+            keys, values = (x.new_zeros(self.shape[0], x.shape[1], self.shape[1], x.shape[3]) for x in (k, v))
+            self.caches.append((keys, values))
+        keys, values = self.caches[self.layer]
+        self.layer += 1
+        if self.prefill is not None:
+            layout, rows, columns, places = self.prefill
+            keys[rows, :, columns], values[rows, :, columns] = (x[0].transpose(0, 1)[places] for x in (k, v))
+            return layout.attend(q, k, v, options)
+        keys, values = keys[: len(q), :, : self.column + 1], values[: len(q), :, : self.column + 1]
+        keys[:, :, -1:], values[:, :, -1:] = k, v
+        if options.window not in self.biases:
+            age = torch.arange(self.column, -1, -1, device=self.device)
+            reach = self.positions if options.window is None else self.positions.clamp(max=options.window - 1)
+            self.biases[options.window] = torch.where(age <= reach, 0.0, -torch.inf).to(q.dtype)[:, None, None]
+        return attend(q, keys, values, self.biases[options.window], options).transpose(1, 2).contiguous()
+
+
+@torch.no_grad()
+def check_decoder(policy: "Policy", kind: type[Decoder]) -> None:
+    """Two cached steps on uneven prompts must give what a whole forward pass gives."""
+    examples: Any = probe(policy.model).examples
+    prompts, fed = [e.prompt for e in examples], [e.completions[0][:2] for e in examples]
+    decoder = kind(policy, prompts, 3)
+    decoder.start()
+    for tokens in to_device(fed, decoder.device).T:
+        ours = decoder.step(tokens)
+    own = Decoder(policy, [prompt + more for prompt, more in zip(prompts, fed, strict=True)], 1).start()
+    for a, b in zip(ours, own, strict=True):
+        expect(a, b, policy.model, "gives other results from its cache")

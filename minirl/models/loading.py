@@ -1,0 +1,183 @@
+"""From a model's name to its config, tokenizer and weights, with one clear message where that fails."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minirl.errors import InputError, first_line
+from minirl.files import digest, digest_file
+from minirl.runtime import is_out_of_memory
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Without its load reports and bars: what matters in them is checked here, and said in our words."""
+    from transformers.utils import logging
+
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's name, and the config key that gave it."""
+
+    name: str
+    key: str
+    trust_remote_code: bool = False
+
+    @contextlib.contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        try:
+            with quiet_transformers():
+                yield
+        except InputError:
+            raise
+        except Exception as error:  # the hub, safetensors and transformers each raise kinds of their own
+            if is_out_of_memory(error):
+                raise
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"{self.key}: {self.name} brings its own Python code. Set model.trust_remote_code=true to run it"
+                ) from error
+            raise InputError(f"{self.key}: cannot load {what} of {self.name}: {first_line(error)}") from error
+
+    @property
+    def folder(self) -> Path:
+        """Where its files are. For a hub model, only those fetched so far."""
+        from transformers.utils import cached_file
+
+        path = Path(self.name).expanduser()
+        if path.is_dir():
+            if not (path / "config.json").exists() and not (path / ADAPTER_CONFIG).exists():
+                inner = [str(path / part) for part in ("policy", "reward") if (path / part).is_dir()]
+                hint = f". Did you mean {inner[0]}?" if inner else ""
+                raise InputError(f"{self.key}: {self.name} holds no config.json, so it is not a model's folder{hint}")
+            return path
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
+            raise InputError(f"{self.key}: there is no folder {self.name}")
+        failure = None
+        for name in "config.json", ADAPTER_CONFIG:
+            try:
+                return Path(cached_file(self.name, name)).parent
+            except Exception as error:
+                failure = failure or error
+        assert failure is not None
+        raise InputError(
+            f"{self.key}: {self.name} is not a folder here, and the hub did not give a model of that name "
+            f"({first_line(failure)})"
+        ) from failure
+
+    @property
+    def location(self) -> str:
+        """The name as it holds from any working directory."""
+        path = Path(self.name).expanduser()
+        return str(path.resolve()) if path.is_dir() else self.name
+
+    @property
+    def base(self) -> "Source | None":
+        """If this is a LoRA adapter, the model that it adapts."""
+        if not (path := self.folder / ADAPTER_CONFIG).exists():
+            return None
+        with self.reading("the adapter config"):
+            name = json.loads(path.read_text("utf-8"))["base_model_name_or_path"]
+        return Source(name, f"{self.key} (the base of the adapter {self.name})", self.trust_remote_code)
+
+    def config(self) -> Any:
+        import transformers
+
+        if base := self.base:
+            return base.config()
+        with self.reading("the config"):
+            return transformers.AutoConfig.from_pretrained(self.location, trust_remote_code=self.trust_remote_code)
+
+    def tokenizer(self) -> Any:
+        import transformers
+
+        if (base := self.base) and not (self.folder / "tokenizer_config.json").exists():
+            return base.tokenizer()
+        with self.reading("the tokenizer"):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.location, trust_remote_code=self.trust_remote_code
+            )
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # without files, transformers makes an empty one
+            raise InputError(f"{self.key}: {self.name} has no tokenizer files")
+        return tokenizer
+
+    def weights(
+        self, auto_class: str, dtype: torch.dtype, device: torch.device, *, nf4: bool = False, **options: Any
+    ) -> tuple[Any, set[str]]:
+        """The base model in `eval()` mode, so with every dropout off, and the weights that its files lack."""
+        import transformers
+
+        if base := self.base:
+            return base.weights(auto_class, dtype, device, nf4=nf4, **options)
+        if nf4:
+            require_bitsandbytes("model.quantize")
+            options["quantization_config"] = transformers.BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+            )
+        with self.reading("the weights"):
+            model, report = getattr(transformers, auto_class).from_pretrained(
+                self.location,
+                dtype=dtype,
+                device_map={"": device},
+                trust_remote_code=self.trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
+        return model.eval(), set(report["missing_keys"])
+
+    def fingerprint(self) -> str:
+        """Changes with the config and the weights, and not with where they are. Call it once they are loaded."""
+        folder, base = self.folder, self.base
+        files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin"))
+        own = [digest_file(path) for path in [folder / (ADAPTER_CONFIG if base else "config.json"), *files]]
+        return digest(" ".join([*own, base.fingerprint() if base else ""]).encode())
+
+
+def save_model(model: Any, state: dict[str, torch.Tensor], folder: Path) -> None:
+    # transformers refuses to save generation settings that it loads without complaint, such as top_k without
+    # do_sample. They are the user's, so they are written as they came.
+    generation = getattr(model, "generation_config", None)
+    if generation is None:
+        model.save_pretrained(folder, state_dict=state)
+        return
+    model.generation_config = type(generation)()
+    try:
+        model.save_pretrained(folder, state_dict=state)
+    finally:
+        model.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+
+
+def context_length(config: Any) -> int | None:
+    """The most positions that a model takes, if it has a limit."""
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not isinstance(limit, int) or limit < 1:
+        return None
+    return limit - 2 if "roberta" in config.model_type else limit  # RoBERTa counts positions from 2
+
+
+def require_bitsandbytes(key: str) -> Any:
+    try:
+        import bitsandbytes
+    except ImportError as error:
+        raise InputError(f"{key} needs bitsandbytes: pip install bitsandbytes") from error
+    return bitsandbytes

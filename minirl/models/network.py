@@ -1,0 +1,83 @@
+"""What a policy and a scorer share: a transformers model, the layout it has proved, and saving and loading."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minirl.models import adapters, selfcheck
+from minirl.models.layouts import Layout
+from minirl.models.loading import quiet_transformers, save_model
+from minirl.models.sharding import assign, whole
+
+Autocast = Callable[[], contextlib.AbstractContextManager]
+
+
+class Network:
+    def __init__(
+        self, model: Any, tokenizer: Any, name: str, autocast: Autocast, layout: type[Layout] | None = None
+    ) -> None:
+        """`layout` is for a copy of a model that has proved one already."""
+        self.model, self.tokenizer, self.name, self.autocast = model, tokenizer, name, autocast
+        if layout is None:
+            with autocast(), quiet_transformers():
+                layout, reason = selfcheck.choose_layout(model, name)
+            selfcheck.report(name, reason, "padded batches")
+        self.layout = layout
+
+    def is_half(self) -> bool:
+        with self.autocast():
+            return selfcheck.is_half(self.model)
+
+    def hidden(self, inputs: dict[str, Any]) -> Tensor:
+        with self.autocast():
+            return self.model.base_model(**inputs, use_cache=False)[0]
+
+    @torch.no_grad()
+    def width(self) -> int:
+        """The size of the last hidden states, which is not always the config's `hidden_size`."""
+        return self.hidden(self.layout(selfcheck.probe(self.model)).inputs).shape[-1]
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """Those that train."""
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    def copy_model(self, dtype: torch.dtype | None = None) -> Any:
+        """A copy that shares the weights that do not train. Under LoRA that is all but the adapters."""
+        weights = {
+            id(p): nn.Parameter(p.detach().to(dtype=dtype, copy=True)) if p.requires_grad else p
+            for p in self.model.parameters()
+        }
+        return copy.deepcopy(self.model, weights)
+
+    def save(self, folder: Path | None) -> None:
+        """Every process calls it, to gather sharded weights. The one that is given a `folder` writes."""
+        lora = adapters.has_adapters(self.model)
+        state = whole(Network.named_parameters(self) if lora else self.model.state_dict())
+        if folder is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            with quiet_transformers():
+                if lora:
+                    adapters.save_adapters(self.model, state, folder)
+                else:
+                    save_model(self.model, state, folder)
+                self.tokenizer.save_pretrained(folder)
+
+    def _saved(self, folder: Path) -> dict[str, Tensor]:
+        if adapters.has_adapters(self.model):
+            return adapters.saved_adapters(folder)
+        # Through transformers, since names and shapes on disk can differ from those in memory.
+        with quiet_transformers():
+            options = {"config": copy.deepcopy(self.model.config), "attn_implementation": "eager"}
+            return type(self.model).from_pretrained(folder, dtype=self.model.dtype, **options).state_dict()
+
+    def load(self, folder: Path) -> None:
+        """Take the weights that `save` wrote."""
+        state = self._saved(folder)
+        with torch.no_grad():
+            for name, parameter in self.named_parameters().items():
+                assign(parameter, state[name])

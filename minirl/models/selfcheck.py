@@ -1,0 +1,172 @@
+"""A fast path proves itself against the model's own forward at start-up, or is not used."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from minirl import console
+from minirl.batch import Batch
+from minirl.errors import InputError, first_line
+from minirl.example import Example
+from minirl.models.attention import NAME, Options, Unsupported, use_attention
+from minirl.models.layouts import FlashPacked, Layout, Packed, Padded, pad
+from minirl.runtime import is_out_of_memory
+
+
+class Shaping(NamedTuple):
+    """What a model does to its head's output, as `linear_logprobs` takes it."""
+
+    logit_scale: float
+    softcap: float | None
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        logits = raw.float() if self.logit_scale == 1 else raw.float() * self.logit_scale
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
+
+def probe(model: Any) -> Batch:
+    """Uneven rows, one with two completions. No token is in two places."""
+    size = model.get_input_embeddings().weight.shape[0]
+    ids = [(3 + 7 * i) % size for i in range(17)]
+    examples = [Example(ids[:3], [ids[3:6]]), Example(ids[6:11], [ids[11:13], ids[13:]])]
+    return Batch(examples, model.device)
+
+
+def is_half(model: Any) -> bool:
+    return model.get_input_embeddings().weight.element_size() < 4 or torch.is_autocast_enabled(model.device.type)
+
+
+def expect(ours: Tensor, own: Tensor, model: Any, failure: str) -> None:
+    error = (ours.float() - own.float()).norm()
+    if not error <= (0.06 if is_half(model) else 2e-4) * own.float().norm():
+        raise Unsupported(failure)
+
+
+def why_not(check: Callable[[], object]) -> str | None:
+    """Run a check. Whatever a model raises on a path that it was not written for is a reason not to take it."""
+    try:
+        check()
+    except Unsupported as reason:
+        return str(reason)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"fails on that path ({type(error).__name__}: {first_line(error)})"
+    return None
+
+
+def report(name: str, reason: str | None, fallback: str) -> None:
+    if reason is not None:
+        console.note(f"{name}: using {fallback}, because it {reason}")
+
+
+@contextlib.contextmanager
+def _hooked(handle: Any) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
+    """The fastest layout that gives the model's own hidden states, and why it is `Padded` if it is.
+
+    Leaves the model on the attention that the layout needs.
+    """
+    batch, stock = probe(model), model.config._attn_implementation
+    use_attention(model, "eager")  # the one implementation that has every feature of every model
+    with torch.no_grad():
+        rows = [(e.prompt, c) for e in batch.examples for c in e.completions]
+        own = torch.cat([_hidden(model, pad([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows])
+    use_attention(model, NAME)
+    for layout in [FlashPacked, Packed] if model.device.type == "cuda" and is_half(model) else [Packed]:
+        if (reason := why_not(lambda: _check_packed(model, layout(batch), own))) is None:  # noqa: B023
+            return layout, None
+    use_attention(model, stock)
+    with torch.no_grad():
+        prompt, completion = rows[0]
+        one, other = (_hidden(model, pad([prompt + end], model.device)) for end in (completion, completion[::-1]))
+    if why_not(lambda: expect(one[0, : len(prompt)], other[0, : len(prompt)], model, "")) is not None:
+        raise InputError(f"{name} is not a causal model: its outputs depend on later tokens")
+    return Padded, reason
+
+
+def _hidden(model: Any, inputs: dict[str, Any]) -> Tensor:
+    return model.base_model(**inputs, use_cache=False)[0]
+
+
+class _Witness:
+    """Stands in for a layout, and notes each layer's window."""
+
+    def __init__(self, layout: Packed) -> None:
+        self.layout = layout
+        self.windows: list[int | None] = []
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        self.windows.append(options.window)
+        return self.layout.attend(q, k, v, options)
+
+
+def _check_packed(model: Any, layout: Packed, own: Tensor) -> None:
+    witness, embedded = _Witness(layout), []
+
+    def watch(module: Any, args: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with torch.enable_grad(), _hooked(model.get_input_embeddings().register_forward_hook(watch)):
+        ours = layout.read(_hidden(model, layout.inputs | {"minirl_layout": witness}))
+        if not witness.windows:
+            raise Unsupported("does not use transformers' attention interface")
+        # A gradient shows a leak between rows exactly, however small it is and whatever the precision.
+        first = layout.batch.examples[0]
+        (reach,) = torch.autograd.grad(ours[len(first.completions[0]) :, 0].sum(), embedded[0])
+    if reach[0, : layout.sizes[0]].count_nonzero():
+        raise Unsupported("carries state from token to token outside attention")
+    _check_windows(model.config.get_text_config(), witness.windows)
+    expect(ours.detach(), own, model, "gives other results when rows are packed")
+
+
+def _check_windows(config: Any, seen: list[int | None]) -> None:
+    """A short probe cannot see a long window, so what the layers ask for is held against the config."""
+    kinds = getattr(config, "layer_types", None)
+    window = getattr(config, "sliding_window", None) or None
+    if getattr(config, "attention_chunk_size", None) or set(kinds or ()) - {"full_attention", "sliding_attention"}:
+        raise Unsupported("has layers that are neither full nor sliding attention")
+    if kinds is None:
+        expected = [window is not None] * len(seen)
+    else:
+        expected = [kind == "sliding_attention" for kind in kinds]
+    if any(expected) and expected != [size is not None for size in seen]:
+        raise Unsupported("does not tell its attention about its sliding window")
+
+
+def declared_shaping(model: Any) -> Shaping:
+    config = model.config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return Shaping(scale, getattr(config, "final_logit_softcapping", None))
+
+
+@torch.no_grad()
+def check_head(model: Any, layout: type[Layout], shaping: Shaping) -> None:
+    """The logits must be `shaping` of a plain linear map of the last hidden states."""
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear:
+        raise Unsupported(f"has an output head that is no plain linear layer ({type(head).__module__})")
+    inputs, seen = layout(probe(model)).inputs, []
+
+    def swap(module: Any, args: tuple[Tensor], output: Tensor) -> Tensor:
+        # Large made-up outputs show a cap that a probe's own small ones would not.
+        ramp = torch.linspace(-200, 200, output.shape[-1], device=output.device).to(output.dtype).expand_as(output)
+        seen.extend([args[0], ramp])
+        return ramp.clone()
+
+    with _hooked(head.register_forward_hook(swap)):
+        logits = model(**inputs, use_cache=False).logits
+    if len(seen) != 2 or logits.shape != seen[1].shape:
+        raise Unsupported("does not take its logits straight from its output head")
+    expect(_hidden(model, inputs), seen[0], model, "changes its hidden states before the output head")
+    expect(shaping(seen[1]), logits, model, "changes its logits after the output head")

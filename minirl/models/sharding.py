@@ -1,0 +1,40 @@
+"""FSDP2 on the layers. Embeddings and heads stay whole on every process, since the chunked head reads them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minirl.models.levers import layers
+
+
+def shard(model: Any) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(model.device.type, (torch.distributed.get_world_size(),))
+    for layer in layers(model, "model.shard"):
+        fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def whole(state: Mapping[str, Any]) -> dict[str, Any]:
+    """`state` with its shards gathered on the host."""
+    return {name: x.detach().full_tensor().cpu() if is_sharded(x) else x for name, x in state.items()}
+
+
+def shaped_like(value: Tensor, parameter: Any) -> Tensor:
+    """This process's share of a whole `value`, if `parameter` is sharded."""
+    if not is_sharded(parameter) or value.shape != parameter.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def assign(parameter: Tensor, value: Tensor) -> None:
+    parameter.copy_(shaped_like(value, parameter))

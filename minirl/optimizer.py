@@ -1,0 +1,134 @@
+"""The optimizer, its schedule, and updates that bf16 weights do not lose."""
+
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minirl import plugins
+from minirl.errors import InputError, first_line
+from minirl.files import digest
+from minirl.models.loading import require_bitsandbytes
+from minirl.models.sharding import is_sharded, shaped_like, whole
+from minirl.settings import OptimizerSettings
+
+BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW32bit", "paged_adamw_8bit": "PagedAdamW8bit"}
+FILE = "state.pt"
+
+
+def schedule(settings: OptimizerSettings, step: int, steps: int) -> float:
+    """The share of the peak rate at `step`, counted from 1. No step has a rate of 0."""
+    if step <= settings.warmup_steps:
+        return step / settings.warmup_steps
+    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
+    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
+        settings.schedule
+    ]
+
+
+def optimizer_class(name: str) -> Callable[..., torch.optim.Optimizer]:
+    if name == "adamw":
+        return torch.optim.AdamW
+    if name in BITSANDBYTES:
+        return getattr(require_bitsandbytes(f"optimizer.name={name}").optim, BITSANDBYTES[name])
+    if "." not in name and ":" not in name:
+        raise InputError(f"optimizer.name must be adamw, {', '.join(BITSANDBYTES)} or an import path, not {name!r}")
+    return plugins.attribute(name, "optimizer.name")
+
+
+def round_stochastically(x: Tensor, generator: torch.Generator) -> Tensor:
+    """float32 to bf16, up or down at random so that the mean is right. Overwrites `x`."""
+    bits = x.view(torch.int32)
+    bits += torch.randint(2**16, x.shape, generator=generator, dtype=torch.int32, device=x.device)
+    return bits.bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
+
+
+class Optimizer:
+    """`models` are the trained parts: each one's parameters by name, and its peak rate."""
+
+    def __init__(self, settings: OptimizerSettings, models: list[tuple[dict[str, nn.Parameter], float]], seed: int):
+        self.parameters = {name: p for named, _ in models for name, p in named.items()}
+        self.seed, self.count = seed, 0
+        groups = []
+        for named, lr in models:
+            for decays, sharded in ((True, False), (False, False), (True, True), (False, True)):
+                members = [p for p in named.values() if (p.dim() > 1, is_sharded(p)) == (decays, sharded)]
+                if members:
+                    groups.append({"params": members, "lr": lr, "weight_decay": settings.weight_decay * decays})
+        self.peaks = [group["lr"] for group in groups]
+        self.narrow_state = settings.name == "adamw"  # other optimizers choose their state's precision themselves
+        options = ({"fused": True} if settings.name == "adamw" else {}) | settings.args
+        options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+        try:
+            self.inner = optimizer_class(settings.name)(groups, **{"lr": settings.lr} | options)
+        except InputError:
+            raise
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"optimizer: {settings.name} refuses its arguments: {first_line(error)}") from error
+        self._names = {p: name for name, p in self.parameters.items()}
+
+    def set_rate(self, share: float) -> None:
+        for group, peak in zip(self.inner.param_groups, self.peaks, strict=True):
+            group["lr"] = peak * share
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    @torch.no_grad()
+    def step(self, among: Iterable[nn.Parameter] | None = None) -> None:
+        """Update the parameters that have a gradient, and free it."""
+        ready = [p for p in (self.parameters.values() if among is None else among) if p.grad is not None]
+        narrow = {p: p.grad for p in ready if p.dtype == torch.bfloat16}
+        for parameter in narrow:
+            parameter.grad = None
+        if len(narrow) < len(ready):
+            self.inner.step()
+        for parameter in ready:
+            parameter.grad = None
+        while narrow:
+            self._step_widened(*narrow.popitem())
+
+    def _step_widened(self, parameter: nn.Parameter, grad: Any) -> None:
+        """One bf16 weight at a time steps in float32. Rounding to the nearest would undo a small update."""
+        generator = torch.Generator(parameter.device)
+        generator.manual_seed(int(digest(f"{self.seed} {self.count} {self._names[parameter]}".encode())[:15], 16))
+        home, state = parameter.data, self.inner.state[parameter]
+        moments = ("exp_avg", "exp_avg_sq") if self.narrow_state else ()
+        state.update({key: state[key].float() for key in moments if key in state})
+        parameter.data = home.float()
+        parameter.grad = grad.float()
+        self.inner.step()
+        parameter.grad = None
+        parameter.data = home.copy_(round_stochastically(parameter.data, generator))
+        state.update({key: round_stochastically(state[key], generator) for key in moments})
+
+    def save(self, folder: Path | None) -> None:
+        """By the parameters' names, and whole, so that it loads under any sharding."""
+        state = {name: whole(self.inner.state.get(p, {})) for name, p in self.parameters.items()}
+        if folder is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with (folder / FILE).open("wb") as file:
+                    torch.save({"count": self.count, "state": state}, file)
+            except RuntimeError as error:  # torch fails again as it closes the archive, and hides the cause
+                raise error.__context__ or error from None
+
+    def load(self, folder: Path) -> None:
+        # Not load_state_dict, which would round every state to its parameter's precision.
+        saved = torch.load(folder / FILE, map_location="cpu", weights_only=True)
+        self.count = saved["count"]
+        for group in self.inner.param_groups:
+            for parameter in group["params"]:
+                state = saved["state"].pop(self._names[parameter])
+                self.inner.state[parameter] = {k: self._place(k, v, parameter, group) for k, v in state.items()}
+
+    def _place(self, key: str, value: Any, parameter: nn.Parameter, group: dict[str, Any]) -> Any:
+        if not isinstance(value, Tensor) or (key == "step" and not (group.get("fused") or group.get("capturable"))):
+            return value
+        if key in ("state1", "state2") and getattr(self.inner, "is_paged", False):
+            return self.inner.get_state_buffer(parameter, dtype=value.dtype).copy_(value)  # type: ignore[attr-defined]
+        return shaped_like(value.to(parameter.device), parameter)

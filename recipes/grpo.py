@@ -1,0 +1,75 @@
+"""GRPO (Shao et al. 2024): completions of the same prompt are each other's baseline, so there is no critic."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from minirl import ops
+from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting
+
+ROWS = "prompts"
+LR = 1e-6
+
+
+@dataclass(frozen=True)
+class Settings:
+    group_size: int = setting(8, "Completions per prompt.", least=2)
+    advantage: Literal["normalized", "mean", "leave_one_out"] = setting(
+        "normalized", "The reward less the group's mean: over its deviation, as it is, or against the others (RLOO)."
+    )
+    normalize: Literal["token", "sequence"] = setting("token", "Weigh every token, or every completion, the same.")
+    clip: float = setting(0.2, "How far the probability ratio may fall below 1.", above=0)
+    clip_high: float | None = setting(None, "How far it may rise above 1. Default: `clip`.", above=0)
+    kl_coef: float = setting(0.0, "Weight of the KL term in the loss. 0 holds no reference.", least=0)
+    epochs: int = setting(1, "Passes over each rollout.", least=1)
+    minibatches: int = setting(1, "Updates in each pass. A group stays in one.", least=1)
+
+
+def check(config: Config, settings: Settings) -> None:
+    if settings.minibatches > config.train.batch_size:
+        raise InputError("grpo.minibatches is above train.batch_size, so some would be empty")
+
+
+class Recipe:
+    def __init__(self, run: Run, settings: Settings) -> None:
+        self.run, self.settings = run, settings
+        self.policy = run.policy()
+        self.sampler = run.sampler(self.policy)
+        self.reference = run.frozen_copy(self.policy) if settings.kl_coef else None
+
+    def step(self, prompts: Batch) -> Metrics:
+        s = self.settings
+        rollout = self.sampler.rollout(prompts, group_size=s.group_size)
+        grouped = ops.group_advantages(rollout.rewards.view(-1, s.group_size), method=s.advantage)
+        advantages = grouped.flatten()
+        reference_logps, kl = self.score_reference(rollout.batch, rollout.logps)
+
+        def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+            out = self.policy.outputs(part)
+            losses, clipped = ops.grpo_loss(
+                out.logps,
+                out.logps.detach() if old_logps is None else old_logps,
+                advantages[part.index],
+                reference_logps=None if reference_logps is None else reference_logps[part.index],
+                kl_coef=s.kl_coef,
+                clip=s.clip,
+                clip_high=s.clip_high,
+            )
+            if s.normalize == "sequence":
+                losses = ops.masked_mean(losses, part.mask, dim=1)
+            return losses, {"entropy": out.entropy, "clip_fraction": clipped}
+
+        per: Literal["token", "completion"] = "token" if s.normalize == "token" else "completion"
+        metrics = self.run.train_on(rollout, loss, per=per, epochs=s.epochs, minibatches=s.minibatches)
+        return metrics | rollout.metrics | kl | {"equal_group_fraction": (grouped == 0).all(1).float().mean().item()}
+
+    def evaluate(self, prompts: Batch) -> Metrics:
+        rollout = self.sampler.rollout(prompts)
+        return rollout.metrics | self.score_reference(rollout.batch, rollout.logps)[1]
+
+    def score_reference(self, batch: Batch, logps: Tensor) -> tuple[Tensor | None, Metrics]:
+        if self.reference is None:
+            return None, {}
+        reference_logps = self.run.learner.score(batch, self.reference.logprobs)
+        return reference_logps, {"kl": (logps - reference_logps).sum(1).mean().item()}

@@ -1,0 +1,95 @@
+"""KTO (Ethayarajh et al. 2024): learning from completions that are each labelled desirable or not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import Tensor
+
+from minirl import ops
+from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting, warn
+from minirl.unpaired import class_metrics, with_margin
+
+ROWS = "labelled"
+LR = 1e-6
+
+
+@dataclass(frozen=True)
+class Settings:
+    beta: float = setting(0.1, "How tightly the policy is held to the reference.", above=0)
+    loss: Literal["kto", "apo_zero_unpaired"] = setting("kto", "`apo_zero_unpaired` has no KL baseline to compute.")
+    desirable_weight: float = setting(1.0, "Weight of the desirable rows' losses.", least=0)
+    undesirable_weight: float = setting(1.0, "Weight of the undesirable rows' losses.", least=0)
+
+
+def check(config: Config, settings: Settings) -> None:
+    if settings.loss == "kto" and config.train.batch_size == 1:
+        raise InputError("train.batch_size must be at least 2 for kto: its baseline pairs prompts with other rows")
+
+
+class Recipe:
+    def __init__(self, run: Run, settings: Settings) -> None:
+        self.run, self.settings = run, settings
+        if settings.loss == "kto" and len(run.data) < 2:
+            raise InputError("data.path: kto needs at least two rows, since its baseline pairs prompts with other rows")
+        assert run.data.labels is not None
+        advise(int(run.data.labels.sum()), int((~run.data.labels).sum()), settings)
+        self.policy = run.policy()
+        self.reference = run.reference(self.policy, also=self.mismatched if settings.loss == "kto" else None)
+
+    def step(self, batch: Batch) -> Metrics:
+        return self.apply(self.run.learner.step, batch)
+
+    def evaluate(self, batch: Batch) -> Metrics:
+        return self.apply(self.run.learner.evaluate, batch)
+
+    def apply(self, action: Callable[..., Metrics], batch: Batch) -> Metrics:
+        s, kl = self.settings, 0.0
+        if s.loss == "kto":  # over the whole step, so that micro-batches of any size give the same update
+            others = self.mismatched(batch)
+            ratios = self.run.learner.score(others, self.policy.logprobs) - self.reference.logprobs(others)
+            kl = ratios.sum(1).mean().clamp(min=0).item()
+
+        def loss(part: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+            logps, reference = self.policy.logprobs(part).sum(1), self.reference.logprobs(part).sum(1)
+            losses = ops.kto_loss(
+                logps,
+                reference,
+                part.labels,
+                kl=kl,
+                beta=s.beta,
+                desirable_weight=s.desirable_weight,
+                undesirable_weight=s.undesirable_weight,
+                loss=s.loss,
+            )
+            right = (logps - reference > kl) == part.labels
+            return losses, class_metrics(part.labels, logps, reference, s.beta) | {"rewards/accuracies": right}
+
+        return with_margin(action(batch, loss, per="row")) | ({"kl": kl} if s.loss == "kto" else {})
+
+    def mismatched(self, batch: Batch) -> Batch:
+        """Each prompt with the completion of the row before it. A lone row borrows one from the data."""
+        rows = batch.examples
+        donors = rows[-1:] + rows[:-1]
+        if len(rows) == 1:
+            first, second = self.run.data.take([0, 1])
+            donors = [second if first == rows[0] else first]
+        room = [self.run.max_length - len(row.prompt) for row in rows]
+        return Batch(
+            [
+                replace(row, completions=[donor.completions[0][:size]], trained=None)
+                for row, donor, size in zip(rows, donors, room, strict=True)
+            ],
+            batch.device,
+        )
+
+
+def advise(desirable: int, undesirable: int, settings: Settings) -> None:
+    """The paper wants the weighted desirable rows to be 1 to 4/3 times the weighted undesirable ones."""
+    good, bad = desirable * settings.desirable_weight, undesirable * settings.undesirable_weight
+    counts = f"the data has {desirable:,} desirable and {undesirable:,} undesirable rows"
+    if not desirable or not undesirable:
+        warn(f"{counts}. With one class, KTO can only push every completion the same way")
+    elif not 0.9 * bad <= good <= 1.5 * bad:
+        low = bad / desirable
+        warn(f"{counts}. To balance them, set kto.desirable_weight between {low:.3g} and {low * 4 / 3:.3g}")

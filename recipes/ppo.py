@@ -1,0 +1,106 @@
+"""PPO for language models (Schulman et al. 2017; Ziegler et al. 2019)."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from minirl import ops
+from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting
+
+ROWS = "prompts"
+LR = 3e-6
+
+
+@dataclass(frozen=True)
+class CriticSettings:
+    mode: Literal["shared", "separate"] = setting("shared", "A head on the policy, or a model of its own.")
+    name: str | None = setting(None, "Where a separate critic starts. Default: the policy's backbone.", path=True)
+    lr: float | None = setting(None, "The critic's peak learning rate. Default: `optimizer.lr`.", least=0)
+
+
+@dataclass(frozen=True)
+class Settings:
+    epochs: int = setting(1, "Passes over each rollout.", least=1)
+    minibatches: int = setting(1, "Updates in each pass.", least=1)
+    kl_coef: float = setting(0.05, "Weight of the per-token KL penalty. 0 holds no reference.", least=0)
+    kl_target: float | None = setting(None, "Adapt `kl_coef` to reach this KL, in nats per completion.", above=0)
+    kl_horizon: int = setting(10_000, "Completions over which an adaptive `kl_coef` moves by up to 20%.", least=1)
+    gamma: float = setting(1.0, "Discount per token.", least=0, most=1)
+    lam: float = setting(0.95, "GAE's lambda.", least=0, most=1)
+    clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
+    value_clip: float | None = setting(0.2, "How far a value may move. `null` does not clip.", above=0)
+    value_coef: float = setting(0.1, "Weight of the value loss.", least=0)
+    whiten_advantages: bool = setting(True, "Give the step's advantages mean 0 and variance 1.")
+    whiten_rewards: bool = setting(False, "Give the step's per-token rewards variance 1.")
+    critic: CriticSettings = field(default_factory=CriticSettings)
+
+
+def check(config: Config, settings: Settings) -> None:
+    if settings.minibatches > config.train.batch_size:
+        raise InputError("ppo.minibatches is above train.batch_size, so some would be empty")
+    if settings.critic.name and settings.critic.mode == "shared":
+        raise InputError("ppo.critic.name needs ppo.critic.mode=separate")
+    if settings.kl_target and not settings.kl_coef:
+        raise InputError("ppo.kl_target adapts ppo.kl_coef by a factor, so that cannot start at 0")
+
+
+class Recipe:
+    def __init__(self, run: Run, settings: Settings) -> None:
+        self.run, self.settings = run, settings
+        self.policy = run.policy()
+        self.sampler = run.sampler(self.policy)
+        self.reference = run.frozen_copy(self.policy) if settings.kl_coef else None
+        start = run.source(settings.critic.name, "ppo.critic.name") if settings.critic.name else None
+        self.critic = run.critic(self.policy, settings.critic.mode, start=start, lr=settings.critic.lr)
+        run.state["kl_coef"] = settings.kl_coef
+
+    def step(self, prompts: Batch) -> Metrics:
+        s, learner = self.settings, self.run.learner
+        rollout = self.sampler.rollout(prompts)
+        batch, mask, kl_coef = rollout.batch, rollout.batch.mask, self.run.state["kl_coef"]
+        values = rollout.values if self.critic is None else learner.score(batch, self.critic.values)
+        assert values is not None
+        kl, kl_metrics = self.kl(batch, rollout.logps)
+
+        # Every token pays the KL penalty. The last also gets the score: the step's mean, if it has none.
+        scores = torch.where(rollout.rewards.isnan(), rollout.rewards.nanmean().nan_to_num(), rollout.rewards)
+        rewards = (-kl_coef * kl).scatter_add(1, batch.lengths[:, None] - 1, scores[:, None])
+        if s.whiten_rewards:
+            rewards = ops.masked_whiten(rewards, mask, keep_mean=True)
+        advantages, returns = ops.gae(rewards, values, mask, gamma=s.gamma, lam=s.lam)
+        if s.whiten_advantages:
+            advantages = ops.masked_whiten(advantages, mask)
+
+        def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+            out = self.policy.outputs(part)
+            new_values = out.values if self.critic is None else self.critic.values(part)
+            assert new_values is not None
+            old_logps = out.logps.detach() if old_logps is None else old_logps
+            policy_loss, clipped = ops.ppo_policy_loss(out.logps, old_logps, advantages[part.index], clip=s.clip)
+            value_loss = ops.ppo_value_loss(new_values, values[part.index], returns[part.index], clip=s.value_clip)
+            return policy_loss + s.value_coef * value_loss, {
+                "policy_loss": policy_loss,
+                "value_loss": value_loss,
+                "entropy": out.entropy,
+                "ratio": (out.logps - old_logps).exp(),
+                "clip_fraction": clipped,
+            }
+
+        metrics = self.run.train_on(rollout, loss, per="token", epochs=s.epochs, minibatches=s.minibatches)
+        if s.kl_target is not None:  # Ziegler et al.'s proportional controller
+            error = min(max(kl_metrics["kl"] / s.kl_target - 1, -0.2), 0.2)
+            self.run.state["kl_coef"] = kl_coef * (1 + error * min(len(batch) / s.kl_horizon, 1))
+        return metrics | rollout.metrics | kl_metrics | {"kl_coef": kl_coef}
+
+    def evaluate(self, prompts: Batch) -> Metrics:
+        rollout = self.sampler.rollout(prompts)
+        return rollout.metrics | self.kl(rollout.batch, rollout.logps)[1]
+
+    def kl(self, batch: Batch, logps: Tensor) -> tuple[Tensor, Metrics]:
+        """The sampled log-ratio to the reference per token, and its mean per completion."""
+        if self.reference is None:
+            return torch.zeros_like(logps), {}
+        kl = logps - self.run.learner.score(batch, self.reference.logprobs)
+        return kl, {"kl": kl.sum(1).mean().item()}

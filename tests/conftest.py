@@ -1,0 +1,43 @@
+import os
+
+# Before torch and the Hugging Face libraries are imported. Tiny models run fastest on one thread.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false")
+
+import pytest
+
+from tests import toys
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["MINIRL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def fresh_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIRL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def _no_report(request, monkeypatch):
+    """Drawing a report takes longer than a tiny run."""
+    if not request.node.get_closest_marker("with_report"):
+        monkeypatch.setattr("minirl.launch.write_report", lambda runs, out: None)
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    """A folder with a tiny `model/`, `pairs.jsonl` and `rewards.py`."""
+    return toys.make_world(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def train(toy, tmp_path):
+    """`train(recipe, *overrides, out=...)` runs a recipe on the toy model, in this test's folder."""
+    import minirl
+
+    def train(recipe, *overrides, out="run"):
+        return minirl.run(toys.config(toy, recipe, tmp_path / out), overrides)
+
+    return train

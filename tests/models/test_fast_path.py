@@ -1,0 +1,146 @@
+"""Whatever path a model takes, it must give its own forward's log-probs, gradients and samples."""
+
+import contextlib
+import copy
+from itertools import pairwise
+
+import pytest
+import torch
+
+import minirl
+from minirl import InputError
+from minirl.batch import Batch
+from minirl.example import Example
+from minirl.models import decoding, layouts
+from minirl.models.policy import Policy
+from tests.toys import FAMILIES, make_model, own_logprobs, random_batch
+
+PADDED = {"bloom", "gptj", "lfm2", "mamba", "qwen3_5_text"}
+
+
+def policy_of(model):
+    """The policy, and an untouched copy of its model on the attention that defines it."""
+    stock = copy.deepcopy(model)
+    stock.set_attn_implementation("eager")
+    return Policy(model, None, "toy", contextlib.nullcontext), stock
+
+
+def assert_matches(policy, stock, batch):
+    ours, own = policy.logprobs(batch), own_logprobs(stock, batch, policy.temperature)
+    torch.testing.assert_close(ours, own, rtol=0, atol=5e-5)
+    pull = torch.randn(own.shape, generator=torch.Generator().manual_seed(0))
+    (ours * pull).sum().backward()
+    (own * pull).sum().backward()
+    ours, own = ([p.grad.flatten() for p in m.parameters() if p.grad is not None] for m in (policy.model, stock))
+    assert (torch.cat(ours) - torch.cat(own)).norm() < 1e-4 * torch.cat(own).norm()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_its_own_forward(family, capsys):
+    policy, stock = policy_of(make_model(family))
+    policy.temperature = 0.7
+    assert policy.layout is (layouts.Padded if family in PADDED else layouts.Packed)
+    assert policy.shaping is not None
+    assert policy.decoder is (decoding.StockDecoder if family in PADDED else decoding.PackedDecoder)
+    assert capsys.readouterr().err.count("toy: using") == (family in PADDED)
+    assert_matches(policy, stock, random_batch())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_samples_with_its_own_log_probs(family):
+    model = make_model(family)
+    prompts = [example.prompt for example in random_batch(1, [1] * 4).examples]
+    prompts += prompts[:2]
+    made = minirl.generate(model, prompts, max_new_tokens=8, temperature=0.7, stop_token_ids=range(40))
+    assert len(set(made.mask.sum(1).tolist())) > 1
+    batch = Batch([Example(p, [c]) for p, c in zip(prompts, made.completions(), strict=True)])
+    model.set_attn_implementation("eager")
+    torch.testing.assert_close(made.logprobs[:, : batch.width], own_logprobs(model, batch, 0.7), rtol=0, atol=5e-5)
+
+
+def test_rows_do_not_see_each_other():
+    policy, _ = policy_of(make_model())
+    a, b, longer = *random_batch(0, [2, 2]).examples, random_batch(5, [2], longest=90).examples[0]
+    alone = policy.logprobs(Batch([b]))
+    for neighbour in a, longer:
+        beside = policy.logprobs(Batch([neighbour, b]))[2:, : alone.shape[1]]
+        torch.testing.assert_close(beside, alone, rtol=0, atol=1e-5)
+
+
+def test_a_shared_prompt_is_fed_once_and_only_scored_tokens_are_read():
+    example = Example([1, 2, 3, 4], [[5, 6, 7], [8, 9]], trained=[[True, False, True], [True, True]])
+    layout = layouts.Packed(Batch([example]))
+    assert layout.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5, 6, 8]]
+    assert layout.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 5, 4]]
+    assert layout.read(layout.inputs["input_ids"]).tolist() == [4, 6, 4, 8]
+    assert layout.spread(layout.targets).tolist() == [[5, 0, 7], [8, 9, 0]]
+
+
+def test_logits_changed_in_an_undeclared_way_fall_back_to_the_models_own(capsys):
+    model = make_model()
+    forward = type(model).forward
+
+    class Capped(type(model)):
+        def forward(self, *args, **kwargs):
+            output = forward(self, *args, **kwargs)
+            output.logits = output.logits.clamp(max=50)  # no logit of the probe comes near it
+            return output
+
+    model.__class__ = Capped
+    policy, stock = policy_of(model)
+    assert policy.shaping is None
+    assert "using its own logits, because it changes its logits" in capsys.readouterr().err
+    assert_matches(policy, stock, batch := random_batch())
+    plain, _ = policy_of(make_model())
+    torch.testing.assert_close(policy.outputs(batch).entropy, plain.outputs(batch).entropy)
+
+
+def test_a_head_with_layers_before_it_falls_back():
+    policy, stock = policy_of(make_model("bert", is_decoder=True, pad_token_id=0))
+    assert policy.shaping is None
+    assert_matches(policy, stock, random_batch())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("phimoe", {"sliding_window": 12, "num_local_experts": 4}),
+        ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 12, "num_experts": 4, "moe_intermediate_size": 8}),
+        ("llama4_text", {"attention_chunk_size": 12, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 8}),
+    ],
+)
+def test_windows_that_the_probe_cannot_see_are_kept(family, changes):
+    assert_matches(*policy_of(make_model(family, **changes)), random_batch())
+
+
+def test_a_model_that_sees_the_future_is_refused():
+    with pytest.raises(InputError, match="not a causal model"):
+        policy_of(make_model("bert", pad_token_id=0))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "qwen3_5_text"])
+def test_the_check_reaches_the_same_verdict_in_bf16(family):
+    policy, _ = policy_of(make_model(family).bfloat16())
+    assert policy.layout.padded == (family in PADDED)
+    assert policy.logprobs(random_batch()).dtype == torch.float32
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_the_flash_layout_describes_the_same_attention(family, monkeypatch):
+    """The kernel needs CUDA, so a plain version of what it is documented to compute stands in for it."""
+
+    def varlen_attn(q, k, v, q_edges, k_edges, max_q, max_k, *, scale, window_size, enable_gqa=False):
+        assert (max_q, max_k, window_size[1]) == (q_edges.diff().max(), k_edges.diff().max(), 0)
+        outputs = []
+        for (a, b), (c, d) in zip(pairwise(q_edges.tolist()), pairwise(k_edges.tolist()), strict=True):
+            age = torch.arange(d - c)[a - b :, None] - torch.arange(d - c)
+            seen = (age >= 0) & (age <= window_size[0] if window_size[0] >= 0 else True)
+            heads = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
+            out = torch.nn.functional.scaled_dot_product_attention(*heads, seen, scale=scale, enable_gqa=enable_gqa)
+            outputs.append(out.transpose(0, 1))
+        return torch.cat(outputs)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+    policy, stock = policy_of(make_model(family))
+    policy.layout = layouts.FlashPacked
+    assert_matches(policy, stock, random_batch())

@@ -1,0 +1,83 @@
+"""What holds for all recipes, because they share one loop and one learner."""
+
+import math
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from tests import toys
+from tests.toys import RECIPES, assert_same_curve, assert_same_run, lines
+
+# The settings that give a recipe the most state to lose.
+BUSY = {
+    "ppo": ["ppo.epochs=2", "ppo.minibatches=2", "ppo.kl_target=0.1", "ppo.kl_horizon=8", "ppo.whiten_rewards=true"],
+    "grpo": ["grpo.epochs=2", "grpo.minibatches=2"],
+    "dpo": ["dpo.loss={sigmoid: 1, sft: 0.5}", "dpo.ld_alpha=0.5"],
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_micro_batch_size_changes_nothing(train, recipe):
+    common = ["train.steps=4", "data.eval_fraction=0.3", *BUSY.get(recipe, [])]
+    whole = train(recipe, *common, "train.micro_batch_tokens=10000", out="whole")
+    for tokens in 1, 60:
+        split = train(recipe, *common, f"train.micro_batch_tokens={tokens}", out=f"split{tokens}")
+        assert_same_curve(whole, split)
+        assert_same_curve(whole, split, evaluations=True)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_resume_in_the_second_epoch_is_exact_even_without_the_cache(train, recipe, fresh_cache):
+    middle = 7 if recipe in ("kto", "bco") else 4
+    common = ["train.micro_batch_tokens=60", "optimizer.warmup_steps=2", *BUSY.get(recipe, [])]
+    straight = train(recipe, *common, f"train.steps={middle + 2}", out="straight")
+    shutil.rmtree(fresh_cache)
+    train(recipe, *common, f"train.steps={middle}")
+    shutil.rmtree(fresh_cache)
+    resumed = train(recipe, *common, f"train.steps={middle + 2}")
+    assert_same_run(straight, resumed)
+    states = (run.output_dir / f"checkpoints/step-{middle + 2:06d}/optimizer/state.pt" for run in (straight, resumed))
+    torch.testing.assert_close(*(torch.load(path) for path in states), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "value"),
+    [("dpo", "loss", math.log(2)), ("bco", "loss", math.log(2)), ("kto", "loss", 0.5), ("ppo", "kl", 0), ("grpo", "kl", 0)],
+)
+def test_the_first_step_starts_at_the_reference(train, recipe, name, value, fresh_cache):
+    for out in "cold", "warm":
+        assert lines(train(recipe, "train.steps=1", out=out))[0][name] == pytest.approx(value, abs=1e-5)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_it_learns_and_leaves_a_model_that_transformers_loads(train, toy, recipe):
+    online = recipe in toys.ONLINE
+    steps = ["train.steps=20", "train.batch_size=10", "optimizer.lr=1e-2"] if online else ["train.steps=12"]
+    run = train(recipe, *steps, f"data.eval_path={toy}/pairs.jsonl")
+    first, last = lines(run, evaluations=True)
+    assert last["eval/reward"] > first["eval/reward"] + 0.2 if online else last["eval/loss"] < 0.85 * first["eval/loss"]
+    assert (first["step"], last["step"]) == (0, run.step)
+    assert {"loss", "lr", "grad_norm", "step_seconds", "tokens_per_second", "peak_memory_gb"} < set(run.metrics)
+    kind = transformers.AutoModelForSequenceClassification if recipe == "reward" else transformers.AutoModelForCausalLM
+    folder = run.output_dir / ("reward" if recipe == "reward" else "policy")
+    assert not any(kind.from_pretrained(folder, output_loading_info=True)[1].values())
+    assert transformers.AutoTokenizer.from_pretrained(folder).chat_template
+    assert f"`{recipe}`" in (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("family", ["mamba", "gpt2", "qwen3_moe", "opt"])
+@pytest.mark.parametrize("recipe", ["ppo", "dpo"])
+def test_other_families_train_and_resume(train, tmp_path, recipe, family):
+    common = [f"model.name={toys.save_model(tmp_path / 'model', family)}"]
+    common += ["ppo.critic.mode=separate"] * (recipe == "ppo")
+    train(recipe, *common, "train.steps=1")
+    assert_same_run(train(recipe, *common), train(recipe, *common, out="straight"))
+
+
+def test_functional_dropout_is_off_and_stays_in_the_saved_config(train, tmp_path):
+    model = toys.save_model(tmp_path / "model", attention_dropout=0.5)
+    run = train("dpo", f"model.name={model}", "model.activation_checkpointing=true")
+    assert lines(run)[0]["rewards/margins"] == pytest.approx(0, abs=1e-6)
+    assert transformers.AutoConfig.from_pretrained(run.output_dir / "policy").attention_dropout == 0.5
