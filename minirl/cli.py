@@ -26,8 +26,41 @@ def _check(args: argparse.Namespace) -> None:
 
     job = config.load(args.config, args.overrides)
     tokenizer, length = context.tokenizer_and_length(job.config)
-    reserve = context.reserve(job.config, job.rows, length)
+    reserve = job.config.rollout.max_new_tokens
     check(job.config.data, job.rows, tokenizer, max_length=length, reserve=reserve, seed=job.config.seed)
+
+
+def _tune(args: argparse.Namespace) -> None:
+    """measure batch sizes; the last line is the overrides to use"""
+    from minirl import config
+    from minirl.commands.tune import tune
+
+    tune(config.load(args.config, args.overrides), args.memory_limit)
+
+
+def _generate(args: argparse.Namespace) -> None:
+    """sample from a model; for a run, before and after side by side"""
+    from minirl.commands.generate import generate
+
+    options = {name: getattr(args, name) for name in ("chat", "max_new_tokens", "temperature", "seed", "device")}
+    generate(args.model, args.prompts, trust_remote_code=args.trust_remote_code, **options)
+
+
+def _report(args: argparse.Namespace) -> None:
+    """draw one or several runs on one offline HTML page"""
+    from minirl.report import write_report
+
+    out = args.out or args.runs[0] / "report.html"
+    write_report(args.runs, out)
+    console.show(str(out))
+
+
+def _export(args: argparse.Namespace) -> None:
+    """write a run's model as a standalone Hugging Face folder, adapters merged"""
+    from minirl.commands.export import export
+
+    export(args.run, args.destination, trust_remote_code=args.trust_remote_code)
+    console.show(str(args.destination))
 
 
 def _ls(args: argparse.Namespace) -> None:
@@ -67,6 +100,32 @@ def parser() -> argparse.ArgumentParser:
 
     command(_run, config=True)
     command(_check, config=True)
+    tune = command(_tune, config=True)
+    tune.add_argument("--memory-limit", metavar="SIZE", help="as in 24GB. Default: what is free on the device")
+
+    generate = command(_generate)
+    generate.add_argument("model", metavar="MODEL_OR_RUN")
+    generate.add_argument("prompts", metavar="PROMPT", nargs="+")
+    generate.add_argument(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="use the chat template. Default: as the run's data did, or if the model has one",
+    )
+    generate.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
+    generate.add_argument("--temperature", type=float, default=0.7, metavar="T", help="default: 0.7. 0 is greedy")
+    generate.add_argument("--seed", type=int, default=0, metavar="N")
+    generate.add_argument("--device", choices=["auto", "cuda", "mps", "cpu"], default="auto")
+
+    report = command(_report)
+    report.add_argument("runs", metavar="RUN", nargs="+", type=Path)
+    report.add_argument("--out", type=Path, metavar="FILE", help="default: report.html in the first run")
+
+    export = command(_export)
+    export.add_argument("run", metavar="RUN", type=Path, help="a run's folder, or one of its checkpoints")
+    export.add_argument("destination", metavar="DEST", type=Path, help="a new folder")
+    for sub in generate, export:
+        sub.add_argument("--trust-remote-code", action="store_true", help="allow a model's own Python code")
+
     command(_ls)
     cp = command(_cp)
     cp.add_argument("name", metavar="NAME")

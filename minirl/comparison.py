@@ -5,7 +5,7 @@ from typing import Any
 
 from minirl import console
 from minirl.context import Run
-from minirl.example import Content, Example
+from minirl.example import Example, transcript
 from minirl.models.policy import Policy
 from minirl.rollout import complete, completion_text, end_ids
 from minirl.sampler import Sampling, uniforms
@@ -35,13 +35,9 @@ def completions(run: Run, examples: list[Example]) -> list[str]:
     return [completion_text(run.tokenizer, e, own, ends) for e, own in zip(examples, made.completions(), strict=True)]
 
 
-def prompt_text(prompt: Content) -> str:
-    return prompt if isinstance(prompt, str) else "\n".join(f"{m['role']}: {m.get('content', '')}" for m in prompt)
-
-
 def show(rows: list[dict[str, Any]]) -> None:
     for row in rows:
-        prompt = prompt_text(row["prompt"]).strip()
+        prompt = transcript(row["prompt"]).strip()
         console.show(f"\n{prompt if len(prompt) < 300 else '...' + prompt[-297:]}", "bold")
         for when, style in ("before", "dim"), ("after", ""):
             console.show(f"  {when + ':':7} " + row[when].strip().replace("\n", "\n" + " " * 10), style)

@@ -80,7 +80,8 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str]
     pairs = [_split(override) for override in ([overrides] if isinstance(overrides, str) else overrides)]
     recipe = dict(pairs).get("recipe", tree.get("recipe"))
     module, section = _recipe(os.fspath(recipe) if isinstance(recipe, os.PathLike) else recipe)
-    whole = dataclasses.make_dataclass("Whole", [(section, module.Settings, dataclasses.field(kw_only=True))], bases=(Config,), frozen=True)  # fmt: skip
+    own = section, module.Settings, dataclasses.field(kw_only=True)
+    whole = dataclasses.make_dataclass("Whole", [own], bases=(Config,), frozen=True)
     tree = _resolve(whole, tree, pairs)
     for key in set(RECIPES) - {section} | (set() if module.ROWS == "prompts" else set(_ONLINE)):
         if tree.pop(key, None) is not None:

@@ -33,13 +33,6 @@ def tokenizer_and_length(config: Config) -> tuple[Any, int]:
     return source.tokenizer(), length
 
 
-def reserve(config: Config, rows: RowKind, max_length: int) -> int:
-    """The tokens of each row that are kept free for its completion."""
-    if rows == "prompts" and config.rollout.max_new_tokens >= max_length:
-        raise InputError(f"rollout.max_new_tokens leaves no room for a prompt within {max_length} tokens")
-    return config.rollout.max_new_tokens if rows == "prompts" else 0
-
-
 class Run:
     """docs/custom-recipes.md lists the members that recipes may use. The others are the loop's."""
 
@@ -51,7 +44,7 @@ class Run:
         if config.model.shard and runtime.world == 1:
             raise InputError("model.shard needs several processes. Start them with torchrun")
         self.tokenizer, self.max_length = tokenizer_and_length(config)
-        lengths = {"max_length": self.max_length, "reserve": reserve(config, rows, self.max_length)}
+        lengths = {"max_length": self.max_length, "reserve": config.rollout.max_new_tokens}
         self.data, self.eval_data = data.load(config.data, rows, self.tokenizer, seed=config.seed, **lengths)
         self.learner = Learner(runtime, config.optimizer)
         self.rollout_size = Size("rollout.batch_size")
@@ -62,7 +55,7 @@ class Run:
         self.references: list[Reference] = []
         self.samplers: list[rollout.Sampler] = []
         self._rates: dict[str, float] = {}
-        self._frozen: list[Network] = []
+        self.frozen: list[Policy] = []
 
     def source(self, name: str, key: str) -> Source:
         """A model by name, with the config key to blame if it cannot be loaded."""
@@ -121,7 +114,7 @@ class Run:
         """The starting policy as a model, for completions that are not known in advance."""
         source = self.source(self.config.model.name, "model.name")
         twin = build.reference(policy, source, self.config.model, self.runtime)
-        self._frozen.append(twin)
+        self.frozen.append(twin)
         return twin
 
     def embedder(self, source: Source) -> Embedder:
@@ -185,9 +178,9 @@ class Run:
             rows = config.rollout.batch_size
             rows = memory.auto_rollout_batch_size(policy, runtime, self.max_length) if rows == "auto" else rows
             self.rollout_size.value = rows
-            for twin in self._frozen:
-                twin.temperature = policy.temperature  # type: ignore[attr-defined]
-        for network in networks + self._frozen:
+            for twin in self.frozen:
+                twin.temperature = policy.temperature
+        for network in [*networks, *self.frozen]:
             levers.wrap_layers(network.model, checkpointed=checkpointed, compiled=config.model.compile)
             if config.model.shard:
                 sharding.shard(network.model)

@@ -13,6 +13,10 @@ class InputError(MinirlError, ValueError):
     status = 2
 
 
+class OutOfMemory(MinirlError):
+    """Memory ran out where no size is left to halve."""
+
+
 class Diverged(MinirlError):
     """Training has stopped giving finite numbers."""
 

@@ -31,3 +31,8 @@ class Example:
 def as_text(content: Content) -> str:
     """For a reader that knows no chat template: the turns' texts, each followed by a blank line."""
     return content if isinstance(content, str) else "".join(f"{m['content']}\n\n" for m in content if m.get("content"))
+
+
+def transcript(content: Content) -> str:
+    """For a person to read."""
+    return content if isinstance(content, str) else "\n".join(f"{m['role']}: {m.get('content', '')}" for m in content)

@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 import yaml
 
-from minirl import checkpoint, files
+from minirl import checkpoint, console, files
 from minirl.checkpoint import Checkpoints
 from minirl.errors import InputError
 from minirl.paths import RUN_FILE
@@ -43,6 +43,38 @@ def _line(record: dict[str, Any]) -> str:
 
 def is_run(path: Path) -> bool:
     return (path / RUN_FILE).is_file()
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """What the run in `path` says of itself."""
+    if not is_run(path):
+        raise InputError(f"{path} is not a run's folder: it has no {RUN_FILE}")
+    try:
+        record = json.loads((path / RUN_FILE).read_bytes())
+        checkpoint.check_format(record.get("format"), path)
+    except (json.JSONDecodeError, UnicodeError, AttributeError) as error:
+        mend = 'Replace its text with {"format": 1}, and run the config again'
+        raise InputError(f"{path / RUN_FILE} is damaged. {mend}") from error
+    return record
+
+
+def trained_model(path: Path) -> tuple[Path, dict[str, Any]]:
+    """A run's or a checkpoint's model, and what is known of it. An unfinished run's is its latest."""
+    if (path / checkpoint.STATE).is_file():
+        try:
+            home, record = path, checkpoint.read(path)
+        except checkpoint.Damaged as error:
+            raise InputError(f"{path} is damaged: {error}") from error
+    else:
+        home, record = path, read_record(path)
+        saved = Checkpoints(path / "checkpoints")
+        if saved.steps()[-1:] not in ([], [record.get("published")]) and (newest := saved.newest()):
+            home = newest[0]
+            console.note(f"{path} has not finished: using {home.name}")
+    for name in "policy", "reward":
+        if (home / name).is_dir():
+            return home / name, record
+    raise InputError(f"{path} has no model yet")
 
 
 class RunFolder:
@@ -76,11 +108,7 @@ class RunFolder:
     def find_start(self, resume: str) -> tuple[Path | None, dict[str, Any] | None]:
         """The checkpoint to continue from, and the state that the new settings must agree with."""
         if is_run(self.path):
-            try:
-                self.record = json.loads((self.path / RUN_FILE).read_bytes())
-            except ValueError as error:
-                raise InputError(f'{self.path / RUN_FILE} is damaged. Replace its text with {{"format": 1}}') from error
-            checkpoint.check_format(self.record.get("format"), self.path)
+            self.record = read_record(self.path)
         elif taken := [name for name in _OURS if (self.path / name).exists()]:
             raise InputError(f"output_dir: {self.path} is no run, and a run would overwrite its {taken[0]}")
         trained = any(line["step"] for line in read_lines(self.path / METRICS)) or self.checkpoints.steps()

@@ -13,7 +13,7 @@ from minirl import config as configs
 from minirl.card import model_card
 from minirl.config import Job
 from minirl.context import Run
-from minirl.errors import InputError, MinirlError
+from minirl.errors import InputError, MinirlError, OutOfMemory
 from minirl.folder import COMPARISON, RunFolder
 from minirl.loop import Loop, Recipe, seed_everything
 from minirl.models import build
@@ -38,9 +38,10 @@ def run(config: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str] 
 def assemble(job: Job, runtime: Runtime, stack: contextlib.ExitStack) -> tuple[Run, Recipe]:
     """The data, the recipe and its models, as they are before step 1."""
     run = Run(job.config, job.rows, runtime)
-    stack.callback(lambda: [reference.close() for reference in run.references])
     seed_everything(job.config.seed)
     recipe = job.module.Recipe(run, job.settings)
+    for reference in run.references:
+        stack.callback(reference.close)
     run.ready()
     return run, recipe
 
@@ -54,7 +55,7 @@ def train(job: Job) -> RunResult:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise MinirlError(
+        raise OutOfMemory(
             "out of memory for the weights, gradients and optimizer. `minirl tune` says which settings would fit"
         ) from error
 
@@ -69,7 +70,8 @@ def _train(job: Job, stack: contextlib.ExitStack) -> RunResult:
     if earlier:
         _refuse_changes(folder, _setting_changes(job, earlier["config"]))
     run, recipe = assemble(job, runtime, stack)
-    description = {"minirl": __version__, "config": job.tree(), "identity": run.identity}
+    chat = not isinstance(run.data.take([0])[0].source, str)
+    description: dict[str, Any] = {"minirl": __version__, "config": job.tree(), "identity": run.identity, "chat": chat}
     loop = Loop(run, recipe, folder, description)
     state = earlier if start else None
     if earlier:
@@ -93,7 +95,7 @@ def _train(job: Job, stack: contextlib.ExitStack) -> RunResult:
         loop.restore(start, state)
     if first:
         folder.begin(description, start, step)
-        tracker = Tracker(config.wandb, folder.path, folder.record["id"], description["config"])  # type: ignore[arg-type]
+        tracker = Tracker(config.wandb, folder.path, folder.record["id"], description["config"])
         loop.monitor = Monitor(folder, tracker, job.name, step, loop.plan.steps)
     with loop.monitor.showing() if loop.monitor else contextlib.nullcontext():
         loop.train()
@@ -138,6 +140,7 @@ def _publish(loop: Loop, compared: list[dict[str, Any]]) -> None:
                 build.merge(run.source(str(folder.checkpoints.path(run.step) / name), "model.name"), final)
             card = model_card(name, loop.description["config"], run.step, len(run.data), loop.metrics)
             (final / "README.md").write_text(card, "utf-8")
+    folder.note(published=run.step)
     files.write_json(folder.path / COMPARISON, compared)
     write_report([folder.path], folder.path / "report.html")
     comparison.show(compared)

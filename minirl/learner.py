@@ -4,14 +4,14 @@ import gc
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from minirl import console
 from minirl.batch import Batch
-from minirl.errors import Diverged, MinirlError
+from minirl.errors import Diverged, MinirlError, OutOfMemory
 from minirl.models.sharding import is_sharded
 from minirl.optimizer import Optimizer
 from minirl.runtime import Runtime, is_out_of_memory
@@ -31,9 +31,11 @@ class Size:
 
     def __init__(self, key: str, value: int = 1) -> None:
         self.key, self.value = key, value
+        self.largest = 0  # of the work so far
 
     def fit(self, work: Callable[[], T], largest: int, smallest: int) -> T:
         """`work` is at most `largest` in one piece, and cannot be cut below `smallest`."""
+        self.largest = max(self.largest, largest)
         while True:
             try:
                 return work()
@@ -44,7 +46,7 @@ class Size:
             if torch.accelerator.is_available():
                 torch.accelerator.empty_cache()
             if min(self.value, largest) <= smallest:
-                raise MinirlError(
+                raise OutOfMemory(
                     "out of memory on a single row. Lower data.max_length or rollout.max_new_tokens, or set "
                     "model.activation_checkpointing=true, model.lora.rank=16 or model.precision=bf16"
                 )
@@ -123,7 +125,7 @@ class Learner:
 
     def _run(self, batch: Batch, parts: list[tuple[Batch, bool]], loss: LossFunction, per: Per) -> dict[str, Tensor]:
         """For the loss and each metric: its sum and its count."""
-        count = {"row": len(batch), "completion": len(batch.index), "token": batch.lengths.sum()}[per]
+        count: Any = {"row": len(batch), "completion": len(batch.index), "token": batch.lengths.sum()}[per]
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
         for part, real in parts:
             losses, metrics = loss(part)
@@ -196,7 +198,7 @@ class Learner:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            raise MinirlError(
+            raise OutOfMemory(
                 "out of memory: optimizer.in_backward runs each update in one pass. "
                 "Lower train.batch_size, or set model.activation_checkpointing=true"
             ) from error

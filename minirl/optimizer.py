@@ -52,7 +52,7 @@ class Optimizer:
     def __init__(self, settings: OptimizerSettings, models: list[tuple[dict[str, nn.Parameter], float]], seed: int):
         self.parameters = {name: p for named, _ in models for name, p in named.items()}
         self.seed, self.count = seed, 0
-        groups = []
+        groups: list[dict[str, Any]] = []
         for named, lr in models:
             for decays, sharded in ((True, False), (False, False), (True, True), (False, True)):
                 members = [p for p in named.values() if (p.dim() > 1, is_sharded(p)) == (decays, sharded)]

@@ -1,7 +1,7 @@
 """The reference of the offline recipes: the policy before step 1, scored once and never held as a second model."""
 
 import sqlite3
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ class Reference:
 
     def __init__(self, policy: Policy, learner: Learner, identity: str, also: Callable[[Batch], Batch] | None) -> None:
         self._policy, self._learner, self.also = policy, learner, also
-        self._path: Path = cache_dir("reference") / f"{digest(identity.encode())}.sqlite"
+        self.path: Path = cache_dir("reference") / f"{digest(identity.encode())}.sqlite"
         self._damaged = 0
 
     def logprobs(self, batch: Batch) -> Tensor:
@@ -34,7 +34,7 @@ class Reference:
         for row, key in zip(out, (key for example in batch.examples for key in _keys(example)), strict=True):
             if (logps := self._get(key)) is None:
                 raise MinirlError(
-                    f"the reference has no scores for these rows in {self._path}. If the file was damaged, "
+                    f"the reference has no scores for these rows in {self.path}. If the file was damaged, "
                     "the same command scores them again. A recipe that makes rows of its own must name them with `also`"
                 )
             row[: len(logps)] = logps
@@ -46,17 +46,17 @@ class Reference:
             self._open()
         except sqlite3.DatabaseError as error:
             if isinstance(error, sqlite3.OperationalError):  # a full disk or a lock, not damage
-                raise MinirlError(f"cannot use the reference cache {self._path}: {error}") from error
-            console.warn(f"the reference cache {self._path} is damaged ({error}): scoring again")
+                raise MinirlError(f"cannot use the reference cache {self.path}: {error}") from error
+            console.warn(f"the reference cache {self.path} is damaged ({error}): scoring again")
             self._db.close()
-            self._path.unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
             self._open()
         scored = 0
         for batch in console.track(batches, "reference", total):
             for planned in [batch, self.also(batch)] if self.also else [batch]:
                 scored += self._score(planned)
         if self._damaged:
-            console.warn(f"the reference cache {self._path} had damaged entries, which were scored again")
+            console.warn(f"the reference cache {self.path} had damaged entries, which were scored again")
         console.note(f"reference: scored {scored:,} rows" if scored else "reference: all rows were in the cache")
 
     def close(self) -> None:
@@ -64,7 +64,7 @@ class Reference:
             self._db.close()
 
     def _open(self) -> None:
-        self._db = sqlite3.connect(self._path, timeout=600)
+        self._db = sqlite3.connect(self.path, timeout=600)
         self._db.execute("CREATE TABLE IF NOT EXISTS logps (key TEXT PRIMARY KEY, value BLOB)")
         if (verdict := self._db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(verdict)
@@ -92,12 +92,12 @@ class Reference:
             with self._db:  # an entry never changes, so another run cannot alter what this one has trained on
                 self._db.executemany("INSERT OR IGNORE INTO logps VALUES (?, ?)", entries)
         except sqlite3.Error as error:
-            raise MinirlError(f"cannot write the reference cache {self._path}: {error}") from error
+            raise MinirlError(f"cannot write the reference cache {self.path}: {error}") from error
         return len(missing)
 
 
 def _keys(example: Example) -> list[str]:
-    trained = example.trained or [None] * len(example.completions)
+    trained: Sequence = example.trained or [None] * len(example.completions)
     return [digest(repr((example.prompt, *own)).encode()) for own in zip(example.completions, trained, strict=True)]
 
 

@@ -74,7 +74,7 @@ class Sampler:
         size: Size,
         seed: Callable[[], tuple[int, ...]],
     ) -> None:
-        self._policy, self._settings, self._rewards, self._runtime = policy, settings, rewards, runtime
+        self._policy, self._settings, self.rewards, self._runtime = policy, settings, rewards, runtime
         self._size, self._seed, self.ends = size, seed, end_ids(policy)
         s, stops = settings, self.ends + settings.stop_token_ids
         self.how = Sampling(s.max_new_tokens, s.temperature, s.top_k, s.top_p, stops, s.stop, policy.tokenizer)
@@ -93,12 +93,12 @@ class Sampler:
         examples = [replace(e, completions=[o.ids for o in g]) for e, g in zip(prompts.examples, groups, strict=True)]
         batch = Batch(examples, prompts.device)
         each = np.array([outcome.rewards for outcome in outcomes])
-        total = np.nansum(each * [weight for _, weight in self._rewards.values()], axis=1)
+        total = np.nansum(each * [weight for _, weight in self.rewards.values()], axis=1)
         total[np.isnan(each).all(1)] = math.nan
         lengths, cut = np.array([len(o.ids) for o in outcomes]), np.array([not o.finished for o in outcomes])
         total -= settings.missing_end_penalty * cut + settings.short_penalty * (lengths < settings.min_length)
 
-        logged = {"reward": total} | {f"reward/{name}": each[:, i] for i, name in enumerate(self._rewards)}
+        logged = {"reward": total} | {f"reward/{name}": each[:, i] for i, name in enumerate(self.rewards)}
         metrics = {name: float(np.nanmean(x)) for name, x in logged.items() if not np.isnan(x).all()}
         metrics |= {"completion_length": float(lengths.mean()), "cut_fraction": float(cut.mean())}
         if np.isnan(total).any():
@@ -123,9 +123,9 @@ class Sampler:
                 for example, ids in zip(examples, made.completions(), strict=True)
             ]
         with self._runtime.phase("reward"):
-            rewards = zip(*(rate(name, reward, samples) for name, (reward, _) in self._rewards.items()), strict=True)
+            rewards = zip(*(rate(name, reward, samples) for name, (reward, _) in self.rewards.items()), strict=True)
         values = [None] * len(samples) if made.values is None else made.values.tolist()
-        columns = zip(samples, made.finished.tolist(), made.logprobs.tolist(), values, rewards, strict=True)
+        columns: Any = zip(samples, made.finished.tolist(), made.logprobs.tolist(), values, rewards, strict=True)
         return [_Outcome(sample.ids, sample.text, *rest) for sample, *rest in columns]
 
 

@@ -6,7 +6,6 @@ into false, `007` into 7 and `12:30` into 750.
 
 import dataclasses
 import difflib
-import functools
 import math
 import os
 import types
@@ -27,7 +26,6 @@ class Field(NamedTuple):
     default: Any  # dataclasses.MISSING if it is required
 
 
-@functools.cache
 def fields(cls: Any) -> dict[str, Field]:
     hints = typing.get_type_hints(cls)
     return {

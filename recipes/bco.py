@@ -67,7 +67,7 @@ class Recipe:
         return with_margin(action(batch, loss, per="row")) | {"baseline": baseline}
 
     def weights(self, batch: Batch) -> Tensor:
-        """Underlying distribution matching: an undesirable row counts by the odds that its prompt is a desirable one's."""
+        """Distribution matching: an undesirable row counts by the odds that its prompt is a desirable one's."""
         weights, s = torch.ones(len(batch), device=batch.device), self.settings
         if s.embedding_model and len(rows := ops.split_by_label(batch.labels)[1]):
             features = self.features(batch.rows(rows.tolist()).examples)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Literal
 
 from torch import Tensor
@@ -30,8 +31,9 @@ def check(config: Config, settings: Settings) -> None:
 class Recipe:
     def __init__(self, run: Run, settings: Settings) -> None:
         self.run, self.settings = run, settings
-        if settings.loss == "kto" and len(run.data) < 2:
-            raise InputError("data.path: kto needs at least two rows, since its baseline pairs prompts with other rows")
+        prompts = (run.data.take([n])[0].prompt for n in range(len(run.data)))
+        if settings.loss == "kto" and all(a == b for a, b in pairwise(prompts)):
+            raise InputError("data.path: kto's baseline needs two different prompts. Try kto.loss=apo_zero_unpaired")
         assert run.data.labels is not None
         advise(int(run.data.labels.sum()), int((~run.data.labels).sum()), settings)
         self.policy = run.policy()
@@ -68,20 +70,16 @@ class Recipe:
         return with_margin(action(batch, loss, per="row")) | ({"kl": kl} if s.loss == "kto" else {})
 
     def mismatched(self, batch: Batch) -> Batch:
-        """Each prompt with the completion of the row before it. A lone row borrows one from the data."""
-        rows = batch.examples
-        donors = rows[-1:] + rows[:-1]
-        if len(rows) == 1:
-            first, second = self.run.data.take([0, 1])
-            donors = [second if first == rows[0] else first]
-        room = [self.run.max_length - len(row.prompt) for row in rows]
-        return Batch(
-            [
-                replace(row, completions=[donor.completions[0][:size]], trained=None)
-                for row, donor, size in zip(rows, donors, room, strict=True)
-            ],
-            batch.device,
-        )
+        """Each prompt with the completion of the nearest row before it that has another prompt."""
+        rows, mixed = batch.examples, []
+        for i, row in enumerate(rows):
+            before = (rows[i - back] for back in range(1, len(rows)))
+            elsewhere = (self.run.data.take([n])[0] for n in range(len(self.run.data)))  # for a lone row or pair
+            donor = next(other for other in chain(before, elsewhere) if other.prompt != row.prompt)
+            room = self.run.max_length - len(row.prompt)
+            trained = donor.trained and [donor.trained[0][:room]]
+            mixed.append(replace(row, completions=[donor.completions[0][:room]], trained=trained))
+        return Batch(mixed, batch.device)
 
 
 def advise(desirable: int, undesirable: int, settings: Settings) -> None:

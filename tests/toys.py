@@ -41,7 +41,8 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4},
     "gemma2": _SLIDING | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _SLIDING,
-    "gpt_oss": _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": {"rope_type": "default"}},
+    "gpt_oss": _SLIDING
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": {"rope_type": "default"}},
     "phi": {},
     "phi3": {},
     "olmo2": {},

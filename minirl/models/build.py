@@ -29,8 +29,8 @@ def is_classifier(source: Source) -> bool:
 def _trainable(source: Source, kind: str, settings: ModelSettings, runtime: Runtime, **options: Any) -> Any:
     dtype = frozen_dtype(settings, runtime) if settings.lora.rank else runtime.dtype
     model, missing = source.weights(kind, dtype, runtime.device, nf4=settings.quantize == "nf4", **options)
-    if missing := sorted(name for name in missing if not name.startswith("score.")):
-        raise InputError(f"{source.key}: {source.name} has no weights for {missing[0]}, so it is not a model to train")
+    if lacking := sorted(name for name in missing if not name.startswith("score.")):
+        raise InputError(f"{source.key}: {source.name} has no weights for {lacking[0]}, so it is not a model to train")
     model = adapters.adapt(model, source, settings.lora)
     levers.use_fast_kernels(model)
     return model
@@ -106,7 +106,7 @@ def mark_padding(model: Any, tokenizer: Any) -> None:
 
 def frozen_classifier(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
     """A trained sequence classifier, with its adapters merged if it has some."""
-    options = {} if is_classifier(source) else {"num_labels": 1}
+    options: dict[str, Any] = {} if is_classifier(source) else {"num_labels": 1}
     model, missing = source.weights(CLASSIFIER, dtype, device, **options)
     model = adapters.adapt(model, source, LoraSettings())
     if source.base and (source.folder / head.FILE).exists() and hasattr(model, "score"):

@@ -54,6 +54,7 @@ class StockDecoder(Decoder):
             raise Unsupported("has no cache")
         self.cache_name, self.takes_positions, self.cache = names[0], "position_ids" in accepted, None
         self.trims = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self.attends = any("Attention" in type(module).__name__ for module in self.policy.model.modules())
         inputs = pad(self.prompts, self.device, left=True)
         self.mask, self.live = inputs["attention_mask"], torch.arange(len(self.prompts), device=self.device)
         return self._feed(inputs["input_ids"])
@@ -69,7 +70,7 @@ class StockDecoder(Decoder):
         inputs = {"input_ids": ids, "attention_mask": self.mask, self.cache_name: self.cache, **self.trims}
         if self.takes_positions:
             inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        elif self.cache is not None and getattr(self.policy.model, "_is_stateful", False):
+        elif self.cache is not None and not self.attends:
             del inputs["attention_mask"]  # a recurrent model's state has taken the padding into account
         output = self.policy.model(**inputs, use_cache=True, output_hidden_states=True)
         self.cache = output[self.cache_name]
@@ -110,11 +111,12 @@ class PackedDecoder(Decoder):
         for size, rows in zip(layout.sizes, owners, strict=True):
             places += [(row, self.column - size + t, offset + t) for row in rows for t in range(size)]
             offset += size
-        self.layer, self.prefill = 0, (layout, *to_device(places, self.device).unbind(1))
+        self.layer = 0
+        self.prefill: tuple[Packed, Tensor] | None = layout, to_device(places, self.device).T
         return self.policy.next(layout.inputs | {"minirl_layout": self}, layout.read)
 
     def step(self, tokens: Tensor) -> Next:
-        self.layer, self.prefill = 0, None  # type: ignore[assignment]
+        self.layer, self.prefill = 0, None
         self.biases: dict[int | None, Tensor] = {}
         inputs = {"input_ids": tokens[:, None], "position_ids": self.positions, "minirl_layout": self}
         following = self.policy.next(inputs, lambda output: output[:, 0])
@@ -136,7 +138,7 @@ class PackedDecoder(Decoder):
         keys, values = self.caches[self.layer]
         self.layer += 1
         if self.prefill is not None:
-            layout, rows, columns, places = self.prefill
+            layout, (rows, columns, places) = self.prefill
             keys[rows, :, columns], values[rows, :, columns] = (x[0].transpose(0, 1)[places] for x in (k, v))
             return layout.attend(q, k, v, options)
         keys, values = keys[: len(q), :, : self.column + 1], values[: len(q), :, : self.column + 1]

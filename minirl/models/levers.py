@@ -82,4 +82,4 @@ def wrap_layers(model: Any, *, checkpointed: bool, compiled: bool) -> None:
         return run(self, *args, **kwargs)
 
     for layer in layers(model, "model.compile" if compiled else "model.activation_checkpointing"):
-        layer.forward = MethodType(forward, layer)  # type: ignore[method-assign]
+        layer.forward = MethodType(forward, layer)

@@ -136,10 +136,7 @@ def _check_windows(config: Any, seen: list[int | None]) -> None:
     window = getattr(config, "sliding_window", None) or None
     if getattr(config, "attention_chunk_size", None) or set(kinds or ()) - {"full_attention", "sliding_attention"}:
         raise Unsupported("has layers that are neither full nor sliding attention")
-    if kinds is None:
-        expected = [window is not None] * len(seen)
-    else:
-        expected = [kind == "sliding_attention" for kind in kinds]
+    expected = [kind == "sliding_attention" for kind in kinds] if kinds else [window is not None] * len(seen)
     if any(expected) and expected != [size is not None for size in seen]:
         raise Unsupported("does not tell its attention about its sliding window")
 

@@ -15,7 +15,7 @@ from minirl.models import decoding, layouts
 from minirl.models.policy import Policy
 from tests.toys import FAMILIES, make_model, own_logprobs, random_batch
 
-PADDED = {"bloom", "gptj", "lfm2", "mamba", "qwen3_5_text"}
+PADDED = {"bloom", "lfm2", "mamba", "qwen3_5_text"}
 
 
 def policy_of(model):
@@ -106,7 +106,10 @@ def test_a_head_with_layers_before_it_falls_back():
     [
         ("phimoe", {"sliding_window": 12, "num_local_experts": 4}),
         ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 12, "num_experts": 4, "moe_intermediate_size": 8}),
-        ("llama4_text", {"attention_chunk_size": 12, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 8}),
+        (
+            "llama4_text",
+            {"attention_chunk_size": 12, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 8},
+        ),
     ],
 )
 def test_windows_that_the_probe_cannot_see_are_kept(family, changes):

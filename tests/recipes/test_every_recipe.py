@@ -44,7 +44,13 @@ def test_resume_in_the_second_epoch_is_exact_even_without_the_cache(train, recip
 
 @pytest.mark.parametrize(
     ("recipe", "name", "value"),
-    [("dpo", "loss", math.log(2)), ("bco", "loss", math.log(2)), ("kto", "loss", 0.5), ("ppo", "kl", 0), ("grpo", "kl", 0)],
+    [
+        ("dpo", "loss", math.log(2)),
+        ("bco", "loss", math.log(2)),
+        ("kto", "loss", 0.5),
+        ("ppo", "kl", 0),
+        ("grpo", "kl", 0),
+    ],
 )
 def test_the_first_step_starts_at_the_reference(train, recipe, name, value, fresh_cache):
     for out in "cold", "warm":

@@ -1,0 +1,31 @@
+"""`minirl export`: a run's model as a folder that needs neither minirl nor peft."""
+
+import shutil
+from pathlib import Path
+
+from minirl import files
+from minirl.errors import InputError
+from minirl.folder import trained_model
+
+
+def export(run: Path, destination: Path, *, trust_remote_code: bool) -> None:
+    model, record = trained_model(run)
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise InputError(f"{destination} exists and is not an empty folder")
+    from minirl.models import build
+    from minirl.models.loading import Source
+
+    source = Source(str(model.resolve()), "RUN", trust_remote_code)
+    try:
+        with files.write_folder(destination.resolve()) as folder:
+            if source.base is None:
+                shutil.copytree(model, folder, dirs_exist_ok=True)
+                return
+            start = Source(record["config"]["model"]["name"], "the run's model.name", trust_remote_code)
+            build.merge(source, folder)
+            if start.fingerprint() != record["identity"]["model.name"]:
+                raise InputError(f"{start.name} has changed since the adapters were trained on it")
+            if (model / "README.md").exists():
+                shutil.copy(model / "README.md", folder)
+    except OSError as error:
+        raise InputError(f"cannot write {destination}: {error}") from error
