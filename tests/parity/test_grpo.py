@@ -1,0 +1,89 @@
+"""The two samplers draw different tokens, so TRL is given the completions that we drew."""
+
+import math
+
+import pytest
+import torch
+import trl
+
+from minirl import ops
+from minirl.rollout import Sampler
+from tests.parity.oracle import BATCH, PAIRS, assert_close, assert_same_curves
+
+GROUP, ROLLOUTS = 3, 4
+PROMPTS = [{"prompt": pair["prompt"]} for pair in PAIRS]
+SAMPLING = {"num_generations": GROUP, "per_device_train_batch_size": BATCH * GROUP, "shuffle_dataset": False}
+
+
+def mean_id(completion_ids, **_):
+    return [sum(ids) / len(ids) / 100 for ids in completion_ids]
+
+
+def replaying(trainer, rollouts):
+    class Replaying(trainer):
+        def _generate_single_turn(self, *args, **options):
+            return (rollouts.pop(0), None) if trainer is trl.GRPOTrainer else rollouts.pop(0)
+
+    return Replaying
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({}, {}),
+        ({"normalize": "sequence", "advantage": "mean"}, {"loss_type": "grpo", "scale_rewards": "none"}),
+        ({"epochs": 2, "clip": 0.1, "clip_high": 0.28}, {"num_iterations": 2, "epsilon": 0.1, "epsilon_high": 0.28}),
+        # By default TRL multiplies the KL term by the probability ratio, which changes its gradient.
+        ({"kl_coef": 0.5}, {"beta": 0.5, "use_bias_correction_kl": False}),
+    ],
+    ids=["token", "sequence", "asymmetric_clip", "kl"],
+)
+def test_curves(sides, monkeypatch, settings, options):
+    rollouts, rollout, epochs = [], Sampler.rollout, settings.get("epochs", 1)
+
+    def recorded(*args, **keywords):
+        made = rollout(*args, **keywords)
+        rollouts.append([ids for example in made.batch.examples for ids in example.completions])
+        return made
+
+    monkeypatch.setattr(Sampler, "rollout", recorded)
+    ours = sides.ours(
+        "grpo",
+        PROMPTS,
+        {"group_size": GROUP} | settings,
+        train={"steps": ROLLOUTS, "batch_size": BATCH, "micro_batch_tokens": 100},
+        rollout={"max_new_tokens": 8, "temperature": 0.8, "stop_token_ids": list(range(200, 250))},
+        rewards={"mean_id": {"function": f"{__name__}:mean_id"}},
+    )
+    assert len(set(map(len, rollouts[0]))) > 2  # or tokens and sequences would weigh the same
+    assert (ours[0]["clip_fraction"] > 0.05) == (epochs > 1)
+
+    options = SAMPLING | options | {"temperature": 0.8, "max_steps": ROLLOUTS * epochs}
+    trainer = replaying(trl.GRPOTrainer, rollouts)
+    updates = sides.theirs("grpo", trainer, trl.GRPOConfig, PROMPTS, parts={"reward_funcs": mean_id}, **options)
+    names = {"loss": "loss", "grad_norm": "grad_norm", "entropy": "entropy", "clip_fraction": "clip_ratio/region_mean"}
+    theirs = [  # we log the mean of a rollout's updates
+        {name: sum(line[key] for line in updates[start : start + epochs]) / epochs for name, key in names.items()}
+        for start in range(0, len(updates), epochs)
+    ]
+    assert_same_curves(ours, theirs, "entropy", "clip_fraction")
+
+
+@pytest.mark.parametrize(
+    ("method", "trainer", "config", "options"),
+    [
+        ("normalized", trl.GRPOTrainer, trl.GRPOConfig, {}),
+        ("mean", trl.GRPOTrainer, trl.GRPOConfig, {"scale_rewards": "none"}),
+        ("leave_one_out", trl.RLOOTrainer, trl.RLOOConfig, {"beta": 0.0}),
+    ],
+    ids=["normalized", "mean", "leave_one_out"],
+)
+def test_advantages(sides, method, trainer, config, options):
+    """An ordinary group, an equal one, one with a tiny spread, and one with a reward that declined."""
+    rewards = torch.tensor([[0.5, -1.0, 3.0], [2.0, 2.0, 2.0], [0.0, 1e-4, 0.0], [1.0, math.nan, 0.25]])
+    parts = {"reward_funcs": lambda **_: [None if math.isnan(r) else r for r in rewards.flatten().tolist()]}
+    trainer = replaying(trainer, [[[10, 11]] * rewards.numel()])
+    trainer = sides.trainer("grpo", trainer, config, PROMPTS, parts=parts, **SAMPLING, **options)
+    trainer.model.train()
+    theirs = trainer._generate_and_score_completions([row for row in PROMPTS[:BATCH] for _ in range(GROUP)])
+    assert_close(ops.group_advantages(rewards, method=method).flatten(), theirs["advantages"])
