@@ -79,7 +79,10 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str]
         tree, name = _read(os.fspath(source))
     pairs = [_split(override) for override in ([overrides] if isinstance(overrides, str) else overrides)]
     recipe = dict(pairs).get("recipe", tree.get("recipe"))
-    module, section = _recipe(os.fspath(recipe) if isinstance(recipe, os.PathLike) else recipe)
+    if recipe is not None:
+        tree["recipe"] = recipe = str(recipe).lower() if str(recipe).lower() in RECIPES else str(recipe)
+        pairs = [(key, value) for key, value in pairs if key != "recipe"]
+    module, section = _recipe(recipe)
     own = section, module.Settings, dataclasses.field(kw_only=True)
     whole = dataclasses.make_dataclass("Whole", [own], bases=(Config,), frozen=True)
     tree = _resolve(whole, tree, pairs)

@@ -182,6 +182,8 @@ class Run:
                 twin.temperature = policy.temperature
         for network in [*networks, *self.frozen]:
             levers.wrap_layers(network.model, checkpointed=checkpointed, compiled=config.model.compile)
+            if isinstance(network, Policy):
+                network.compiled = config.model.compile
             if config.model.shard:
                 sharding.shard(network.model)
         self.learner.padded = any(network.layout.padded for network in networks)

@@ -81,7 +81,7 @@ class Reference:
         return np.frombuffer(found[0], "<f4", offset=_CHECKSUM)
 
     def _score(self, batch: Batch) -> int:
-        missing = [row for row, e in enumerate(batch.examples) if any(self._get(key) is None for key in _keys(e))]
+        missing = [row for row, e in enumerate(batch.examples) if sum(self._get(key) is None for key in _keys(e))]
         if not (missing := sorted(set(self._learner.runtime.gather(missing)))):
             return 0
         part = batch.rows(missing)

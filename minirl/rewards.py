@@ -73,7 +73,9 @@ class FunctionReward:
 
     def __call__(self, samples: list[Sample]) -> list[float | None]:
         names = sorted(self.columns.union(*(sample.example.columns for sample in samples)))
-        arguments: dict[str, Any] = {name: [sample.example.columns.get(name) for sample in samples] for name in names} | {
+        arguments: dict[str, Any] = {
+            name: [sample.example.columns.get(name) for sample in samples] for name in names
+        } | {
             "prompts": [sample.example.source for sample in samples],
             "completions": [
                 s.text if isinstance(s.example.source, str) else [{"role": "assistant", "content": s.text}]

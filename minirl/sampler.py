@@ -17,6 +17,8 @@ from minirl.models.levers import borrowed
 from minirl.models.loading import context_length, quiet_transformers
 from minirl.models.policy import Policy
 
+LOOK_EVERY = {"cpu": 1}  # tokens between looks for ended rows. Elsewhere it is 8, since a look waits for the device
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -90,7 +92,7 @@ def _decode(policy: Policy, prompts: list[list[int]], draws: Tensor, how: Sampli
     logits = logps.new_zeros(*shape, following.logits.shape[-1]) if how.return_logits else None
     rows, ends, seen = list(range(len(prompts))), {}, 0
     live, draws = to_device(rows, device), draws.to(device)
-    every = 1 if device.type == "cpu" else 8  # looking for ended rows makes the host wait for a GPU
+    every = LOOK_EVERY.get(device.type, 8)
     for t in range(how.max_new_tokens):
         drawn, logps[live, t] = _draw(following.logits, draws[live, t], how)
         tokens[live, t] = drawn

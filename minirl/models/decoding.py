@@ -118,8 +118,9 @@ class PackedDecoder(Decoder):
     def step(self, tokens: Tensor) -> Next:
         self.layer, self.prefill = 0, None
         self.biases: dict[int | None, Tensor] = {}
-        inputs = {"input_ids": tokens[:, None], "position_ids": self.positions, "minirl_layout": self}
-        following = self.policy.next(inputs, lambda output: output[:, 0])
+        # To the model a step is one packed row, a token from each sequence, so it runs what was compiled for prefill.
+        inputs = {"input_ids": tokens[None], "position_ids": self.positions.view(1, -1), "minirl_layout": self}
+        following = self.policy.next(inputs, lambda output: output[0])
         self.positions, self.column = self.positions + 1, self.column + 1
         return following
 
@@ -141,13 +142,14 @@ class PackedDecoder(Decoder):
             layout, (rows, columns, places) = self.prefill
             keys[rows, :, columns], values[rows, :, columns] = (x[0].transpose(0, 1)[places] for x in (k, v))
             return layout.attend(q, k, v, options)
+        q, k, v = (x.transpose(0, 2) for x in (q, k, v))
         keys, values = keys[: len(q), :, : self.column + 1], values[: len(q), :, : self.column + 1]
         keys[:, :, -1:], values[:, :, -1:] = k, v
         if options.window not in self.biases:
             age = torch.arange(self.column, -1, -1, device=self.device)
             reach = self.positions if options.window is None else self.positions.clamp(max=options.window - 1)
             self.biases[options.window] = torch.where(age <= reach, 0.0, -torch.inf).to(q.dtype)[:, None, None]
-        return attend(q, keys, values, self.biases[options.window], options).transpose(1, 2).contiguous()
+        return attend(q, keys, values, self.biases[options.window], options).reshape(1, *q.shape[:2], -1)
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minirl.errors import InputError
+from minirl.models.compiling import layer_forward, opaque_product
 from minirl.ops.matmul import linear, prefers_onednn
 
 
@@ -25,12 +26,19 @@ def layers(model: Any, key: str) -> list[nn.Module]:
     return found
 
 
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return linear(x, weight, bias)
+    full = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return opaque_product(x, weight, bias) if full else nn.functional.linear(x, weight, bias)
+
+
 def _linear(self: nn.Linear, x: Tensor) -> Tensor:
-    return linear(x, self.weight, self.bias)
+    return _multiply(x, self.weight, self.bias)
 
 
 def _conv1d(self: Any, x: Tensor) -> Tensor:
-    return linear(x, self.weight.T, self.bias)
+    return _multiply(x, self.weight.T, self.bias)
 
 
 def _gelu(self: nn.Module, x: Tensor) -> Tensor:
@@ -66,15 +74,11 @@ def borrowed(model: Any) -> Iterator[None]:
             module.training = training
 
 
-def _plain(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(self).forward(self, *args, **kwargs)
-
-
 def wrap_layers(model: Any, *, checkpointed: bool, compiled: bool) -> None:
     """transformers' own checkpointing acts only in `train()` mode, which would turn dropout on."""
     if not checkpointed and not compiled:
         return
-    run = torch.compile(_plain, dynamic=True) if compiled else _plain
+    run = layer_forward(compiled)
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if checkpointed and torch.is_grad_enabled():

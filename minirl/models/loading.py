@@ -141,6 +141,10 @@ class Source:
                 output_loading_info=True,
                 **options,
             )
+        for module in model.modules():
+            # In eval() mode on such a CPU, bitsandbytes would repack its weights for a kernel that has no backward.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         return model.eval(), set(report["missing_keys"])
 
     def fingerprint(self) -> str:

@@ -26,6 +26,7 @@ class PolicyOutput(NamedTuple):
 
 class Policy(Network):
     temperature = 1.0
+    compiled = False
     value_head: Head | None = None
 
     def __init__(self, model: Any, tokenizer: Any, name: str, autocast: Autocast) -> None:
@@ -55,7 +56,12 @@ class Policy(Network):
             spread = torch.distributions.Categorical(logits=logits, validate_args=False).entropy() if entropy else None
             return ops.selective_log_softmax(logits, layout.targets), spread, hidden
         hidden, head = layout.read(self.hidden(layout.inputs)), self.model.get_output_embeddings()
-        options = {"bias": head.bias, "temperature": self.temperature, **self.shaping._asdict()}
+        options = {
+            "bias": head.bias,
+            "temperature": self.temperature,
+            "compile": self.compiled,
+            **self.shaping._asdict(),
+        }
         with self.autocast():
             if entropy:
                 return *ops.linear_logprobs(hidden, head.weight, layout.targets, return_entropy=True, **options), hidden

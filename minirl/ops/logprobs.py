@@ -4,7 +4,8 @@ Autograd over a loop of chunks would save every chunk for backward. These functi
 and compute each chunk again.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, overload
 
 import torch
@@ -15,6 +16,7 @@ from minirl.ops.matmul import product
 
 # Logits held at once: on a CPU as many as stay in its cache, elsewhere enough to hide kernel launches.
 _CPU_TILE, _DEVICE_TILE = 2**21, 2**25
+_LOWEST = torch.finfo(torch.float32).min
 
 
 def _tile(like: Tensor) -> int:
@@ -79,12 +81,48 @@ def _own(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
     return held, held == column
 
 
+Shaping = tuple[float, float | None, float]  # logit scale, soft cap, temperature
+
+
 def _squash(raw: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
-    """The logits that a head's output stands for. May overwrite `raw`."""
-    logits = raw.to(_wide(raw.dtype))
+    """The logits that a head's output stands for. In place, except when compiled, where a copy costs nothing."""
+    logits = raw.to(_wide(raw.dtype), copy=torch.compiler.is_compiling())
     if softcap is not None:
         return logits.mul_(scale / softcap).tanh_().mul_(softcap / temperature)
     return logits if scale == temperature else logits.mul_(scale / temperature)
+
+
+def _tile_sums(raw: Tensor, column: Tensor, shaping: Shaping, with_entropy: bool) -> tuple[Tensor, ...]:
+    """Each [n, 1]: the logit in `column`, the largest, and the sums of exp(z) and z exp(z) with z measured from it."""
+    logits = _squash(raw, *shaping)
+    picked, top = logits.gather(1, column), logits.amax(1, keepdim=True).clamp(min=_LOWEST)
+    logits.sub_(top)
+    if not with_entropy:
+        return picked, top, logits.exp_().sum(1, keepdim=True), torch.zeros_like(top)
+    odds = logits.exp()
+    return picked, top, odds.sum(1, keepdim=True), logits.mul_(odds).nansum(1, keepdim=True)  # -inf adds nothing
+
+
+def _tile_gradient(
+    raw: Tensor, column: Tensor, own: Tensor, shaping: Shaping, sums: Tensor, pull: Tensor, push: Tensor | None
+) -> Tensor:
+    """The gradient of `raw`, where `pull` is that of the log-probs and `push` that of the entropy."""
+    (_, softcap, temperature), (top, log_mass, entropy) = shaping, sums.split(1, dim=1)
+    logits = _squash(raw, *shaping)
+    bend = None if softcap is None else 1 - (logits * (temperature / softcap)).square()
+    logits.sub_(top)
+    if push is None:
+        grad = logits.exp_().mul_(-pull / log_mass.exp())
+    else:  # dH/dz = -p (log p + H)
+        factor = (logits.sub_(log_mass).clamp_(min=-1e4) + entropy).mul_(-push).sub_(pull)
+        grad = logits.exp_().mul_(factor)
+    grad.scatter_add_(1, column, pull * own)
+    return (grad if bend is None else grad.mul_(bend)).to(raw.dtype)
+
+
+@functools.cache
+def _kernel(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True) if compiled else function
 
 
 class _LinearLogprobs(torch.autograd.Function):
@@ -97,35 +135,30 @@ class _LinearLogprobs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        shaping: tuple[float, float | None, float],
+        shaping: Shaping,
         with_entropy: bool,
         tiles: tuple[list[slice], list[slice]],
+        compiled: bool,
     ) -> tuple[Tensor, Tensor]:
-        # A running softmax: the largest logit so far, and sums of exp(z) and z exp(z) with z measured from it.
-        top = hidden.new_full((len(hidden), 1), torch.finfo(torch.float32).min, dtype=_wide(hidden.dtype))
+        # A running softmax: the sums so far are rescaled whenever a tile brings a larger logit.
+        top = hidden.new_full((len(hidden), 1), _LOWEST, dtype=_wide(hidden.dtype))
         mass, moment, picked = torch.zeros_like(top), torch.zeros_like(top), torch.full_like(top, torch.nan)
-        for words in tiles[1]:
+        sums = _kernel(_tile_sums, compiled)
+        for words in tiles[1] if len(hidden) else ():
             w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
             column, own = _own(targets, words)
-            for rows in tiles[0]:
-                logits = _squash(product(hidden[rows], w, b), *shaping)
-                picked[rows] = torch.where(own[rows], logits.gather(1, column[rows]), picked[rows])
-                new_top = torch.maximum(top[rows], logits.amax(1, keepdim=True))
-                shift = top[rows] - new_top
-                kept = shift.exp()
-                logits.sub_(new_top)
-                if with_entropy:
-                    odds = logits.exp()
-                    added = logits.mul_(odds).nansum(1, keepdim=True)  # a logit of -inf adds nothing
-                    moment[rows] = kept * moment[rows] + kept * mass[rows] * shift + added
-                else:
-                    odds = logits.exp_()
-                mass[rows] = kept * mass[rows] + odds.sum(1, keepdim=True)
-                top[rows] = new_top
+            pieces = [
+                sums(product(hidden[rows], w, b), column[rows].clone(), shaping, with_entropy) for rows in tiles[0]
+            ]
+            its_pick, its_top, its_mass, its_moment = map(torch.cat, zip(*pieces, strict=True))
+            picked, new_top = torch.where(own, its_pick, picked), torch.maximum(top, its_top)
+            old, new = top - new_top, its_top - new_top
+            moment = old.exp() * moment + old.exp() * mass * old + new.exp() * its_moment + new.exp() * its_mass * new
+            mass, top = old.exp() * mass + new.exp() * its_mass, new_top
         log_mass = mass.log()
         entropy = log_mass - moment / mass
-        ctx.save_for_backward(hidden, weight, bias, targets, top, log_mass, entropy)
-        ctx.shaping, ctx.tiles, ctx.device_type = shaping, tiles, hidden.device.type
+        ctx.save_for_backward(hidden, weight, bias, targets, torch.cat([top, log_mass, entropy], 1))
+        ctx.shaping, ctx.tiles, ctx.compiled, ctx.device_type = shaping, tiles, compiled, hidden.device.type
         ctx.set_materialize_grads(False)
         return (picked - top - log_mass)[:, 0], entropy[:, 0]
 
@@ -138,41 +171,32 @@ class _LinearLogprobs(torch.autograd.Function):
 
     @staticmethod
     def _gradients(ctx: Any, grad_logps: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, top, log_mass, entropy = ctx.saved_tensors
-        scale, softcap, temperature = ctx.shaping
-        slope = scale / temperature
-        pull = torch.zeros_like(top) if grad_logps is None else grad_logps[:, None] * slope
-        grad_hidden = torch.zeros_like(hidden, dtype=top.dtype) if ctx.needs_input_grad[0] else None
+        hidden, weight, bias, targets, sums = ctx.saved_tensors
+        slope, gradient = ctx.shaping[0] / ctx.shaping[2], _kernel(_tile_gradient, ctx.compiled)
+        pull = torch.zeros_like(sums[:, :1]) if grad_logps is None else grad_logps[:, None] * slope
+        grad_hidden = torch.zeros_like(hidden, dtype=sums.dtype) if ctx.needs_input_grad[0] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words in ctx.tiles[1]:
             w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
             column, own = _own(targets, words)
-            sum_w, sum_b = top.new_zeros(()), top.new_zeros(())
+            sum_w, sum_b = sums.new_zeros(()), sums.new_zeros(())
             for rows in ctx.tiles[0]:
-                logits = _squash(product(hidden[rows], w, b), *ctx.shaping)
-                bend = None if softcap is None else 1 - (logits * (temperature / softcap)).square()
-                logits.sub_(top[rows])
-                if grad_entropy is None:
-                    grad = logits.exp_().mul_(-pull[rows] / log_mass[rows].exp())
-                else:  # dH/dz = -p (log p + H)
-                    logits.sub_(log_mass[rows]).clamp_(min=-1e4)
-                    push = (logits + entropy[rows]).mul_(grad_entropy[rows, None] * slope)
-                    grad = logits.exp_().mul_(push.add_(pull[rows]).neg_())
-                grad.scatter_add_(1, column[rows], pull[rows] * own[rows])
-                grad = (grad if bend is None else grad.mul_(bend)).to(hidden.dtype)
+                push = None if grad_entropy is None else grad_entropy[rows, None] * slope
+                at, counts, totals, pulled = (x[rows].clone() for x in (column, own, sums, pull))
+                grad = gradient(product(hidden[rows], w, b), at, counts, ctx.shaping, totals, pulled, push)
                 if grad_hidden is not None:
                     grad_hidden[rows] += product(grad, w.T)
                 if grad_weight is not None:
-                    piece = product(grad.T, hidden[rows].T).to(top.dtype)
+                    piece = product(grad.T, hidden[rows].T).to(sums.dtype)
                     sum_w = piece if rows.start == 0 else piece.add_(sum_w)
                 if grad_bias is not None:
-                    sum_b = sum_b + grad.sum(0, dtype=top.dtype)
+                    sum_b = sum_b + grad.sum(0, dtype=sums.dtype)
             if grad_weight is not None:
                 grad_weight[words] = sum_w
             if grad_bias is not None:
                 grad_bias[words] = sum_b
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
 
 
 @overload
@@ -194,12 +218,14 @@ def linear_logprobs(  # type: ignore[misc]
     softcap: float | None = None,
     return_entropy: bool = False,
     chunk_size: int | None = None,
+    compile: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Log-probs of `targets` [...] from `hidden` [..., H] and a head's `weight` [V, H], and the entropy on request.
 
     The logits are `(hidden @ weight.T + bias) * logit_scale`, then `softcap * tanh(. / softcap)`, then divided by
     `temperature`. Products run in `hidden`'s precision (or autocast's), the rest in float32 or wider. At most
     `chunk_size` tokens x `chunk_size` words are held at once. A target outside the vocabulary gives NaN.
+    `compile` fuses the work between the products with torch.compile.
     """
     if hidden.shape[:-1] != targets.shape:
         raise ValueError(f"hidden {tuple(hidden.shape)} needs targets of shape {tuple(hidden.shape[:-1])}")
@@ -216,6 +242,8 @@ def linear_logprobs(  # type: ignore[misc]
     tiles = _chunks(tokens, rows), _chunks(len(weight), words)
     flat = hidden.reshape(tokens, hidden.shape[-1]), weight, bias, targets.reshape(tokens).long()
     with torch.autocast(device, enabled=False):
-        logps, entropy = _LinearLogprobs.apply(*flat, (logit_scale, softcap, temperature), return_entropy, tiles)
+        logps, entropy = _LinearLogprobs.apply(
+            *flat, (logit_scale, softcap, temperature), return_entropy, tiles, compile
+        )
     logps = logps.reshape(targets.shape)
     return (logps, entropy.reshape(targets.shape)) if return_entropy else logps

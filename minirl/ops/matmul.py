@@ -7,6 +7,7 @@ a run is resumed. MINIRL_ONEDNN=0 or 1 overrides it.
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,6 @@ def uses_onednn(x: Tensor, weight: Tensor) -> bool:
         x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and x.numel() > 0
-        and not torch.compiler.is_compiling()
         and not torch.is_autocast_enabled("cpu")
         and prefers_onednn()
     )
@@ -51,14 +51,18 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        grad = grad.contiguous()
-        flat = grad.flatten(0, -2)
-        return (
-            product(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            product(flat.T, x.flatten(0, -2).T) if ctx.needs_input_grad[1] else None,
-            flat.sum(0) if ctx.needs_input_grad[2] else None,
-        )
+        return linear_gradients(ctx, grad, product)
+
+
+def linear_gradients(ctx: Any, grad: Tensor, multiply: Callable[..., Tensor]) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    grad, needed = grad.contiguous(), (*ctx.needs_input_grad, False)
+    flat = grad.flatten(0, -2)
+    return (
+        multiply(grad, weight.T, None) if needed[0] else None,
+        multiply(flat.T, x.flatten(0, -2).T, None) if needed[1] else None,
+        flat.sum(0) if needed[2] else None,
+    )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,0 +1,114 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from minirl.cli import main
+from tests import toys
+
+
+@pytest.fixture
+def config(toy, tmp_path):
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(toys.config(toy, "ppo", tmp_path / "run")))
+    return str(tmp_path / "mine.yaml")
+
+
+def test_the_quick_commands_import_nothing_heavy(tmp_path):
+    script = (
+        "import sys; from minirl.cli import main, parser; parser().format_help(); main(['ls']); "
+        "main(['cp', 'dpo/sentiment']); sys.exit(bool({'torch', 'transformers', 'numpy'} & set(sys.modules)))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "ppo/sentiment" in done.stdout
+
+
+def test_a_copied_config_finds_its_bundled_data_and_is_not_overwritten(toy, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["cp", "dpo/sentiment", "new/mine.yaml"]) == 0
+    assert main(["check", "new/mine.yaml", f"model.name={toy}/model"]) == 0
+    assert "400" in capsys.readouterr().out
+    assert main(["cp", "dpo/sentiment", "new/mine.yaml"]) == main(["cp", "dpo/nothing"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("optimizer.rate=1", "optimizer.rate"),
+        ("optimizer.name=lion", "optimizer.name"),
+        ("optimizer.args={momentum: 1}", "momentum"),
+        ("model.name=./nowhere", "model.name: there is no folder"),
+        ("model.name={tmp}", "model.name: {tmp} holds no config.json"),
+        ("data.path={tmp}/nothing.jsonl", "nothing.jsonl"),
+        ("rewards.low.function=nothing.py:f", "rewards.low.function"),
+        ("rewards.low.function={toy}/rewards.py:f", "no function or class named f"),
+        ("rewards.more.model=./nowhere", "rewards.more.model"),
+        ("rollout.stop_token_ids=9999", "rollout.stop_token_ids"),
+        ("rollout.max_new_tokens=128", "rollout.max_new_tokens"),
+        ("eval.best=eval/reward", "needs held-out data"),
+        ("output_dir={tmp}/mine.yaml/run", "output_dir"),
+    ],
+)
+def test_bad_input_gives_one_message_and_status_2(config, toy, tmp_path, capsys, override, named):
+    override, named = (text.replace("{tmp}", str(tmp_path)).replace("{toy}", str(toy)) for text in (override, named))
+    assert main(["run", config, override]) == 2
+    said = capsys.readouterr().err
+    assert said.count("error: ") == 1
+    assert named in said.splitlines()[-1]
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("lost", ["model.safetensors", "tokenizer*"])
+def test_a_model_folder_that_lacks_files(config, tmp_path, capsys, lost):
+    for path in toys.save_model(tmp_path / "model").glob(lost):
+        path.unlink()
+    assert main(["run", config, f"model.name={tmp_path}/model"]) == 2
+    assert "error: model.name" in capsys.readouterr().err
+
+
+def test_a_models_own_code_runs_only_when_asked(config, tmp_path, capsys):
+    folder = toys.save_model(tmp_path / "model")
+    (folder / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
+    assert main(["run", config, f"model.name={folder}"]) == 2
+    assert "model.trust_remote_code=true" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_local_run_opens_no_connection_and_prints_plain_lines(config, capsys, monkeypatch):
+    attempts = []
+    monkeypatch.setattr("socket.socket.connect", lambda *args: attempts.append(args))
+    monkeypatch.setattr("socket.getaddrinfo", lambda *args, **options: attempts.append(args))
+    assert main(["run", config, "eval.samples=2"]) == 0
+    out, err = capsys.readouterr()
+    assert not attempts
+    assert out.count("before:") == out.count("after:") == 2
+    assert out.splitlines()[-1].endswith(f"run{os.sep}policy")
+    assert "step 2/2  loss" in err
+    assert "\x1b" not in out + err
+
+
+def test_generate_shows_a_run_before_and_after(train, toy, capsys):
+    run = train("sft", "train.steps=40", "optimizer.lr=1e-2").output_dir
+    capsys.readouterr()
+    for name in run, run / "checkpoints/step-000040":
+        assert main(["generate", str(name), toys.pairs()[0]["prompt"], "[red]\x1b[2J", "--temperature=0"]) == 0
+        shown = capsys.readouterr().out
+        assert all(text in shown for text in ("before", "after", toys.pairs()[0]["chosen"].split()[0], "[red]\\x1b"))
+    assert main(["generate", str(toy / "model"), "Hello", "--max-new-tokens=3"]) == 0
+    assert "before" not in capsys.readouterr().out
+    assert main(["generate", str(train("reward", out="judge").output_dir), "Hello"]) == 2
+    assert main(["generate", str(run), "Hello", "--max-new-tokens=999"]) == 2
+
+
+def test_export_takes_a_run_or_a_checkpoint(train, tmp_path):
+    run = train("reward", "model.lora.rank=2").output_dir
+    assert main(["export", str(run), str(tmp_path / "a")]) == 0
+    assert main(["export", str(run / "checkpoints/step-000002"), str(tmp_path / "b")]) == 0
+    assert len({Path(tmp_path, name, "model.safetensors").read_bytes() for name in ("a", "b", "run/reward")}) == 1
+    assert main(["export", str(tmp_path), str(tmp_path / "c")]) == 2

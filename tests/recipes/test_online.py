@@ -1,0 +1,161 @@
+"""PPO and GRPO against the papers' formulas, written out on the stock model."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import minirl
+from minirl.rollout import Sampler
+from tests import toys
+from tests.toys import lines, own_logprobs
+
+
+@pytest.fixture
+def rollouts(monkeypatch):
+    seen, rollout = [], Sampler.rollout
+
+    def noting(*args, **options):
+        seen.append(rollout(*args, **options))
+        return seen[-1]
+
+    monkeypatch.setattr(Sampler, "rollout", noting)
+    return seen
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def gradient_norm(loss, parameters):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, parameters)]).norm().item()
+
+
+@pytest.mark.parametrize("mode", ["shared", "separate"])
+@pytest.mark.parametrize("whiten", [False, True])
+def test_a_ppo_step(train, toy, rollouts, mode, whiten):
+    from safetensors.torch import load_file
+
+    settings = [f"ppo.critic.mode={mode}", "ppo.kl_coef=0.3", "ppo.gamma=0.9", "ppo.lam=0.8", "ppo.value_coef=0.7"]
+    settings += [f"ppo.whiten_rewards={whiten}", "optimizer.lr=0.01", "checkpoint.every=1"]
+    run = train("ppo", *settings, "train.steps=3")
+    start, (batch, _, _, scores, _) = run.output_dir / "checkpoints/step-000002", rollouts[-1]
+    policy, head = load(start / "policy"), load_file(start / "value/head.safetensors")
+    critic = policy.model if mode == "shared" else transformers.AutoModel.from_pretrained(start / "value")
+    weight, bias = head["weight"].requires_grad_(), head["bias"].requires_grad_()
+
+    logps = own_logprobs(policy, batch, 0.8)[batch.mask]
+    kl = (logps - own_logprobs(load(toy / "model"), batch, 0.8)[batch.mask]).detach()
+    ends = batch.lengths.cumsum(0) - 1
+    rewards = (-0.3 * kl).index_add(0, ends, scores)
+    rewards = (rewards - rewards.mean()) / rewards.std() + rewards.mean() if whiten else rewards
+    states = [critic(torch.tensor([e.prompt + e.completions[0]]))[0][0, len(e.prompt) - 1 : -1] for e in batch.examples]
+    values = torch.cat(states) @ weight[0] + bias
+    deltas = (rewards + 0.9 * values.roll(-1).index_fill(0, ends, 0) - values).detach()
+    rows = deltas.split(batch.lengths.tolist())
+    advantages = torch.stack([sum(0.72**k * d for k, d in enumerate(r[t:])) for r in rows for t in range(len(r))])
+    white = (advantages - advantages.mean()) / advantages.std()
+    loss = (-white * (logps - logps.detach()).exp() + 0.7 * 0.5 * (values - values.detach() - advantages) ** 2).mean()
+
+    norm = gradient_norm(loss, list({*policy.parameters(), *critic.parameters(), weight, bias}))
+    expected = {
+        "loss": loss.item(),
+        "grad_norm": norm,
+        "kl": kl.sum().item() / len(batch),
+        "reward": scores.mean().item(),
+    }
+    assert abs(expected["kl"]) > 0.1
+    assert {name: run.metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("normalize", ["token", "sequence"])
+def test_a_grpo_step(train, toy, rollouts, normalize):
+    run = train("grpo", f"grpo.normalize={normalize}", "optimizer.lr=0.01", "checkpoint.every=1")
+    batch, rewards = rollouts[-1].batch, rollouts[-1].rewards.view(4, 3)
+    policy = load(run.output_dir / "checkpoints/step-000001/policy")
+    advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).view(-1, 1)
+    logps = own_logprobs(policy, batch, 0.8)
+    gap = own_logprobs(load(toy / "model"), batch, 0.8).detach() - logps
+    losses = (-advantages * (logps - logps.detach()).exp() + 0.05 * (gap.exp() - gap - 1)) * batch.mask
+    loss = losses.sum() / batch.mask.sum() if normalize == "token" else (losses.sum(1) / batch.lengths).mean()
+    expected = loss.item(), gradient_norm(loss, list(policy.parameters()))
+    assert (run.metrics["loss"], run.metrics["grad_norm"]) == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16-mixed", "bf16"])
+@pytest.mark.parametrize("updates", [1, 2])
+def test_the_ratio_is_1_until_the_policy_moves(train, precision, updates):
+    settings = f"model.precision={precision}", f"ppo.epochs={updates}", "ppo.clip=0.001", "optimizer.lr=0"
+    for line in lines(train("ppo", *settings)):
+        assert (line["ratio"], line["clip_fraction"]) == (pytest.approx(1, abs=1e-5), 0)
+
+
+def test_later_epochs_are_clipped(train):
+    assert train("ppo", "ppo.epochs=3", "optimizer.lr=0.01").metrics["clip_fraction"] > 0.1
+
+
+def test_the_kl_coefficient_adapts_towards_its_target(train):
+    run = train("ppo", "train.steps=3", "ppo.kl_target=0.01", "ppo.kl_horizon=8", "optimizer.lr=0.01")
+    first, second, third = lines(run)
+    assert second["kl"] > 0.012
+    assert [first["kl_coef"], second["kl_coef"], third["kl_coef"]] == pytest.approx([0.05, 0.045, 0.0495])
+
+
+def test_the_critic_has_its_own_rate(train):
+    weights = toys.weights(train("ppo", "train.steps=1", "ppo.critic.lr=0.25"))
+    assert weights["value/head.safetensors:bias"].abs().item() == pytest.approx(0.25, rel=1e-3)
+
+
+def test_penalties_and_every_end_token_of_the_model(train, tmp_path, rollouts):
+    ends = list(range(100, 160))
+    model = toys.save_model(tmp_path / "model", eos_token_id=ends)
+    penalties = "rollout.missing_end_penalty=10", "rollout.min_length=3", "rollout.short_penalty=100"
+    train("grpo", f"model.name={model}", "rollout.stop_token_ids=[]", "rewards.low.weight=0", *penalties)
+    completions = [c for rollout in rollouts for example in rollout.batch.examples for c in example.completions]
+    expected = [-10 * (c[-1] not in [*ends, 2]) - 100 * (len(c) < 3) for c in completions]
+    assert torch.cat([rollout.rewards for rollout in rollouts]).tolist() == expected
+    assert set(expected) == {0, -10, -100}
+
+
+def test_the_models_generation_config_has_no_effect_and_is_saved_unchanged(train, tmp_path, capsys):
+    path = toys.save_model(tmp_path / "model") / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"top_k": 1, "repetition_penalty": 1.3}))
+    run = train("ppo", f"model.name={path.parent}")
+    toys.assert_same_run(run, train("ppo", out="plain"))
+    assert json.loads((run.output_dir / "policy/generation_config.json").read_text()) == json.loads(path.read_text())
+    assert "biases" not in capsys.readouterr().err
+    train("ppo", "rollout.top_p=0.9", out="filtered")
+    assert "biases the KL" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", toys.ONLINE)
+def test_no_reference_is_held_without_a_kl_term(train, monkeypatch, recipe):
+    monkeypatch.setattr("minirl.models.build.reference", None)
+    assert "kl" not in train(recipe, f"{recipe}.kl_coef=0").metrics
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_sft_then_a_reward_model_then_ppo_through_their_folders(train, toy, rollouts, lora):
+    common = f"model.lora.rank={lora}", "data.as_chat=true"
+    tuned = train("sft", *common, out="sft").output_dir / "policy"
+    judge = train("reward", *common, f"model.name={tuned}", f"data.eval_path={toy}/pairs.jsonl", out="rm")
+    folder = judge.output_dir / "reward"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def score(prompt, reply):
+        chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+        ids = tokenizer.apply_chat_template(chat, return_dict=False)[:-1]  # without the newline after the turn
+        return model(torch.tensor([ids])).logits.item()
+
+    chosen = [score(row["prompt"], row["chosen"]) for row in toys.pairs()]
+    assert sum(chosen) / 10 == pytest.approx(judge.metrics["eval/rewards/chosen"], abs=1e-5)
+
+    online = [f"model.name={tuned}", "rewards.low=null", f"rewards.rm.model={folder}"]
+    run = train("ppo", *common, *online, "ppo.critic.mode=separate", f"ppo.critic.name={folder}", "train.steps=1")
+    assert run.metrics["kl"] == pytest.approx(0, abs=1e-4)
+    logged = [json.loads(line) for line in (run.output_dir / "samples.jsonl").read_text().splitlines()]
+    expected = [score(sample["prompt"][0]["content"], sample["completion"]) for sample in logged]
+    assert [sample["reward"] for sample in logged] == pytest.approx(expected, abs=1e-4)
+    assert minirl.run(run.output_dir, ["train.steps=2"]).step == 2

@@ -1,0 +1,105 @@
+"""KTO and BCO."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+import transformers
+
+from minirl import InputError, config, launch
+from minirl.batch import Batch
+from minirl.runtime import Runtime
+from tests import toys
+from tests.toys import lines, own_logprobs
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    def write(labels):
+        rows = [{"prompt": r["prompt"], "completion": r["chosen"]} for r in toys.pairs(len(labels))]
+        rows = [row | {"label": label} for row, label in zip(rows, labels, strict=True)]
+        return f"data.path={toys.write_rows(tmp_path / 'labelled.jsonl', rows)}"
+
+    return write
+
+
+@pytest.fixture
+def assembled(toy, tmp_path):
+    with contextlib.ExitStack() as stack:
+        yield lambda name, *more: launch.assemble(
+            config.load(toys.config(toy, name, tmp_path), more), Runtime("cpu"), stack
+        )
+
+
+def test_kto_rotates_completions_and_never_gives_a_prompt_its_own(assembled):
+    run, recipe = assembled("kto")
+    rows = run.data.take(range(8))  # four prompts, each twice
+    for picked, donors in ([0, 2, 4], [4, 0, 2]), ([0, 1, 2, 3], [3, 3, 1, 1]), ([0], [2]), ([4, 5], [0, 0]):
+        mixed = recipe.mismatched(Batch([rows[n] for n in picked])).examples
+        expected = [(rows[n].prompt, rows[donor].completions) for n, donor in zip(picked, donors, strict=True)]
+        assert [(e.prompt, e.completions) for e in mixed] == expected
+
+
+def test_a_kto_step_with_a_baseline_above_0(train, toy, assembled, labelled):
+    data, labels = labelled([1, 1, 0, 1]), torch.tensor([True, True, False, True])
+    run = train("kto", data, "data.shuffle=false", "train.steps=4", "checkpoint.every=1", "kto.undesirable_weight=3")
+    context, recipe = assembled("kto", data)
+    batch = Batch(context.data.take(range(4)))
+    folders = run.output_dir / "checkpoints/step-000003/policy", toy / "model"
+    policy, reference = map(transformers.AutoModelForCausalLM.from_pretrained, folders)
+    gain, other = (
+        (own_logprobs(policy, b) - own_logprobs(reference, b)).sum(1) for b in (batch, recipe.mismatched(batch))
+    )
+    kl = other.mean().item()
+    loss = torch.where(labels, 1 - (0.1 * (gain - kl)).sigmoid(), 3 * (1 - (0.1 * (kl - gain)).sigmoid())).mean()
+    norm = torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(policy.parameters()))]).norm()
+    assert kl > 0.1
+    assert [run.metrics[name] for name in ("kl", "loss", "grad_norm")] == pytest.approx(
+        [kl, loss.item(), norm.item()], rel=1e-4
+    )
+
+
+def test_kto_trains_a_last_batch_of_one_row_and_refuses_a_batch_size_of_one(train, labelled):
+    assert [line["kl"] >= 0 for line in lines(train("kto", labelled([1, 0, 1, 0, 1])))] == [True, True]
+    with pytest.raises(InputError, match="at least 2"):
+        train("kto", "train.batch_size=1")
+    assert train("kto", "train.batch_size=1", "kto.loss=apo_zero_unpaired", out="apo").step == 2
+
+
+@pytest.mark.parametrize("recipe", ["kto", "bco"])
+def test_an_absent_class_is_left_out(train, labelled, recipe):
+    first, second = lines(train(recipe, labelled([1] * 4 + [0] * 4), "data.shuffle=false"))
+    assert math.isfinite(first["loss"] + second["loss"])
+    assert {"rewards/chosen", "rewards/rejected", "rewards/margins"} & set(first) == {"rewards/chosen"}
+    assert {"logps/chosen", "logps/rejected", "rewards/margins"} & set(second) == {"logps/rejected"}
+
+
+def test_kto_advises_on_unbalanced_classes(train, labelled, capsys):
+    train("kto", labelled([1, 0, 0, 0]))
+    assert "set kto.desirable_weight between 3 and 4" in capsys.readouterr().err
+    train("kto", labelled([1, 0, 0, 0]), "kto.desirable_weight=3.5", out="balanced")
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_bcos_baseline_is_the_mean_of_earlier_steps_whatever_is_evaluated(train, toy):
+    common = f"data.eval_path={toy}/pairs.jsonl", "eval.every=1", "train.batch_size=8", "optimizer.lr=0.01"
+    train("bco", *common)
+    steps = lines(train("bco", *common, "train.steps=5"))
+    sizes, means = [8, 8, 4, 8], [line["rewards/mean"] for line in steps]
+    expected = [sum(n * mean for n, mean in zip(sizes[:k], means, strict=False)) / sum(sizes[:k]) for k in range(1, 5)]
+    assert [line["baseline"] for line in steps] == pytest.approx([0, *expected])
+    assert abs(expected[-1]) > 0.01
+
+
+def test_distribution_matching_weighs_undesirable_rows_by_their_odds(assembled, train, tmp_path, labelled):
+    encoder = toys.save_model(tmp_path / "encoder", "bert", kind="AutoModel", pad_token_id=0)
+    settings = f"bco.embedding_model={encoder}", labelled([1, 0, 0, 1, 1, 0, 1, 0])
+    run, recipe = assembled("bco", *settings)
+    for chance, weight in (0.8, 4), (0.1, 0.5), (0.99, 10):
+        run.state["prompt_classifier"] = [0.0] * 32 + [math.log(chance / (1 - chance))]
+        assert recipe.weights(Batch(run.data.take(range(4)))).tolist() == pytest.approx([1, weight, weight, 1])
+    train("bco", *settings, "train.steps=1")
+    straight = train("bco", *settings, out="straight")
+    toys.assert_same_run(train("bco", *settings), straight)
+    assert lines(straight)[0]["loss"] != pytest.approx(math.log(2), abs=1e-4)

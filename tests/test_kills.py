@@ -1,0 +1,46 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.toys import assert_same_run
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the script forks")
+def test_a_few_random_kills():
+    script = Path(__file__).parent.parent / "scripts/kill_test.py"
+    done = subprocess.run([sys.executable, script, "--kills=8"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("8 kills")
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_stop_at_each_rename_loses_nothing(train, tmp_path, monkeypatch):
+    """Random kills rarely land in a prune or between two renames, so here each such moment gets its turn."""
+    settings = "train.steps=3", "checkpoint.every=1", "checkpoint.keep=1"
+    straight, rename = train("ppo", *settings, out="straight"), Path.rename
+    for nth in range(1, 99):
+        train("ppo", "train.steps=1", out=f"run{nth}")
+        count = iter(range(1, 99))
+
+        def dying(path, target, count=count, nth=nth):
+            moved = rename(path, target)
+            if next(count) == nth:
+                raise Killed
+            return moved
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "rename", dying)
+            try:
+                train("ppo", *settings, out=f"run{nth}")
+                break
+            except Killed:
+                pass
+        assert_same_run(train("ppo", *settings, out=f"run{nth}"), straight)
+        assert [path.name for path in (tmp_path / f"run{nth}/checkpoints").iterdir()] == ["step-000003"]
+    assert nth == 9  # two saves, two prunes, and two renames for each of two final models
