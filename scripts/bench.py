@@ -88,7 +88,8 @@ def peer_python(version: str) -> Path:
         subprocess.run([sys.executable, "-m", "venv", home], check=True)
         (home / "pins.txt").write_text(pins)
         install = [python, "-m", "pip", "install", "--quiet", "--constraint", home / "pins.txt"]
-        subprocess.run([*install, f"trl=={version}", "torch", "transformers", "scikit-learn"], check=True)
+        optional = "scikit-learn", "requests"  # for TRL 1.12's BCO and GRPO
+        subprocess.run([*install, f"trl=={version}", "torch", "transformers", *optional], check=True)
         (home / "pins.txt").replace(done)
     return python
 
@@ -315,8 +316,8 @@ def middle(records: list[dict], name: str) -> float:
 
 def times(records: list[dict]) -> str:
     seconds = sorted(record["seconds"] for record in records)
-    spread = f" ({seconds[0]:.1f}-{seconds[-1]:.1f})" if len(seconds) > 1 else ""
-    return f"{median(seconds):.1f}{spread}" if seconds else ""
+    spread = f" ({seconds[0]:.2f}-{seconds[-1]:.2f})" if len(seconds) > 1 else ""
+    return f"{median(seconds):.2f}{spread}" if seconds else ""
 
 
 def main() -> None:
