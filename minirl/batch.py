@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class Batch:
     @cached_property
     def index(self) -> Tensor:
         """[N]: each completion's number in the whole batch."""
-        return self._tensor([n for numbers in self._numbers for n in numbers], torch.long)
+        return self.tensor([n for numbers in self._numbers for n in numbers], torch.long)
 
     @cached_property
     def mask(self) -> Tensor:
@@ -41,7 +42,7 @@ class Batch:
             for e in self.examples
             for i, c in enumerate(e.completions)
         ]
-        return self._tensor(flags, torch.bool).reshape(len(flags), self.width)
+        return self.tensor(flags, torch.bool).reshape(len(flags), self.width)
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -51,9 +52,10 @@ class Batch:
     @cached_property
     def labels(self) -> Tensor:
         """[N]: whether each completion is desirable. For `labelled` rows."""
-        return self._tensor([e.label for e in self.examples], torch.bool)
+        return self.tensor([e.label for e in self.examples], torch.bool)
 
-    def _tensor(self, values: list, dtype: torch.dtype) -> Tensor:
+    def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Numbers from the host, on the batch's device."""
         return to_device(values, self.device, dtype)
 
     def _part(self, pieces: Iterable[tuple[Example, range]]) -> "Batch":
@@ -93,9 +95,9 @@ class Batch:
         return _cost(self.examples, padded)
 
 
-def to_device(values: Sequence, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
     """Numbers from the host as a tensor, without waiting for a GPU to catch up."""
-    return torch.tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
 def _cut(example: Example, start: int, stop: int) -> Example:

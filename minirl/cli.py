@@ -66,7 +66,7 @@ def _export(args: argparse.Namespace) -> None:
 def _ls(args: argparse.Namespace) -> None:
     """list the shipped configs"""
     for name, path in shipped_configs().items():
-        console.show(f"{name:24}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
+        console.show(f"{name:22}{path.read_text('utf-8').splitlines()[0].removeprefix('# ')}")
 
 
 def _cp(args: argparse.Namespace) -> None:

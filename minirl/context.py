@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any, Literal
 
-from minirl import console, data, memory, rollout
+from minirl import __version__, console, data, memory, rollout
 from minirl.batch import Batch
 from minirl.errors import InputError
 from minirl.example import RowKind
@@ -46,6 +47,8 @@ class Run:
         self.tokenizer, self.max_length = tokenizer_and_length(config)
         lengths = {"max_length": self.max_length, "reserve": config.rollout.max_new_tokens}
         self.data, self.eval_data = data.load(config.data, rows, self.tokenizer, seed=config.seed, **lengths)
+        self.chat = not isinstance(self.data.take([0])[0].source, str)
+        self.versions = {"minirl": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
         self.learner = Learner(runtime, config.optimizer)
         self.rollout_size = Size("rollout.batch_size")
         self.state: dict[str, Any] = {}  # the recipe's own, as JSON holds it
@@ -72,6 +75,8 @@ class Run:
         """`model.name` as a language model to train. It is saved as `policy/`."""
         source = self.source(self.config.model.name, "model.name")
         policy = build.policy(source, self.tokenizer, self.config.model, self.runtime)
+        if self.chat:
+            build.add_end_tokens(policy.model, data.Renderer(self.tokenizer).end_ids)
         self._train("policy", policy, source)
         return policy
 
@@ -79,6 +84,8 @@ class Run:
         """`model.name` with a head that scores a completion, to train. It is saved as `reward/`."""
         source = self.source(self.config.model.name, "model.name")
         scorer = build.classifier(source, self.tokenizer, self.config.model, self.runtime)
+        if self.chat:
+            scorer.ending = data.Renderer(self.tokenizer).ending
         self._train("reward", scorer, source)
         return scorer
 
@@ -106,7 +113,7 @@ class Run:
         """The starting policy's log-probs on the data, and on the rows that `also` makes of each batch."""
         model = self.config.model
         numerics = self.runtime.precision, self.runtime.device.type, model.quantize, str(policy.model.dtype)
-        identity = f"{self.identity['model.name']} {numerics} {policy.temperature}"
+        identity = f"{self.identity['model.name']} {numerics} {policy.temperature} {self.versions}"
         self.references.append(Reference(policy, self.learner, identity, also))
         return self.references[-1]
 
@@ -146,7 +153,7 @@ class Run:
             return FunctionReward(settings.function, key, self._columns)
         assert settings.model is not None
         source = self.source(settings.model, f"rewards.{name}.model")
-        dtype = build.frozen_dtype(self.config.model, self.runtime)
+        dtype = build.frozen_dtype(self.config.model, self.runtime.precision)
         reward = ModelReward(source, settings.label, dtype, self.runtime, self.learner.size)
         self.identity[source.key] = source.fingerprint()
         return reward
@@ -171,6 +178,12 @@ class Run:
             raise InputError("recipe: it has nothing to train. Call run.policy() or run.reward_model() in __init__")
         policy = self.parts.get("policy")
         checkpointed, tokens = config.model.activation_checkpointing, config.train.micro_batch_tokens
+        for network in [*networks, *self.frozen]:
+            levers.wrap_layers(network.model, checkpointed=checkpointed, compiled=config.model.compile)
+            if isinstance(network, Policy):
+                network.compiled = config.model.compile
+            if config.model.shard:
+                sharding.shard(network.model)
         if tokens == "auto":
             tokens = memory.auto_micro_batch_tokens(networks, runtime, checkpointed=checkpointed)
         self.learner.size.value = tokens
@@ -180,12 +193,6 @@ class Run:
             self.rollout_size.value = rows
             for twin in self.frozen:
                 twin.temperature = policy.temperature
-        for network in [*networks, *self.frozen]:
-            levers.wrap_layers(network.model, checkpointed=checkpointed, compiled=config.model.compile)
-            if isinstance(network, Policy):
-                network.compiled = config.model.compile
-            if config.model.shard:
-                sharding.shard(network.model)
         self.learner.padded = any(network.layout.padded for network in networks)
         self.learner.sharded = config.model.shard
         models = [

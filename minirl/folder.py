@@ -41,6 +41,11 @@ def _line(record: dict[str, Any]) -> str:
     return json.dumps(finite) + "\n"
 
 
+def is_evaluation(line: dict[str, Any]) -> bool:
+    """For a line of either log."""
+    return "lr" not in line and line.get("split") != "train"
+
+
 def is_run(path: Path) -> bool:
     return (path / RUN_FILE).is_file()
 
@@ -133,7 +138,7 @@ class RunFolder:
             raise InputError(f"output_dir: {self.path} has a finished {models[0]}/ and no checkpoint. Choose another")
         return own or (None, self.record if trained and "config" in self.record else None)
 
-    def begin(self, description: dict[str, Any], start: Path | None, step: int) -> None:
+    def begin(self, description: dict[str, Any], start: Path | None, step: int, *, evaluation_due: bool) -> None:
         """Note what the run is, and cut its logs back to `step`."""
         self.note(**{"id": uuid.uuid4().hex[:12]} | self.record | {"format": checkpoint.FORMAT, **description})
         tree = {key: value for key, value in description["config"].items() if key != "output_dir"}
@@ -145,6 +150,7 @@ class RunFolder:
         for name in METRICS, SAMPLES:
             if (history / name).exists():
                 kept = [line for line in read_lines(history / name) if start and line["step"] <= step]
+                kept = [line for line in kept if not (evaluation_due and line["step"] == step and is_evaluation(line))]
                 files.write_text(self.path / name, "".join(map(_line, kept)))
 
     def note(self, **changes: Any) -> None:

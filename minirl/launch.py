@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirl import __version__, comparison, console, files
+from minirl import comparison, console, files
 from minirl import config as configs
 from minirl.card import model_card
 from minirl.config import Job
@@ -70,8 +70,12 @@ def _train(job: Job, stack: contextlib.ExitStack) -> RunResult:
     if earlier:
         _refuse_changes(folder, _setting_changes(job, earlier["config"]))
     run, recipe = assemble(job, runtime, stack)
-    chat = not isinstance(run.data.take([0])[0].source, str)
-    description: dict[str, Any] = {"minirl": __version__, "config": job.tree(), "identity": run.identity, "chat": chat}
+    description: dict[str, Any] = {
+        "versions": run.versions,
+        "config": job.tree(),
+        "identity": run.identity,
+        "chat": run.chat,
+    }
     loop = Loop(run, recipe, folder, description)
     state = earlier if start else None
     if earlier:
@@ -94,7 +98,7 @@ def _train(job: Job, stack: contextlib.ExitStack) -> RunResult:
     if start and state:
         loop.restore(start, state)
     if first:
-        folder.begin(description, start, step)
+        folder.begin(description, start, step, evaluation_due=loop.evaluation_due)
         tracker = Tracker(config.wandb, folder.path, folder.record["id"], description["config"])
         loop.monitor = Monitor(folder, tracker, job.name, step, loop.plan.steps)
     with loop.monitor.showing() if loop.monitor else contextlib.nullcontext():
@@ -144,10 +148,8 @@ def _publish(loop: Loop, compared: list[dict[str, Any]]) -> None:
     files.write_json(folder.path / COMPARISON, compared)
     write_report([folder.path], folder.path / "report.html")
     comparison.show(compared)
-    if loop.best:
-        place = (
-            folder.checkpoints.path(loop.best["step"]) if loop.best["step"] else "the model that the run started from"
-        )
-        console.show(f"best:   {place} ({run.config.eval.best} {loop.best['value']:.4g})")
+    if (best := loop.best.step) is not None:
+        place = folder.checkpoints.path(best) if best else "the model that the run started from"
+        console.show(f"best:   {place} ({run.config.eval.best} {loop.best.record['value']:.4g})")
     console.show(f"report: {folder.path / 'report.html'}")
     console.show(f"model:  {folder.path / next(iter(run.parts))}")

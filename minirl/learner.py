@@ -43,8 +43,9 @@ class Size:
                 if not is_out_of_memory(error):
                     raise
             gc.collect()  # outside the handler, whose traceback holds the activations
-            if torch.accelerator.is_available():
-                torch.accelerator.empty_cache()
+            torch.cuda.empty_cache()  # does nothing without CUDA
+            if torch.backends.mps.is_available():
+                torch.mps.empty_cache()
             if min(self.value, largest) <= smallest:
                 raise OutOfMemory(
                     "out of memory on a single row. Lower data.max_length or rollout.max_new_tokens, or set "
@@ -77,7 +78,7 @@ class Learner:
             else:
                 metrics = self._average(self._fit(batch, per, lambda parts: self._backward(batch, parts, loss, per)))
                 norm = self._clip_and_step(metrics["loss"])
-        self.optimizer.count += 1
+        self.optimizer.count, self.optimizer.moved = self.optimizer.count + 1, True
         self.tokens += batch.tokens()
         return metrics | {"grad_norm": norm} | ({"skipped": 1.0} if self.skips else {})
 

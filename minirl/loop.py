@@ -1,9 +1,10 @@
 """The one training loop: data order, evaluation, logging, saving and signals."""
 
-import copy
-import math
+import contextlib
+import json
 import random
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,8 +13,9 @@ import torch
 
 from minirl import console, signals
 from minirl.batch import Batch
+from minirl.best import Best
 from minirl.context import Run
-from minirl.errors import Diverged, InputError, Interrupted
+from minirl.errors import Diverged, InputError, Interrupted, MinirlError
 from minirl.folder import RunFolder
 from minirl.learner import Metrics, Size
 from minirl.memory import GB
@@ -55,6 +57,14 @@ def take_step(run: Run, recipe: Recipe, batch: Batch, share: float) -> Metrics:
     }
 
 
+def _as_saved(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a recipe's state. One that a checkpoint would change is refused now, not at the first save."""
+    with contextlib.suppress(TypeError, ValueError):
+        if (copy := json.loads(json.dumps(state))) == state:
+            return copy
+    raise MinirlError(f"run.state must hold only numbers, strings, lists and string-keyed dicts, not {state!r:.200}")
+
+
 class Loop:
     def __init__(self, run: Run, recipe: Recipe, folder: RunFolder, description: dict[str, Any]) -> None:
         self.run, self.recipe, self.folder, self.description = run, recipe, folder, description
@@ -62,12 +72,11 @@ class Loop:
         self.plan = Plan(len(run.data), run.config)
         self.monitor: Monitor | None = None  # the first process's
         self.saved = 0  # the step of the newest checkpoint
-        self.best: dict[str, Any] = {}
+        self.best = Best(run.config.eval, None if run.eval_data is None else run.eval_data.fingerprint)
+        self.evaluation_due = False
         self.metrics: Metrics = {}  # of the last step and the last evaluation
         held_out = run.eval_data
         self.eval_batch = None if held_out is None else Batch(held_out.take(range(len(held_out))), run.runtime.device)
-        if self.eval_batch is None and self.config.eval.best:
-            raise InputError("eval.best needs held-out data: set data.eval_path or data.eval_fraction")
         if self.eval_batch is not None and not hasattr(recipe, "evaluate"):
             raise InputError("recipe: there is held-out data, and the recipe has no `evaluate`")
 
@@ -98,14 +107,17 @@ class Loop:
 
     def restore(self, path: Path, state: dict[str, Any]) -> None:
         run = self.run
-        for name, part in run.parts.items():
-            part.load(path / name)
-        run.learner.optimizer.load(path / "optimizer")
+        try:
+            for name, part in run.parts.items():
+                part.load(path / name)
+            run.learner.optimizer.load(path / "optimizer")
+        except KeyError as error:
+            raise InputError(f"{path} has no weight named {error}. It was saved under {state['versions']}") from error
         run.state.update(state["recipe"])
         run.step, run.learner.skips, self.metrics = state["step"], state["skips"], state["metrics"]
         self.saved = run.step if path.resolve() == self.folder.checkpoints.path(run.step).resolve() else 0
-        if state["best"].get("of") == self._best_of():
-            self.best = state["best"]
+        self.evaluation_due = state["evaluation_due"]
+        self.best.restore(state["best"])
         console.note(f"resuming from {path}")
         if self.plan.steps != state["steps"] and self.config.optimizer.schedule != "constant":
             console.note(f"the schedule now decays over {self.plan.steps} steps, not {state['steps']}, from here on")
@@ -117,7 +129,8 @@ class Loop:
             "steps": self.plan.steps,
             "recipe": run.state,
             "skips": run.learner.skips,
-            "best": self.best,
+            "best": self.best.record,
+            "evaluation_due": self.evaluation_due,
             "metrics": self.metrics,
             "sizes": {size.key: {"asked": asked, "used": size.value} for size, asked in self._sizes()},
         }
@@ -130,49 +143,50 @@ class Loop:
 
     def _prune(self) -> None:
         if self.writes:
-            self.folder.checkpoints.prune(self.config.checkpoint.keep, self.best.get("step"))
+            self.folder.checkpoints.prune(self.config.checkpoint.keep, self.best.step)
 
     def train(self) -> None:
         """To the last step, or until `eval.patience` runs out. That step is then saved."""
         run, config, first = self.run, self.config, self.run.step
         self._prune()
         with signals.deferred() as received:
-            if run.step == 0:
+            if run.step == 0 or self.evaluation_due:
                 self._evaluate()
-            while run.step < self.plan.steps and not self._out_of_patience():
+            while run.step < self.plan.steps and not self.best.out_of_patience:
                 if stop := run.runtime.gather(received[:1]):
                     self._interrupt(stop[0])
-                with profiled(
-                    config.profile, run.step + 1 - first, run.step + 1, self.folder.path if self.writes else None
-                ):
+                with profiled(config.profile, run.step + 1 - first, run.step + 1, self.folder.path, self.writes):
                     self._step()
                 if run.step % config.eval.every == 0 or run.step == self.plan.steps:
                     self._evaluate()
-                if run.step % config.checkpoint.every == 0 or run.step == self.best.get("step"):
+                if run.step % config.checkpoint.every == 0 or run.step == self.best.step:
                     self.save()
             if self.saved != run.step:
                 self.save()
         if run.step < self.plan.steps:
             console.note(f"stopped early: {config.eval.patience} evaluations brought no better {config.eval.best}")
 
+    @contextlib.contextmanager
+    def _rescuing(self) -> Iterator[None]:
+        """If the work fails before a weight has moved, as when a reward function raises, the steps so far are saved."""
+        run, optimizer = self.run, self.run.learner.optimizer
+        step, state, skips, optimizer.moved = run.step, _as_saved(run.state), run.learner.skips, False
+        try:
+            yield
+        except Exception as error:
+            if step > self.saved and run.runtime.world == 1 and not optimizer.moved and not isinstance(error, Diverged):
+                run.step, run.state, run.learner.skips = step, state, skips
+                self.save()
+                console.note(f"step {step} is saved, and the same command continues from it")
+            raise
+        _as_saved(run.state)
+
     def _step(self) -> None:
         run = self.run
-        before = copy.deepcopy(run.state), run.learner.optimizer.count
-        run.step += 1
-        try:
-            metrics = take_step(
-                run, self.recipe, self.batch(run.step), schedule(self.config.optimizer, run.step, self.plan.steps)
-            )
-        except Exception as error:
-            # If nothing has moved yet, as when a reward function fails, the steps since the last checkpoint are kept.
-            run.step -= 1
-            intact = run.learner.optimizer.count == before[1] and not self.config.optimizer.in_backward
-            if intact and run.step > self.saved and run.runtime.world == 1 and not isinstance(error, Diverged):
-                run.state.clear()
-                run.state.update(before[0])
-                self.save()
-                console.note(f"step {run.step + 1} failed. Step {run.step} is saved")
-            raise
+        with self._rescuing():
+            run.step += 1
+            share = schedule(self.config.optimizer, run.step, self.plan.steps)
+            metrics = take_step(run, self.recipe, self.batch(run.step), share)
         self.metrics = {name: value for name, value in self.metrics.items() if name.startswith("eval/")} | metrics
         self._log(metrics)
 
@@ -180,51 +194,18 @@ class Loop:
         if self.eval_batch is None:
             return
         seed_everything(self.config.seed, 0, 4)
-        self.run.evaluating = True
-        with torch.no_grad():
+        self.run.evaluating = self.evaluation_due = True
+        with self._rescuing(), torch.no_grad():
             metrics = {f"eval/{name}": float(value) for name, value in self.recipe.evaluate(self.eval_batch).items()}
-        self.run.evaluating = False
+        self.run.evaluating = self.evaluation_due = False
         self.metrics |= metrics
-        if self.config.eval.best:
-            self._track_best(metrics)
+        self.best.observe(self.run.step, metrics)
         self._log(metrics)
 
     def _log(self, metrics: Metrics) -> None:
         if self.monitor:
             samples = [sample for sampler in self.run.samplers for sample in sampler.latest]
             self.monitor.log({"step": self.run.step} | metrics, samples)
-
-    def _best_of(self) -> list[Any]:
-        """A best value counts only while the same thing is measured on the same rows."""
-        held_out = self.run.eval_data
-        return [self.config.eval.best, self.config.eval.goal, None if held_out is None else held_out.fingerprint]
-
-    def _track_best(self, metrics: Metrics) -> None:
-        name, goal = "eval/" + str(self.config.eval.best).removeprefix("eval/"), self.config.eval.goal
-        if name not in metrics:
-            raise InputError(f"eval.best must be one of {', '.join(metrics)}, not {self.config.eval.best}")
-        low = name.endswith(("loss", "perplexity"))
-        if (
-            goal == "auto"
-            and not low
-            and not name.startswith("eval/reward/")
-            and not name.endswith(("reward", "accuracies", "margins"))
-        ):
-            raise InputError(f"eval.goal must say whether {name} should be min or max")
-        value = metrics[name] * (-1 if goal == "min" or (goal == "auto" and low) else 1)
-        if value > self.best.get("score", -math.inf):
-            self.best = {
-                "of": self._best_of(),
-                "score": value,
-                "value": metrics[name],
-                "step": self.run.step,
-                "since": 0,
-            }
-        elif self.best:
-            self.best["since"] += 1
-
-    def _out_of_patience(self) -> bool:
-        return self.best.get("since", 0) >= (self.config.eval.patience or math.inf)
 
     def _interrupt(self, number: int) -> None:
         if self.run.step > self.saved:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from minirl.models.policy import Policy
+from minirl.models.sharding import is_sharded
 from minirl.runtime import Runtime
 
 GB = 1e9
@@ -39,7 +40,13 @@ def _power_of_two(room: float, each: float, most: int) -> int:
 def _room(runtime: Runtime, trained: list[torch.nn.Parameter]) -> float:
     """Half of what gradients and AdamW's two moments will leave. If that is too much, running out halves it."""
     free = runtime.free_memory()
-    return max(free - 3 * sum(p.numel() * p.element_size() for p in trained), free / 8) / 2
+    return (
+        max(
+            free - 3 * sum(p.numel() * p.element_size() / (runtime.world if is_sharded(p) else 1) for p in trained),
+            free / 8,
+        )
+        / 2
+    )
 
 
 def auto_micro_batch_tokens(networks: list[Any], runtime: Runtime, *, checkpointed: bool) -> int:

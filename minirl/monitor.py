@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from minirl import console
-from minirl.folder import METRICS, SAMPLES, RunFolder, read_lines
+from minirl.folder import METRICS, SAMPLES, RunFolder, is_evaluation, read_lines
 from minirl.health import Health
 from minirl.tracking import Tracker
 
@@ -38,7 +38,7 @@ class Monitor:
             self.tracker.close(failed=failed)
 
     def log(self, line: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-        step, evaluation = line["step"], "loss" not in line and "lr" not in line
+        step, evaluation = line["step"], is_evaluation(line)
         if samples:
             split = "eval" if evaluation else "train"
             self.folder.append(SAMPLES, [{"step": step, "split": split, **sample} for sample in samples])

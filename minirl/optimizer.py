@@ -1,6 +1,8 @@
 """The optimizer, its schedule, and updates that bf16 weights do not lose."""
 
+import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -46,12 +48,21 @@ def round_stochastically(x: Tensor, generator: torch.Generator) -> Tensor:
     return bits.bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
 
 
+def _accumulate(parameter: Callable[[], Any], generator: torch.Generator, grad: Tensor) -> Tensor:
+    """A plain bf16 sum would lose a micro-batch's share once the total is a few hundred times larger."""
+    if (total := parameter().grad) is None:
+        return grad
+    total.copy_(round_stochastically(total.float().add_(grad), generator))
+    return torch.zeros_like(grad)
+
+
 class Optimizer:
     """`models` are the trained parts: each one's parameters by name, and its peak rate."""
 
     def __init__(self, settings: OptimizerSettings, models: list[tuple[dict[str, nn.Parameter], float]], seed: int):
         self.parameters = {name: p for named, _ in models for name, p in named.items()}
         self.seed, self.count = seed, 0
+        self.moved = False  # set before anything changes, and cleared by the loop
         groups: list[dict[str, Any]] = []
         for named, lr in models:
             for decays, sharded in ((True, False), (False, False), (True, True), (False, True)):
@@ -69,18 +80,28 @@ class Optimizer:
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"optimizer: {settings.name} refuses its arguments: {first_line(error)}") from error
         self._names = {p: name for name, p in self.parameters.items()}
+        self._generator = torch.Generator(next(iter(self._names)).device)
+        for parameter in self._names:
+            if parameter.dtype == torch.bfloat16:
+                parameter.register_hook(functools.partial(_accumulate, weakref.ref(parameter), self._generator))
 
     def set_rate(self, share: float) -> None:
         for group, peak in zip(self.inner.param_groups, self.peaks, strict=True):
-            group["lr"] = peak * share
+            group["lr"] = group["lr"].fill_(peak * share) if isinstance(group["lr"], Tensor) else peak * share
 
     def zero_grad(self) -> None:
+        self._reseed("gradients")
         for parameter in self.parameters.values():
             parameter.grad = None
+
+    def _reseed(self, purpose: str) -> None:
+        """The same numbers on every process and after every resume, with nothing to save."""
+        self._generator.manual_seed(int(digest(f"{self.seed} {self.count} {purpose}".encode())[:15], 16))
 
     @torch.no_grad()
     def step(self, among: Iterable[nn.Parameter] | None = None) -> None:
         """Update the parameters that have a gradient, and free it."""
+        self.moved = True
         ready = [p for p in (self.parameters.values() if among is None else among) if p.grad is not None]
         narrow = {p: p.grad for p in ready if p.dtype == torch.bfloat16}
         for parameter in narrow:
@@ -94,8 +115,7 @@ class Optimizer:
 
     def _step_widened(self, parameter: nn.Parameter, grad: Any) -> None:
         """One bf16 weight at a time steps in float32. Rounding to the nearest would undo a small update."""
-        generator = torch.Generator(parameter.device)
-        generator.manual_seed(int(digest(f"{self.seed} {self.count} {self._names[parameter]}".encode())[:15], 16))
+        self._reseed(self._names[parameter])
         home, state = parameter.data, self.inner.state[parameter]
         moments = ("exp_avg", "exp_avg_sq") if self.narrow_state else ()
         state.update({key: state[key].float() for key in moments if key in state})
@@ -103,17 +123,26 @@ class Optimizer:
         parameter.grad = grad.float()
         self.inner.step()
         parameter.grad = None
-        parameter.data = home.copy_(round_stochastically(parameter.data, generator))
-        state.update({key: round_stochastically(state[key], generator) for key in moments})
+        parameter.data = home.copy_(round_stochastically(parameter.data, self._generator))
+        state.update({key: round_stochastically(state[key], self._generator) for key in moments})
 
     def save(self, folder: Path | None) -> None:
         """By the parameters' names, and whole, so that it loads under any sharding."""
-        state = {name: whole(self.inner.state.get(p, {})) for name, p in self.parameters.items()}
+        state = {
+            name: whole(self.inner.state.get(p, {}), keep=folder is not None) for name, p in self.parameters.items()
+        }
+        # Some optimizers keep running values in their groups.
+        plain = int | float | Tensor
+        groups = {
+            self._names[p]: {key: value for key, value in group.items() if isinstance(value, plain)}
+            for group in self.inner.param_groups
+            for p in group["params"]
+        }
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
             try:
                 with (folder / FILE).open("wb") as file:
-                    torch.save({"count": self.count, "state": state}, file)
+                    torch.save({"count": self.count, "state": state, "groups": groups}, file)
             except RuntimeError as error:  # torch fails again as it closes the archive, and hides the cause
                 raise error.__context__ or error from None
 
@@ -122,6 +151,7 @@ class Optimizer:
         saved = torch.load(folder / FILE, map_location="cpu", weights_only=True)
         self.count = saved["count"]
         for group in self.inner.param_groups:
+            group.update(saved["groups"][self._names[group["params"][0]]])
             for parameter in group["params"]:
                 state = saved["state"].pop(self._names[parameter])
                 self.inner.state[parameter] = {k: self._place(k, v, parameter, group) for k, v in state.items()}

@@ -12,9 +12,9 @@ from minirl.settings import ProfileSettings
 
 
 @contextlib.contextmanager
-def profiled(settings: ProfileSettings, nth: int, step: int, folder: Path | None) -> Iterator[None]:
+def profiled(settings: ProfileSettings, nth: int, step: int, folder: Path, writes: bool) -> Iterator[None]:
     """Around `step`, the `nth` since this start. Each recorded step gets a Chrome trace and a table."""
-    if folder is None or not settings.skip < nth <= settings.skip + settings.steps:
+    if not writes or not settings.skip < nth <= settings.skip + settings.steps:
         yield
         return
     cuda = torch.cuda.is_initialized()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from minirl import console
@@ -38,7 +37,7 @@ class Reference:
                     "the same command scores them again. A recipe that makes rows of its own must name them with `also`"
                 )
             row[: len(logps)] = logps
-        return torch.from_numpy(out).to(batch.device)
+        return batch.tensor(out)
 
     def prepare(self, batches: Iterable[Batch], total: int) -> None:
         """Score what is not yet known, batch by batch as it will be trained on, so that the rounding is the same."""

@@ -151,7 +151,8 @@ class ModelReward:
         if not (self.renderer and self.tokenizer.chat_template):
             prompt = as_text(prompt)
         if self.renderer:
-            return self._example(*self.renderer.sequence(prompt, text, sample.example.columns.get("tools")))
+            prompt_ids, ids = self.renderer.sequence(prompt, text, sample.example.columns.get("tools"))
+            return self._example(prompt_ids, ids if isinstance(prompt, str) else ids + self.renderer.ending[1:])
         self.tokenizer.truncation_side = "left"
         options = {"truncation": True, "max_length": self.context, "split_special_tokens": True}
         ids = self.tokenizer(f"{prompt}{text}", **options)["input_ids"]

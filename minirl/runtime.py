@@ -7,6 +7,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import TypeVar
 
 import psutil
@@ -22,7 +23,7 @@ class Runtime:
     """What accelerate knows about where a run is, and the few things that minirl asks of it."""
 
     def __init__(self, device: str = "auto", precision: str = "auto") -> None:
-        from accelerate import Accelerator
+        from accelerate import Accelerator, InitProcessGroupKwargs
         from accelerate.state import AcceleratorState
 
         available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
@@ -37,8 +38,9 @@ class Runtime:
         # accelerate's state is process-wide, and would hold a second run to the first one's choices.
         AcceleratorState._reset_state(reset_partial_state=True)
         try:
+            patience = InitProcessGroupKwargs(timeout=timedelta(hours=3))  # the others wait while the first saves
             mixed = "bf16" if precision == "bf16-mixed" else "no"
-            self._accelerator = Accelerator(cpu=kind == "cpu", mixed_precision=mixed)
+            self._accelerator = Accelerator(cpu=kind == "cpu", mixed_precision=mixed, kwargs_handlers=[patience])
         except ValueError as error:
             raise InputError(f"model.precision: {error}") from error
         self.device: torch.device = torch.device("cpu") if kind == "cpu" else self._accelerator.device
@@ -110,6 +112,6 @@ def keep_freed_memory() -> None:
     """Have glibc reuse freed activations. By default it returns them to the kernel, and faults them in again."""
     with contextlib.suppress(OSError, AttributeError):  # other C libraries have no such setting
         mallopt = ctypes.CDLL("libc.so.6").mallopt
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 2**25)
-        mallopt(trim_threshold, 2**30)
+        trim_threshold, most_mappings = -1, -4
+        mallopt(most_mappings, 0)
+        mallopt(trim_threshold, 2**31 - 1)

@@ -134,7 +134,7 @@ def sample(policy: Policy, prompts: list[list[int]], draws: Tensor, how: Samplin
     """`batch_size` rows at a time. Rows of like length go together, and so do those with the same prompt."""
     order = sorted(range(len(prompts)), key=lambda row: (-len(prompts[row]), prompts[row]))
     groups = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    with policy.autocast():  # held open, it casts each weight once and not once per token
+    with policy.autocast():  # held open, it casts each trained weight once and not once per token
         pieces = [_decode(policy, [prompts[row] for row in rows], draws[rows], how) for rows in groups]
     back = to_device(order, policy.model.device).argsort()
     columns = ([getattr(piece, field.name) for piece in pieces] for field in fields(Generation))

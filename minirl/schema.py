@@ -43,6 +43,13 @@ def choices(kind: Any) -> tuple[Any, ...]:
     return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
 
 
+def words(kind: Any) -> list[str]:
+    """The literal values that `kind` allows."""
+    return [
+        word for option in choices(kind) if typing.get_origin(option) is Literal for word in typing.get_args(option)
+    ]
+
+
 def member(kind: Any, origin: type) -> Any:
     """The type of the values in `kind`, if it can be a list or dict as `origin` says."""
     return next((typing.get_args(k)[-1] for k in choices(kind) if typing.get_origin(k) is origin), None)
@@ -97,9 +104,8 @@ def _convert(kind: Any, rule: Rule, value: Any, key: str, known: list[str]) -> A
     if kind is Any:
         return _guess(value)
     options = choices(kind)
-    words = [word for option in options if typing.get_origin(option) is Literal for word in typing.get_args(option)]
     word = value.strip().lower() if isinstance(value, str) else None
-    if word in words:
+    if word in words(kind):
         return word
     if types.NoneType in options and (value is None or (word in ("none", "null") and not rule.text)):
         return None
@@ -118,7 +124,7 @@ def _convert(kind: Any, rule: Rule, value: Any, key: str, known: list[str]) -> A
             if scalar == "" and not rule.text:
                 raise InputError(f"{key} is empty")
             return scalar
-    wanted = [_NAMES[typing.get_origin(o) or o] for o in options if typing.get_origin(o) is not Literal] + words
+    wanted = [_NAMES[typing.get_origin(o) or o] for o in options if typing.get_origin(o) is not Literal] + words(kind)
     raise InputError(f"{key} must be {' or '.join(wanted)}, not {'empty' if value is None else repr(value)}")
 
 

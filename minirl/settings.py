@@ -51,7 +51,9 @@ def setting(
 class LoraSettings:
     rank: int = setting(0, "Rank of the adapters. 0 trains every weight.", least=0)
     alpha: float | None = setting(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
-    targets: list[str] = setting([], "Names of the layers to adapt. Default: every linear layer but the output head.")
+    targets: list[str] = setting(
+        [], "Names of the layers to adapt. Default: all linear layers but the head and experts."
+    )
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class ModelSettings:
         "auto", "`auto` is `bf16-mixed` on a CUDA device with native bf16, and `fp32` elsewhere."
     )
     frozen_precision: Literal["auto", "bf16"] = setting(
-        "auto", "Weights that are never trained: LoRA's base, reward models, the online reference. `auto`: as the rest."
+        "auto", "For LoRA's base, reward models and the online reference. `auto` follows `precision`."
     )
     quantize: Literal["none", "nf4"] = setting("none", "`nf4` holds LoRA's base weights in 4 bits (QLoRA).")
     lora: LoraSettings = field(default_factory=LoraSettings)

@@ -1,14 +1,18 @@
 """What KTO and BCO both report about desirable and undesirable rows."""
 
+import torch
 from torch import Tensor
 
 from minirl import ops
+from minirl.batch import Batch
 from minirl.learner import Metrics
 
 
-def class_metrics(labels: Tensor, logps: Tensor, reference_logps: Tensor, beta: float) -> dict[str, Tensor]:
+def class_metrics(part: Batch, logps: Tensor, reference_logps: Tensor, beta: float) -> dict[str, Tensor]:
     """A class that a step lacks gives empty tensors, which the learner leaves out."""
-    desirable, undesirable = ops.split_by_label(labels)
+    # Split on the host: on a GPU, the size of each class would be a result to wait for.
+    classes = ops.split_by_label(Batch(part.examples).labels)
+    desirable, undesirable = (part.tensor(rows, torch.long) for rows in classes)
     rewards = beta * (logps - reference_logps)
     return {
         "rewards/chosen": rewards[desirable],

@@ -62,7 +62,7 @@ class Recipe:
             )
             rewards = beta * (logps - reference)
             metrics = {"rewards/mean": rewards, "rewards/accuracies": (rewards > baseline) == part.labels}
-            return losses, class_metrics(part.labels, logps, reference, beta) | metrics
+            return losses, class_metrics(part, logps, reference, beta) | metrics
 
         return with_margin(action(batch, loss, per="row")) | {"baseline": baseline}
 

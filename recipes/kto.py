@@ -65,7 +65,7 @@ class Recipe:
                 loss=s.loss,
             )
             right = (logps - reference > kl) == part.labels
-            return losses, class_metrics(part.labels, logps, reference, s.beta) | {"rewards/accuracies": right}
+            return losses, class_metrics(part, logps, reference, s.beta) | {"rewards/accuracies": right}
 
         return with_margin(action(batch, loss, per="row")) | ({"kl": kl} if s.loss == "kto" else {})
 

@@ -34,7 +34,7 @@ class Recipe:
 
     def loss(self, part: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         chosen, rejected = self.model.scores(part).view(-1, 2).unbind(1)
-        margin = self.settings.margin + chosen.new_tensor(margins(part))
+        margin = self.settings.margin + part.tensor(margins(part))
         return ops.reward_loss(chosen, rejected, margin=margin, centering=self.settings.centering), {
             "rewards/chosen": chosen,
             "rewards/rejected": rejected,

@@ -107,3 +107,10 @@ def test_bf16_weights_keep_small_updates(name):
 def test_schedules(kind, expected):
     settings = OptimizerSettings(schedule=kind, warmup_steps=2)
     assert [schedule(settings, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
+
+
+def test_bf16_gradients_keep_small_micro_batches():
+    weight = torch.nn.Parameter(torch.zeros(4096, dtype=torch.bfloat16))
+    batch, shares = Batch([Example([0], [[0]])] * 401), torch.tensor([1000.0] + [1.0] * 400)
+    metrics = make_learner(weight, 1).step(batch, lambda part: (shares[part.index] * weight.sum(), {}), per="row")
+    assert metrics["grad_norm"] == pytest.approx(64 * 1400 / 401, rel=0.01)

@@ -182,3 +182,24 @@ def test_cuda_gives_the_cpus_curve_and_trains_in_half_precision(train, recipe):
     assert_same_curve(train(recipe, "device=cuda", "model.precision=fp32"), train(recipe, out="cpu"))
     for precision in "bf16-mixed", "bf16":
         assert "skipped" not in train(recipe, "device=cuda", f"model.precision={precision}", out=precision).metrics
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt2", "gpt_oss", "lfm2"])
+def test_lora_on_other_families_leaves_experts_alone_and_resumes(train, tmp_path, family):
+    common = [*LORA, f"model.name={toys.save_model(tmp_path / 'model', family)}", "model.precision=bf16-mixed"]
+    train("ppo", *common, "train.steps=1")
+    resumed = train("ppo", *common)
+    assert_same_run(resumed, train("ppo", *common, out="straight"))
+    assert not [name for name in toys.weights(resumed) if "expert" in name or "router" in name]
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_model_taught_a_chat_template_stops_at_its_terminator(train, tmp_path, rank):
+    run = train("sft", "data.as_chat=true", f"model.lora.rank={rank}")
+    assert main(["export", str(run.output_dir), str(tmp_path / "out")]) == 0
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 3]
+
+
+def test_generate_loads_a_qlora_run(train, capsys):
+    assert main(["generate", str(train("sft", *LOSSY["qlora"]).output_dir), "Hello", "--max-new-tokens=2"]) == 0
+    assert "after" in capsys.readouterr().out

@@ -14,6 +14,7 @@ import minirl
 from minirl import InputError, MinirlError, loop
 from minirl.cli import main
 from minirl.models.policy import Policy
+from minirl.recipes.ppo import Recipe as PPO
 from tests import toys
 from tests.toys import assert_same_curve, assert_same_run, lines
 
@@ -224,7 +225,7 @@ def test_running_out_of_memory_shrinks_the_sizes_and_changes_nothing(train, monk
     straight, hidden, calls = train(recipe, "train.steps=4", out="straight"), Policy.hidden, []
 
     def small_device(self, inputs):
-        rows, length = inputs["input_ids"].shape
+        rows, length = len(getattr(inputs["minirl_layout"], "prompts", ())), inputs["input_ids"].numel()
         calls.append(torch.is_grad_enabled())
         # Only after a backward pass has left gradients behind, and in decoding.
         if (calls[-1] and length > 70) or (calls[-1] and sum(calls) == 3) or rows > 5:
@@ -262,3 +263,54 @@ def test_the_best_checkpoint_is_kept_and_patience_stops_the_run(train, tmp_path,
     assert train("sft", *common, "train.steps=200").step == run.step
     with pytest.raises(InputError, match=r"eval\.best must be one of eval/loss"):
         train("sft", *common, "eval.best=eval/los", out="typo")
+
+
+def test_a_failed_evaluation_loses_no_step_and_is_made_up_for(train, toy, tmp_path, monkeypatch):
+    common = f"data.eval_path={toy}/pairs.jsonl", "train.steps=4", "eval.every=3", "eval.best=reward"
+    straight, evaluate, calls = train("ppo", *common, out="straight"), PPO.evaluate, iter([True, False])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(PPO, "evaluate", lambda *args: evaluate(*args) if next(calls) else 1 / 0)
+        train("ppo", *common)
+    assert saved(tmp_path / "run") == ["step-000003"]
+    train("ppo", *common)
+    shutil.rmtree(tmp_path / "run/checkpoints/step-000004")
+    assert_same_run(train("ppo", *common), straight)
+    assert lines(tmp_path / "run", evaluations=True) == lines(straight, evaluations=True)
+
+
+def test_half_an_update_is_never_saved(train, tmp_path, monkeypatch, at_step):
+    at_step(3, lambda: monkeypatch.setattr("minirl.optimizer.round_stochastically", None))
+    with pytest.raises(TypeError):
+        train("sft", "model.precision=bf16", "train.steps=4")
+    assert not (tmp_path / "run/checkpoints").exists()
+
+
+def test_an_optimizers_own_running_values_are_resumed(train, tmp_path):
+    (tmp_path / "mine.py").write_text("""
+import torch
+class Counting(torch.optim.Optimizer):
+    def __init__(self, groups, lr):
+        super().__init__(groups, {"lr": lr, "k": 0})
+    def step(self):
+        for group in self.param_groups:
+            group["k"] += 1
+            for p in group["params"]:
+                p -= group["lr"] * group["k"] * p.grad
+""")
+    name = f"optimizer.name={tmp_path}/mine.py:Counting"
+    train("sft", name, "train.steps=1")
+    assert_same_run(train("sft", name), train("sft", name, out="straight"))
+
+
+def test_other_files_beside_the_weights_do_not_count_and_margins_do(train, tmp_path):
+    model = toys.save_model(tmp_path / "model")
+
+    def go(margin, steps):
+        rows = toys.write_rows(tmp_path / "rows.jsonl", [row | {"margin": margin} for row in toys.pairs()])
+        return train("reward", f"model.name={model}", f"data.path={rows}", f"train.steps={steps}")
+
+    go(1, 1)
+    (model / "consolidated.safetensors").write_text("the same weights for another library")
+    assert go(1.0, 2).step == 2
+    with pytest.raises(InputError, match=r"data\.path"):
+        go(2, 3)

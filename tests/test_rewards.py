@@ -43,8 +43,9 @@ def test_a_decoder_is_read_where_its_own_forward_reads(tmp_path, family, pad):
     assert reward([sample(*pair) for pair in texts]) == pytest.approx(expected, abs=1e-5)
 
 
-def test_chat_is_rendered_with_the_reward_models_template_and_one_bos(tmp_path):
-    tokenizer = make_tokenizer(bos=True, template="llama3")
+@pytest.mark.parametrize("template", ["llama3", "chatml", "thinking"])
+def test_chat_is_rendered_whole_with_the_reward_models_template(tmp_path, template):
+    tokenizer = make_tokenizer(bos=True, template=template)
     toys.save_model(tmp_path, tokenizer=tokenizer, kind=CLASSIFIER, num_labels=1)
     chat = [{"role": "user", "content": "Hello"}]
     ids = tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": "yes"}], return_dict=False)
@@ -61,7 +62,8 @@ def test_a_short_context_keeps_the_completion(tmp_path):
 @pytest.fixture
 def encoder(tmp_path):
     """Another vocabulary, three classes, and a context of six tokens."""
-    backend = Tokenizer(models.WordLevel({w: i for i, w in enumerate("P U C S a b good bad".split())}, "U"))
+    words = "P U C S a b good bad"
+    backend = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words.split())}, "U"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
     backend.post_processor = processors.TemplateProcessing("C $A S", special_tokens=[("C", 2), ("S", 3)])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="P")

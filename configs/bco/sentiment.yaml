@@ -1,4 +1,4 @@
-# X
+# distilgpt2 learns to prefer positive reviews from labelled rows. Minutes on a CPU.
 recipe: bco
 model:
   name: distilbert/distilgpt2
@@ -6,9 +6,9 @@ data:
   path: bundled:review_pairs.jsonl
   eval_fraction: 0.2
 train:
-  epochs: 2
-  batch_size: 16
+  epochs: 1
+  batch_size: 32
 optimizer:
   lr: 2.0e-5
 eval:
-  every: 10
+  every: 5

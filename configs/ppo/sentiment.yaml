@@ -6,7 +6,7 @@ data:
   path: bundled:review_openings.jsonl
   eval_fraction: 0.2
 train:
-  steps: 30
+  steps: 20
   batch_size: 32
 optimizer:
   lr: 5.0e-5
@@ -14,12 +14,14 @@ rollout:
   max_new_tokens: 24
   temperature: 0.7
   stop: ["."]
+  min_length: 6  # or it learns to say "great." and no more
+  short_penalty: 6.0
 rewards:
   sentiment:
     model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
     label: POSITIVE
 ppo:
-  kl_coef: 0.3
+  kl_coef: 0.6
 eval:
-  every: 10
+  every: 5
   samples: 6

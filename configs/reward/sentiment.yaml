@@ -1,4 +1,4 @@
-# X
+# distilgpt2 becomes a reward model that prefers positive reviews. Minutes on a CPU.
 recipe: reward
 model:
   name: distilbert/distilgpt2
@@ -9,6 +9,6 @@ train:
   epochs: 2
   batch_size: 16
 optimizer:
-  lr: 2.0e-5
+  lr: 5.0e-5
 eval:
   every: 10

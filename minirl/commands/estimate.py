@@ -62,8 +62,8 @@ class Census(NamedTuple):
 class Estimator:
     """Knows which models the shipped recipes hold. A recipe of your own is taken to train one policy."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, device: str, precision: str) -> None:
+        self.job, self.device, self.precision = job, device, precision
 
         def census(name: str, key: str, kind: str) -> Census:
             return Census.of(Source(name, key, job.config.model.trust_remote_code), kind)
@@ -78,8 +78,8 @@ class Estimator:
     def need(self, job: Job | None = None) -> Need:
         job = job or self.job
         model, optimizer = job.config.model, job.config.optimizer
-        width = 2 if model.precision == "bf16" else 4
-        frozen_width = 2 if model.frozen_precision == "bf16" else width
+        precision = self.precision if model.precision == "auto" else model.precision
+        width, frozen_width = 2 if precision == "bf16" else 4, build.frozen_dtype(model, precision).itemsize
         backbone = self.policy._replace(size=self.policy.size - self.policy.head)
         own = [backbone if job.name == "reward" else self.policy, *([self.critic] if self.critic else [])]
         trained = own + ([backbone] if self.separate and not self.critic else [])
@@ -93,9 +93,10 @@ class Estimator:
                 frozen -= sum(census.in_linears() for census in own) * (frozen_width - NF4_BYTES)
         else:
             count, largest = sum(census.size for census in trained), max(census.largest for census in trained)
-            frozen += has_reference * self.policy.size * frozen_width
-        # Paged state counts in full: it leaves the device only when memory is short, and slowly.
+            frozen += has_reference * self.policy.size * build.frozen_dtype(model, precision, twin=True).itemsize
         state = 2 + 8 / 256 if "8bit" in optimizer.name.lower() else 2 * width if optimizer.name == "adamw" else 8
+        if optimizer.name.startswith("paged_") and self.device == "cuda":
+            state = 0  # it makes way, to the host's memory
         return Need(frozen + count * width, (largest if optimizer.in_backward else count) * width, count * state)
 
     def remedies(self) -> Iterator[tuple[list[str], Need]]:

@@ -1,6 +1,7 @@
 """`minirl generate`: samples from a model, or from a run's model before and after its training."""
 
 from pathlib import Path
+from typing import Any
 
 from rich.table import Table
 
@@ -14,7 +15,15 @@ from minirl.models.loading import Source, context_length
 from minirl.rollout import completion_text, end_ids
 from minirl.runtime import Runtime
 from minirl.sampler import Sampling, sample, uniforms
-from minirl.settings import ModelSettings
+from minirl.settings import LoraSettings, ModelSettings
+
+
+def _settings(source: Source, record: dict[str, Any] | None) -> ModelSettings:
+    """A QLoRA run's base is loaded in 4 bits, as it was trained. Its adapters then stay unmerged."""
+    trained: dict[str, Any] = record["config"]["model"] if record else {"quantize": "none"}
+    if trained["quantize"] == "none":
+        return ModelSettings(name=source.name)
+    return ModelSettings(name=source.name, quantize="nf4", lora=LoraSettings(rank=trained["lora"]["rank"]))
 
 
 def generate(
@@ -51,10 +60,13 @@ def generate(
     if context is not None and max(len(example.prompt) for example in examples) + max_new_tokens > context:
         raise InputError(f"the prompt and --max-new-tokens are more than the model's {context} tokens")
 
-    runtime, draws, columns = Runtime(device), uniforms(len(prompts), max_new_tokens, seed), []
+    runtime = Runtime(device)
+    if runtime.precision != "fp32":  # nothing trains here, so no float32 copy is needed
+        runtime = Runtime(device, "bf16")
+    draws, columns = uniforms(len(prompts), max_new_tokens, seed), []
     stops = record["config"].get("rollout", {}) if record else {}
     for when, source in sources.items():
-        policy = build.policy(source, tokenizer, ModelSettings(name=source.name), runtime)
+        policy = build.policy(source, tokenizer, _settings(source, record), runtime)
         if record and when == "before" and source.fingerprint() != record["identity"]["model.name"]:
             console.warn(f"{source.name} has changed since the run started from it")
         ends, greedy = end_ids(policy), 1 if temperature == 0 else None

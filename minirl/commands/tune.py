@@ -39,7 +39,7 @@ def tune(job: Job, memory_limit: str | None) -> None:
     if runtime.world > 1:
         raise InputError("run `minirl tune` as one process: the sizes that it finds are per process")
     limit = runtime.free_memory() if memory_limit is None else parse_size(memory_limit)
-    _estimate(job, limit)
+    _estimate(Estimator(job, runtime.device.type, runtime.precision), limit)
     series = {"train.micro_batch_tokens": TOKENS} | ({"rollout.batch_size": SEQUENCES} if job.online else {})
     if job.config.optimizer.in_backward:
         raise InputError("optimizer.in_backward runs each update in one pass, so there is no size to tune")
@@ -51,8 +51,7 @@ def tune(job: Job, memory_limit: str | None) -> None:
     console.show(" ".join(f"{key}={value}" for key, value in chosen.items()))
 
 
-def _estimate(job: Job, limit: float) -> None:
-    estimator = Estimator(job)
+def _estimate(estimator: Estimator, limit: float) -> None:
     need = estimator.need()
     parts = " + ".join(f"{name} {size / GB:.2f}" for name, size in need._asdict().items())
     console.show(f"estimated before activations: {parts} = {need.total / GB:.2f} GB, of {limit / GB:.2f} GB")

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_right
 from datetime import datetime
 from functools import cached_property, lru_cache
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import xxhash
@@ -46,7 +47,7 @@ class Renderer:
         self._lead: list[int] = dressed[: dressed.index(bare[0])] if bare else []
 
         added = tokenizer.added_tokens_decoder
-        self.end_ids: list[int] = list(dict.fromkeys([self.eos, *(id for id in self._closing() if id in added)]))
+        self.end_ids: list[int] = list(dict.fromkeys([self.eos, *(id for id in self._closing()[:1] if id in added)]))
         self._controls = {id: token.content for id, token in added.items() if token.special or id in self.end_ids}
         spellings = "|".join(map(re.escape, self._controls.values()))
         self._spelling = re.compile(f"(?={spellings}).")
@@ -55,6 +56,12 @@ class Renderer:
     def digest(self) -> str:
         """Changes with anything in the tokenizer, its template aside, that decides the ids."""
         return xxhash.xxh3_128_hexdigest(f"{self._plain.to_str()}{self._lead}{self._controls}".encode())
+
+    @cached_property
+    def ending(self) -> list[int]:
+        """A chat's terminator and what the template puts after it. A reward model is read at the last of these."""
+        closing = self._closing()
+        return closing if closing and closing[0] in self._controls else []
 
     def prompt(self, content: Content, tools: Any = None, **options: Any) -> list[int]:
         """The ids to generate from."""
@@ -170,14 +177,14 @@ class Renderer:
         return start, max(start, len(text) - shared_length(text[::-1], after[::-1]))
 
     def _closing(self) -> list[int]:
-        """The first token after a reply."""
+        """The tokens after a last reply, from the first that is not white space."""
         if not self.tokenizer.chat_template:
             return []
         text = self._render([turn("user", "Hello"), _PROBE], False, {})
         if _PROBE["content"] not in text:
             raise InputError("the chat template does not show the assistant's reply")
-        after = text.rpartition(_PROBE["content"])[2].strip()
-        return [id for id in self._plain.encode(after).ids if self._plain.decode([id], False).strip()][:1]
+        after = text.rpartition(_PROBE["content"])[2].lstrip()
+        return list(dropwhile(lambda id: not self._plain.decode([id], False).strip(), self._plain.encode(after).ids))
 
     def _render(self, messages: list[Message], asking: bool, options: dict[str, Any]) -> str:
         if not self.tokenizer.chat_template:

@@ -133,6 +133,8 @@ def _stored(prepared: Prepared, kind: RowKind) -> dict[str, Any]:
     if kind == "prompts":  # reward functions read these. Columnar formats cannot tell a null from a missing key
         spare = {(fold(name), _canonical(value)) for name, value in example.columns.items() if value is not None}
         content += [example.source, sorted(spare)]
+    if kind == "pairs" and (margin := example.columns.get("margin")) not in (None, ""):  # the reward recipe reads it
+        content.append(str(margin).removesuffix(".0"))
     return tokens | {
         "context": json.dumps({"source": example.source, "columns": example.columns}, default=str),
         "length": len(example.prompt) + sum(map(len, example.completions)),

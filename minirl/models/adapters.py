@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from minirl.errors import InputError, first_line
 from minirl.models.loading import Source
@@ -33,13 +34,19 @@ def adapt(model: Any, source: Source, lora: LoraSettings) -> Any:
                 merged = wrapped.merge_and_unload().requires_grad_(True)
                 vars(merged).pop("peft_config", None)
                 return merged.eval()
+            for name, parameter in model.named_parameters():
+                if parameter.requires_grad and not name.endswith(("lora_A.default.weight", "lora_B.default.weight")):
+                    raise InputError(
+                        f"{source.key}: the adapter trains {name}, and only plain LoRA can be continued. "
+                        "With model.lora.rank=0 it is merged first"
+                    )
             _check_continues(wrapped.peft_config["default"], lora, source)
         else:
             _check_targets(model, lora.targets)
             config = peft.LoraConfig(
                 r=lora.rank,
                 lora_alpha=lora.alpha or 2 * lora.rank,
-                target_modules=lora.targets or "all-linear",
+                target_modules=lora.targets or _default_targets(model),
                 exclude_modules=["score"] if hasattr(model, "score") and not lora.targets else None,
             )
             try:
@@ -49,6 +56,18 @@ def adapt(model: Any, source: Source, lora: LoraSettings) -> Any:
     model.peft_config = wrapped.peft_config
     model.peft_config["default"].base_model_name_or_path = (base or source).location
     return model.eval()
+
+
+def has_fused_experts(model: Any) -> bool:
+    return any(p.dim() == 3 and "expert" in name for name, p in model.named_parameters())
+
+
+def _default_targets(model: Any) -> str | list[str]:
+    """peft would adapt fused experts by building a second copy of them in every pass, so they are left alone."""
+    if not has_fused_experts(model):
+        return "all-linear"
+    attentions = (module for module in model.modules() if "Attention" in type(module).__name__)
+    return sorted({name for m in attentions for name, child in m.named_children() if isinstance(child, nn.Linear)})
 
 
 def _check_targets(model: Any, targets: list[str]) -> None:
@@ -81,6 +100,8 @@ def save_adapters(model: Any, state: dict[str, Any], folder: Path) -> None:
     config = copy.deepcopy(model.peft_config["default"])
     config.target_modules, config.inference_mode = sorted(config.target_modules), True
     config.save_pretrained(folder)
+    if getattr(model, "generation_config", None) is not None:
+        model.generation_config.to_json_file(folder / "generation_config.json")
     weights = peft.get_peft_model_state_dict(model, state_dict=state, save_embedding_layers=False)
     save_file({_PREFIX + name: x.contiguous() for name, x in weights.items()}, folder / _WEIGHTS, {"format": "pt"})
 

@@ -1,11 +1,15 @@
 """The attention function registered with transformers. It hands each call to the layout of the pass it is in."""
 
+import contextlib
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 NAME = "minirl"
+# Not cuDNN's, which makes a plan for each new shape.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Unsupported(Exception):
@@ -37,8 +41,9 @@ def _attention(
     if attention_mask is not None or kwargs.get("position_bias") is not None:
         raise Unsupported("builds its own attention mask or bias")
     options = Options(*map(kwargs.get, ("scaling", "sliding_window", "softcap", "s_aux")))
-    # Under autocast the rotary embedding leaves q and k in float32.
-    return layout.attend(q.to(v.dtype), k.to(v.dtype), v, options), None
+    with sdpa_kernel(_KERNELS) if q.is_cuda else contextlib.nullcontext():
+        # Under autocast the rotary embedding leaves q and k in float32.
+        return layout.attend(q.to(v.dtype), k.to(v.dtype), v, options), None
 
 
 def use_attention(model: Any, name: str) -> None:

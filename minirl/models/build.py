@@ -2,11 +2,13 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from minirl import console
 from minirl.errors import InputError
 from minirl.models import adapters, head, levers
 from minirl.models.loading import ADAPTER_CONFIG, Source, context_length, quiet_transformers, save_model
@@ -18,8 +20,10 @@ from minirl.settings import LoraSettings, ModelSettings
 CAUSAL, CLASSIFIER, BACKBONE = "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoModel"
 
 
-def frozen_dtype(settings: ModelSettings, runtime: Runtime) -> torch.dtype:
-    return torch.bfloat16 if settings.frozen_precision == "bf16" else runtime.dtype
+def frozen_dtype(settings: ModelSettings, precision: str, *, twin: bool = False) -> torch.dtype:
+    """Autocast would cast float32 weights in every pass. A policy's `twin` keeps them, so that KL starts at 0."""
+    half = settings.frozen_precision == "bf16" or precision == "bf16" or (precision == "bf16-mixed" and not twin)
+    return torch.bfloat16 if half else torch.float32
 
 
 def is_classifier(source: Source) -> bool:
@@ -27,10 +31,12 @@ def is_classifier(source: Source) -> bool:
 
 
 def _trainable(source: Source, kind: str, settings: ModelSettings, runtime: Runtime, **options: Any) -> Any:
-    dtype = frozen_dtype(settings, runtime) if settings.lora.rank else runtime.dtype
+    dtype = frozen_dtype(settings, runtime.precision) if settings.lora.rank else runtime.dtype
     model, missing = source.weights(kind, dtype, runtime.device, nf4=settings.quantize == "nf4", **options)
     if lacking := sorted(name for name in missing if not name.startswith("score.")):
         raise InputError(f"{source.key}: {source.name} has no weights for {lacking[0]}, so it is not a model to train")
+    if settings.quantize == "nf4" and adapters.has_fused_experts(model):
+        console.warn(f"model.quantize: bitsandbytes leaves the experts of {source.name} as they are")
     model = adapters.adapt(model, source, settings.lora)
     levers.use_fast_kernels(model)
     return model
@@ -39,13 +45,23 @@ def _trainable(source: Source, kind: str, settings: ModelSettings, runtime: Runt
 def policy(source: Source, tokenizer: Any, settings: ModelSettings, runtime: Runtime) -> Policy:
     if is_classifier(source):
         raise InputError(f"{source.key}: {source.name} is a sequence classifier, not a causal language model")
-    return Policy(_trainable(source, CAUSAL, settings, runtime), tokenizer, source.name, runtime.autocast)
+    loaded = Policy(_trainable(source, CAUSAL, settings, runtime), tokenizer, source.name, runtime.autocast)
+    loaded.companions = source.companions()
+    return loaded
+
+
+def add_end_tokens(model: Any, ends: list[int]) -> None:
+    """A base model that is taught a chat template must also stop at its terminator outside minirl."""
+    known = model.generation_config.eos_token_id
+    known = [] if known is None else [known] if isinstance(known, int) else list(known)
+    if set(ends) - set(known):
+        model.generation_config.eos_token_id = list(dict.fromkeys(known + ends))
 
 
 def reference(of: Policy, source: Source, settings: ModelSettings, runtime: Runtime) -> Policy:
     """A frozen copy of a policy that has not been trained yet."""
     twin, lora = copy.copy(of), adapters.has_adapters(of.model)
-    twin.model = of.copy_model(None if lora else frozen_dtype(settings, runtime))
+    twin.model = of.copy_model(None if lora else frozen_dtype(settings, runtime.precision, twin=True))
     twin.value_head = None
     if lora and source.base is None:  # new adapters add nothing yet
         adapters.switch_off(twin.model)
@@ -134,3 +150,5 @@ def merge(source: Source, destination: Path) -> None:
     with quiet_transformers():
         save_model(model, model.state_dict(), destination)
         source.tokenizer().save_pretrained(destination)
+    for path in [*source.companions(), *source.folder.glob("generation_config.json")]:
+        shutil.copyfile(path, destination / path.name)

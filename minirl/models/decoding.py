@@ -1,6 +1,7 @@
-"""Three ways to get the next token's logits, fastest first. A policy takes the first that passes its check."""
+"""Ways to get the next token's logits. A policy takes the fastest that passes its check."""
 
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -116,13 +117,25 @@ class PackedDecoder(Decoder):
         return self.policy.next(layout.inputs | {"minirl_layout": self}, layout.read)
 
     def step(self, tokens: Tensor) -> Next:
+        following = self._feed(tokens)
+        self.positions, self.column = self.positions + 1, self.column + 1
+        return following
+
+    def _feed(self, tokens: Tensor) -> Next:
         self.layer, self.prefill = 0, None
         self.biases: dict[int | None, Tensor] = {}
         # To the model a step is one packed row, a token from each sequence, so it runs what was compiled for prefill.
         inputs = {"input_ids": tokens[None], "position_ids": self.positions.view(1, -1), "minirl_layout": self}
-        following = self.policy.next(inputs, lambda output: output[0])
-        self.positions, self.column = self.positions + 1, self.column + 1
-        return following
+        return self.policy.next(inputs, lambda output: output[0])
+
+    def _now(self) -> Tensor | int:
+        return self.column
+
+    def _append(self, cache: Tensor, new: Tensor) -> Tensor:
+        """Writes a step's column, and gives what the step attends over."""
+        filled = cache[: len(new), :, : self.column + 1]
+        filled[:, :, -1:] = new
+        return filled
 
     def keep(self, slots: list[int]) -> None:
         moves = [(new, old) for new, old in enumerate(slots) if new != old]
@@ -143,13 +156,63 @@ class PackedDecoder(Decoder):
             keys[rows, :, columns], values[rows, :, columns] = (x[0].transpose(0, 1)[places] for x in (k, v))
             return layout.attend(q, k, v, options)
         q, k, v = (x.transpose(0, 2) for x in (q, k, v))
-        keys, values = keys[: len(q), :, : self.column + 1], values[: len(q), :, : self.column + 1]
-        keys[:, :, -1:], values[:, :, -1:] = k, v
+        keys, values = self._append(keys, k), self._append(values, v)
         if options.window not in self.biases:
-            age = torch.arange(self.column, -1, -1, device=self.device)
+            age = self._now() - torch.arange(keys.shape[2], device=self.device)
             reach = self.positions if options.window is None else self.positions.clamp(max=options.window - 1)
-            self.biases[options.window] = torch.where(age <= reach, 0.0, -torch.inf).to(q.dtype)[:, None, None]
+            self.biases[options.window] = torch.where((age >= 0) & (age <= reach), 0.0, -torch.inf).to(q.dtype)[
+                :, None, None
+            ]
         return attend(q, keys, values, self.biases[options.window], options).reshape(1, *q.shape[:2], -1)
+
+
+class StaticDecoder(PackedDecoder):
+    """A step has the same shapes and reads the same memory every time, so on CUDA it is replayed as one graph.
+
+    For that it gives up dropping ended rows, and attends over the whole cache under a mask.
+    """
+
+    def start(self) -> Next:
+        following = super().start()
+        self.live = torch.arange(len(self.prompts), device=self.device)
+        self.tokens, self.now = torch.zeros_like(self.live), to_device([self.column], self.device)
+        self.replay: Callable[[], Next] | None = None
+        return following
+
+    def step(self, tokens: Tensor) -> Next:
+        self.tokens.index_copy_(0, self.live, tokens)
+        if self.replay is None:  # the first step runs as it is, which also warms the kernels up
+            following = self._feed(self.tokens)
+            self.replay = record(lambda: self._feed(self.tokens), self.device)
+        else:
+            following = self.replay()
+        self.positions += 1
+        self.now += 1
+        return Next(following.logits[self.live], following.hidden[self.live])
+
+    def keep(self, slots: list[int]) -> None:
+        self.live = self.live[to_device(slots, self.device)]
+
+    def _now(self) -> Tensor | int:
+        return self.now
+
+    def _append(self, cache: Tensor, new: Tensor) -> Tensor:
+        return cache.index_copy_(2, self.now, new)
+
+
+def record(step: Callable[[], Next], device: torch.device) -> Callable[[], Next]:
+    """Something that does what `step` does, without its Python."""
+    if device.type != "cuda":
+        return step
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = step()
+
+    def replay() -> Next:
+        graph.replay()
+        return result
+
+    return replay
 
 
 @torch.no_grad()

@@ -15,6 +15,8 @@ from minirl.files import digest, digest_file
 from minirl.runtime import is_out_of_memory
 
 ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 
 
 @contextlib.contextmanager
@@ -147,10 +149,25 @@ class Source:
                 module.support_avx512bf16_for_cpu = False
         return model.eval(), set(report["missing_keys"])
 
+    def companions(self) -> list[Path]:
+        """The files that a model with an image encoder needs beside its tokenizer."""
+        from transformers.utils import cached_file
+
+        if not hasattr(self.config(), "vision_config"):
+            return []
+        found = []
+        for name in "preprocessor_config.json", "processor_config.json":
+            with contextlib.suppress(OSError):  # a model has one or both
+                found.append(cached_file(self.location, name))
+        return [Path(path) for path in found if path]
+
     def fingerprint(self) -> str:
         """Changes with the config and the weights, and not with where they are. Call it once they are loaded."""
         folder, base = self.folder, self.base
-        files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin"))
+        # Only what transformers reads: whether a repository's other files are here depends on who fetched it.
+        main = next(folder / name for name in (_ADAPTER_WEIGHTS if base else _WEIGHTS) if (folder / name).exists())
+        names = json.loads(main.read_bytes())["weight_map"].values() if main.suffix == ".json" else [main.name]
+        files = [folder / name for name in sorted({*names, "head.safetensors"}) if (folder / name).exists()]
         own = [digest_file(path) for path in [folder / (ADAPTER_CONFIG if base else "config.json"), *files]]
         return digest(" ".join([*own, base.fingerprint() if base else ""]).encode())
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ Autocast = Callable[[], contextlib.AbstractContextManager]
 
 
 class Network:
+    companions: Sequence[Path] = ()  # files that are saved beside the model as they are
+
     def __init__(
         self, model: Any, tokenizer: Any, name: str, autocast: Autocast, layout: type[Layout] | None = None
     ) -> None:
@@ -57,7 +60,7 @@ class Network:
     def save(self, folder: Path | None) -> None:
         """Every process calls it, to gather sharded weights. The one that is given a `folder` writes."""
         lora = adapters.has_adapters(self.model)
-        state = whole(Network.named_parameters(self) if lora else self.model.state_dict())
+        state = whole(Network.named_parameters(self) if lora else self.model.state_dict(), keep=folder is not None)
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
             with quiet_transformers():
@@ -66,6 +69,8 @@ class Network:
                 else:
                     save_model(self.model, state, folder)
                 self.tokenizer.save_pretrained(folder)
+            for path in self.companions:
+                shutil.copyfile(path, folder / path.name)
 
     def _saved(self, folder: Path) -> dict[str, Tensor]:
         if adapters.has_adapters(self.model):

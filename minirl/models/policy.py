@@ -1,7 +1,7 @@
 """A causal language model as recipes see it: per-token log-probs."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from minirl import ops
 from minirl.batch import Batch
 from minirl.models import selfcheck
-from minirl.models.decoding import Decoder, Next, PackedDecoder, StockDecoder, check_decoder
+from minirl.models.decoding import Decoder, Next, PackedDecoder, StaticDecoder, StockDecoder, check_decoder
 from minirl.models.head import Head
 from minirl.models.loading import quiet_transformers
 from minirl.models.network import Autocast, Network
@@ -79,8 +79,13 @@ class Policy(Network):
     @cached_property
     def decoder(self) -> type[Decoder]:
         """The fastest way to decode that passes its check."""
-        kind = StockDecoder if self.layout.padded else PackedDecoder
-        with self.autocast(), quiet_transformers():
-            reason = selfcheck.why_not(lambda: check_decoder(self, kind))
-        selfcheck.report(self.name, reason, "no cache to sample")
-        return Decoder if reason else kind
+        kinds: list[type[Decoder]] = [StockDecoder if self.layout.padded else PackedDecoder]
+        if self.compiled and self.model.device.type == "cuda" and not self.layout.padded:
+            kinds.insert(0, StaticDecoder)
+        for kind in kinds:
+            with self.autocast(), quiet_transformers():
+                reason = selfcheck.why_not(partial(check_decoder, self, kind))
+            if reason is None:
+                return kind
+            selfcheck.report(self.name, reason, "no CUDA graph" if kind is StaticDecoder else "no cache to sample")
+        return Decoder

@@ -1,5 +1,7 @@
 """A causal backbone with a head that gives one number: a critic, or a reward model."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +9,18 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from minirl.batch import Batch
+from minirl.example import Example
 from minirl.models import adapters
 from minirl.models.head import FILE, Head
 from minirl.models.layouts import Layout
+from minirl.models.loading import context_length
 from minirl.models.network import Autocast, Network
 
 
 class Scorer(Network):
     """The head is the model's own `score` layer if it is a sequence classifier, and else one of ours beside it."""
+
+    ending: Sequence[int] = ()  # for chat, `Renderer.ending`
 
     def __init__(
         self, model: Any, tokenizer: Any, name: str, autocast: Autocast, layout: type[Layout] | None = None
@@ -30,8 +36,18 @@ class Scorer(Network):
 
     def scores(self, batch: Batch) -> Tensor:
         """[N]: each completion's score, read at its last token."""
+        if len(self.ending) > 1:
+            batch = Batch([self._finished(example) for example in batch.examples], batch.device)
         layout = self.layout(batch, ends=True)
         return self.head(layout.read(self.hidden(layout.inputs)))
+
+    def _finished(self, example: Example) -> Example:
+        """With what follows the terminator, as users will render it. One that was cut short or has no room stays."""
+        room = (context_length(self.model.config) or math.inf) - len(example.prompt) - len(self.ending) + 1
+        whole = [
+            [*c, *self.ending[1:]] if c[-1] == self.ending[0] and len(c) <= room else c for c in example.completions
+        ]
+        return Example(example.prompt, whole)
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return super().named_parameters() | self.head.named_parameters()

@@ -77,10 +77,12 @@ def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
     Leaves the model on the attention that the layout needs.
     """
     batch, stock = probe(model), model.config._attn_implementation
-    use_attention(model, "eager")  # the one implementation that has every feature of every model
-    with torch.no_grad():
-        rows = [(e.prompt, c) for e in batch.examples for c in e.completions]
-        own = torch.cat([_hidden(model, pad([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows])
+    rows, own = [(e.prompt, c) for e in batch.examples for c in e.completions], []
+    # Eager attention has every feature of every model, but in half precision it can be the less accurate one.
+    for attention in dict.fromkeys(["eager", stock] if is_half(model) else ["eager"]):
+        use_attention(model, attention)
+        with torch.no_grad():
+            own.append(torch.cat([_hidden(model, pad([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows]))
     use_attention(model, NAME)
     for layout in [FlashPacked, Packed] if model.device.type == "cuda" and is_half(model) else [Packed]:
         if (reason := why_not(lambda: _check_packed(model, layout(batch), own))) is None:  # noqa: B023
@@ -110,7 +112,7 @@ class _Witness:
         return self.layout.attend(q, k, v, options)
 
 
-def _check_packed(model: Any, layout: Packed, own: Tensor) -> None:
+def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> None:
     witness, embedded = _Witness(layout), []
 
     def watch(module: Any, args: Any, output: Tensor) -> Tensor:
@@ -127,7 +129,8 @@ def _check_packed(model: Any, layout: Packed, own: Tensor) -> None:
     if reach[0, : layout.sizes[0]].count_nonzero():
         raise Unsupported("carries state from token to token outside attention")
     _check_windows(model.config.get_text_config(), witness.windows)
-    expect(ours.detach(), own, model, "gives other results when rows are packed")
+    nearest = min(own, key=lambda states: float((states - ours.detach()).norm()))
+    expect(ours.detach(), nearest, model, "gives other results when rows are packed")
 
 
 def _check_windows(config: Any, seen: list[int | None]) -> None:

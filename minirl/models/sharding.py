@@ -22,9 +22,10 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
-def whole(state: Mapping[str, Any]) -> dict[str, Any]:
-    """`state` with its shards gathered on the host."""
-    return {name: x.detach().full_tensor().cpu() if is_sharded(x) else x for name, x in state.items()}
+def whole(state: Mapping[str, Any], *, keep: bool) -> dict[str, Any]:
+    """`state` with its shards gathered on the host. Every process takes part, and only one need `keep` the result."""
+    gathered = ((name, x.detach().full_tensor() if is_sharded(x) else x, is_sharded(x)) for name, x in state.items())
+    return {name: x.cpu() if moved else x for name, x, moved in gathered if keep}
 
 
 def shaped_like(value: Tensor, parameter: Any) -> Tensor:

@@ -66,6 +66,7 @@ def test_a_model_that_is_too_large_gets_settings_that_fit_without_loading_weight
         ("reward", ["model.precision=bf16"]),
         ("ppo", ["ppo.critic.mode=separate", "model.frozen_precision=bf16"]),
         ("ppo", ["ppo.critic.mode=separate", "model.lora.rank=4"]),
+        ("ppo", ["model.precision=bf16-mixed", "model.lora.rank=4"]),
         ("grpo", ["optimizer.in_backward=true", "optimizer.max_grad_norm=null"]),
     ],
 )
@@ -74,7 +75,7 @@ def test_the_estimate_is_what_a_probe_holds(toy, tmp_path, recipe, overrides):
     key = "rollout.batch_size" if job.online else "train.micro_batch_tokens"
     with contextlib.ExitStack() as stack:
         result = next(probe.measure({"config": job.tree(), "key": key, "sizes": [8], "limit": 1e9}, tmp_path, stack))
-    assert Estimator(job).need().total == pytest.approx(result["held"], rel=0.02)
+    assert Estimator(job, "cpu", "fp32").need().total == pytest.approx(result["held"], rel=0.02)
 
 
 def test_sizes():

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 import torch
+import transformers
 
 import minirl
 from minirl import InputError
@@ -13,6 +14,7 @@ from minirl.batch import Batch
 from minirl.example import Example
 from minirl.models import decoding, layouts
 from minirl.models.policy import Policy
+from tests.toy_tokenizers import make_tokenizer
 from tests.toys import FAMILIES, make_model, own_logprobs, random_batch
 
 PADDED = {"bloom", "lfm2", "mamba", "qwen3_5_text"}
@@ -147,3 +149,18 @@ def test_the_flash_layout_describes_the_same_attention(family, monkeypatch):
     policy, stock = policy_of(make_model(family))
     policy.layout = layouts.FlashPacked
     assert_matches(policy, stock, random_batch())
+
+
+def test_a_model_with_an_image_encoder_trains_as_text_and_keeps_its_processor(train, tmp_path):
+    text = make_model("gemma3_text").config.to_dict()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    make_tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "model/preprocessor_config.json").write_text("{}")
+    train("ppo", f"model.name={tmp_path}/model", "train.steps=1")
+    run = train("ppo", f"model.name={tmp_path}/model")
+    assert run.metrics["kl"] != pytest.approx(0, abs=1e-4)
+    assert (run.output_dir / "policy/preprocessor_config.json").is_file()

@@ -38,3 +38,11 @@ def test_a_broken_recipe_is_named(train, tmp_path, name, source, message):
     (tmp_path / name).write_text(source)
     with pytest.raises(minirl.InputError, match=message):
         train("dpo", f"recipe={tmp_path / name}")
+
+
+@pytest.mark.parametrize("value", ["torch.ones(1)", "{1: 2}"])
+def test_state_that_a_checkpoint_would_change_is_refused_at_once(toy, tmp_path, value):
+    source = (DOCS / "rejection_sampling.py").read_text()
+    (tmp_path / "mine.py").write_text(source.replace("= 0  #", f"= 0; run.state['odd'] = {value}  #"))
+    with pytest.raises(minirl.MinirlError, match=r"run\.state must hold only"):
+        minirl.run(toys.config(toy, "ppo", tmp_path / "run"), [f"recipe={tmp_path}/mine.py"])

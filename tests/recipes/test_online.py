@@ -146,7 +146,7 @@ def test_sft_then_a_reward_model_then_ppo_through_their_folders(train, toy, roll
 
     def score(prompt, reply):
         chat = [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
-        ids = tokenizer.apply_chat_template(chat, return_dict=False)[:-1]  # without the newline after the turn
+        ids = tokenizer.apply_chat_template(chat, return_dict=False)
         return model(torch.tensor([ids])).logits.item()
 
     chosen = [score(row["prompt"], row["chosen"]) for row in toys.pairs()]

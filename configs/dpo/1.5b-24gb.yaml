@@ -1,0 +1,15 @@
+# Qwen2.5-1.5B, every weight, on a 24 GB card.
+# Never run on that card. Estimated before activations: 12.3 GB. `minirl tune` measures it on yours.
+recipe: dpo
+model:
+  name: Qwen/Qwen2.5-1.5B-Instruct
+  precision: bf16
+  activation_checkpointing: true
+data:
+  path: trl-lib/ultrafeedback_binarized
+  eval_split: test
+  eval_limit: 256
+  max_length: 2048
+optimizer:
+  schedule: cosine
+  warmup_steps: 20

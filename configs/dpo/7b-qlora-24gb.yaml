@@ -1,0 +1,17 @@
+# Qwen2.5-7B with QLoRA on a 24 GB card. Needs bitsandbytes.
+# Never run on that card. Estimated before activations: 6.5 GB. `minirl tune` measures it on yours.
+recipe: dpo
+model:
+  name: Qwen/Qwen2.5-7B-Instruct
+  precision: bf16-mixed
+  quantize: nf4
+  lora: {rank: 16}
+  activation_checkpointing: true
+data:
+  path: trl-lib/ultrafeedback_binarized
+  eval_split: test
+  eval_limit: 256
+  max_length: 2048
+optimizer:
+  schedule: cosine
+  warmup_steps: 20

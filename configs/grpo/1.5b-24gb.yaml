@@ -1,0 +1,23 @@
+# Qwen2.5-1.5B on GSM8K, every weight, on a 24 GB card.
+# Never run on that card. Estimated before activations: 12.3 GB. `minirl tune` measures it on yours.
+recipe: grpo
+model:
+  name: Qwen/Qwen2.5-1.5B-Instruct
+  precision: bf16
+  activation_checkpointing: true
+data:
+  path: openai/gsm8k
+  subset: main
+  eval_split: test
+  eval_limit: 256
+  prompt_template: "{question}\nThink step by step, and end with #### and the number."
+  as_chat: true
+rollout:
+  max_new_tokens: 512
+rewards:
+  correct: {function: exact_answer}
+train:
+  steps: 500
+  batch_size: 16
+grpo:
+  group_size: 8
