@@ -11,7 +11,6 @@ import json
 import math
 import random
 import tempfile
-import time
 from pathlib import Path
 
 import minirl
@@ -75,7 +74,7 @@ def main() -> None:
     args = parser.parse_args()
     console.out.quiet = True
     runtime.keep_freed_memory()
-    print("| Recipe | Held-out pairs ranked rightly | 95% interval | Seconds |\n|---|---|---|---|")
+    print("| Recipe | Held-out pairs ranked rightly | 95% interval |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         train, dev = Path(scratch, "train.jsonl"), Path(scratch, "dev.jsonl")
         write_pairs(args.data / "sst2_train.txt", train, args.pairs)
@@ -83,12 +82,10 @@ def main() -> None:
         for recipe in "dpo", "kto", "bco", "reward":
             config = {"recipe": recipe, "model.name": args.model, "data.path": train, "optimizer.lr": 5e-5}
             config |= {"train.batch_size": 32 if recipe in ("kto", "bco") else 16, "eval.samples": 0}
-            start = time.perf_counter()
             folder = minirl.run(config | {"output_dir": Path(scratch, recipe)}).output_dir
-            seconds = time.perf_counter() - start
             share = accuracy(folder / ("reward" if recipe == "reward" else "policy"), args.model, dev)
             spread = 1.96 * math.sqrt(share * (1 - share) / count)
-            print(f"| `{recipe}` | {share:.1%} of {count} | ± {spread:.1%} | {seconds:.0f} |", flush=True)
+            print(f"| `{recipe}` | {share:.1%} of {count} | ± {spread:.1%} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ data:
   path: bundled:review_openings.jsonl
   eval_fraction: 0.2
 train:
-  steps: 20
+  steps: 15
   batch_size: 8
 optimizer:
   lr: 5.0e-5
@@ -16,6 +16,7 @@ rollout:
   stop: ["."]
   min_length: 6  # or it learns to say "great." and no more
   short_penalty: 6.0
+  missing_end_penalty: 4.0
 rewards:
   sentiment:
     model: distilbert/distilbert-base-uncased-finetuned-sst-2-english

@@ -6,9 +6,9 @@ data:
   path: bundled:review_pairs.jsonl
   eval_fraction: 0.2
 train:
-  epochs: 2
+  epochs: 1
   batch_size: 16
 optimizer:
   lr: 5.0e-5
 eval:
-  every: 10
+  every: 5
