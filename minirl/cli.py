@@ -21,13 +21,20 @@ def _run(args: argparse.Namespace) -> None:
 
 def _check(args: argparse.Namespace) -> None:
     """validate a config and its data, and show what would be trained on"""
-    from minirl import config, context
+    from minirl import config, context, rewards
+    from minirl.best import Best
     from minirl.commands.check import check
+    from minirl.optimizer import optimizer_class
 
     job = config.load(args.config, args.overrides)
-    tokenizer, length = context.tokenizer_and_length(job.config)
-    reserve = job.config.rollout.max_new_tokens
-    check(job.config.data, job.rows, tokenizer, max_length=length, reserve=reserve, seed=job.config.seed)
+    settings, reserve = job.config, job.config.rollout.max_new_tokens
+    optimizer_class(settings.optimizer.name)
+    tokenizer, length = context.tokenizer_and_length(settings)
+    rows, held_out = check(settings.data, job.rows, tokenizer, max_length=length, reserve=reserve, seed=settings.seed)
+    Best(settings.eval, held_out.fingerprint if held_out else None)
+    for name, reward in settings.rewards.items():
+        if reward.function:
+            rewards.FunctionReward(reward.function, f"rewards.{name}.function", rows)
 
 
 def _tune(args: argparse.Namespace) -> None:

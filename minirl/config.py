@@ -108,10 +108,15 @@ def _read(source: str) -> tuple[dict[str, Any], str]:
     name = path.stem
     if not path.is_file():
         if (shipped := shipped_config(source)) is None:
-            near = difflib.get_close_matches(source, list(shipped_configs()), 1)
+            near = [f"{source}.yaml"] * Path(f"{source}.yaml").is_file()
+            near += difflib.get_close_matches(
+                source if "/" in source else f"{source}/sentiment", shipped_configs(), 1, 0.85
+            )
             hint = f"Did you mean {near[0]}?" if near else "`minirl ls` lists those."
             raise InputError(f"{source} is neither a file nor a shipped config. {hint}")
         path, name = shipped, f"{shipped.parent.name}/{shipped.stem}"
+    if path.suffix in (".jsonl", ".csv", ".tsv", ".parquet"):
+        raise InputError(f"{path} is data, and a YAML config is needed first. Name it there as data.path")
     try:
         with open_text(path, detect_encoding(path)) as file:
             tree = _parse(file.read(), str(path))
@@ -188,6 +193,7 @@ def _recipe(recipe: Any) -> tuple[ModuleType, str]:
         return plugins.module(f"minirl.recipes.{recipe}", "recipe"), recipe
     if not (isinstance(recipe, str) and recipe.endswith(".py")):
         found = "It is missing" if recipe is None else f"It is {recipe!r}"
+        found += f", which is recipe=dpo dpo.loss={recipe}" if recipe in ("orpo", "simpo", "cpo", "ipo") else ""
         raise InputError(f"recipe must be one of {', '.join(RECIPES)}, or a .py file of your own. {found}")
     module, section = plugins.module(recipe, "recipe"), Path(recipe).stem
     if not section.isidentifier() or section in schema.fields(Config):

@@ -1,6 +1,5 @@
 """What a recipe is given: its data, its learner, and models that are saved and resumed for it."""
 
-import functools
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any, Literal
@@ -150,17 +149,13 @@ class Run:
         if settings.function is not None:
             key = f"rewards.{name}.function"
             self.identity[key] = settings.function.replace(":", ".").rpartition(".")[2]  # its code may be mended
-            return FunctionReward(settings.function, key, self._columns)
+            return FunctionReward(settings.function, key, self.data)
         assert settings.model is not None
         source = self.source(settings.model, f"rewards.{name}.model")
         dtype = build.frozen_dtype(self.config.model, self.runtime.precision)
         reward = ModelReward(source, settings.label, dtype, self.runtime, self.learner.size)
         self.identity[source.key] = source.fingerprint()
         return reward
-
-    @functools.cached_property
-    def _columns(self) -> set[str]:
-        return {name for example in self.data.take(range(min(len(self.data), 1000))) for name in example.columns}
 
     def train_on(
         self, sampled: rollout.Rollout, loss: rollout.ClippedLoss, *, per: Per, epochs: int = 1, minibatches: int = 1

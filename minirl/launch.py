@@ -69,6 +69,7 @@ def _train(job: Job, stack: contextlib.ExitStack) -> RunResult:
     start, earlier = runtime.gather([folder.find_start(config.resume)] if first else [])[0]
     if earlier:
         _refuse_changes(folder, _setting_changes(job, earlier["config"]))
+    console.note(f"loading {config.model.name}")
     run, recipe = assemble(job, runtime, stack)
     description: dict[str, Any] = {
         "versions": run.versions,
@@ -87,7 +88,7 @@ def _train(job: Job, stack: contextlib.ExitStack) -> RunResult:
         )
     step = state["step"] if state else 0
     console.note(
-        f"{job.name}: {loop.plan.steps} steps of {min(config.train.batch_size, len(run.data))} rows, "
+        f"{job.name}: to step {loop.plan.steps}, in batches of {min(config.train.batch_size, len(run.data))}, "
         f"on {runtime.device}{f' x {runtime.world}' if runtime.world > 1 else ''} in {runtime.precision}"
     )
     loop.prepare(state)
@@ -136,6 +137,7 @@ def _refuse_changes(folder: RunFolder, changes: list[str]) -> None:
 
 def _publish(loop: Loop, compared: list[dict[str, Any]]) -> None:
     run, folder = loop.run, loop.folder
+    console.note("writing the final models and the report")
     for name in run.parts:
         # transformers cannot load a classifier's head from beside an adapter, so a reward model is merged.
         merge = name == "reward" and run.config.model.lora.rank > 0

@@ -58,7 +58,7 @@ def auto_micro_batch_tokens(networks: list[Any], runtime: Runtime, *, checkpoint
         each += width * (shape.layers * shape.hidden + 2 * layer if checkpointed else shape.layers * layer)
         each += 16 * shape.vocabulary if isinstance(network, Policy) and network.shaping is None else 0
     trained = [p for network in networks for p in network.named_parameters().values()]
-    return _power_of_two(_room(runtime, trained), each, 1024 if runtime.device.type == "cpu" else 16384)
+    return _power_of_two(_room(runtime, trained), each, 512 if runtime.device.type == "cpu" else 16384)
 
 
 def auto_rollout_batch_size(policy: Policy, runtime: Runtime, length: int) -> int:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from minirl import plugins
 from minirl.batch import Batch
-from minirl.data import Renderer
+from minirl.data import Renderer, Rows
 from minirl.errors import InputError, MinirlError
 from minirl.example import Content, Example, as_text
 from minirl.learner import Size
@@ -59,7 +59,8 @@ def exact_answer(completions: list[Content], answer: list[Any]) -> list[float | 
 class FunctionReward:
     """Calls a function with the keywords that it accepts, as TRL does."""
 
-    def __init__(self, reference: str, key: str, columns: set[str]) -> None:
+    def __init__(self, reference: str, key: str, rows: Rows) -> None:
+        columns = {name for example in rows.take(range(min(len(rows), 1000))) for name in example.columns}
         self.key, self.columns = key, columns
         self.function = exact_answer if reference == "exact_answer" else plugins.attribute(reference, key)
         parameters = inspect.signature(self.function).parameters.values()

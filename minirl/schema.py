@@ -8,6 +8,7 @@ import dataclasses
 import difflib
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -77,7 +78,13 @@ def unknown(key: str, siblings: list[str], known: list[str]) -> InputError:
 
 
 # What other trainers call our keys.
-_ELSEWHERE = {"learning_rate": "lr", "max_steps": "steps", "num_train_epochs": "epochs", "loss_type": "loss"}
+_ELSEWHERE = {
+    "learning_rate": "lr",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "loss_type": "loss",
+    "r": "rank",
+}
 
 
 def build(cls: Any, tree: Any, key: str = "", known: list[str] | None = None) -> Any:
@@ -110,6 +117,8 @@ def _convert(kind: Any, rule: Rule, value: Any, key: str, known: list[str]) -> A
     if types.NoneType in options and (value is None or (word in ("none", "null") and not rule.text)):
         return None
     if (inner := member(kind, dict)) and (isinstance(value, Mapping) or (value is None and len(options) == 1)):
+        if glued := [name for name, item in (value or {}).items() if item is None and re.search("[:=]", name)]:
+            raise InputError(f"{key}: {glued[0]!r} has no value. Write `name: value`, with a space after the colon")
         # An empty entry is how an override takes one out.
         return {
             str(k): _convert(inner, rule, v, f"{key}.{k}", known) for k, v in (value or {}).items() if v is not None

@@ -105,6 +105,9 @@ def test_a_file_as_people_save_it_is_the_same_config(load, text, encoding):
         ("model.name=\u201cgpt2\u201d", "curly quotes"),
         ("output_dir=${nope}", "output_dir: .*nope"),
         ("output_dir=${", "output_dir"),
+        ("data.columns={prompt:question}", "a space after the colon"),
+        ("model.lora.r=8", "Did you mean model.lora.rank"),
+        ("recipe=orpo", "recipe=dpo dpo.loss=orpo"),
         ("recipe=rlhf", "recipe must be one of"),
         ("recipe=missing.py", "there is no file missing.py"),
         ("recipe=dpo", "rewards does not apply to the dpo recipe"),
@@ -147,6 +150,8 @@ def test_a_bad_file_is_named(load, text, message):
 def test_a_mistyped_shipped_name_gets_the_nearest():
     with pytest.raises(InputError, match="Did you mean ppo/sentiment"):
         config.load("ppo/sentimant")
+    with pytest.raises(InputError, match="Did you mean dpo/sentiment"):
+        config.load("dpo")
 
 
 @pytest.mark.parametrize("name", shipped_configs())

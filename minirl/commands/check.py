@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from minirl import console
-from minirl.data.loading import Part, divide, prepare
+from minirl.data.loading import Data, Part, divide, prepare, template_hint
 from minirl.data.records import fold
 from minirl.example import Example, RowKind
 from minirl.settings import DataSettings
@@ -16,12 +16,14 @@ SHOWN_ROWS = 3
 SHOWN_CHARACTERS = 400
 
 
-def check(settings: DataSettings, kind: RowKind, tokenizer: Any, *, max_length: int, reserve: int, seed: int) -> None:
+def check(settings: DataSettings, kind: RowKind, tokenizer: Any, *, max_length: int, reserve: int, seed: int) -> Data:
     """Prepares the data exactly as a run would, and describes it."""
     parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve)
-    train, held_out = divide(parts, settings, seed)
+    train, held_out = data = divide(parts, settings, seed)
     for part in parts:
         _describe(part, max_length - reserve if kind == "prompts" else max_length)
+    for line in template_hint(train, tokenizer):
+        console.show(line.strip(), "yellow")
 
     console.show(f"Training rows: {len(train):,}", "bold")
     if held_out is not None:
@@ -33,6 +35,7 @@ def check(settings: DataSettings, kind: RowKind, tokenizer: Any, *, max_length: 
     for origin, example in zip(train.column("origin")[indices], train.take(indices.tolist()), strict=True):
         console.show(f"\nRow {origin}", "bold")
         _show_example(example, tokenizer)
+    return data
 
 
 def _describe(part: Part, limit: int) -> None:
@@ -51,7 +54,8 @@ def _describe(part: Part, limit: int) -> None:
         console.show(f"    {name:<22}" + "".join(f"{int(value):>8,}" for value in values))
     lengths = sizes.get("together", sizes["prompt"])
     over = lengths[lengths > limit] - limit
-    console.show(f"  over the limit of {limit:,} tokens: {_share(len(over), len(lengths))}, by {over.sum():,} tokens")
+    excess = f", by {over.sum():,} tokens" if len(over) else ""
+    console.show(f"  over the limit of {limit:,} tokens: {_share(len(over), len(lengths))}{excess}")
 
     rows = len(part.rows)
     console.show(f"  duplicates of an earlier row: {_share(rows - len(np.unique(part.rows.column('digest'))), rows)}")

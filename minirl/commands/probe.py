@@ -58,10 +58,10 @@ def measure(request: dict[str, Any], scratch: Path, stack: contextlib.ExitStack)
         if size.value != value:
             raise OutOfMemory(size.key)
         yield {"size": value, "speed": speed, "peak": device.peak_memory(), "held": _held(run)}
-        # From here on the whole step is one piece, so a larger size is the same.
         if value >= size.largest:
-            break
-    yield {"end": "done"}
+            yield {"end": "the same: a whole step is one piece already"}
+            return
+    yield {"end": "not tried"}
 
 
 def main(path: Path) -> None:

@@ -103,8 +103,7 @@ def _choose(key: str, results: Iterator[dict[str, Any]], limit: float) -> int:
         if result.get("end") == "error":
             raise (InputError if result["status"] == 2 else MinirlError)(result["message"])
         if "end" in result:
-            if result["end"] != "done":
-                console.show(f"{2 * measured[-1]['size'] if measured else 'the smallest':>24}  {result['end']}")
+            console.show(f"{2 * measured[-1]['size'] if measured else 'the smallest':>24}  {result['end']}")
             break
         measured.append(result)
         tight = "" if result["peak"] <= HEADROOM * limit else "  too little headroom"

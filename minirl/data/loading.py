@@ -36,6 +36,12 @@ class Part(NamedTuple):
         return [head + (f", giving {len(self.rows):,} labelled rows" * (kept != len(self.rows))), *self.tally.lines()]
 
 
+def template_hint(rows: Rows, tokenizer: Any) -> list[str]:
+    if tokenizer.chat_template and isinstance(rows.take([0])[0].source, str):
+        return ["  the rows are plain text, so the model's chat template is not used. data.as_chat=true applies it"]
+    return []
+
+
 def load(
     settings: DataSettings, kind: RowKind, tokenizer: Any, *, max_length: int, reserve: int = 0, seed: int = 0
 ) -> Data:
@@ -45,10 +51,10 @@ def load(
     """
     parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve)
     for part in parts:
-        console.note("\n".join(part.lines()))
+        console.note("\n".join(part.lines() + template_hint(part.rows, tokenizer)))
     data = divide(parts, settings, seed)
     if settings.eval_fraction and data.eval:
-        console.note(f"  {len(data.train):,} to train on, {len(data.eval):,} held out")
+        console.note(f"  {len(data.train):,} to train on, {len(data.eval):,} to evaluate on")
     return data
 
 
@@ -97,7 +103,9 @@ def divide(parts: list[Part], settings: DataSettings, seed: int) -> Data:
         return Data(rows, parts[1].rows if len(parts) > 1 else None)
     topics, topic_of, sizes = np.unique(rows.column("topic"), return_inverse=True, return_counts=True)
     if len(topics) < 2:
-        raise InputError(f"data.eval_fraction splits by prompt, but {parts[0].name} has only one")
+        raise InputError(
+            f"data.eval_fraction splits by prompt, but the {len(rows):,} rows kept of {parts[0].name} have only one"
+        )
     # A hash, where a shuffle would depend on numpy's version and on the order of the file.
     ranks = np.fromiter((store.digest([seed, int(topic)]) for topic in topics), np.uint64, len(topics))
     order = np.argsort(ranks, kind="stable")

@@ -41,7 +41,9 @@ class Tally:
             histogram[str(size)] = histogram.get(str(size), 0) + 1
 
     def lines(self) -> list[str]:
-        return [f"  {self.counts[reason]:,} {reason} (first: row {row})" for reason, row in sorted(self.first.items())]
+        lines = [f"  {self.counts[reason]:,} {reason} (first: row {row})" for reason, row in sorted(self.first.items())]
+        long = any(reason.endswith(" tokens") or "truncat" in reason for reason in self.counts)
+        return lines + ["  a higher data.max_length keeps more, up to the model's context"] * long
 
 
 class Prepared(NamedTuple):

@@ -71,7 +71,7 @@ class Source:
                 hint = f". Did you mean {inner[0]}?" if inner else ""
                 raise InputError(f"{self.key}: {self.name} holds no config.json, so it is not a model's folder{hint}")
             return path
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name):
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name) or self.name.startswith("runs/"):
             raise InputError(f"{self.key}: there is no folder {self.name}")
         failure = None
         for name in "config.json", ADAPTER_CONFIG:
@@ -143,6 +143,8 @@ class Source:
                 output_loading_info=True,
                 **options,
             )
+        if getattr(model.config, "rescale_every", 0):  # RWKV would halve weights in place, and we would save them so
+            model.config.rescale_every = 0
         for module in model.modules():
             # In eval() mode on such a CPU, bitsandbytes would repack its weights for a kernel that has no backward.
             if hasattr(module, "support_avx512bf16_for_cpu"):

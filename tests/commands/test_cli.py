@@ -112,3 +112,15 @@ def test_export_takes_a_run_or_a_checkpoint(train, tmp_path):
     assert main(["export", str(run / "checkpoints/step-000002"), str(tmp_path / "b")]) == 0
     assert len({Path(tmp_path, name, "model.safetensors").read_bytes() for name in ("a", "b", "run/reward")}) == 1
     assert main(["export", str(tmp_path), str(tmp_path / "c")]) == 2
+
+
+@pytest.mark.parametrize("override", ["rewards.low.function=rewards.py", "eval.best=eval/reward", "optimizer.name=x"])
+def test_check_refuses_what_a_run_would(config, override):
+    assert (main(["check", config]), main(["check", config, override])) == (0, 2)
+
+
+@pytest.mark.parametrize("command", ["check", "run"])
+def test_plain_rows_on_a_chat_model_are_pointed_out(config, capsys, tmp_path, command):
+    for as_chat in False, True:
+        assert main([command, config, f"data.as_chat={as_chat}", f"output_dir={tmp_path}/{as_chat}"]) == 0
+        assert ("data.as_chat=true applies it" in "".join(capsys.readouterr())) != as_chat

@@ -20,7 +20,7 @@ def path(toy, tmp_path):
 def test_tune_ends_with_overrides_and_changes_nothing(path, tmp_path, fresh_cache, capsys):
     assert main(["tune", path, "--memory-limit", "8GB", "train.batch_size=10"]) == 0
     out = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in out if line[:24].strip().isdigit()] == ["256", "512"]
+    assert [line.split()[0] for line in out if line[:24].strip().isdigit() and "same" not in line] == ["256", "512"]
     assert not (tmp_path / "run").exists()
     assert not list(fresh_cache.glob("reference/*"))
     assert main(["run", path, *out[-1].split()]) == 0

@@ -87,3 +87,9 @@ def test_functional_dropout_is_off_and_stays_in_the_saved_config(train, tmp_path
     run = train("dpo", f"model.name={model}", "model.activation_checkpointing=true")
     assert lines(run)[0]["rewards/margins"] == pytest.approx(0, abs=1e-6)
     assert transformers.AutoConfig.from_pretrained(run.output_dir / "policy").attention_dropout == 0.5
+
+
+def test_rwkv_does_not_rescale_the_weights_that_are_saved(train, tmp_path):
+    model = toys.save_model(tmp_path / "policy", "rwkv", rescale_every=1, attention_hidden_size=32)
+    run = train("sft", f"model.name={model}", "optimizer.lr=0")
+    torch.testing.assert_close(toys.weights(run), toys.weights(tmp_path), rtol=0, atol=0)
