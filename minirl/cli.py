@@ -1,8 +1,10 @@
 """The command line. Each command imports what it needs when it is called, so that the quick ones stay quick."""
 
 import argparse
+import io
 import os
 import signal
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -148,6 +150,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if extra:  # overrides that follow a flag
         args.overrides += extra
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample must not crash a terminal that lacks its characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         args.action(args)
     except MinirlError as error:

@@ -183,7 +183,7 @@ class Bench:
             file.write(as_lines(list(records)))
 
     def steps(self, case: Case) -> int:
-        return 1 if case.kind == "sample" else self.args.steps or (1 if case.new else 2)
+        return 1 if case.kind == "sample" else self.args.steps
 
     def trl(self, name: str) -> str | None:
         return self.args.trl if CASES[name].trl == LATEST else CASES[name].trl
@@ -209,7 +209,7 @@ class Bench:
         path.write_text(as_lines(rows))
         key = {"case": name, "side": side, "steps": steps, "seed": seed} | key
         job = asdict(case) | key | {"rows": str(path), "max_length": MAX_LENGTH, "overrides": self.args.overrides}
-        job |= {"model": inputs.model, "reward_model": inputs.reward_model}
+        job |= {"model": inputs.model, "reward_model": inputs.reward_model, "without": self.args.without}
         job["stop"] = inputs.ids(".")[0] if case.full_stop else None
         python = peer_python(key["trl"]) if side == "peer" else sys.executable
         result = self.launch(python, job, caches or self.new_folder())
@@ -335,9 +335,10 @@ def main() -> None:
     add("--only", type=lambda text: text.split(","), default=list(CASES), help=f"some of {','.join(CASES)}")
     add("--repeats", type=int, default=3, help="0 measures nothing, and prints what --out holds")
     add("--warm-repeats", type=int, default=1, help="how many offline repeats run again on the caches they left")
-    add("--steps", type=int, help="updates per measurement (default: 2 offline, 1 online)")
+    add("--steps", type=int, default=1, help="updates per measurement")
     add("--out", type=Path, default=Path("runs/bench.jsonl"), help="JSON Lines, for one machine (default: %(default)s)")
     add("--label", help="names minirl's rows (default: the overrides and the MINIRL_ variables that are set)")
+    add("--without", nargs="+", default=[], choices=["packing", "head", "allocator"], help="switch these off in minirl")
     add("--tune-peers", action="store_true", help="first find each peer's best micro-batch size")
     add("--no-peers", action="store_true", help="measure only minirl")
     add("--redo-ours", action="store_true", help="first forget minirl's measurements of these cases under this label")
@@ -350,7 +351,7 @@ def main() -> None:
         variables = [
             f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("MINIRL_") and k != "MINIRL_CACHE"
         ]
-        args.label = " ".join(variables + args.overrides)
+        args.label = " ".join(variables + args.overrides + [f"no-{name}" for name in args.without])
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(args, Path(scratch))
         bench.run()

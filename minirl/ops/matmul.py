@@ -19,6 +19,9 @@ from torch import Tensor
 def prefers_onednn() -> bool:
     if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return False
+    # oneDNN keeps code for the last 1,024 shapes, some 700 MB of it. A micro-batch's shapes rarely come again.
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, "64")
     if (choice := os.environ.get("MINIRL_ONEDNN")) is not None:
         return choice == "1"
     cpu = Path("/proc/cpuinfo")

@@ -80,6 +80,7 @@ def count_tokens(sampled: torch.Tensor, stop: int | None) -> int:
 def minirl_train(job, watch: Stopwatch) -> dict:
     from minirl import config, launch, loop, rollout, runtime
     from minirl.folder import RunFolder
+    from minirl.models import layouts, selfcheck
     from minirl.models.loading import Source
 
     Source.weights = watch.paused()(Source.weights)
@@ -103,7 +104,12 @@ def minirl_train(job, watch: Stopwatch) -> dict:
     if job.kind == "grpo":
         tree |= {"grpo": {"group_size": job.group}, "rewards": {"scatter": {"function": f"{__file__}:scatter"}}}
 
-    runtime.keep_freed_memory()
+    if "packing" in job.without:
+        selfcheck.choose_layout = lambda model, name: (layouts.Padded, None)
+    if "head" in job.without:
+        selfcheck.check_head = None  # so the check fails, and the model's own logits are used
+    if "allocator" not in job.without:
+        runtime.keep_freed_memory()
     loaded = config.load(tree, job.overrides)
     with contextlib.ExitStack() as stack:
         run, recipe = launch.assemble(loaded, runtime.Runtime(job.device, loaded.config.model.precision), stack)
