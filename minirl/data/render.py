@@ -224,19 +224,24 @@ class Renderer:
         return self._backend(breaks=True)
 
     def _backend(self, breaks: bool) -> Any:
-        """A copy of the tokenizer that adds, trims and pads nothing.
-
-        With `breaks` it deletes `_BREAK` after it has looked for special tokens and before it splits words, so the
-        text around a spelling gets the tokens it would have had anyway.
-        """
         backend = self.tokenizer.backend_tokenizer
-        spec = json.loads(backend.to_str()) | {"post_processor": None, "truncation": None, "padding": None}
-        if breaks:
-            steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}, spec["normalizer"]]
-            spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
-            for token in spec["added_tokens"]:
-                token["normalized"] &= token["id"] not in self._controls
-        return type(backend).from_str(json.dumps(spec))
+        return _bare_copy(type(backend), backend.to_str(), frozenset(self._controls) if breaks else None)
+
+
+@lru_cache(maxsize=4)  # it takes half a second, and policy, sampler and reward model often have the same tokenizer
+def _bare_copy(kind: Any, serialised: str, controls: frozenset[int] | None) -> Any:
+    """A copy of a tokenizer that adds, trims and pads nothing.
+
+    Given `controls`, it deletes `_BREAK` after it has looked for those tokens and before it splits words, so the
+    text around a spelling gets the tokens it would have had anyway.
+    """
+    spec = json.loads(serialised) | {"post_processor": None, "truncation": None, "padding": None}
+    if controls is not None:
+        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}, spec["normalizer"]]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
+        for token in spec["added_tokens"]:
+            token["normalized"] &= token["id"] not in controls
+    return kind.from_str(json.dumps(spec))
 
 
 @lru_cache(maxsize=8)
