@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from minirl.errors import InputError, first_line
-from minirl.models.loading import Source
+from minirl.models.loading import Source, import_bitsandbytes
 from minirl.settings import LoraSettings
 
 _WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
@@ -23,6 +23,7 @@ def adapt(model: Any, source: Source, lora: LoraSettings) -> Any:
     base = source.base
     if base is None and not lora.rank:
         return model
+    import_bitsandbytes()
     import peft
 
     with warnings.catch_warnings():

@@ -1,11 +1,14 @@
 """From a model's name to its config, tokenizer and weights, with one clear message where that fails."""
 
 import contextlib
+import importlib.util
 import json
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -198,9 +201,24 @@ def context_length(config: Any) -> int | None:
     return limit - 2 if "roberta" in config.model_type else limit  # RoBERTa counts positions from 2
 
 
-def require_bitsandbytes(key: str) -> Any:
+def import_bitsandbytes() -> Any:
+    """The module, or None if it is not installed. Call this before importing peft, which imports it too.
+
+    On some CPUs its import asks the hub for an inference kernel. minirl never runs that, and asks for nothing unbidden.
+    """
+    if importlib.util.find_spec("bitsandbytes") is None:
+        return None
+    real = sys.modules.get("kernels")
+    sys.modules["kernels"] = SimpleNamespace(get_kernel=lambda *_, **__: SimpleNamespace(gemm_4bit_forward=None))  # type: ignore[assignment]
     try:
-        import bitsandbytes
-    except ImportError as error:
-        raise InputError(f"{key} needs bitsandbytes: pip install bitsandbytes") from error
-    return bitsandbytes
+        return importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if real is not None:
+            sys.modules["kernels"] = real
+
+
+def require_bitsandbytes(key: str) -> Any:
+    if (module := import_bitsandbytes()) is None:
+        raise InputError(f"{key} needs bitsandbytes: pip install bitsandbytes")
+    return module

@@ -80,13 +80,25 @@ def test_a_models_own_code_runs_only_when_asked(config, tmp_path, capsys):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_local_run_opens_no_connection_and_prints_plain_lines(config, capsys, monkeypatch):
-    attempts = []
-    monkeypatch.setattr("socket.socket.connect", lambda *args: attempts.append(args))
-    monkeypatch.setattr("socket.getaddrinfo", lambda *args, **options: attempts.append(args))
-    assert main(["run", config, "eval.samples=2"]) == 0
-    out, err = capsys.readouterr()
-    assert not attempts
+def test_a_local_run_opens_no_connection_and_prints_plain_lines(config):
+    """In a process of its own, since some libraries reach out as they are imported."""
+    script = """
+import sys
+def refuse(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        print("connection:", arguments, file=sys.stderr)
+        raise OSError("refused by the test")
+sys.addaudithook(refuse)
+from minirl.cli import main
+sys.exit(main())
+"""
+    overrides = ["eval.samples=2", "model.lora.rank=2", "optimizer.name=adamw_8bit"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    command = [sys.executable, "-c", script, "run", config, *overrides]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    out, err = done.stdout, done.stderr
+    assert done.returncode == 0, err
+    assert "connection:" not in err
     assert out.count("before:") == out.count("after:") == 2
     assert out.splitlines()[-1].endswith(f"run{os.sep}policy")
     assert "step 2/2  loss" in err
