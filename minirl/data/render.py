@@ -225,11 +225,11 @@ class Renderer:
 
     def _backend(self, breaks: bool) -> Any:
         backend = self.tokenizer.backend_tokenizer
-        return _bare_copy(type(backend), backend.to_str(), frozenset(self._controls) if breaks else None)
+        return _bare_copy(backend.from_str, backend.to_str(), frozenset(self._controls) if breaks else None)
 
 
 @lru_cache(maxsize=4)  # it takes half a second, and policy, sampler and reward model often have the same tokenizer
-def _bare_copy(kind: Any, serialised: str, controls: frozenset[int] | None) -> Any:
+def _bare_copy(parse: Any, serialised: str, controls: frozenset[int] | None) -> Any:
     """A copy of a tokenizer that adds, trims and pads nothing.
 
     Given `controls`, it deletes `_BREAK` after it has looked for those tokens and before it splits words, so the
@@ -241,7 +241,7 @@ def _bare_copy(kind: Any, serialised: str, controls: frozenset[int] | None) -> A
         spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         for token in spec["added_tokens"]:
             token["normalized"] &= token["id"] not in controls
-    return kind.from_str(json.dumps(spec))
+    return parse(json.dumps(spec))
 
 
 @lru_cache(maxsize=8)
