@@ -123,7 +123,7 @@ def test_tables_with_one_column_no_quoting_or_messages_in_cells():
         ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: the file mixes"),
         ("a.txt", b"a\n" + "Приветствие".encode("cp1251"), "line 2: the file is not UTF-8"),
         ("a.txt", b"a" * 100 + b"\n\0", "line 2: a zero byte"),
-        ("a.txt.gz", gzip.compress(b"abc" * 100)[:-9], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"abc" * 100, mtime=0)[:-9], "cannot be read"),
         ("a.parquet", "not parquet", "cannot be read"),
         ("a.docx", "", "cannot tell the format"),
     ],
