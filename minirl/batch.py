@@ -83,11 +83,19 @@ class Batch:
                     start = stop - 1
             pieces.append((_cut(example, start, len(numbers)), numbers[start:]))
         parts: list[list[tuple[Example, range]]] = []
+        room: list[int] = []
         for piece in sorted(pieces, key=lambda piece: -_cost([piece[0]], padded)):
-            if parts and _cost([example for example, _ in [*parts[-1], piece]], padded) <= tokens:
-                parts[-1].append(piece)
+            if padded:  # only beside rows of like length
+                fits = parts and _cost([example for example, _ in [*parts[-1], piece]], padded) <= tokens
+                place = len(parts) - bool(fits)
             else:
-                parts.append([piece])
+                size = _cost([piece[0]], padded)
+                place = next((i for i, left in enumerate(room) if size <= left), len(parts))
+            if place == len(parts):
+                parts.append([])
+                room.append(tokens)
+            parts[place].append(piece)
+            room[place] -= _cost([piece[0]], padded)
         return [self._part(part) for part in parts]
 
     def tokens(self, *, padded: bool = False) -> int:

@@ -1,5 +1,6 @@
 """The only code that splits a step into micro-batches, normalises its loss, runs backward, clips and steps."""
 
+import contextlib
 import gc
 import math
 from collections import defaultdict
@@ -13,6 +14,7 @@ from minirl import console
 from minirl.batch import Batch
 from minirl.errors import Diverged, MinirlError, OutOfMemory
 from minirl.models.sharding import is_sharded
+from minirl.ops.accumulation import summing_in_place
 from minirl.optimizer import Optimizer
 from minirl.runtime import Runtime, is_out_of_memory
 from minirl.settings import OptimizerSettings
@@ -134,7 +136,9 @@ class Learner:
             if losses.shape != shape:
                 raise MinirlError(f"a loss per {per} must have shape {tuple(shape)}, not {tuple(losses.shape)}")
             if torch.is_grad_enabled():
-                (_total(losses, part)[0] * real / count).backward()
+                hooked = self.sharded or self.settings.in_backward
+                with contextlib.nullcontext() if hooked else summing_in_place():
+                    (_total(losses, part)[0] * real / count).backward()
             for name, values in ({"loss": losses} | metrics).items():
                 sums[name] += _total(values.detach(), part) * real
         return sums

@@ -18,7 +18,7 @@ from minirl.data import Renderer, Rows
 from minirl.errors import InputError, MinirlError
 from minirl.example import Content, Example, as_text
 from minirl.learner import Size
-from minirl.models import build, levers, selfcheck
+from minirl.models import build, kernels, selfcheck
 from minirl.models.attention import use_attention
 from minirl.models.layouts import pad
 from minirl.models.loading import Source, context_length
@@ -109,7 +109,7 @@ class ModelReward:
     def __init__(self, source: Source, label: str | None, dtype: torch.dtype, runtime: Runtime, size: Size) -> None:
         self.runtime, self.size = runtime, size
         self.model, self.tokenizer = build.frozen_classifier(source, dtype, runtime.device), source.tokenizer()
-        levers.use_fast_kernels(self.model)
+        kernels.use_fast_kernels(self.model)
         config = self.model.config
         self.pad_id = config.get_text_config().pad_token_id
         self.context = context_length(config) or self.tokenizer.model_max_length

@@ -13,7 +13,7 @@ from torch import Tensor
 from minirl.batch import to_device
 from minirl.errors import MinirlError
 from minirl.models.attention import NAME, use_attention
-from minirl.models.levers import borrowed
+from minirl.models.kernels import borrowed
 from minirl.models.loading import context_length, quiet_transformers
 from minirl.models.policy import Policy
 

@@ -85,6 +85,11 @@ def test_any_split_holds_each_completion_once_within_the_budget(seed):
     assert learner.score(batch, lambda part: part.index).tolist() == batch.index.tolist()
 
 
+def test_short_rows_fill_the_room_that_long_ones_leave():
+    batch = Batch([Example([1] * size, [[2]]) for size in (6, 5, 3, 2)])
+    assert [part.index.tolist() for part in batch.split(10, whole_rows=True, padded=False)] == [[0, 3], [1, 2]]
+
+
 @pytest.mark.parametrize("name", ["adamw", "adamw_8bit"])
 def test_bf16_weights_keep_small_updates(name):
     weight = torch.nn.Parameter(torch.full((64, 64), 0.02, dtype=torch.bfloat16))

@@ -10,7 +10,7 @@ import torch
 
 from minirl import console
 from minirl.errors import InputError
-from minirl.models import adapters, head, levers
+from minirl.models import adapters, head, kernels
 from minirl.models.loading import ADAPTER_CONFIG, Source, context_length, quiet_transformers, save_model
 from minirl.models.policy import Policy
 from minirl.models.scorer import Scorer
@@ -38,7 +38,7 @@ def _trainable(source: Source, kind: str, settings: ModelSettings, runtime: Runt
     if settings.quantize == "nf4" and adapters.has_fused_experts(model):
         console.warn(f"model.quantize: bitsandbytes leaves the experts of {source.name} as they are")
     model = adapters.adapt(model, source, settings.lora)
-    levers.use_fast_kernels(model)
+    kernels.use_fast_kernels(model)
     return model
 
 

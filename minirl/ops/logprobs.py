@@ -1,7 +1,7 @@
 """Log-probabilities of chosen tokens, without a tensor of tokens x vocabulary.
 
 Autograd over a loop of chunks would save every chunk for backward. These functions save a few numbers per token,
-and compute each chunk again.
+and compute each chunk again, unless all of them together are small.
 """
 
 import functools
@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from minirl.ops.matmul import product
+from minirl.ops.accumulation import running_sum
+from minirl.ops.matmul import add_product, product
 
 # Logits held at once: on a CPU as many as stay in its cache, elsewhere enough to hide kernel launches.
 _CPU_TILE, _DEVICE_TILE = 2**21, 2**25
+_KEPT = 2**25  # up to so many logits wait for backward, which saves one product in four
 _LOWEST = torch.finfo(torch.float32).min
 
 
@@ -139,17 +141,21 @@ class _LinearLogprobs(torch.autograd.Function):
         with_entropy: bool,
         tiles: tuple[list[slice], list[slice]],
         compiled: bool,
+        keep: bool,
     ) -> tuple[Tensor, Tensor]:
         # A running softmax: the sums so far are rescaled whenever a tile brings a larger logit.
         top = hidden.new_full((len(hidden), 1), _LOWEST, dtype=_wide(hidden.dtype))
         mass, moment, picked = torch.zeros_like(top), torch.zeros_like(top), torch.full_like(top, torch.nan)
-        sums = _kernel(_tile_sums, compiled)
+        sums, ctx.kept = _kernel(_tile_sums, compiled), {}
         for words in tiles[1] if len(hidden) else ():
             w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
             column, own = _own(targets, words)
-            pieces = [
-                sums(product(hidden[rows], w, b), column[rows].clone(), shaping, with_entropy) for rows in tiles[0]
-            ]
+            pieces = []
+            for rows in tiles[0]:
+                raw = product(hidden[rows], w, b)
+                if keep:
+                    ctx.kept[rows.start, words.start] = raw.clone()
+                pieces.append(sums(raw, column[rows].clone(), shaping, with_entropy))
             its_pick, its_top, its_mass, its_moment = map(torch.cat, zip(*pieces, strict=True))
             picked, new_top = torch.where(own, its_pick, picked), torch.maximum(top, its_top)
             old, new = top - new_top, its_top - new_top
@@ -159,6 +165,7 @@ class _LinearLogprobs(torch.autograd.Function):
         entropy = log_mass - moment / mass
         ctx.save_for_backward(hidden, weight, bias, targets, torch.cat([top, log_mass, entropy], 1))
         ctx.shaping, ctx.tiles, ctx.compiled, ctx.device_type = shaping, tiles, compiled, hidden.device.type
+        ctx.weight = weight
         ctx.set_materialize_grads(False)
         return (picked - top - log_mass)[:, 0], entropy[:, 0]
 
@@ -175,7 +182,8 @@ class _LinearLogprobs(torch.autograd.Function):
         slope, gradient = ctx.shaping[0] / ctx.shaping[2], _kernel(_tile_gradient, ctx.compiled)
         pull = torch.zeros_like(sums[:, :1]) if grad_logps is None else grad_logps[:, None] * slope
         grad_hidden = torch.zeros_like(hidden, dtype=sums.dtype) if ctx.needs_input_grad[0] else None
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        total = running_sum(ctx.weight)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words in ctx.tiles[1]:
             w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
@@ -184,9 +192,13 @@ class _LinearLogprobs(torch.autograd.Function):
             for rows in ctx.tiles[0]:
                 push = None if grad_entropy is None else grad_entropy[rows, None] * slope
                 at, counts, totals, pulled = (x[rows].clone() for x in (column, own, sums, pull))
-                grad = gradient(product(hidden[rows], w, b), at, counts, ctx.shaping, totals, pulled, push)
+                raw = ctx.kept.pop((rows.start, words.start), None)  # it is overwritten, so it serves once
+                raw = product(hidden[rows], w, b) if raw is None else raw
+                grad = gradient(raw, at, counts, ctx.shaping, totals, pulled, push)
                 if grad_hidden is not None:
-                    grad_hidden[rows] += product(grad, w.T)
+                    add_product(grad_hidden[rows], grad, w.T)
+                if total is not None:
+                    add_product(total[words], grad.T, hidden[rows].T)
                 if grad_weight is not None:
                     piece = product(grad.T, hidden[rows].T).to(sums.dtype)
                     sum_w = piece if rows.start == 0 else piece.add_(sum_w)
@@ -196,7 +208,7 @@ class _LinearLogprobs(torch.autograd.Function):
                 grad_weight[words] = sum_w
             if grad_bias is not None:
                 grad_bias[words] = sum_b
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None, None
 
 
 @overload
@@ -241,9 +253,10 @@ def linear_logprobs(  # type: ignore[misc]
         words = min(_tile(hidden) // rows, max(1, _tile(hidden) // hidden.shape[-1]))
     tiles = _chunks(tokens, rows), _chunks(len(weight), words)
     flat = hidden.reshape(tokens, hidden.shape[-1]), weight, bias, targets.reshape(tokens).long()
+    keep = torch.is_grad_enabled() and chunk_size is None and tokens * len(weight) <= _KEPT
     with torch.autocast(device, enabled=False):
         logps, entropy = _LinearLogprobs.apply(
-            *flat, (logit_scale, softcap, temperature), return_entropy, tiles, compile
+            *flat, (logit_scale, softcap, temperature), return_entropy, tiles, compile, keep
         )
     logps = logps.reshape(targets.shape)
     return (logps, entropy.reshape(targets.shape)) if return_entropy else logps

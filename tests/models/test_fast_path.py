@@ -12,8 +12,9 @@ import minirl
 from minirl import InputError
 from minirl.batch import Batch
 from minirl.example import Example
-from minirl.models import decoding, layouts
+from minirl.models import decoding, kernels, layouts
 from minirl.models.policy import Policy
+from minirl.ops.accumulation import summing_in_place
 from tests.toy_tokenizers import make_tokenizer
 from tests.toys import FAMILIES, make_model, own_logprobs, random_batch
 
@@ -24,6 +25,7 @@ def policy_of(model):
     """The policy, and an untouched copy of its model on the attention that defines it."""
     stock = copy.deepcopy(model)
     stock.set_attn_implementation("eager")
+    kernels.use_fast_kernels(model)
     return Policy(model, None, "toy", contextlib.nullcontext), stock
 
 
@@ -31,7 +33,8 @@ def assert_matches(policy, stock, batch):
     ours, own = policy.logprobs(batch), own_logprobs(stock, batch, policy.temperature)
     torch.testing.assert_close(ours, own, rtol=0, atol=5e-5)
     pull = torch.randn(own.shape, generator=torch.Generator().manual_seed(0))
-    (ours * pull).sum().backward()
+    with summing_in_place():
+        (ours * pull).sum().backward()
     (own * pull).sum().backward()
     ours, own = ([p.grad.flatten() for p in m.parameters() if p.grad is not None] for m in (policy.model, stock))
     assert (torch.cat(ours) - torch.cat(own)).norm() < 1e-4 * torch.cat(own).norm()
@@ -58,6 +61,22 @@ def test_family_samples_with_its_own_log_probs(family):
     batch = Batch([Example(p, [c]) for p, c in zip(prompts, made.completions(), strict=True)])
     model.set_attn_implementation("eager")
     torch.testing.assert_close(made.logprobs[:, : batch.width], own_logprobs(model, batch, 0.7), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "replaced", "kept"),
+    [
+        ("llama", {"LlamaRMSNorm", "LlamaMLP"}, set()),
+        ("qwen3", {"Qwen3RMSNorm", "Qwen3MLP"}, set()),
+        ("gemma2", set(), {"Gemma2RMSNorm", "Gemma2MLP"}),  # 1 + weight, and GELU
+        ("phi3", {"Phi3RMSNorm"}, {"Phi3MLP"}),
+    ],
+)
+def test_only_modules_with_a_known_function_get_a_fast_kernel(family, replaced, kept):
+    model = make_model(family)
+    changed = {type(module).__name__ for module in kernels.use_fast_kernels(model)}
+    assert replaced <= changed
+    assert kept <= {type(module).__name__ for module in model.modules()} - changed
 
 
 def test_rows_do_not_see_each_other():

@@ -278,6 +278,16 @@ class TestLinearLogprobs:
             sum(linear_logprobs(hidden, weight, targets, **options)).sum().backward()
         assert max(seen.allocated) == 32 * 32
 
+    @pytest.mark.parametrize(("limit", "products"), [(96 * 200, 2), (96 * 200 - 1, 3)])
+    def test_few_logits_are_kept_for_one_backward(self, onednn, watch, monkeypatch, limit, products):
+        monkeypatch.setattr("minirl.ops.logprobs._KEPT", limit)
+        hidden, weight, _, targets = head_inputs((96,), 200, 4)
+        total = linear_logprobs(hidden, weight, targets, temperature=0.7).sum()
+        with watch() as seen:
+            first = torch.autograd.grad(total, (hidden, weight), retain_graph=True)
+        assert sum("mm" in name or "mkldnn" in name for name in seen.operators) == products
+        assert all(map(torch.equal, first, torch.autograd.grad(total, (hidden, weight))))
+
     def test_default_tiles_do_not_grow_with_tokens_or_vocabulary(self, watch):
         def largest(tokens, vocabulary):
             hidden, weight, _, targets = head_inputs((tokens,), vocabulary, 2)
