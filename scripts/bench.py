@@ -26,6 +26,7 @@ from statistics import median
 ROOT = Path(__file__).resolve().parent.parent
 LATEST, LAST_WITH_PPO = "1.20.0", "1.12.0"
 MAX_LENGTH, SHORT_PROMPT, EVEN_REPLY = 512, 8, 64
+OPTIMISATIONS = "packing", "head", "kernels", "allocator"
 
 
 @dataclass(frozen=True)
@@ -338,7 +339,7 @@ def main() -> None:
     add("--steps", type=int, default=1, help="updates per measurement")
     add("--out", type=Path, default=Path("runs/bench.jsonl"), help="JSON Lines, for one machine (default: %(default)s)")
     add("--label", help="names minirl's rows (default: the overrides and the MINIRL_ variables that are set)")
-    add("--without", nargs="+", default=[], choices=["packing", "head", "allocator"], help="switch these off in minirl")
+    add("--without", nargs="+", default=[], choices=OPTIMISATIONS, help="switch these off in minirl's training")
     add("--tune-peers", action="store_true", help="first find each peer's best micro-batch size")
     add("--no-peers", action="store_true", help="measure only minirl")
     add("--redo-ours", action="store_true", help="first forget minirl's measurements of these cases under this label")

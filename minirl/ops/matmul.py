@@ -16,7 +16,7 @@ from torch import Tensor
 
 from minirl.ops.accumulation import running_sum
 
-_FEW_ROWS = range(4, 65)
+_FEW_ROWS = range(4, 49)  # where swapping the sides won on both an Intel and an AMD processor
 
 
 @functools.cache

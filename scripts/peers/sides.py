@@ -78,9 +78,9 @@ def count_tokens(sampled: torch.Tensor, stop: int | None) -> int:
 
 
 def minirl_train(job, watch: Stopwatch) -> dict:
-    from minirl import config, launch, loop, rollout, runtime
+    from minirl import config, launch, learner, loop, rollout, runtime
     from minirl.folder import RunFolder
-    from minirl.models import layouts, selfcheck
+    from minirl.models import kernels, layouts, selfcheck
     from minirl.models.loading import Source
 
     Source.weights = watch.paused()(Source.weights)
@@ -108,6 +108,8 @@ def minirl_train(job, watch: Stopwatch) -> dict:
         selfcheck.choose_layout = lambda model, name: (layouts.Padded, None)
     if "head" in job.without:
         selfcheck.check_head = None  # so the check fails, and the model's own logits are used
+    if "kernels" in job.without:
+        kernels.use_fast_kernels, learner.summing_in_place = lambda model: [], contextlib.nullcontext
     if "allocator" not in job.without:
         runtime.keep_freed_memory()
     loaded = config.load(tree, job.overrides)
