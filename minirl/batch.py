@@ -83,19 +83,21 @@ class Batch:
                     start = stop - 1
             pieces.append((_cut(example, start, len(numbers)), numbers[start:]))
         parts: list[list[tuple[Example, range]]] = []
-        room: list[int] = []
+        room: dict[int, int] = {}  # of the parts that could take another row
+        least = min((_cost([example], padded) for example, _ in pieces), default=0)
         for piece in sorted(pieces, key=lambda piece: -_cost([piece[0]], padded)):
+            size = _cost([piece[0]], padded)
             if padded:  # only beside rows of like length
                 fits = parts and _cost([example for example, _ in [*parts[-1], piece]], padded) <= tokens
                 place = len(parts) - bool(fits)
             else:
-                size = _cost([piece[0]], padded)
-                place = next((i for i, left in enumerate(room) if size <= left), len(parts))
+                place = next((i for i, left in room.items() if size <= left), len(parts))
             if place == len(parts):
                 parts.append([])
-                room.append(tokens)
             parts[place].append(piece)
-            room[place] -= _cost([piece[0]], padded)
+            room[place] = room.get(place, tokens) - size
+            if room[place] < least:
+                del room[place]
         return [self._part(part) for part in parts]
 
     def tokens(self, *, padded: bool = False) -> int:

@@ -1,6 +1,7 @@
 """`minirl.run`: from a config to a finished run."""
 
 import contextlib
+import gc
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -32,7 +33,9 @@ class RunResult:
 
 def run(config: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str] = ()) -> RunResult:
     """Train, or continue. `config` is a YAML file, a shipped name or a mapping; each override is `key=value`."""
-    return train(configs.load(config, overrides))
+    result = train(configs.load(config, overrides))
+    gc.collect()  # a run's parts refer to each other, and the next run should not find their weights in its way
+    return result
 
 
 def assemble(job: Job, runtime: Runtime, stack: contextlib.ExitStack) -> tuple[Run, Recipe]:

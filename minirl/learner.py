@@ -136,8 +136,7 @@ class Learner:
             if losses.shape != shape:
                 raise MinirlError(f"a loss per {per} must have shape {tuple(shape)}, not {tuple(losses.shape)}")
             if torch.is_grad_enabled():
-                hooked = self.sharded or self.settings.in_backward
-                with contextlib.nullcontext() if hooked else summing_in_place():
+                with contextlib.nullcontext() if self.sharded else summing_in_place():
                     (_total(losses, part)[0] * real / count).backward()
             for name, values in ({"loss": losses} | metrics).items():
                 sums[name] += _total(values.detach(), part) * real

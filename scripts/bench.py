@@ -27,6 +27,7 @@ ROOT = Path(__file__).resolve().parent.parent
 LATEST, LAST_WITH_PPO = "1.20.0", "1.12.0"
 MAX_LENGTH, SHORT_PROMPT, EVEN_REPLY = 512, 8, 64
 OPTIMISATIONS = "packing", "head", "kernels", "allocator"
+CACHES = "MINIRL_CACHE", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 
 
 @dataclass(frozen=True)
@@ -193,7 +194,8 @@ class Bench:
         path = self.scratch / "job.json"
         path.write_text(json.dumps(job | {"device": self.args.device, "scratch": str(caches / "run")}))
         env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        env |= {name: str(caches / name) for name in ("MINIRL_CACHE", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR")}
+        env |= {name: str(caches / name) for name in CACHES}
+        env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # TRL would take them all
         done = subprocess.run([python, ROOT / "scripts/peers/sides.py", path], env=env, capture_output=True, text=True)
         if done.returncode:
             kind = MemoryError if done.returncode == -9 or "out of memory" in done.stderr else RuntimeError
@@ -266,19 +268,19 @@ class Bench:
             stale = [record for name in args.only for record in self.find(case=name, label=args.label)]
             self.records = [record for record in self.records if record not in stale]
             args.out.write_text(as_lines(self.records))
-        if not self.find(side="peak"):
-            result = self.launch(sys.executable, {"kind": "peak", "side": "ours"}, self.new_folder())
-            self.keep(self.setup | {"side": "peak"} | result)
-        for name in args.only if args.tune_peers else ():
+        for name in args.only if args.repeats and not (args.no_tuning or args.no_peers) else ():
             if CASES[name].micro and not self.tuned(name):
                 self.tune(name)
         for seed, name in itertools.product(range(args.repeats), args.only):
+            if len(self.find(side="peak")) <= seed:
+                result = self.launch(sys.executable, {"kind": "peak", "side": "ours"}, self.new_folder())
+                self.keep(self.setup | {"side": "peak"} | result)
             self.ours(name, seed)
             if CASES[name].trl and not args.no_peers:
                 self.peer(name, self.steps(CASES[name]), seed, self.micro(name))
 
     def table(self) -> Iterator[str]:
-        peak = self.find(side="peak")[0]
+        peak = max(self.find(side="peak"), key=lambda record: max(record["rates"].values()))
         rates = ", ".join(f"{name} {rate / 1e9:,.0f} GFLOP/s" for name, rate in peak["rates"].items())
         versions = "; ".join(sorted({record["versions"] for record in self.find() if "versions" in record}))
         yield f"{self.args.model}, fp32, {peak['machine']}; {versions}. Matmul peak: {rates}."
@@ -340,7 +342,7 @@ def main() -> None:
     add("--out", type=Path, default=Path("runs/bench.jsonl"), help="JSON Lines, for one machine (default: %(default)s)")
     add("--label", help="names minirl's rows (default: the overrides and the MINIRL_ variables that are set)")
     add("--without", nargs="+", default=[], choices=OPTIMISATIONS, help="switch these off in minirl's training")
-    add("--tune-peers", action="store_true", help="first find each peer's best micro-batch size")
+    add("--no-tuning", action="store_true", help="give the peers the micro-batch sizes that were best on two CPUs")
     add("--no-peers", action="store_true", help="measure only minirl")
     add("--redo-ours", action="store_true", help="first forget minirl's measurements of these cases under this label")
     args = parser.parse_intermixed_args()
@@ -348,6 +350,8 @@ def main() -> None:
         parser.error(f"--only: there is no case {min(unknown)}")
     if not args.data.is_dir():
         parser.error(f"--data: there is no folder {args.data}")
+    if args.repeats < 1 and not args.out.exists():
+        parser.error(f"--repeats: there is nothing to print, since there is no {args.out}")
     if args.label is None:
         variables = [
             f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("MINIRL_") and k != "MINIRL_CACHE"

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch and the Hugging Face libraries are imported. Tiny models run fastest on one thread.
@@ -8,6 +9,10 @@ os.environ.update(
 import pytest
 
 from tests import toys
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each run ends with a full collection, which would take longer than a tiny run
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import weakref
 
 import pytest
 import torch
@@ -203,3 +204,16 @@ def test_a_model_taught_a_chat_template_stops_at_its_terminator(train, tmp_path,
 def test_generate_loads_a_qlora_run(train, capsys):
     assert main(["generate", str(train("sft", *LOSSY["qlora"]).output_dir), "Hello", "--max-new-tokens=2"]) == 0
     assert "after" in capsys.readouterr().out
+
+
+def test_a_finished_run_has_let_go_of_its_weights(train, monkeypatch):
+    models, assemble = [], launch.assemble
+
+    def watched(*args):
+        run, recipe = assemble(*args)
+        models.extend(weakref.ref(policy.model.get_input_embeddings()) for policy in (recipe.policy, recipe.reference))
+        return run, recipe
+
+    monkeypatch.setattr(launch, "assemble", watched)
+    train("ppo")
+    assert [model() for model in models] == [None, None]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from minirl.models.compiling import opaque_product
 from minirl.ops.layers import embedding, rms_norm, swiglu
-from minirl.ops.matmul import is_cpu_float32, linear
+from minirl.ops.matmul import bound_onednn_cache, is_cpu_float32, linear
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -69,6 +69,8 @@ def use_fast_kernels(model: Any) -> list[nn.Module]:
     from transformers.pytorch_utils import Conv1D
 
     on_cpu = model.device.type == "cpu"
+    if on_cpu:
+        bound_onednn_cache()  # torch itself uses it for bf16
 
     def faster(module: nn.Module) -> Callable[..., Tensor] | None:
         if type(module) is NewGELUActivation:

@@ -15,7 +15,7 @@ _allowed = False
 
 @contextlib.contextmanager
 def summing_in_place() -> Iterator[None]:
-    """For around a plain `backward()`. Neither hooks on the weights nor `torch.autograd.grad` would see these sums."""
+    """For around a plain `backward()`. `torch.autograd.grad` would not see these sums."""
     global _allowed
     before, _allowed = _allowed, True
     try:
@@ -27,6 +27,8 @@ def summing_in_place() -> Iterator[None]:
 def running_sum(weight: Tensor) -> Tensor | None:
     """What to add `weight`'s gradient to, or None if it must be returned to autograd."""
     if not (_allowed and weight.is_leaf and weight.requires_grad and weight.is_cpu and weight.dtype == torch.float32):
+        return None
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return None
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)

@@ -182,7 +182,7 @@ class _LinearLogprobs(torch.autograd.Function):
         slope, gradient = ctx.shaping[0] / ctx.shaping[2], _kernel(_tile_gradient, ctx.compiled)
         pull = torch.zeros_like(sums[:, :1]) if grad_logps is None else grad_logps[:, None] * slope
         grad_hidden = torch.zeros_like(hidden, dtype=sums.dtype) if ctx.needs_input_grad[0] else None
-        total = running_sum(ctx.weight)
+        total = running_sum(ctx.weight) if ctx.needs_input_grad[1] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words in ctx.tiles[1]:
@@ -236,7 +236,8 @@ def linear_logprobs(  # type: ignore[misc]
 
     The logits are `(hidden @ weight.T + bias) * logit_scale`, then `softcap * tanh(. / softcap)`, then divided by
     `temperature`. Products run in `hidden`'s precision (or autocast's), the rest in float32 or wider. At most
-    `chunk_size` tokens x `chunk_size` words are held at once. A target outside the vocabulary gives NaN.
+    `chunk_size` tokens x `chunk_size` words are held at once. Without `chunk_size`, a call with no more than 2**25
+    logits keeps them until backward. A target outside the vocabulary gives NaN.
     `compile` fuses the work between the products with torch.compile.
     """
     if hidden.shape[:-1] != targets.shape:

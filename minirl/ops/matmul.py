@@ -19,13 +19,17 @@ from minirl.ops.accumulation import running_sum
 _FEW_ROWS = range(4, 49)  # where swapping the sides won on both an Intel and an AMD processor
 
 
+def bound_onednn_cache() -> None:
+    """oneDNN keeps code for the last 1,024 shapes, some 700 MB of it. A micro-batch's shapes rarely come again."""
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, "64")
+
+
 @functools.cache
 def prefers_onednn() -> bool:
     if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return False
-    # oneDNN keeps code for the last 1,024 shapes, some 700 MB of it. A micro-batch's shapes rarely come again.
-    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
-        os.environ.setdefault(name, "64")
+    bound_onednn_cache()
     if (choice := os.environ.get("MINIRL_ONEDNN")) is not None:
         return choice == "1"
     cpu = Path("/proc/cpuinfo")
@@ -66,7 +70,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return linear_gradients(ctx, grad, product, running_sum(ctx.weight))
+        return linear_gradients(ctx, grad, product, running_sum(ctx.weight) if ctx.needs_input_grad[1] else None)
 
 
 def linear_gradients(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 from itertools import pairwise
 
 import pytest
@@ -77,6 +78,12 @@ def test_only_modules_with_a_known_function_get_a_fast_kernel(family, replaced, 
     changed = {type(module).__name__ for module in kernels.use_fast_kernels(model)}
     assert replaced <= changed
     assert kept <= {type(module).__name__ for module in model.modules()} - changed
+
+
+def test_a_bf16_model_bounds_the_cache_of_onednn_too(monkeypatch):
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    kernels.use_fast_kernels(make_model().bfloat16())
+    assert int(os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"]) < 1024
 
 
 def test_rows_do_not_see_each_other():

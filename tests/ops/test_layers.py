@@ -74,9 +74,9 @@ class TestSummingInPlace:
     @pytest.mark.parametrize("chunk_size", [None, 4])
     def test_gives_the_sum_without_autograd_holding_a_gradient(self, onednn, weights, checkpointed, chunk_size):
         table, mix = (x.detach().double().requires_grad_() for x in weights)
-        passed = []
-        for weight in weights:
-            weight.register_hook(passed.append)
+        passed, adders = [], [torch.autograd.graph.get_gradient_edge(weight).node for weight in weights]
+        for adder in adders:
+            adder.register_prehook(passed.extend)
         for ids in torch.randint(11, (3, 9)):
             (table[ids] @ mix.T @ table.T).log_softmax(-1)[range(9), ids.roll(1)].sum().backward()
             loss = self.loss(ids, *weights, checkpointed=checkpointed, chunk_size=chunk_size)
@@ -85,6 +85,24 @@ class TestSummingInPlace:
         assert all(grad is None for grad in passed)
         for ours, theirs in zip(weights, (table, mix), strict=True):
             assert_close(ours.grad.double(), theirs.grad, atol=1e-4, rtol=1e-5)
+
+    def test_hooks_on_a_weight_still_act(self, weights):
+        (table, mix), seen = weights, []
+        expected = torch.autograd.grad(self.loss(torch.arange(9), *weights), weights)
+        table.register_hook(lambda grad: -grad)
+        mix.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad))
+        with summing_in_place():
+            self.loss(torch.arange(9), *weights).backward()
+        assert_close([-table.grad, *seen], list(expected))
+
+    def test_a_weight_that_was_frozen_in_forward_gets_nothing(self, weights):
+        x, frozen = torch.randn(9, 6, requires_grad=True), [weight.requires_grad_(False) for weight in weights]
+        loss = linear_logprobs(linear(x, frozen[1]), frozen[0], torch.arange(9)).sum()
+        for weight in weights:
+            weight.requires_grad_()
+        with summing_in_place():
+            loss.backward()
+        assert [weight.grad for weight in weights] == [None, None]
 
     def test_ends_with_its_block_even_on_an_error(self, weights):
         with pytest.raises(ZeroDivisionError), summing_in_place():
