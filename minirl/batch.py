@@ -11,6 +11,8 @@ from torch import Tensor
 
 from minirl.example import Example
 
+_Piece = tuple[Example, range]  # some of a row's completions, and their numbers
+
 
 class Batch:
     """Rows with N completions in all, numbered row by row.
@@ -58,7 +60,7 @@ class Batch:
         """Numbers from the host, on the batch's device."""
         return to_device(values, self.device, dtype)
 
-    def _part(self, pieces: Iterable[tuple[Example, range]]) -> "Batch":
+    def _part(self, pieces: Iterable[_Piece]) -> "Batch":
         pieces = list(pieces)
         part = Batch([example for example, _ in pieces], self.device)
         part.width, part._numbers = self.width, [numbers for _, numbers in pieces]
@@ -82,23 +84,8 @@ class Batch:
                     pieces.append((_cut(example, start, stop - 1), numbers[start : stop - 1]))
                     start = stop - 1
             pieces.append((_cut(example, start, len(numbers)), numbers[start:]))
-        parts: list[list[tuple[Example, range]]] = []
-        room: dict[int, int] = {}  # of the parts that could take another row
-        least = min((_cost([example], padded) for example, _ in pieces), default=0)
-        for piece in sorted(pieces, key=lambda piece: -_cost([piece[0]], padded)):
-            size = _cost([piece[0]], padded)
-            if padded:  # only beside rows of like length
-                fits = parts and _cost([example for example, _ in [*parts[-1], piece]], padded) <= tokens
-                place = len(parts) - bool(fits)
-            else:
-                place = next((i for i, left in room.items() if size <= left), len(parts))
-            if place == len(parts):
-                parts.append([])
-            parts[place].append(piece)
-            room[place] = room.get(place, tokens) - size
-            if room[place] < least:
-                del room[place]
-        return [self._part(part) for part in parts]
+        pieces.sort(key=lambda piece: -_cost([piece[0]], padded))
+        return [self._part(part) for part in (_neighbours if padded else _first_fit)(pieces, tokens)]
 
     def tokens(self, *, padded: bool = False) -> int:
         """How many tokens a forward pass holds."""
@@ -113,6 +100,33 @@ def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long
 def _cut(example: Example, start: int, stop: int) -> Example:
     trained = example.trained and example.trained[start:stop]
     return replace(example, completions=example.completions[start:stop], trained=trained)
+
+
+def _neighbours(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
+    """In order, so that a padded row lies beside rows of like length."""
+    parts: list[list[_Piece]] = []
+    for piece in pieces:
+        if parts and _cost([example for example, _ in [*parts[-1], piece]], padded=True) <= tokens:
+            parts[-1].append(piece)
+        else:
+            parts.append([piece])
+    return parts
+
+
+def _first_fit(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
+    """Each into the first part that has room. The last piece is the shortest."""
+    sizes = [_cost([example], padded=False) for example, _ in pieces]
+    parts: list[list[_Piece]] = []
+    room: dict[int, int] = {}  # of the parts that could take another piece
+    for piece, size in zip(pieces, sizes, strict=True):
+        place = next((i for i, left in room.items() if size <= left), len(parts))
+        if place == len(parts):
+            parts.append([])
+        parts[place].append(piece)
+        room[place] = room.get(place, tokens) - size
+        if room[place] < sizes[-1]:
+            del room[place]
+    return parts
 
 
 def _cost(examples: list[Example], padded: bool) -> int:

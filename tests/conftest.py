@@ -12,7 +12,7 @@ from tests import toys
 
 
 def pytest_collection_finish():
-    gc.freeze()  # each run ends with a full collection, which would take longer than a tiny run
+    gc.freeze()  # our runs and TRL's each make a full collection, which would take longer than a tiny run
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 from tests import toys
@@ -20,6 +18,4 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def sides(models, tmp_path):
-    gc.freeze()  # each trainer starts with a full collection, which would take longer than its training
-    yield Sides(models, tmp_path)
-    gc.unfreeze()
+    return Sides(models, tmp_path)
