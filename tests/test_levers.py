@@ -201,6 +201,19 @@ def test_a_model_taught_a_chat_template_stops_at_its_terminator(train, tmp_path,
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 3]
 
 
+@pytest.mark.parametrize(
+    ("offset", "lever", "warns"),
+    [(1000, "bf16", True), (-1000, "bf16-mixed", True), (1000, "frozen", True), (50, "bf16", False), (1000, "", False)],
+)
+def test_logits_too_large_for_bf16_get_a_warning(assembled, tmp_path, capsys, offset, lever, warns):
+    folder = toys.save_model(tmp_path / "offset", "phi")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.nn.init.constant_(model.lm_head.bias, offset)  # which changes no probability
+    model.save_pretrained(folder)
+    assembled("sft", f"model.name={folder}", *LOSSY.get(lever, []))
+    assert ("bf16 rounds too coarsely" in capsys.readouterr().err) == warns
+
+
 def test_generate_loads_a_qlora_run(train, capsys):
     assert main(["generate", str(train("sft", *LOSSY["qlora"]).output_dir), "Hello", "--max-new-tokens=2"]) == 0
     assert "after" in capsys.readouterr().out

@@ -18,6 +18,7 @@ from minirl.runtime import Runtime
 from minirl.settings import LoraSettings, ModelSettings
 
 CAUSAL, CLASSIFIER, BACKBONE = "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoModel"
+_COARSE_LOGITS = 128  # from here on, neighbouring bf16 numbers are a whole nat apart
 
 
 def frozen_dtype(settings: ModelSettings, precision: str, *, twin: bool = False) -> torch.dtype:
@@ -47,6 +48,11 @@ def policy(source: Source, tokenizer: Any, settings: ModelSettings, runtime: Run
         raise InputError(f"{source.key}: {source.name} is a sequence classifier, not a causal language model")
     loaded = Policy(_trainable(source, CAUSAL, settings, runtime), tokenizer, source.name, runtime.autocast)
     loaded.companions = source.companions()
+    if loaded.is_half() and (size := loaded.logit_size()) >= _COARSE_LOGITS:
+        console.warn(
+            f"{source.name} has logits of about {size:,.0f}, which bf16 rounds too coarsely to give its log-probs. "
+            "Set model.precision=fp32 and leave model.frozen_precision at auto"
+        )
     return loaded
 
 

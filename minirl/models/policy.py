@@ -76,6 +76,12 @@ class Policy(Network):
             hidden, head = read(self.hidden(inputs)), self.model.get_output_embeddings()
             return Next(self.shaping(head(hidden.to(head.weight.dtype))), hidden)
 
+    @torch.no_grad()
+    def logit_size(self) -> float:
+        """How far from 0 the likeliest token's logit typically is. Softmax ignores that, but rounding does not."""
+        layout = self.layout(selfcheck.probe(self.model))
+        return float(self.next(layout.inputs, layout.read).logits.amax(-1).abs().median())
+
     @cached_property
     def decoder(self) -> type[Decoder]:
         """The fastest way to decode that passes its check."""
