@@ -188,7 +188,9 @@ class _LinearLogprobs(torch.autograd.Function):
         for words in ctx.tiles[1]:
             w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
             column, own = _own(targets, words)
-            sum_w, sum_b = sums.new_zeros(()), sums.new_zeros(())
+            sum_w, sum_b = None, sums.new_zeros(())
+            if ctx.needs_input_grad[1]:
+                sum_w = sums.new_zeros(w.shape) if total is None else total[words]
             for rows in ctx.tiles[0]:
                 push = None if grad_entropy is None else grad_entropy[rows, None] * slope
                 at, counts, totals, pulled = (x[rows].clone() for x in (column, own, sums, pull))
@@ -197,14 +199,11 @@ class _LinearLogprobs(torch.autograd.Function):
                 grad = gradient(raw, at, counts, ctx.shaping, totals, pulled, push)
                 if grad_hidden is not None:
                     add_product(grad_hidden[rows], grad, w.T)
-                if total is not None:
-                    add_product(total[words], grad.T, hidden[rows].T)
-                if grad_weight is not None:
-                    piece = product(grad.T, hidden[rows].T).to(sums.dtype)
-                    sum_w = piece if rows.start == 0 else piece.add_(sum_w)
+                if sum_w is not None:
+                    add_product(sum_w, grad.T, hidden[rows].T)
                 if grad_bias is not None:
                     sum_b = sum_b + grad.sum(0, dtype=sums.dtype)
-            if grad_weight is not None:
+            if grad_weight is not None and sum_w is not None:
                 grad_weight[words] = sum_w
             if grad_bias is not None:
                 grad_bias[words] = sum_b
