@@ -94,7 +94,8 @@ class Batch:
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
     """Numbers from the host as a tensor, without waiting for a GPU to catch up."""
-    return torch.as_tensor(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def _cut(example: Example, start: int, stop: int) -> Example:

@@ -277,6 +277,10 @@ def _check_together(job: Job) -> None:
             "optimizer.in_backward needs optimizer.max_grad_norm=null: the norm is known only after backward",
         ),
         (
+            optimizer.in_backward and model.precision == "fp16-mixed",
+            "optimizer.in_backward cannot take back an update that overflowed, which model.precision=fp16-mixed needs",
+        ),
+        (
             optimizer.in_backward and job.config.train.micro_batch_tokens != "auto",
             "optimizer.in_backward cannot add up gradients over micro-batches. Leave train.micro_batch_tokens on auto",
         ),

@@ -9,7 +9,7 @@ from minirl.batch import Batch
 from minirl.errors import InputError
 from minirl.example import RowKind
 from minirl.learner import Learner, Metrics, Per, Size
-from minirl.models import build, levers, sharding
+from minirl.models import build, sharding
 from minirl.models.embedding import Embedder
 from minirl.models.head import Head
 from minirl.models.loading import Source, context_length
@@ -165,6 +165,22 @@ class Run:
         assert isinstance(policy, Policy)
         return rollout.train_on(sampled, loss, policy, self.learner, self._seed(2), per, epochs, minibatches)
 
+    def networks(self) -> dict[str, Network]:
+        """All that the run computes with, trained or frozen, by their roles."""
+        rewards = {name: reward for sampler in self.samplers for name, (reward, _) in sampler.rewards.items()}
+        return (
+            {name: part for name, part in self.parts.items() if isinstance(part, Network)}
+            | {"reference" + f" {n + 1}" * bool(n): twin for n, twin in enumerate(self.frozen)}
+            | {f"rewards.{name}": r.scorer for name, r in rewards.items() if isinstance(r, ModelReward) and r.scorer}
+        )
+
+    def paths(self) -> dict[str, list[str]]:
+        """The ways of computing that are in use, by model."""
+        paths = {name: network.paths() for name, network in self.networks().items()}
+        if self.samplers and isinstance(policy := self.parts["policy"], Policy):
+            paths["policy"].append(policy.decoder.description)
+        return paths
+
     def ready(self) -> None:
         """Once the recipe has asked for its models: the memory levers, the optimizer and the sizes."""
         config, runtime = self.config, self.runtime
@@ -173,25 +189,26 @@ class Run:
             raise InputError("recipe: it has nothing to train. Call run.policy() or run.reward_model() in __init__")
         policy = self.parts.get("policy")
         checkpointed, tokens = config.model.activation_checkpointing, config.train.micro_batch_tokens
-        for network in [*networks, *self.frozen]:
-            levers.wrap_layers(network.model, checkpointed=checkpointed, compiled=config.model.compile)
-            if isinstance(network, Policy):
-                network.compiled = config.model.compile
+        for twin in self.frozen:
+            twin.temperature = policy.temperature if isinstance(policy, Policy) else twin.temperature
+        if config.model.compile:
+            console.note("compiling and checking the layers, which can take a minute or two")
+        for network in self.networks().values():
+            network.wrap_layers(checkpointed=checkpointed and network in networks, compiled=config.model.compile)
             if config.model.shard:
                 sharding.shard(network.model)
         if tokens == "auto":
             tokens = memory.auto_micro_batch_tokens(networks, runtime, checkpointed=checkpointed)
         self.learner.size.value = tokens
         if isinstance(policy, Policy):
+            policy.compiles_sampling = bool(self.samplers)  # not for the few samples from before and after
             rows = config.rollout.batch_size
             rows = memory.auto_rollout_batch_size(policy, runtime, self.max_length) if rows == "auto" else rows
             self.rollout_size.value = rows
-            for twin in self.frozen:
-                twin.temperature = policy.temperature
         self.learner.padded = any(network.layout.padded for network in networks)
         self.learner.sharded = config.model.shard
         models = [
             ({f"{name}.{key}": p for key, p in part.named_parameters().items()}, self._rates[name])
             for name, part in self.parts.items()
         ]
-        self.learner.optimizer = Optimizer(config.optimizer, models, config.seed)
+        self.learner.optimizer = Optimizer(config.optimizer, models, config.seed, compiled=config.model.compile)

@@ -50,6 +50,11 @@ class Health:
                 f"{now('cut_fraction'):.0%} of completions are cut off before they end. Raise rollout.max_new_tokens, "
                 "or set rollout.stop or rollout.missing_end_penalty"
             )  # fmt: skip
+        if now("sampler_gap") > 0.1:
+            yield "gap", (
+                f"the sampler's log-probs are {now('sampler_gap'):.2f} nats a token from training's, so rounding "
+                "changes what this model says. Set model.precision to fp16-mixed or fp32"
+            )  # fmt: skip
         if now("equal_group_fraction") > 0.8:
             yield "groups", (
                 f"in {now('equal_group_fraction'):.0%} of groups all rewards are equal, and those teach nothing. "

@@ -49,6 +49,14 @@ def assemble(job: Job, runtime: Runtime, stack: contextlib.ExitStack) -> tuple[R
     return run, recipe
 
 
+def say_paths(run: Run) -> None:
+    """The self-checks have said why a faster one was refused."""
+    for name, paths in run.paths().items():
+        console.note(f"{name}: {', '.join(paths)}")
+    if run.runtime.device.type == "cuda" and not run.config.model.compile:
+        console.note("the layers are uncompiled because model.compile is false. For a long run, set it to true")
+
+
 def train(job: Job) -> RunResult:
     try:
         with contextlib.ExitStack() as stack:
@@ -65,7 +73,7 @@ def train(job: Job) -> RunResult:
 
 def _train(job: Job, stack: contextlib.ExitStack) -> RunResult:
     config = job.config
-    runtime, folder = Runtime(config.device, config.model.precision), RunFolder(Path(config.output_dir).expanduser())
+    runtime, folder = Runtime.of(config), RunFolder(Path(config.output_dir).expanduser())
     first = runtime.rank == 0
     if first:
         stack.enter_context(folder.locked())
@@ -94,6 +102,7 @@ def _train(job: Job, stack: contextlib.ExitStack) -> RunResult:
         f"{job.name}: to step {loop.plan.steps}, in batches of {min(config.train.batch_size, len(run.data))}, "
         f"on {runtime.device}{f' x {runtime.world}' if runtime.world > 1 else ''} in {runtime.precision}"
     )
+    say_paths(run)
     loop.prepare(state)
     prompts = comparison.prompts(run)
     compared = [{"prompt": example.source} for example in prompts]

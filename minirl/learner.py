@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from minirl import console
 from minirl.batch import Batch
 from minirl.errors import Diverged, MinirlError, OutOfMemory
-from minirl.models.sharding import is_sharded
+from minirl.models.sharding import is_sharded, local
 from minirl.ops.accumulation import summing_in_place
 from minirl.optimizer import Optimizer
 from minirl.runtime import Runtime, is_out_of_memory
+from minirl.scaling import LossScale
 from minirl.settings import OptimizerSettings
 
 T = TypeVar("T")
@@ -67,6 +68,7 @@ class Learner:
         self.size = Size("train.micro_batch_tokens")
         self.padded = self.sharded = False
         self.skips = 0
+        self.scale = LossScale() if runtime.precision == "fp16-mixed" else None
         self.tokens = 0  # trained on since the loop last looked
 
     def step(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
@@ -78,11 +80,15 @@ class Learner:
             if self.settings.in_backward:
                 metrics, norm = self._step_in_backward(batch, loss, per)
             else:
-                metrics = self._average(self._fit(batch, per, lambda parts: self._backward(batch, parts, loss, per)))
-                norm = self._clip_and_step(metrics["loss"])
+                metrics, norm = self._scaled_gradients(batch, loss, per)
+                self._clip_and_step(metrics["loss"], norm)
         self.optimizer.count, self.optimizer.moved = self.optimizer.count + 1, True
         self.tokens += batch.tokens()
         return metrics | {"grad_norm": norm} | ({"skipped": 1.0} if self.skips else {})
+
+    def accumulate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
+        """The passes of a `step`, which leave this process's gradients in the weights' `grad`."""
+        return self._average(self._fit(batch, per, lambda parts: self._backward(batch, parts, loss, per)))
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
@@ -137,7 +143,7 @@ class Learner:
                 raise MinirlError(f"a loss per {per} must have shape {tuple(shape)}, not {tuple(losses.shape)}")
             if torch.is_grad_enabled():
                 with contextlib.nullcontext() if self.sharded else summing_in_place():
-                    (_total(losses, part)[0] * real / count).backward()
+                    (_total(losses, part)[0] * (real * self._scale) / count).backward()
             for name, values in ({"loss": losses} | metrics).items():
                 sums[name] += _total(values.detach(), part) * real
         return sums
@@ -150,6 +156,19 @@ class Learner:
             totals[name][0] += total
             totals[name][1] += count
         return {name: total / count for name, (total, count) in totals.items() if count}
+
+    @property
+    def _scale(self) -> float:
+        return 1.0 if self.scale is None else self.scale.value
+
+    def _scaled_gradients(self, batch: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
+        """Where fp16 overflows, the passes are made again at a lower scale, so that no update is lost to it."""
+        while True:
+            metrics, norm = self.accumulate(batch, loss, per=per), self._norm() / self._scale
+            if self.scale is None:
+                return metrics, norm
+            if math.isfinite(norm) or not math.isfinite(metrics["loss"]) or not self.scale.lower():
+                return metrics | {"loss_scale": self.scale.value}, norm
 
     def _gradients(self) -> Iterator[Tensor]:
         """Summed over the processes."""
@@ -164,36 +183,37 @@ class Learner:
                 parameter.grad = self.runtime.total(own)
                 yield parameter.grad
 
-    def _clip_and_step(self, loss: float) -> float:
-        gradients = list(self._gradients())
-        squares = torch.zeros(2, device=self.runtime.device)
-        for grad in gradients:
-            squares[int(is_sharded(grad))] += _square(grad.to_local() if is_sharded(grad) else grad)  # type: ignore[attr-defined]
-        norm = math.sqrt(squares[0] + (self.runtime.total(squares[1]) if self.sharded else 0))
+    def _norm(self) -> float:
+        gradients, device = list(self._gradients()), self.runtime.device
+        squares = _squares([grad for grad in gradients if not is_sharded(grad)], device)
+        if self.sharded:
+            squares += self.runtime.total(_squares([local(grad) for grad in gradients if is_sharded(grad)], device))
+        return math.sqrt(squares)
+
+    def _clip_and_step(self, loss: float, norm: float) -> None:
         if not math.isfinite(norm + loss):
             self.optimizer.zero_grad()
             self.skips += 1
             if self.skips >= MAX_SKIPS:
                 raise Diverged(f"the loss or the gradient was not finite {self.skips} times in a row")
             console.warn("the loss or the gradient is not finite: this update is skipped")
-            return norm
+            return
         self.skips, limit = 0, self.settings.max_grad_norm
-        if limit is not None and norm > limit:
-            for grad in gradients:
-                grad.mul_(limit / (norm + 1e-6))
-        del gradients
+        factor = (limit / (norm + 1e-6) if limit is not None and norm > limit else 1.0) / self._scale
+        if factor != 1:
+            parameters = self.optimizer.parameters.values()
+            torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
         self.optimizer.step()
-        return norm
+        if self.scale is not None:
+            self.scale.count_update()
 
     def _step_in_backward(self, batch: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
         """Only one weight's gradient is alive at a time. The price: one micro-batch, and no second try."""
-        squares = []
+        squares = torch.zeros((), device=self.runtime.device)
 
         def update(parameter: nn.Parameter) -> None:
             assert parameter.grad is not None
-            squares.append(float(_square(parameter.grad)))
-            if not math.isfinite(squares[-1]):
-                raise Diverged("a gradient is not finite, and optimizer.in_backward cannot take back half an update")
+            squares.add_(_squares([parameter.grad], squares.device))
             self.optimizer.step([parameter])
 
         hooks = [p.register_post_accumulate_grad_hook(update) for p in self.optimizer.parameters.values()]
@@ -209,7 +229,9 @@ class Learner:
         finally:
             for hook in hooks:
                 hook.remove()
-        return self._average(sums), math.sqrt(sum(squares))
+        if not math.isfinite(norm := math.sqrt(squares)):
+            raise Diverged("a gradient is not finite, and optimizer.in_backward cannot take back an update")
+        return self._average(sums), norm
 
 
 def _total(values: Tensor, part: Batch) -> Tensor:
@@ -219,6 +241,10 @@ def _total(values: Tensor, part: Batch) -> Tensor:
     return torch.stack([values.float().sum(), values.new_full((), values.numel(), dtype=torch.float32)])
 
 
-def _square(grad: Tensor) -> Tensor:
-    """By rows: in one float32 reduction over millions of entries, the small ones would be lost."""
-    return torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32).square().sum()
+def _squares(gradients: list[Tensor], device: torch.device) -> Tensor:
+    """The sum of their entries' squares."""
+    if gradients and device.type == "cuda":
+        return torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).square().sum()
+    # By rows: in a CPU's float32 reduction over millions of entries, the small ones would be lost.
+    norms = (torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32) for grad in gradients)
+    return sum((norm.square().sum() for norm in norms), torch.zeros((), device=device))

@@ -5,6 +5,7 @@ import json
 import random
 import shlex
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,6 +24,7 @@ from minirl.monitor import Monitor
 from minirl.optimizer import schedule
 from minirl.plan import Plan
 from minirl.profiling import profiled
+from minirl.scaling import LossScale
 
 
 class Recipe(Protocol):
@@ -46,13 +48,15 @@ def take_step(run: Run, recipe: Recipe, batch: Batch, share: float) -> Metrics:
     learner.tokens, start = 0, runtime.clock()
     runtime.seconds.clear()
     metrics = {name: float(value) for name, value in recipe.step(batch).items()}
+    peak = runtime.peak_memory()
+    runtime.end_step()
     seconds = runtime.clock() - start
     return {
         **metrics,
         "lr": run.config.optimizer.lr * share,
         "step_seconds": seconds,
         "tokens_per_second": learner.tokens / seconds,
-        "peak_memory_gb": runtime.peak_memory() / GB,
+        "peak_memory_gb": peak / GB,
         **{f"time/{phase}": spent for phase, spent in runtime.seconds.items()},
     }
 
@@ -115,6 +119,8 @@ class Loop:
             raise InputError(f"{path} has no weight named {error}. It was saved under {state['versions']}") from error
         run.state.update(state["recipe"])
         run.step, run.learner.skips, self.metrics = state["step"], state["skips"], state["metrics"]
+        if run.learner.scale and state.get("loss_scale"):  # `auto` can mean another precision on another card
+            run.learner.scale = LossScale(**state["loss_scale"])
         self.saved = run.step if path.resolve() == self.folder.checkpoints.path(run.step).resolve() else 0
         self.evaluation_due = state["evaluation_due"]
         self.best.restore(state["best"])
@@ -129,6 +135,7 @@ class Loop:
             "steps": self.plan.steps,
             "recipe": run.state,
             "skips": run.learner.skips,
+            "loss_scale": run.learner.scale and asdict(run.learner.scale),
             "best": self.best.record,
             "evaluation_due": self.evaluation_due,
             "metrics": self.metrics,

@@ -10,6 +10,7 @@ from minirl.models.sharding import is_sharded
 from minirl.runtime import Runtime
 
 GB = 1e9
+HEADROOM = 0.85  # the share of a limit that `minirl tune` lets a size use
 
 
 class Shape(NamedTuple):

@@ -15,6 +15,7 @@ from minirl.errors import InputError, first_line
 from minirl.files import digest
 from minirl.models.loading import require_bitsandbytes
 from minirl.models.sharding import is_sharded, shaped_like, whole
+from minirl.rounding import fused_rounding, round_bits, round_stochastically
 from minirl.settings import OptimizerSettings
 
 BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW32bit", "paged_adamw_8bit": "PagedAdamW8bit"}
@@ -41,25 +42,23 @@ def optimizer_class(name: str) -> Callable[..., torch.optim.Optimizer]:
     return plugins.attribute(name, "optimizer.name")
 
 
-def round_stochastically(x: Tensor, generator: torch.Generator) -> Tensor:
-    """float32 to bf16, up or down at random so that the mean is right. Overwrites `x`."""
-    bits = x.view(torch.int32)
-    bits += torch.randint(2**16, x.shape, generator=generator, dtype=torch.int32, device=x.device)
-    return bits.bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
-
-
-def _accumulate(parameter: Callable[[], Any], generator: torch.Generator, grad: Tensor) -> Tensor:
+def _accumulate(parameter: Callable[[], Any], rounded: Callable[..., Tensor], grad: Tensor) -> Tensor:
     """A plain bf16 sum would lose a micro-batch's share once the total is a few hundred times larger."""
-    if (total := parameter().grad) is None:
-        return grad
-    total.copy_(round_stochastically(total.float().add_(grad), generator))
-    return torch.zeros_like(grad)
+    total, parameter().grad = parameter().grad, None  # autograd takes what is returned as the new total
+    return grad if total is None else rounded(total, addend=grad)
 
 
 class Optimizer:
     """`models` are the trained parts: each one's parameters by name, and its peak rate."""
 
-    def __init__(self, settings: OptimizerSettings, models: list[tuple[dict[str, nn.Parameter], float]], seed: int):
+    def __init__(
+        self,
+        settings: OptimizerSettings,
+        models: list[tuple[dict[str, nn.Parameter], float]],
+        seed: int,
+        *,
+        compiled: bool = False,
+    ) -> None:
         self.parameters = {name: p for named, _ in models for name, p in named.items()}
         self.seed, self.count = seed, 0
         self.moved = False  # set before anything changes, and cleared by the loop
@@ -80,10 +79,13 @@ class Optimizer:
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"optimizer: {settings.name} refuses its arguments: {first_line(error)}") from error
         self._names = {p: name for name, p in self.parameters.items()}
-        self._generator = torch.Generator(next(iter(self._names)).device)
-        for parameter in self._names:
-            if parameter.dtype == torch.bfloat16:
-                parameter.register_hook(functools.partial(_accumulate, weakref.ref(parameter), self._generator))
+        device = next(iter(self._names)).device
+        narrow = [parameter for parameter in self._names if parameter.dtype == torch.bfloat16]
+        self._generator = torch.Generator(device)
+        kernel = fused_rounding(device) if compiled and narrow else round_bits
+        self._rounded = functools.partial(round_stochastically, generator=self._generator, kernel=kernel)
+        for parameter in narrow:
+            parameter.register_hook(functools.partial(_accumulate, weakref.ref(parameter), self._rounded))
 
     def set_rate(self, share: float) -> None:
         for group, peak in zip(self.inner.param_groups, self.peaks, strict=True):
@@ -123,8 +125,8 @@ class Optimizer:
         parameter.grad = grad.float()
         self.inner.step()
         parameter.grad = None
-        parameter.data = home.copy_(round_stochastically(parameter.data, self._generator))
-        state.update({key: round_stochastically(state[key], self._generator) for key in moments})
+        parameter.data = home.copy_(self._rounded(parameter.data))
+        state.update({key: self._rounded(state[key]) for key in moments})
 
     def save(self, folder: Path | None) -> None:
         """By the parameters' names, and whole, so that it loads under any sharding."""

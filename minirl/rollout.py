@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from minirl.batch import Batch
@@ -75,7 +75,8 @@ class Sampler:
         seed: Callable[[], tuple[int, ...]],
     ) -> None:
         self._policy, self._settings, self.rewards, self._runtime = policy, settings, rewards, runtime
-        self._size, self._seed, self.ends = size, seed, end_ids(policy)
+        self.complete: Callable[..., Generation] = partial(complete, policy, size=size)
+        self._seed, self.ends = seed, end_ids(policy)
         s, stops = settings, self.ends + settings.stop_token_ids
         self.how = Sampling(s.max_new_tokens, s.temperature, s.top_k, s.top_p, stops, s.stop, policy.tokenizer)
         self.latest: list[dict[str, Any]] = []  # a few samples of the last rollout, to log
@@ -109,15 +110,14 @@ class Sampler:
         ]
 
         def tensor(rows: list[Any]) -> Tensor:
-            return torch.tensor([row[: batch.width] for row in rows], device=batch.device)
+            return batch.tensor([row[: batch.width] for row in rows])
 
         values = None if outcomes[0].values is None else tensor([o.values for o in outcomes])
-        rewards = torch.tensor(total, dtype=torch.float32, device=batch.device)
-        return Rollout(batch, tensor([o.logps for o in outcomes]), values, rewards, metrics)
+        return Rollout(batch, tensor([o.logps for o in outcomes]), values, batch.tensor(total), metrics)
 
     def _outcomes(self, examples: list[Example], draws: Tensor) -> list[_Outcome]:
         with self._runtime.phase("rollout"):
-            made = complete(self._policy, [e.prompt for e in examples], draws, self.how, self._size)
+            made = self.complete([e.prompt for e in examples], draws, self.how)
             samples = [
                 Sample(example, ids, completion_text(self._policy.tokenizer, example, ids, self.ends))
                 for example, ids in zip(examples, made.completions(), strict=True)

@@ -15,14 +15,17 @@ import torch
 from torch import Tensor
 
 from minirl.errors import InputError
+from minirl.settings import Config
 
 T = TypeVar("T")
+AUTOCAST = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
 
 
 class Runtime:
     """What accelerate knows about where a run is, and the few things that minirl asks of it."""
 
-    def __init__(self, device: str = "auto", precision: str = "auto") -> None:
+    def __init__(self, device: str = "auto", precision: str = "auto", *, scalable: bool = True) -> None:
+        """`auto` picks fp16 only if the loss is `scalable`."""
         from accelerate import Accelerator, InitProcessGroupKwargs
         from accelerate.state import AcceleratorState
 
@@ -30,16 +33,17 @@ class Runtime:
         kind = next(name for name in available if available[name]) if device == "auto" else device
         if not available[kind]:
             raise InputError(f"device: there is no {kind} device here that torch {torch.__version__} can use")
-        if precision == "auto":
-            native = kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            precision = "bf16-mixed" if native else "fp32"
+        if precision == "auto" and kind == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False):
+            precision = "bf16-mixed"
+        elif precision == "auto":
+            precision = "fp16-mixed" if kind == "cuda" and scalable else "fp32"
         self.precision = precision
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32  # of the weights that train
         # accelerate's state is process-wide, and would hold a second run to the first one's choices.
         AcceleratorState._reset_state(reset_partial_state=True)
         try:
             patience = InitProcessGroupKwargs(timeout=timedelta(hours=3))  # the others wait while the first saves
-            mixed = "bf16" if precision == "bf16-mixed" else "no"
+            mixed = "bf16" if precision == "bf16-mixed" else "no"  # it knows which devices lack bf16
             self._accelerator = Accelerator(cpu=kind == "cpu", mixed_precision=mixed, kwargs_handlers=[patience])
         except ValueError as error:
             raise InputError(f"model.precision: {error}") from error
@@ -50,8 +54,17 @@ class Runtime:
             raise InputError(f"device: several processes were started, but they cannot work together on {kind}")
         self.seconds: dict[str, float] = defaultdict(float)
 
+    @classmethod
+    def of(cls, config: Config) -> "Runtime":
+        return cls(config.device, config.model.precision, scalable=not config.optimizer.in_backward)
+
     def autocast(self) -> contextlib.AbstractContextManager:
-        return self._accelerator.autocast()
+        dtype = AUTOCAST.get(self.precision)
+        return contextlib.nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+
+    def end_step(self) -> None:
+        if self.device.type == "mps":  # it keeps memory for every shape that it has met, and each step brings new ones
+            torch.mps.empty_cache()
 
     def gather(self, items: list[T]) -> list[T]:
         """Every process's `items`, one list after another."""

@@ -12,7 +12,10 @@ from torch import Tensor
 
 from minirl.batch import to_device
 from minirl.errors import MinirlError
+from minirl.models import selfcheck
 from minirl.models.attention import NAME, use_attention
+from minirl.models.decoding import PackedDecoder
+from minirl.models.graphs import CaptureFailed
 from minirl.models.kernels import borrowed
 from minirl.models.loading import context_length, quiet_transformers
 from minirl.models.policy import Policy
@@ -53,7 +56,7 @@ def uniforms(rows: int, new_tokens: int, *seed: int) -> Tensor:
     return torch.from_numpy(draws).float()
 
 
-def _draw(logits: Tensor, uniform: Tensor, how: Sampling) -> tuple[Tensor, Tensor]:
+def draw_tokens(logits: Tensor, uniform: Tensor, how: Sampling) -> tuple[Tensor, Tensor]:
     """Inverse-CDF sampling: tokens [B] and their log-probs."""
     logps = (logits if how.temperature == 1 else logits / how.temperature).log_softmax(-1)
     odds = logps.exp()
@@ -91,10 +94,10 @@ def _decode(policy: Policy, prompts: list[list[int]], draws: Tensor, how: Sampli
     values = None if policy.value_head is None else torch.zeros_like(logps)
     logits = logps.new_zeros(*shape, following.logits.shape[-1]) if how.return_logits else None
     rows, ends, seen = list(range(len(prompts))), {}, 0
-    live, draws = to_device(rows, device), draws.to(device)
+    live, draws = to_device(rows, device), to_device(draws, device, draws.dtype)
     every = LOOK_EVERY.get(device.type, 8)
     for t in range(how.max_new_tokens):
-        drawn, logps[live, t] = _draw(following.logits, draws[live, t], how)
+        drawn, logps[live, t] = draw_tokens(following.logits, draws[live, t], how)
         tokens[live, t] = drawn
         if values is not None and policy.value_head is not None:
             values[live, t] = policy.value_head(following.hidden)
@@ -129,13 +132,22 @@ def _decode(policy: Policy, prompts: list[list[int]], draws: Tensor, how: Sampli
     )
 
 
+def _decode_group(policy: Policy, prompts: list[list[int]], draws: Tensor, how: Sampling) -> Generation:
+    try:
+        return _decode(policy, prompts, draws, how)
+    except CaptureFailed as reason:
+        selfcheck.report(policy.name, str(reason), "no CUDA graph")
+        policy.decoder = PackedDecoder
+    return _decode(policy, prompts, draws, how)
+
+
 @torch.no_grad()
 def sample(policy: Policy, prompts: list[list[int]], draws: Tensor, how: Sampling, batch_size: int) -> Generation:
     """`batch_size` rows at a time. Rows of like length go together, and so do those with the same prompt."""
     order = sorted(range(len(prompts)), key=lambda row: (-len(prompts[row]), prompts[row]))
     groups = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    with policy.autocast():  # held open, it casts each trained weight once and not once per token
-        pieces = [_decode(policy, [prompts[row] for row in rows], draws[rows], how) for rows in groups]
+    with policy.sampling():
+        pieces = [_decode_group(policy, [prompts[row] for row in rows], draws[rows], how) for rows in groups]
     back = to_device(order, policy.model.device).argsort()
     columns = ([getattr(piece, field.name) for piece in pieces] for field in fields(Generation))
     generation = Generation(*(None if column[0] is None else torch.cat(column)[back] for column in columns))  # type: ignore[arg-type]
@@ -149,7 +161,8 @@ _proved: "weakref.WeakKeyDictionary[Any, tuple[tuple, dict[str, Any]]]" = weakre
 
 
 def _policy_of(model: Any) -> Policy:
-    state = model.dtype, model.device, torch.is_autocast_enabled(model.device.type), len(list(model.modules()))
+    autocast = torch.is_autocast_enabled(model.device.type) and torch.get_autocast_dtype(model.device.type)
+    state = model.dtype, model.device, autocast, len(list(model.modules()))
     if model in _proved and _proved[model][0] == state:
         policy = Policy.__new__(Policy)
         vars(policy).update(_proved[model][1], model=model)

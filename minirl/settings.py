@@ -59,8 +59,8 @@ class LoraSettings:
 @dataclass(frozen=True)
 class ModelSettings:
     name: str = setting(REQUIRED, "Hub name, folder, or an earlier run's `policy/`.", path=True)
-    precision: Literal["auto", "fp32", "bf16-mixed", "bf16"] = setting(
-        "auto", "`auto` is `bf16-mixed` on a CUDA device with native bf16, and `fp32` elsewhere."
+    precision: Literal["auto", "fp32", "bf16-mixed", "bf16", "fp16-mixed"] = setting(
+        "auto", "`auto` is `bf16-mixed` on CUDA, `fp16-mixed` on a card without bf16, and `fp32` elsewhere."
     )
     frozen_precision: Literal["auto", "bf16"] = setting(
         "auto", "For LoRA's base, reward models and the online reference. `auto` follows `precision`."
@@ -68,7 +68,7 @@ class ModelSettings:
     quantize: Literal["none", "nf4"] = setting("none", "`nf4` holds LoRA's base weights in 4 bits (QLoRA).")
     lora: LoraSettings = field(default_factory=LoraSettings)
     activation_checkpointing: bool = setting(False, "Recompute each layer in backward to save memory.", maths=False)
-    compile: bool = setting(False, "Compile the layers, the head and the decode step.", maths=False)
+    compile: bool = setting(False, "Fuse the layers' and the head's elementwise work with torch.compile.", maths=False)
     shard: bool = setting(False, "Shard the layers over the processes with FSDP2. Offline recipes only.", maths=False)
     trust_remote_code: bool = setting(False, "Allow models that bring their own Python code.", maths=False)
 

@@ -58,7 +58,8 @@ class Recipe:
             )
             if s.normalize == "sequence":
                 losses = ops.masked_mean(losses, part.mask, dim=1)
-            return losses, {"entropy": out.entropy, "clip_fraction": clipped}
+            gap = {"sampler_gap": (out.logps - rollout.logps[part.index]).abs()} if old_logps is None else {}
+            return losses, {"entropy": out.entropy, "clip_fraction": clipped, **gap}
 
         per: Literal["token", "completion"] = "token" if s.normalize == "token" else "completion"
         metrics = self.run.train_on(rollout, loss, per=per, epochs=s.epochs, minibatches=s.minibatches)

@@ -77,6 +77,7 @@ class Recipe:
             out = self.policy.outputs(part)
             new_values = out.values if self.critic is None else self.critic.values(part)
             assert new_values is not None
+            gap = {"sampler_gap": (out.logps - rollout.logps[part.index]).abs()} if old_logps is None else {}
             old_logps = out.logps.detach() if old_logps is None else old_logps
             policy_loss, clipped = ops.ppo_policy_loss(out.logps, old_logps, advantages[part.index], clip=s.clip)
             value_loss = ops.ppo_value_loss(new_values, values[part.index], returns[part.index], clip=s.value_clip)
@@ -86,6 +87,7 @@ class Recipe:
                 "entropy": out.entropy,
                 "ratio": (out.logps - old_logps).exp(),
                 "clip_fraction": clipped,
+                **gap,
             }
 
         metrics = self.run.train_on(rollout, loss, per="token", epochs=s.epochs, minibatches=s.minibatches)

@@ -96,6 +96,26 @@ def peer_python(version: str) -> Path:
     return python
 
 
+def weight_counts(model) -> tuple[int, int]:
+    """The entries of the matrices in a model's layers, and in its head."""
+    import torch
+
+    layers = (layer for layer in model.base_model.modules() if not isinstance(layer, torch.nn.Embedding))
+    body = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False) if p.dim() > 1)
+    return body, model.get_input_embeddings().weight.numel()
+
+
+def flops(case: Case, steps: int, result: dict, in_body: int, in_head: int) -> float:
+    """A prompt is fed once for all its completions, a last token is not fed, and backward is two passes."""
+    scored = result["tokens"]
+    completions = steps * case.batch * (2 if case.kind == "dpo" else case.group)
+    body, head = in_body * (result["prompt_tokens"] + scored - completions), in_head * scored
+    if case.kind == "ppo":  # sampler 1, reference 1, update 3; with no head, critic 1 + 3 and reward model 1
+        return 2 * (10 * body + 5 * head)
+    mismatched = 2 * (in_body + in_head) * scored if case.kind == "kto" else 0
+    return 2 * ((1 if case.kind == "sample" else 4) * (body + head) + mismatched)
+
+
 class Inputs:
     """What both sides are given: the models' folders, and rows that neither has to cut or drop."""
 
@@ -113,9 +133,7 @@ class Inputs:
         model.save_pretrained(self.reward_model)
         self.tokenizer.save_pretrained(self.reward_model)
         self.model = str(source.folder)  # so that no side's time includes asking the hub
-        self.head = model.get_input_embeddings().weight.numel()
-        layers = (layer for layer in model.base_model.modules() if not isinstance(layer, torch.nn.Embedding))
-        self.body = sum(p.numel() for layer in layers for p in layer.parameters(recurse=False) if p.dim() > 1)
+        self.sizes = weight_counts(model)
 
     def ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -153,16 +171,6 @@ class Inputs:
                 if all(row.values()) and row["prompt"] not in seen:
                     seen.add(row["prompt"])
                     yield row
-
-    def flops(self, case: Case, steps: int, result: dict) -> float:
-        """A prompt is fed once for all its completions, a last token is not fed, and backward is two passes."""
-        scored = result["tokens"]
-        completions = steps * case.batch * (2 if case.kind == "dpo" else case.group)
-        body, head = self.body * (result["prompt_tokens"] + scored - completions), self.head * scored
-        if case.kind == "ppo":  # sampler 1, reference 1, update 3; with no head, critic 1 + 3 and reward model 1
-            return 2 * (10 * body + 5 * head)
-        mismatched = 2 * (self.body + self.head) * scored if case.kind == "kto" else 0
-        return 2 * ((1 if case.kind == "sample" else 4) * (body + head) + mismatched)
 
 
 class Bench:
@@ -217,7 +225,7 @@ class Bench:
         python = peer_python(key["trl"]) if side == "peer" else sys.executable
         result = self.launch(python, job, caches or self.new_folder())
         if side == "ours":
-            result["flops"] = inputs.flops(case, steps, result)
+            result["flops"] = flops(case, steps, result, *inputs.sizes)
         what = " ".join(f"{k}={v}" for k, v in key.items())
         say(f"{what}: {result['seconds']:.1f} s, {result['bytes'] / 1e9:.2f} GB")
         return self.setup | key | result

@@ -14,6 +14,7 @@ from minirl.cli import main
 from minirl.models import compiling
 from minirl.ops import logprobs
 from minirl.runtime import Runtime
+from minirl.sampler import Sampling, sample, uniforms
 from tests import toys
 from tests.toys import RECIPES, assert_same_curve, assert_same_run, lines
 
@@ -21,6 +22,8 @@ LORA = ["model.lora.rank=4", "optimizer.lr=1e-2"]
 LOSSY = {
     "bf16-mixed": ["model.precision=bf16-mixed"],
     "bf16": ["model.precision=bf16"],
+    "fp16-mixed": ["model.precision=fp16-mixed"],
+    "fp16-lora": [*LORA, "model.precision=fp16-mixed"],
     "frozen": [*LORA, "model.frozen_precision=bf16"],
     "qlora": [*LORA, "model.quantize=nf4"],
     "qlora-bf16": [*LORA, "model.quantize=nf4", "model.precision=bf16", "model.activation_checkpointing=true"],
@@ -151,20 +154,20 @@ def test_auto_never_picks_bf16_on_a_cpu_and_runs_do_not_share_a_precision():
 def test_compiling_changes_nothing_and_new_lengths_compile_nothing(train, monkeypatch, recipe, checkpointed):
     graphs, compile_ = [], torch.compile
 
-    def counting(graph, inputs):
+    def counting(graph, inputs, **options):
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # generating C++ would take minutes
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=counting, **options))
-    for cached in compiling._compiled, logprobs._kernel:
+    for cached in compiling._compile, logprobs._kernel:
         cached.cache_clear()
     counts, take = [], launch.Loop._step
     monkeypatch.setattr(launch.Loop, "_step", lambda loop: (take(loop), counts.append(len(graphs))))
     common = "train.steps=6", f"model.activation_checkpointing={checkpointed}", "train.micro_batch_tokens=70"
     compiled = train(recipe, *common, "model.compile=true")
     assert counts[0] == counts[-1]
-    assert all(any(name in graph.code for graph in graphs) for name in ("silu", "scatter_add"))  # a layer, the head
+    assert all(any(name in graph.code for graph in graphs) for name in ("silu", "amax"))  # a layer, the head
     assert_same_curve(compiled, train(recipe, *common, out="plain"))
     train(recipe, *common, "model.compile=true", "train.steps=3", out="resumed")
     assert_same_run(train(recipe, *common, "model.compile=true", out="resumed"), compiled)
@@ -175,14 +178,6 @@ def test_the_profiler_names_the_phases(train):
     assert sorted(path.name for path in folder.iterdir()) == ["step-000002.json", "step-000002.txt"]
     names = {event.get("name") for event in json.loads((folder / "step-000002.json").read_text())["traceEvents"]}
     assert {"minirl/rollout", "minirl/reward", "minirl/score", "minirl/update"} <= names
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_cuda_gives_the_cpus_curve_and_trains_in_half_precision(train, recipe):
-    assert_same_curve(train(recipe, "device=cuda", "model.precision=fp32"), train(recipe, out="cpu"))
-    for precision in "bf16-mixed", "bf16":
-        assert "skipped" not in train(recipe, "device=cuda", f"model.precision={precision}", out=precision).metrics
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt2", "gpt_oss", "lfm2"])
@@ -201,17 +196,30 @@ def test_a_model_taught_a_chat_template_stops_at_its_terminator(train, tmp_path,
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 3]
 
 
-@pytest.mark.parametrize(
-    ("offset", "lever", "warns"),
-    [(1000, "bf16", True), (-1000, "bf16-mixed", True), (1000, "frozen", True), (50, "bf16", False), (1000, "", False)],
-)
-def test_logits_too_large_for_bf16_get_a_warning(assembled, tmp_path, capsys, offset, lever, warns):
-    folder = toys.save_model(tmp_path / "offset", "phi")
+@pytest.mark.parametrize("family", ["phi", "lfm2"])  # packed, and padded with a cache of its own
+@pytest.mark.parametrize("lever", ["bf16", "bf16-mixed", "fp16-mixed", "frozen"])
+def test_large_logits_keep_their_log_probs_in_half_precision(assembled, tmp_path, capsys, family, lever):
+    folder = toys.save_model(tmp_path / "offset", family)
+    policy = assembled("sft", f"model.name={folder}", *LOSSY[lever])[1].policy
+    head, batch = policy.model.get_output_embeddings(), toys.random_batch()
+    prompts = [example.prompt for example in batch.examples]
+
+    def results(offset):
+        head.bias = torch.nn.Parameter(head.weight.new_full((len(head.weight),), offset))  # it changes no probability
+        return policy.logprobs(batch), sample(policy, prompts, uniforms(4, 5, 0), Sampling(5), 4).logprobs
+
+    torch.testing.assert_close(results(1000), results(0), rtol=0, atol=3e-4)
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("offset", "lever", "warns"), [(1000, "bf16", True), (50, "bf16", False), (1000, "", False)])
+def test_large_logits_from_a_models_own_head_get_a_warning(assembled, tmp_path, capsys, offset, lever, warns):
+    folder = toys.save_model(tmp_path / "offset", "bert", is_decoder=True, pad_token_id=0)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    torch.nn.init.constant_(model.lm_head.bias, offset)  # which changes no probability
+    torch.nn.init.constant_(model.get_output_embeddings().bias, offset)
     model.save_pretrained(folder)
     assembled("sft", f"model.name={folder}", *LOSSY.get(lever, []))
-    assert ("bf16 rounds too coarsely" in capsys.readouterr().err) == warns
+    assert ("rounds too coarsely" in capsys.readouterr().err) == warns
 
 
 def test_generate_loads_a_qlora_run(train, capsys):

@@ -279,7 +279,7 @@ def test_a_failed_evaluation_loses_no_step_and_is_made_up_for(train, toy, tmp_pa
 
 
 def test_half_an_update_is_never_saved(train, tmp_path, monkeypatch, at_step):
-    at_step(3, lambda: monkeypatch.setattr("minirl.optimizer.round_stochastically", None))
+    at_step(3, lambda: monkeypatch.setattr("minirl.optimizer.Optimizer._step_widened", None))
     with pytest.raises(TypeError):
         train("sft", "model.precision=bf16", "train.steps=4")
     assert not (tmp_path / "run/checkpoints").exists()

@@ -3,7 +3,6 @@ import torch
 
 import minirl
 from minirl import sampler
-from minirl.models import decoding
 from minirl.models.decoding import PackedDecoder
 from tests.toy_tokenizers import make_tokenizer
 from tests.toys import make_model, random_batch
@@ -18,7 +17,7 @@ def model():
 
 def draw(logits, uniform, **how):
     uniform = torch.as_tensor(uniform)
-    return sampler._draw(torch.tensor([logits]).expand(len(uniform), -1), uniform, sampler.Sampling(1, **how))
+    return sampler.draw_tokens(torch.tensor([logits]).expand(len(uniform), -1), uniform, sampler.Sampling(1, **how))
 
 
 def test_the_log_prob_is_at_the_temperature():
@@ -127,23 +126,3 @@ def test_the_model_is_left_as_it_was():
 def test_bad_arguments(model, prompts, options, message):
     with pytest.raises(ValueError, match=message):
         minirl.generate(model, prompts, max_new_tokens=2, **options)
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
-def test_the_static_step_can_be_recorded_once_and_replayed(family, monkeypatch):
-    """A trace stands in for a CUDA graph: it too freezes shapes and Python's values, and refuses to read a tensor."""
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    options = {"max_new_tokens": 16, "stop_token_ids": range(20)}
-    expected, traces = minirl.generate(make_model(family), PROMPTS, **options), []
-
-    def record(step, device):
-        traces.append(make_fx(lambda: tuple(step()))())
-        return lambda: decoding.Next(*traces[0]())
-
-    monkeypatch.setattr(decoding, "record", record)
-    monkeypatch.setattr("minirl.models.policy.Policy.decoder", decoding.StaticDecoder)
-    made = minirl.generate(make_model(family), PROMPTS, **options)
-    assert len(traces) == 1
-    assert torch.equal(made.tokens, expected.tokens)
-    torch.testing.assert_close(made.logprobs, expected.logprobs, rtol=0, atol=2e-5)

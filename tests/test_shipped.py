@@ -12,50 +12,22 @@ from minirl import config
 from minirl.commands.estimate import Estimator
 from minirl.models.loading import Source
 from minirl.paths import shipped_configs
-from tests import toys
-
-FOR_GPUS = [name for name in shipped_configs() if name.endswith("gb")]
+from tests import real_shapes, toys
 
 
-def shape(family, hidden, inner, heads, kv_heads, vocabulary, tied):
-    return transformers.AutoConfig.for_model(
-        family,
-        hidden_size=hidden,
-        intermediate_size=inner,
-        num_hidden_layers=32 if family == "mistral" else 28,
-        num_attention_heads=heads,
-        num_key_value_heads=kv_heads,
-        vocab_size=vocabulary,
-        tie_word_embeddings=tied,
-    )
-
-
-SHAPES = {
-    "Qwen2.5-1.5B": ("qwen2", 1536, 8960, 12, 2, 151936, True),
-    "Qwen2.5-7B": ("qwen2", 3584, 18944, 28, 4, 152064, False),
-    "Qwen3-1.7B": ("qwen3", 2048, 6144, 16, 8, 151936, True),
-    "Mistral-7B": ("mistral", 4096, 14336, 32, 8, 32000, False),
-}
-
-
-@pytest.mark.parametrize("name", FOR_GPUS)
+@pytest.mark.parametrize("name", toys.FOR_GPUS)
 def test_a_gpu_config_states_its_estimate_and_leaves_room(name, monkeypatch):
-    monkeypatch.setattr(Source, "config", lambda self: shape(*next(s for k, s in SHAPES.items() if k in self.name)))
+    monkeypatch.setattr(Source, "config", lambda self: real_shapes.shape_config(self.name))
     need = Estimator(config.load(name), "cuda", "bf16-mixed").need().total / 1e9
     assert f"Never run on that card. Estimated before activations: {need:.1f} GB" in shipped_configs()[name].read_text()
     assert need < 0.75 * int(re.search(r"(\d+)gb", name)[1])
 
 
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
-@pytest.mark.parametrize("name", FOR_GPUS)
+@pytest.mark.parametrize("name", toys.FOR_GPUS)
 def test_a_gpu_config_runs_on_a_tiny_model(name, toy, tmp_path):
-    rows = toys.write_rows(tmp_path / "rows.jsonl", [r | {"question": "?", "answer": "1"} for r in toys.pairs(8)])
-    overrides = [f"model.name={toy}/model", f"data.path={rows}", "data.subset=null", "data.eval_split=null"]
-    overrides += [f"output_dir={tmp_path}/run", "train.steps=1", "eval.samples=0", "data.eval_limit=null"]
-    if name.startswith("ppo"):
-        judge = toys.save_model(tmp_path / "judge", kind="AutoModelForSequenceClassification", num_labels=1)
-        overrides.append(f"rewards.preference.model={judge}")
-    overrides += ["rollout.max_new_tokens=4"] * name.startswith(("ppo", "grpo"))
+    overrides = [*toys.tiny_overrides(name, toy, tmp_path), f"output_dir={tmp_path}/run", "train.steps=1"]
+    overrides.append("model.compile=false")  # tests/cuda compiles them
     assert math.isfinite(minirl.run(name, overrides).metrics["loss"])
 
 

@@ -10,10 +10,12 @@ from safetensors.torch import load_file
 
 from minirl.batch import Batch
 from minirl.example import Example
+from minirl.paths import shipped_configs
 from tests.toy_tokenizers import make_tokenizer
 
 RECIPES = ["ppo", "dpo", "kto", "bco", "sft", "reward", "grpo"]
 ONLINE = ["ppo", "grpo"]
+FOR_GPUS = [name for name in shipped_configs() if name.endswith("gb")]
 VOCABULARY = 384
 
 _SHAPE = {
@@ -148,6 +150,20 @@ def config(world, recipe, output_dir):
     if recipe == "grpo":
         tree["grpo"] = {"group_size": 3, "kl_coef": 0.05}
     return tree
+
+
+def tiny_overrides(name, world, folder):
+    """What puts the toy model and a few rows into a shipped GPU config."""
+    rows = [row | {"question": row["prompt"], "answer": "1"} for row in pairs(16)]
+    overrides = [f"model.name={world}/model", f"data.path={write_rows(folder / 'rows.jsonl', rows)}", "eval.samples=1"]
+    overrides += ["data.subset=null", "data.eval_split=null", "data.eval_limit=null", "data.max_length=128"]
+    overrides += ["train.batch_size=8"]
+    if name.startswith("ppo"):
+        judge = save_model(folder / "judge", kind="AutoModelForSequenceClassification", num_labels=1)
+        overrides.append(f"rewards.preference.model={judge}")
+    if name.startswith("grpo"):  # no answer is right, so that alone would leave nothing to learn
+        overrides += [f"rewards.low.function={world}/rewards.py:low_ids", "grpo.group_size=2"]
+    return overrides + ["rollout.max_new_tokens=8"] * name.startswith(("ppo", "grpo"))
 
 
 def lines(run, *, evaluations=False):

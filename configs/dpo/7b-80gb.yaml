@@ -5,6 +5,7 @@ model:
   name: Qwen/Qwen2.5-7B-Instruct
   precision: bf16
   activation_checkpointing: true
+  compile: true
 data:
   path: trl-lib/ultrafeedback_binarized
   eval_split: test

@@ -7,6 +7,7 @@ model:
   quantize: nf4
   lora: {rank: 16}
   activation_checkpointing: true
+  compile: true
 data:
   path: trl-lib/ultrafeedback_binarized
   eval_split: test

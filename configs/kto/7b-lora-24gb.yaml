@@ -6,6 +6,7 @@ model:
   precision: bf16-mixed
   lora: {rank: 16}
   activation_checkpointing: true
+  compile: true
 data:
   path: trl-lib/kto-mix-14k
   eval_split: test

@@ -5,6 +5,7 @@ model:
   name: mistralai/Mistral-7B-Instruct-v0.2
   precision: bf16
   activation_checkpointing: true
+  compile: true
 data:
   path: trl-lib/ultrafeedback-prompt
   max_length: 570  # 512 of prompt

@@ -61,7 +61,7 @@ def generate(
         raise InputError(f"the prompt and --max-new-tokens are more than the model's {context} tokens")
 
     runtime = Runtime(device)
-    if runtime.precision != "fp32":  # nothing trains here, so no float32 copy is needed
+    if runtime.precision == "bf16-mixed":  # nothing trains here, so no float32 copy is needed
         runtime = Runtime(device, "bf16")
     draws, columns = uniforms(len(prompts), max_new_tokens, seed), []
     stops = record["config"].get("rollout", {}) if record else {}

@@ -1,25 +1,41 @@
-"""The process in which `minirl tune` runs real steps, so that being killed for memory ends only a probe.
+"""The process in which `minirl tune` measures, so that being killed for memory ends only a probe.
+
+Whole steps at every size would take most of an hour on a GPU. So the recipe takes one small update, and each size is
+measured on two micro-batches of that update's loss, or on a few tokens at the end of the longest rollout.
 
 It reads a request from the file named on its command line, and adds a line to `results.jsonl` beside it per size.
 """
 
 import contextlib
+import gc
+import itertools
 import json
+import statistics
 import sys
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from minirl import config, launch, runtime
-from minirl.batch import Batch
+from minirl import config, console, launch, runtime
+from minirl.batch import Batch, to_device
 from minirl.context import Run
 from minirl.errors import MinirlError, OutOfMemory
-from minirl.loop import take_step
+from minirl.learner import LossFunction, Per
+from minirl.loop import Recipe, take_step
+from minirl.memory import HEADROOM
+from minirl.models.decoding import prefill_tokens
+from minirl.models.policy import Policy
 from minirl.plan import Plan
+from minirl.sampler import Generation, Sampling, draw_tokens
+
+SECONDS = 45  # for the sizes of one key
+LONGEST_ROWS, USUAL_ROWS, TIMED_TOKENS = 2, 4, 8
 
 
 def _held(run: Run) -> int:
@@ -33,35 +49,141 @@ def _held(run: Run) -> int:
     return sum(weights.values()) + gradients + sum({x.data_ptr(): x.nbytes for x in states}.values())
 
 
-def measure(request: dict[str, Any], scratch: Path, stack: contextlib.ExitStack) -> Iterator[dict[str, Any]]:
-    job = config.load(request["config"])
-    device = runtime.Runtime(job.config.device, job.config.model.precision)
-    if device.device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1.0, request["limit"] / torch.cuda.mem_get_info()[1]))
-    run, recipe = launch.assemble(job, device, stack)
-    size = {size.key: size for size in (run.learner.size, run.rollout_size)}[request["key"]]
-    usual = Batch(run.data.take(Plan(len(run.data), job.config)[1]), device.device)
-    longest = Batch(run.data.take(np.argsort(-run.data.lengths)[: len(usual)].tolist()), device.device)
-    size.value, run.step = request["sizes"][0], 1
-    for reference in run.references:
-        reference.path = scratch / reference.path.name  # scores rounded under these sizes must not reach a real run
-        reference.prepare([usual, longest], 2)
-    take_step(run, recipe, usual, 0.0)  # makes the optimizer's state. At a rate of 0 every size meets the same model
-    for value in request["sizes"]:
-        size.value, hows = value, [sampler.how for sampler in run.samplers]
-        speed = take_step(run, recipe, usual, 0.0)["tokens_per_second"]
-        for sampler in run.samplers:  # the worst case: no completion ends early
-            sampler.how = replace(sampler.how, stop=(), stop_token_ids=())
-        take_step(run, recipe, longest, 0.0)
-        for sampler, how in zip(run.samplers, hows, strict=True):
-            sampler.how = how
-        if size.value != value:
-            raise OutOfMemory(size.key)
-        yield {"size": value, "speed": speed, "peak": device.peak_memory(), "held": _held(run)}
-        if value >= size.largest:
+@dataclass
+class _Update(Exception):
+    """What a recipe gives the learner. Raising it ends the step there."""
+
+    batch: Batch
+    loss: LossFunction
+    per: Per
+
+
+class Probe:
+    """A run that has taken one update on its longest rows, at a rate of 0, and so holds the optimizer's state."""
+
+    def __init__(self, run: Run, recipe: Recipe, scratch: Path) -> None:
+        self.run, self.recipe, self.clock = run, recipe, run.runtime.clock
+        step = Plan(len(run.data), run.config)[1]
+        self.rows, self.completions = len(step), 0
+        # `in_backward` cannot split an update, so the whole step decides its memory.
+        longest = np.argsort(-run.data.lengths)[: self.rows if run.config.optimizer.in_backward else LONGEST_ROWS]
+        batches = [Batch(run.data.take(rows), run.runtime.device) for rows in (longest.tolist(), step[:USUAL_ROWS])]
+        run.step = 1
+        for reference in run.references:
+            reference.path = scratch / reference.path.name  # scores rounded under these sizes must not reach a real run
+            reference.prepare(batches, 2)
+        for sampler in run.samplers:
+            sampler.complete = self._made_up_completions
+        self.longest, self.usual = map(self._first_update, batches)
+        self.group = self.completions // sum(map(len, batches))
+        start = self.clock()
+        run.learner.step(self.longest.batch, self.longest.loss, per=self.longest.per)
+        self.update_speed = self.longest.batch.tokens() / (self.clock() - start)
+
+    def _made_up_completions(self, prompts: list[list[int]], draws: Tensor, how: Sampling) -> Generation:
+        """The worst case, without the wait: none ends early."""
+        self.completions += len(prompts)
+        tokens = to_device(draws.double() * (len(self.run.tokenizer) - 1), self.run.runtime.device)
+        zeros, mask = torch.zeros_like(tokens, dtype=torch.float32), torch.ones_like(tokens, dtype=torch.bool)
+        return Generation(tokens, zeros, mask, mask[:, 0], values=zeros)
+
+    def _first_update(self, batch: Batch) -> _Update:
+        def stop(batch: Batch, loss: LossFunction, *, per: Per) -> None:
+            raise _Update(batch, loss, per)
+
+        try:
+            with mock.patch.object(self.run.learner, "step", stop):
+                take_step(self.run, self.recipe, batch, 0.0)
+        except _Update as update:
+            return update.with_traceback(None)
+        raise MinirlError("the recipe took a step without calling the learner, so there is no size to tune")
+
+    def micro_batches(self, tokens: int | str) -> tuple[float, bool]:
+        """Tokens per second, and whether a whole step was one piece."""
+        learner = self.run.learner
+        if isinstance(tokens, str):  # one pass, which was measured at the start
+            return self.update_speed, True
+        learner.size.value = tokens
+        for update in self.longest, self.usual:  # the first for memory, the second for speed
+            rows = [row % len(update.batch) for row in range(self.rows)]
+            sizes = itertools.accumulate(update.batch.rows([row]).tokens(padded=learner.padded) for row in rows)
+            batch = update.batch.rows(rows[: max(2, sum(size <= 2 * tokens for size in sizes))])
+            start = self.clock()
+            learner.accumulate(batch, update.loss, per=update.per)
+            speed = batch.tokens() / (self.clock() - start)
+            learner.optimizer.zero_grad()
+            if learner.size.value != tokens:
+                raise OutOfMemory(learner.size.key)
+            if update is self.longest:
+                whole = len(batch) >= self.rows and batch.tokens(padded=learner.padded) <= tokens
+        return speed, whole
+
+    def sequences(self, rows: int) -> tuple[float, bool]:
+        """Tokens per second, and whether a whole step was one piece."""
+        policy, how, device = self.run.parts["policy"], self.run.samplers[0].how, self.run.runtime.device
+        assert isinstance(policy, Policy)
+        # A packed cache can be filled by a longer prompt. A model's own would prefill every row of that at once.
+        steps = how.max_new_tokens if policy.layout.padded else min(TIMED_TOKENS, how.max_new_tokens)
+        prompt = self.run.data.take([int(self.run.data.lengths.argmax())])[0].prompt
+        prompt = prompt + prompt[-1:] * (how.max_new_tokens - steps)
+        distinct = max(1, prefill_tokens(device) // len(prompt))
+        prompts = [[row % distinct % len(self.run.tokenizer), *prompt[1:]] for row in range(rows)]
+        with policy.sampling():
+            decoder, times = policy.decoder(policy, prompts, steps), [self.clock()]
+            following = decoder.start()
+            for step in range(steps):
+                tokens, _ = draw_tokens(following.logits, torch.full((rows,), 0.5, device=device), how)
+                following = decoder.step(tokens) if step + 1 < steps else following
+                times.append(self.clock())
+        return rows / statistics.median(np.diff(times)), rows >= self.rows * self.group
+
+
+def _search(
+    run: Run, work: Callable[[Any], tuple[float, bool]], sizes: list[Any], most: float
+) -> Iterator[dict[str, Any]]:
+    deadline = run.runtime.clock() + SECONDS
+    for size in sizes:
+        start = run.runtime.clock()
+        try:
+            speed, whole = work(size)
+        except Exception as error:
+            if not isinstance(error, OutOfMemory) and not runtime.is_out_of_memory(error):
+                raise
+            yield {"end": "out of memory"}
+            return
+        peak = run.runtime.peak_memory()
+        yield {"size": size, "speed": speed, "peak": peak, "held": _held(run)}
+        if peak > most:
+            break
+        if whole:
             yield {"end": "the same: a whole step is one piece already"}
             return
+        if (now := run.runtime.clock()) + 2 * (now - start) > deadline:
+            yield {"end": "not tried: it would take too long"}
+            return
     yield {"end": "not tried"}
+
+
+def measure(request: dict[str, Any], scratch: Path, stack: contextlib.ExitStack) -> Iterator[dict[str, Any]]:
+    """For each key of the request's `series`: a result per size, and then why there are no more."""
+    job = config.load(request["config"])
+    device = runtime.Runtime.of(job.config)
+    if device.device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(1.0, request["limit"] / torch.cuda.mem_get_info()[1]))
+    console.note(f"loading {job.config.model.name}")
+    run, recipe = launch.assemble(job, device, stack)
+    launch.say_paths(run)
+    run.learner.size.value = request["first_micro_batch"]
+    console.note("taking one update on the longest rows")
+    probe = Probe(run, recipe, scratch)
+    works: dict[str, Callable] = {run.learner.size.key: probe.micro_batches, run.rollout_size.key: probe.sequences}
+    for key, sizes in request["series"].items():
+        yield from _search(run, works[key], sizes, HEADROOM * request["limit"])
+        if device.device.type == "cuda":
+            run.learner.optimizer.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
 
 
 def main(path: Path) -> None:

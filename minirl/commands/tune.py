@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,13 @@ from minirl import console
 from minirl.commands.estimate import Estimator
 from minirl.config import Job
 from minirl.errors import InputError, MinirlError
-from minirl.memory import GB
+from minirl.memory import GB, HEADROOM
 from minirl.runtime import Runtime
 
-HEADROOM = 0.85  # the share of the limit that a size may use
 SAME_SPEED = 0.97  # sizes this close to the fastest differ by noise, so the smallest of them is taken
 PROBE = [sys.executable, "-m", "minirl.commands.probe"]
 TOKENS = [2**n for n in range(8, 18)]
+LEAST_ON_CUDA = 1024  # tokens
 SEQUENCES = [2**n for n in range(3, 12)]
 
 
@@ -35,19 +35,23 @@ def parse_size(text: str) -> float:
 
 
 def tune(job: Job, memory_limit: str | None) -> None:
-    runtime = Runtime(job.config.device, job.config.model.precision)
+    runtime = Runtime.of(job.config)
     if runtime.world > 1:
         raise InputError("run `minirl tune` as one process: the sizes that it finds are per process")
     limit = runtime.free_memory() if memory_limit is None else parse_size(memory_limit)
     _estimate(Estimator(job, runtime.device.type, runtime.precision), limit)
-    series = {"train.micro_batch_tokens": TOKENS} | ({"rollout.batch_size": SEQUENCES} if job.online else {})
-    if job.config.optimizer.in_backward:
-        raise InputError("optimizer.in_backward runs each update in one pass, so there is no size to tune")
-    chosen: dict[str, int] = {}
-    for key, sizes in series.items():
-        # While one size is measured the other stays small, or as it was chosen, so that it is not what runs out.
-        others = {name: values[0] for name, values in series.items()} | chosen
-        chosen[key] = _choose(key, _probe(job, others, key, sizes, limit, runtime), limit)
+    cuda = runtime.device.type == "cuda"
+    tokens = [size for size in TOKENS if not cuda or size >= LEAST_ON_CUDA]
+    series: dict[str, list[Any]] = {
+        "train.micro_batch_tokens": ["auto"] if job.config.optimizer.in_backward else tokens
+    }
+    series |= {"rollout.batch_size": SEQUENCES} if job.online else {}
+    chosen: dict[str, int | str] = {}
+    # Only CUDA can forget its peak and survive running out, so elsewhere each key gets a process of its own.
+    for share in [series] if cuda else [{key: sizes} for key, sizes in series.items()]:
+        request = {"series": share, "limit": limit, "first_micro_batch": tokens[0]}
+        with contextlib.closing(_probe(job, request, runtime)) as results:
+            chosen |= {key: _choose(key, results, limit) for key in share}
     console.show(" ".join(f"{key}={value}" for key, value in chosen.items()))
 
 
@@ -65,19 +69,15 @@ def _estimate(estimator: Estimator, limit: float) -> None:
         raise MinirlError(f"the models do not fit with room for activations. {advice}")
 
 
-def _probe(
-    job: Job, fixed: dict[str, int], key: str, sizes: list[int], limit: float, runtime: Runtime
-) -> Iterator[dict[str, Any]]:
-    """Results from the smallest size up, as they come. The last says why there are no more."""
+def _probe(job: Job, request: dict[str, Any], runtime: Runtime) -> Generator[dict[str, Any], None, None]:
+    """Results from the smallest size up, as they come. What the probe is doing goes straight to standard error."""
     tree = job.tree()
     tree["model"]["shard"] = False
-    for name, value in fixed.items():
-        tree[name.partition(".")[0]][name.partition(".")[2]] = value
     with tempfile.TemporaryDirectory() as folder:
-        request, results, log = (Path(folder) / name for name in ("request.json", "results.jsonl", "log"))
-        request.write_text(json.dumps({"config": tree, "key": key, "sizes": sizes, "limit": limit}))
+        path, results = Path(folder, "request.json"), Path(folder, "results.jsonl")
+        path.write_text(json.dumps(request | {"config": tree}))
         results.touch()
-        with log.open("wb") as output, subprocess.Popen([*PROBE, request], stdout=output, stderr=output) as process:
+        with subprocess.Popen([*PROBE, path], stdout=subprocess.DEVNULL) as process:
             try:
                 seen, running = 0, True
                 while running:
@@ -86,28 +86,31 @@ def _probe(
                     yield from map(json.loads, lines[seen:])
                     seen = len(lines)
                     with contextlib.suppress(psutil.Error):
-                        if runtime.device.type == "cpu" and psutil.Process(process.pid).memory_info().rss > limit:
+                        held = psutil.Process(process.pid).memory_info().rss
+                        if runtime.device.type == "cpu" and held > request["limit"]:
                             process.kill()
                     time.sleep(0.05)
             finally:
                 process.kill()
         if process.returncode > 0 and sys.platform != "win32":
-            raise MinirlError(f"a probe failed:\n{log.read_text(errors='replace')[-2000:]}")
+            raise MinirlError("a probe failed with the error above")
         yield {"end": "killed for memory"}
 
 
-def _choose(key: str, results: Iterator[dict[str, Any]], limit: float) -> int:
-    console.show(f"\n{key:>24}  tokens/s   peak GB")
+def _choose(key: str, results: Iterator[dict[str, Any]], limit: float) -> int | str:
     measured: list[dict[str, Any]] = []
     for result in results:
         if result.get("end") == "error":
             raise (InputError if result["status"] == 2 else MinirlError)(result["message"])
+        if not measured:
+            console.show(f"\n{key:>24}  tokens/s   peak GB")
         if "end" in result:
-            console.show(f"{2 * measured[-1]['size'] if measured else 'the smallest':>24}  {result['end']}")
+            if not measured or measured[-1]["size"] != "auto":
+                console.show(f"{2 * measured[-1]['size'] if measured else 'the smallest':>24}  {result['end']}")
             break
         measured.append(result)
         tight = "" if result["peak"] <= HEADROOM * limit else "  too little headroom"
-        console.show(f"{result['size']:24}  {result['speed']:8,.0f}  {result['peak'] / GB:8.2f}{tight}")
+        console.show(f"{result['size']:>24}  {result['speed']:8,.0f}  {result['peak'] / GB:8.2f}{tight}")
     if not (fitting := [result for result in measured if result["peak"] <= HEADROOM * limit]):
         raise MinirlError(
             f"no {key} fits in {limit / GB:.2f} GB with headroom. Lower data.max_length, or set "

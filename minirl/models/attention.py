@@ -31,7 +31,6 @@ class Attends(Protocol):
         ...
 
 
-@torch.compiler.disable  # inside a compiled region, each new number of segments would compile again
 def _attention(
     module: torch.nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
@@ -41,9 +40,8 @@ def _attention(
     if attention_mask is not None or kwargs.get("position_bias") is not None:
         raise Unsupported("builds its own attention mask or bias")
     options = Options(*map(kwargs.get, ("scaling", "sliding_window", "softcap", "s_aux")))
-    with sdpa_kernel(_KERNELS) if q.is_cuda else contextlib.nullcontext():
-        # Under autocast the rotary embedding leaves q and k in float32.
-        return layout.attend(q.to(v.dtype), k.to(v.dtype), v, options), None
+    # Under autocast the rotary embedding leaves q and k in float32.
+    return layout.attend(q.to(v.dtype), k.to(v.dtype), v, options), None
 
 
 def use_attention(model: Any, name: str) -> None:
@@ -58,15 +56,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
     """Attention [B, heads, Q, D] under an additive `bias` [..., Q, K], or causal without one."""
     batch, heads, length, dim = q.shape
     if options.softcap is None and options.sinks is None:
-        if length == 1 and bias is not None:
-            # One query per head: those that share a key head stand in for a sequence, so keys are read once.
-            folded = q.reshape(batch, k.shape[1], -1, dim)
-            out = torch.nn.functional.scaled_dot_product_attention(folded, k, v, bias, scale=options.scale)
-            return out.reshape(batch, heads, 1, -1)
-        return torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, bias, is_causal=bias is None, scale=options.scale, enable_gqa=heads != k.shape[1]
-        )
-    k, v = (x.repeat_interleave(heads // x.shape[1], dim=1) for x in (k, v))
+        return _fused(q, k, v, bias, options.scale)
+    k, v = _for_each_head(k, v, heads)
     scores = (q @ k.mT).float() * (dim**-0.5 if options.scale is None else options.scale)
     if options.softcap is not None:
         scores = (scores / options.softcap).tanh() * options.softcap
@@ -74,6 +65,27 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
     if options.sinks is not None:
         scores = torch.cat([scores, options.sinks.float().view(1, -1, 1, 1).expand(batch, -1, length, 1)], dim=-1)
     return scores.softmax(-1)[..., : k.shape[2]].to(v.dtype) @ v
+
+
+def _fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None) -> Tensor:
+    batch, heads, length, dim = q.shape
+    if length == 1 and bias is not None:
+        # One query per head: those that share a key head stand in for a sequence, so keys are read once.
+        q = q.reshape(batch, k.shape[1], -1, dim)
+    elif q.is_cuda:  # with grouped queries and a mask, or without flash attention, torch takes its math kernel
+        k, v = _for_each_head(k, v, heads)
+    elif q.is_mps and bias is None and not q.requires_grad:  # up to torch 2.12.1, `is_causal` sees later tokens there
+        bias = causal_bias(length, length, None, q)
+    with sdpa_kernel(_KERNELS) if q.is_cuda else contextlib.nullcontext():
+        out = torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, bias, is_causal=bias is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    return out.reshape(batch, heads, length, -1)
+
+
+def _for_each_head(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    copies = heads // k.shape[1]
+    return (k, v) if copies == 1 else (k.repeat_interleave(copies, dim=1), v.repeat_interleave(copies, dim=1))
 
 
 def causal_bias(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from minirl.models import adapters, head, kernels
 from minirl.models.loading import ADAPTER_CONFIG, Source, context_length, quiet_transformers, save_model
 from minirl.models.policy import Policy
 from minirl.models.scorer import Scorer
-from minirl.runtime import Runtime
+from minirl.runtime import AUTOCAST, Runtime
 from minirl.settings import LoraSettings, ModelSettings
 
 CAUSAL, CLASSIFIER, BACKBONE = "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoModel"
@@ -23,8 +23,8 @@ _COARSE_LOGITS = 128  # from here on, neighbouring bf16 numbers are a whole nat 
 
 def frozen_dtype(settings: ModelSettings, precision: str, *, twin: bool = False) -> torch.dtype:
     """Autocast would cast float32 weights in every pass. A policy's `twin` keeps them, so that KL starts at 0."""
-    half = settings.frozen_precision == "bf16" or precision == "bf16" or (precision == "bf16-mixed" and not twin)
-    return torch.bfloat16 if half else torch.float32
+    half = settings.frozen_precision == "bf16" or precision == "bf16" or (precision in AUTOCAST and not twin)
+    return AUTOCAST.get(precision, torch.bfloat16) if half else torch.float32
 
 
 def is_classifier(source: Source) -> bool:
@@ -48,10 +48,10 @@ def policy(source: Source, tokenizer: Any, settings: ModelSettings, runtime: Run
         raise InputError(f"{source.key}: {source.name} is a sequence classifier, not a causal language model")
     loaded = Policy(_trainable(source, CAUSAL, settings, runtime), tokenizer, source.name, runtime.autocast)
     loaded.companions = source.companions()
-    if loaded.is_half() and (size := loaded.logit_size()) >= _COARSE_LOGITS:
+    if loaded.shaping is None and loaded.is_half() and (size := loaded.logit_size()) >= _COARSE_LOGITS:
         console.warn(
-            f"{source.name} has logits of about {size:,.0f}, which bf16 rounds too coarsely to give its log-probs. "
-            "Set model.precision=fp32 and leave model.frozen_precision at auto"
+            f"{source.name} has logits of about {size:,.0f}, which its own head rounds too coarsely in half "
+            "precision to give its log-probs. Set model.precision=fp32 and leave model.frozen_precision at auto"
         )
     return loaded
 

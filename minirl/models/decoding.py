@@ -4,12 +4,14 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from minirl.batch import Batch, to_device
 from minirl.example import Example
 from minirl.models.attention import Options, Unsupported, attend
+from minirl.models.graphs import capture
 from minirl.models.layouts import Packed, pad
 from minirl.models.selfcheck import expect, probe
 
@@ -17,6 +19,12 @@ if TYPE_CHECKING:
     from minirl.models.policy import Policy
 
 PREFILL_TOKENS = 1024  # per forward pass on a CPU, and eight times as many elsewhere
+# A capture costs about as much as three uncaptured steps, so shapes change seldom.
+GRAPH_COLUMNS, GRAPH_ROWS = 512, 16
+
+
+def prefill_tokens(device: torch.device) -> int:
+    return PREFILL_TOKENS * (1 if device.type == "cpu" else 8)
 
 
 class Next(NamedTuple):
@@ -26,6 +34,8 @@ class Next(NamedTuple):
 
 class Decoder:
     """Feeds the whole sequence again for each token. It is slow, and right for any causal model."""
+
+    description = "sampling without a cache"
 
     def __init__(self, policy: "Policy", prompts: list[list[int]], new_tokens: int) -> None:
         self.policy, self.prompts, self.new_tokens = policy, prompts, new_tokens
@@ -47,6 +57,8 @@ class Decoder:
 
 class StockDecoder(Decoder):
     """The model's own cache, whatever its kind, under left padding. Ended rows are still fed."""
+
+    description = "sampling from the model's own cache"
 
     def start(self) -> Next:
         accepted = inspect.signature(self.policy.model.forward).parameters
@@ -75,7 +87,9 @@ class StockDecoder(Decoder):
             del inputs["attention_mask"]  # a recurrent model's state has taken the padding into account
         output = self.policy.model(**inputs, use_cache=True, output_hidden_states=True)
         self.cache = output[self.cache_name]
-        return Next(output.logits[self.live, -1].float(), output.hidden_states[-1][self.live, -1])
+        logits, hidden = output.logits[self.live, -1], output.hidden_states[-1][self.live, -1]
+        rounded = self.policy.shaping is not None and self.policy.is_half()
+        return Next(self.policy.logits(hidden) if rounded else logits.float(), hidden)
 
 
 class PackedDecoder(Decoder):
@@ -84,19 +98,21 @@ class PackedDecoder(Decoder):
     In the cache all prompts end at the same column, so that a step writes one column.
     """
 
+    description = "sampling from a packed cache"
+    alignment = 1  # of the cache's columns
+
     def start(self) -> Next:
         self.column = max(map(len, self.prompts))
-        self.shape = len(self.prompts), self.column + self.new_tokens - 1
+        self.shape = len(self.prompts), _round_up(self.column + self.new_tokens - 1, self.alignment)
         self.positions = to_device([[len(prompt)] for prompt in self.prompts], self.device)
         self.caches: list[tuple[Tensor, Tensor]] = []  # per layer, [B, heads, columns, D]
         owners: dict[tuple[int, ...], list[int]] = {}
         for row, prompt in enumerate(self.prompts):
             owners.setdefault(tuple(prompt), []).append(row)
         distinct = Batch([Example(list(prompt), [[0]]) for prompt in owners], self.device)
-        tokens = PREFILL_TOKENS * (1 if self.device.type == "cpu" else 8)
         pieces, source = [], [0] * len(self.prompts)
         done = 0
-        for part in distinct.split(tokens, whole_rows=True, padded=False):
+        for part in distinct.split(prefill_tokens(self.device), whole_rows=True, padded=False):
             rows = [owners[tuple(example.prompt)] for example in part.examples]
             pieces.append(self._prefill(part, rows))
             for i, same in enumerate(rows):
@@ -108,12 +124,13 @@ class PackedDecoder(Decoder):
     def _prefill(self, part: Batch, owners: list[list[int]]) -> Next:
         layout = self.policy.layout(part)
         assert isinstance(layout, Packed)
-        places, offset = [], 0
+        places, offset = [], 0  # for each token of each row: the row, its column, and its place in the pass
         for size, rows in zip(layout.sizes, owners, strict=True):
-            places += [(row, self.column - size + t, offset + t) for row in rows for t in range(size)]
+            t = np.arange(size)
+            places += [np.stack([np.full(size, row), self.column - size + t, offset + t]) for row in rows]
             offset += size
         self.layer = 0
-        self.prefill: tuple[Packed, Tensor] | None = layout, to_device(places, self.device).T
+        self.prefill: tuple[Packed, Tensor] | None = layout, to_device(np.concatenate(places, 1), self.device)
         return self.policy.next(layout.inputs | {"minirl_layout": self}, layout.read)
 
     def step(self, tokens: Tensor) -> Next:
@@ -145,6 +162,7 @@ class PackedDecoder(Decoder):
                 cache[new, :, : self.column] = cache[old, :, : self.column]
         self.positions = self.positions[to_device(slots, self.device)]
 
+    @torch.compiler.disable  # which cache it writes to depends on the layer
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         if self.layer == len(self.caches):
             keys, values = (x.new_zeros(self.shape[0], x.shape[1], self.shape[1], x.shape[3]) for x in (k, v))
@@ -166,53 +184,55 @@ class PackedDecoder(Decoder):
         return attend(q, keys, values, self.biases[options.window], options).reshape(1, *q.shape[:2], -1)
 
 
-class StaticDecoder(PackedDecoder):
-    """A step has the same shapes and reads the same memory every time, so on CUDA it is replayed as one graph.
+class GraphDecoder(PackedDecoder):
+    """A step has the same shapes and reads the same memory as the one before, so it is replayed as one CUDA graph.
 
-    For that it gives up dropping ended rows, and attends over the whole cache under a mask.
+    It feeds ended rows until half have ended, and attends over a whole block of columns under a mask. When either
+    changes, the step is captured again.
     """
+
+    description = "sampling by CUDA graph"
+    alignment = 16  # or torch pads the mask in every layer
 
     def start(self) -> Next:
         following = super().start()
-        self.live = torch.arange(len(self.prompts), device=self.device)
-        self.tokens, self.now = torch.zeros_like(self.live), to_device([self.column], self.device)
-        self.replay: Callable[[], Next] | None = None
+        self.now, self.reach = to_device([self.column], self.device), 0
+        self._resize(len(self.prompts))
         return following
+
+    def _resize(self, live: int) -> None:
+        self.slots = list(range(live))  # the cache's rows that have not ended
+        self.live, self.tokens = to_device(self.slots, self.device), torch.zeros_like(self.positions[:, 0])
+        self.replay: Callable[[], Next] | None = None
 
     def step(self, tokens: Tensor) -> Next:
         self.tokens.index_copy_(0, self.live, tokens)
-        if self.replay is None:  # the first step runs as it is, which also warms the kernels up
-            following = self._feed(self.tokens)
-            self.replay = record(lambda: self._feed(self.tokens), self.device)
-        else:
-            following = self.replay()
+        if self.column == self.reach or self.replay is None:
+            self.reach, self.replay = min(_round_up(self.column + 1, GRAPH_COLUMNS), self.shape[1]), None
+            self.replay = capture(lambda: self._feed(self.tokens))
+        following = self.replay()
         self.positions += 1
         self.now += 1
+        self.column += 1
         return Next(following.logits[self.live], following.hidden[self.live])
 
     def keep(self, slots: list[int]) -> None:
-        self.live = self.live[to_device(slots, self.device)]
+        self.slots = [self.slots[slot] for slot in slots]
+        if len(self.tokens) > GRAPH_ROWS and 2 * len(slots) <= len(self.tokens):
+            super().keep(self.slots if len(slots) > 1 else self.slots * 2)  # a single row would compile again
+            self._resize(len(slots))
+        else:
+            self.live = to_device(self.slots, self.device)
 
     def _now(self) -> Tensor | int:
         return self.now
 
     def _append(self, cache: Tensor, new: Tensor) -> Tensor:
-        return cache.index_copy_(2, self.now, new)
+        return cache[: len(new), :, : self.reach].index_copy_(2, self.now, new)
 
 
-def record(step: Callable[[], Next], device: torch.device) -> Callable[[], Next]:
-    """Something that does what `step` does, without its Python."""
-    if device.type != "cuda":
-        return step
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = step()
-
-    def replay() -> Next:
-        graph.replay()
-        return result
-
-    return replay
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
 
 
 @torch.no_grad()

@@ -55,6 +55,25 @@ def _gated_mlp(self: Any, x: Tensor) -> Tensor:
     return type(self).forward(self, x)
 
 
+def _adapter(self: nn.Linear, x: Tensor) -> Tensor:
+    return nn.functional.linear(x, self.weight.to(x.dtype))
+
+
+def _lora(self: Any, x: Tensor) -> Tensor:
+    """peft would cast `x` to float32 and back, and scale the wide output. Here only narrow tensors get such passes."""
+    out = self.base_layer(x)
+    if self.disable_adapters:
+        return out
+    return out + self.lora_B.default(self.lora_A.default(x.to(out.dtype)) * self.scaling["default"])
+
+
+def _is_plain_lora(module: Any) -> bool:
+    if type(module).__module__ not in ("peft.tuners.lora.layer", "peft.tuners.lora.bnb"):
+        return False
+    linear = type(module).__name__ in ("Linear", "Linear4bit") and list(module.lora_A) == ["default"]
+    return linear and not module.lora_variant and not module.merged and module.lora_B.default.bias is None
+
+
 def _does_as(module: nn.Module, original: type[nn.Module]) -> bool:
     """Each family in transformers has its own copies of Llama's classes. The same bytecode is the same function."""
     ours, theirs = getattr(type(module).forward, "__code__", None), original.forward.__code__
@@ -72,11 +91,14 @@ def use_fast_kernels(model: Any) -> list[nn.Module]:
     if on_cpu:
         bound_onednn_cache()  # torch itself uses it for bf16
 
+    loras = [] if on_cpu else [module for module in model.modules() if _is_plain_lora(module)]
+    for_lora = dict.fromkeys(loras, _lora) | {m: _adapter for o in loras for m in (o.lora_A.default, o.lora_B.default)}
+
     def faster(module: nn.Module) -> Callable[..., Tensor] | None:
         if type(module) is NewGELUActivation:
             return _gelu
         if not on_cpu:
-            return None
+            return for_lora.get(module)
         if _does_as(module, LlamaRMSNorm):
             return _rms_norm
         if _does_as(module, LlamaMLP) and type(module.act_fn) in (SiLUActivation, nn.SiLU):
@@ -91,15 +113,30 @@ def use_fast_kernels(model: Any) -> list[nn.Module]:
     return changed
 
 
+def _configs(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if (inner := getattr(config, name, None)) is not None:
+            yield from _configs(inner)
+
+
 @contextlib.contextmanager
 def borrowed(model: Any) -> Iterator[None]:
-    """A caller's model in `eval()` mode and on the fast kernels, and afterwards as it was."""
+    """A caller's model without dropout and on the fast kernels, and afterwards as it was.
+
+    The fields are set directly: `eval()` and `set_attn_implementation` can fetch kernels from the hub and install them.
+    """
     modes = {module: module.training for module in model.modules()}
-    attention, changed = model.config._attn_implementation, use_fast_kernels(model.eval())
+    owners = [module for module in modes if hasattr(module, "set_attn_implementation")]
+    attentions = [(config, config._attn_implementation) for owner in owners for config in _configs(owner.config)]
+    changed = use_fast_kernels(model)
     try:
+        for module in modes:
+            module.training = False
         yield
     finally:
-        model.set_attn_implementation(attention)
+        for config, attention in attentions:
+            config._attn_implementation_internal = attention
         for module in changed:
             del module.forward
         for module, training in modes.items():

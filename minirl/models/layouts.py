@@ -1,14 +1,19 @@
 """How a batch is laid out for one forward pass. The shift by one between inputs and targets happens here."""
 
-from functools import cached_property
-from itertools import accumulate
+import inspect
+from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import varlen
 
 from minirl.batch import Batch, to_device
 from minirl.models.attention import Options, Unsupported, attend, causal_bias
+
+# torch 2.11 has no such argument, and takes fewer key heads than query heads without being told.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 
 
 class Layout:
@@ -19,6 +24,7 @@ class Layout:
     """
 
     inputs: dict[str, Any]
+    description: str
     padded = False
 
     def __init__(self, batch: Batch, *, ends: bool = False) -> None:
@@ -54,7 +60,7 @@ class Layout:
 class Padded(Layout):
     """One sequence per completion, padded on the right, where no causal model can see it."""
 
-    padded = True
+    description, padded = "padded batches", True
 
     def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
         rows = [(prompt, own) for prompt, several in zip(prompts, completions, strict=True) for own in several]
@@ -79,6 +85,8 @@ def pad(rows: list[list[int]], device: torch.device, *, left: bool = False, fill
 
 class Packed(Layout):
     """One flat sequence: each prompt once, then its completions, which see the prompt and themselves."""
+
+    description = "packed rows"
 
     def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
         tokens: list[int] = []
@@ -112,6 +120,7 @@ class Packed(Layout):
     def inputs(self) -> dict[str, Any]:  # type: ignore[override]
         return {**self._flat, "minirl_layout": self}
 
+    @torch.compiler.disable  # each new number of segments would compile again
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         # One split has one backward. Slices would each make a gradient of the full size.
         qs, ks, vs = ([x.transpose(1, 2) for x in whole.transpose(1, 2).split(self.sizes, 1)] for whole in (q, k, v))
@@ -132,28 +141,28 @@ class Packed(Layout):
 
 
 class FlashPacked(Packed):
-    """The same layout, as one variable-length flash attention call per layer. CUDA and half precision only."""
+    """The same layout, as one variable-length flash attention call per layer. CUDA and half precision only.
 
-    @cached_property
-    def _plan(self) -> tuple[Tensor | None, Tensor, Tensor, int, int]:
+    Every batch takes the same steps with other sizes, so a compiled layer holds its attention and never compiles again.
+    """
+
+    description = "packed rows with flash attention"
+
+    def __init__(self, batch: Batch, *, ends: bool = False) -> None:
+        super().__init__(batch, ends=ends)
         edges = list(accumulate(self.sizes, initial=0))
-        spans = [range(edges[i], edges[i + 1]) for i in range(len(self.sizes))]
-        keys = [[*([] if p is None else spans[p]), *span] for span, p in zip(spans, self.parents, strict=True)]
+        spans = [np.arange(start, stop) for start, stop in pairwise(edges)]
+        keys = [own if p is None else np.append(spans[p], own) for own, p in zip(spans, self.parents, strict=True)]
         key_edges = list(accumulate(map(len, keys), initial=0))
-        gather = None if key_edges == edges else to_device([i for span in keys for i in span], self.device)
-        q_edges, k_edges = (to_device(x, self.device, torch.int32) for x in (edges, key_edges))
-        return gather, q_edges, k_edges, max(self.sizes), max(map(len, keys))
+        self._keys = to_device(np.concatenate(keys), self.device)
+        self._edges = [to_device(x, self.device, torch.int32) for x in (edges, key_edges)]
+        self._longest = max(2, *self.sizes), max(2, *map(len, keys))  # the compiler treats 1 as a case of its own
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        from torch.nn.attention import varlen
-
         if options.softcap is not None or options.sinks is not None:
             raise Unsupported("needs soft-capping or sinks, which torch's flash attention lacks")
-        gather, *shapes = self._plan
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-        if gather is not None:
-            k, v = k.index_select(0, gather), v.index_select(0, gather)
-        extra: dict[str, Any] = {"enable_gqa": True} if q.shape[1] != k.shape[1] else {}
+        q, k, v = q.contiguous(), k.index_select(0, self._keys), v.index_select(0, self._keys)
         window = (-1 if options.window is None else options.window - 1, 0)
         call: Any = varlen.varlen_attn
-        return call(q, k, v, *shapes, scale=options.scale, window_size=window, **extra)[None]
+        return call(q, k, v, *self._edges, *self._longest, scale=options.scale, window_size=window, **_GROUPED)[None]

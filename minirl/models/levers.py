@@ -3,12 +3,10 @@
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from minirl.errors import InputError
-from minirl.models.compiling import layer_forward
+from minirl.models.compiling import Compiled, layer_forward
 
 
 def layers(model: Any, key: str) -> list[nn.Module]:
@@ -23,16 +21,8 @@ def layers(model: Any, key: str) -> list[nn.Module]:
     return found
 
 
-def wrap_layers(model: Any, *, checkpointed: bool, compiled: bool) -> None:
+def wrap_layers(model: Any, *, checkpointed: bool, compiled: Compiled) -> None:
     """transformers' own checkpointing acts only in `train()` mode, which would turn dropout on."""
-    if not checkpointed and not compiled:
-        return
-    run = layer_forward(compiled)
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if checkpointed and torch.is_grad_enabled():
-            return checkpoint(run, self, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-        return run(self, *args, **kwargs)
-
-    for layer in layers(model, "model.compile" if compiled else "model.activation_checkpointing"):
+    forward = layer_forward(compiled, checkpointed=checkpointed)
+    for layer in layers(model, "model.activation_checkpointing" if checkpointed else "model.compile"):
         layer.forward = MethodType(forward, layer)

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -38,6 +40,15 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def without_hub_kernels() -> contextlib.AbstractContextManager:
+    """Some models and quantisers fetch code from the hub as they are built, whatever `use_kernels` says."""
+
+    def refuse(name: str, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(f"it needs the kernel {name} from the hub, and minirl fetches no code")
+
+    return mock.patch("transformers.integrations.hub_kernels.get_kernel", refuse)
+
+
 @dataclass(frozen=True)
 class Source:
     """A model's name, and the config key that gave it."""
@@ -49,7 +60,7 @@ class Source:
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:
         try:
-            with quiet_transformers():
+            with quiet_transformers(), without_hub_kernels():
                 yield
         except InputError:
             raise
@@ -137,13 +148,16 @@ class Source:
             options["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
-        with self.reading("the weights"):
+        # transformers' loading threads crash when they convert weights on MPS.
+        serial = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
+        with self.reading("the weights"), serial if device.type == "mps" else contextlib.nullcontext():
             model, report = getattr(transformers, auto_class).from_pretrained(
                 self.location,
                 dtype=dtype,
                 device_map={"": device},
                 trust_remote_code=self.trust_remote_code,
                 output_loading_info=True,
+                use_kernels=False,
                 **options,
             )
         if getattr(model.config, "rescale_every", 0):  # RWKV would halve weights in place, and we would save them so

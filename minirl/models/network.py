@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minirl.models import adapters, selfcheck
-from minirl.models.layouts import Layout
-from minirl.models.loading import quiet_transformers, save_model
+from minirl.batch import Batch
+from minirl.models import adapters, levers, selfcheck
+from minirl.models.compiling import Compiled
+from minirl.models.layouts import FlashPacked, Layout
+from minirl.models.loading import quiet_transformers, save_model, without_hub_kernels
 from minirl.models.sharding import assign, whole
 
 Autocast = Callable[[], contextlib.AbstractContextManager]
@@ -20,6 +22,7 @@ Autocast = Callable[[], contextlib.AbstractContextManager]
 
 class Network:
     companions: Sequence[Path] = ()  # files that are saved beside the model as they are
+    compiled: Compiled = None
 
     def __init__(
         self, model: Any, tokenizer: Any, name: str, autocast: Autocast, layout: type[Layout] | None = None
@@ -29,7 +32,7 @@ class Network:
         if layout is None:
             with autocast(), quiet_transformers():
                 layout, reason = selfcheck.choose_layout(model, name)
-            selfcheck.report(name, reason, "padded batches")
+            selfcheck.report(name, reason, layout.description if layout.padded else "one attention call per row")
         self.layout = layout
 
     def is_half(self) -> bool:
@@ -44,6 +47,59 @@ class Network:
     def width(self) -> int:
         """The size of the last hidden states, which is not always the config's `hidden_size`."""
         return self.hidden(self.layout(selfcheck.probe(self.model)).inputs).shape[-1]
+
+    def wrap_layers(self, *, checkpointed: bool, compiled: bool) -> None:
+        """Compiled layers must give the values and gradients of the uncompiled ones, or are not used."""
+
+        def wrap(kind: Compiled) -> None:
+            self.compiled = kind
+            levers.wrap_layers(self.model, checkpointed=checkpointed, compiled=kind)
+
+        if checkpointed or compiled:
+            wrap(None)
+        if not compiled:
+            return
+        batch = selfcheck.large_probe(self.model)
+        own = self._evidence(batch)
+
+        def check() -> None:
+            for (what, ours), theirs in zip(self._evidence(batch).items(), own.values(), strict=True):
+                with self.autocast():
+                    failure = f"gives other {what} when compiled"
+                    selfcheck.expect(ours, theirs, self.model, failure, gradient=what == "gradients")
+
+        kinds: list[Compiled] = ["whole", "in parts"] if self.layout is FlashPacked else ["in parts"]
+        reasons: list[str] = []
+        for kind in kinds:
+            wrap(kind)
+            if (reason := selfcheck.why_not(check)) is None:
+                selfcheck.report(self.name, reasons[0] if reasons else None, "layers compiled in parts")
+                return
+            reasons.append(reason)
+        wrap(None)
+        selfcheck.report(self.name, reasons[-1], "uncompiled layers")
+
+    def _evidence(self, batch: Batch) -> dict[str, Tensor]:
+        """Results that pass through all that is compiled."""
+        layout = self.layout(batch)
+        with torch.no_grad():
+            results = {"hidden states": layout.read(self.hidden(layout.inputs))}
+        # Every layer lies between the first one's weights and the output.
+        first = next(iter(levers.layers(self.model, "model.compile")))
+        if weights := [p for p in first.parameters() if p.requires_grad]:
+            with torch.enable_grad():
+                gradients = torch.autograd.grad(self._probe_loss(batch), weights, materialize_grads=True)
+            results["gradients"] = torch.cat([gradient.flatten() for gradient in gradients])
+        return results
+
+    def _probe_loss(self, batch: Batch) -> Tensor:
+        layout = self.layout(batch)
+        return layout.read(self.hidden(layout.inputs))[:, 0].float().mean()
+
+    def paths(self) -> list[str]:
+        """The ways of computing that are in use."""
+        layers = {"whole": "compiled layers", "in parts": "layers compiled in parts", None: "uncompiled layers"}
+        return [self.layout.description, layers[self.compiled]]
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """Those that train."""
@@ -76,8 +132,8 @@ class Network:
         if adapters.has_adapters(self.model):
             return adapters.saved_adapters(folder)
         # Through transformers, since names and shapes on disk can differ from those in memory.
-        with quiet_transformers():
-            options = {"config": copy.deepcopy(self.model.config), "attn_implementation": "eager"}
+        with quiet_transformers(), without_hub_kernels():
+            options = {"config": copy.deepcopy(self.model.config), "attn_implementation": "eager", "use_kernels": False}
             return type(self.model).from_pretrained(folder, dtype=self.model.dtype, **options).state_dict()
 
     def load(self, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """A causal language model as recipes see it: per-token log-probs."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -10,10 +11,11 @@ from torch import Tensor
 from minirl import ops
 from minirl.batch import Batch
 from minirl.models import selfcheck
-from minirl.models.decoding import Decoder, Next, PackedDecoder, StaticDecoder, StockDecoder, check_decoder
+from minirl.models.decoding import Decoder, GraphDecoder, Next, PackedDecoder, StockDecoder, check_decoder
 from minirl.models.head import Head
 from minirl.models.loading import quiet_transformers
 from minirl.models.network import Autocast, Network
+from minirl.ops.matmul import operand_dtype, wide_product
 
 
 class PolicyOutput(NamedTuple):
@@ -26,8 +28,9 @@ class PolicyOutput(NamedTuple):
 
 class Policy(Network):
     temperature = 1.0
-    compiled = False
+    compiles_sampling = False  # whether compiled layers also serve the decode step
     value_head: Head | None = None
+    _head_weight: Tensor | None = None  # while sampling
 
     def __init__(self, model: Any, tokenizer: Any, name: str, autocast: Autocast) -> None:
         super().__init__(model, tokenizer, name, autocast)
@@ -36,6 +39,7 @@ class Policy(Network):
             reason = selfcheck.why_not(lambda: selfcheck.check_head(model, self.layout, shaping))
         selfcheck.report(self.name, reason, "its own logits")
         self.shaping = None if reason else shaping
+        self._cast_in_each_pass = self._find_casts() if model.device.type == "cuda" else []
 
     def logprobs(self, batch: Batch) -> Tensor:
         """[N, T]: the log-prob of each token of each completion."""
@@ -59,7 +63,7 @@ class Policy(Network):
         options = {
             "bias": head.bias,
             "temperature": self.temperature,
-            "compile": self.compiled,
+            "compile": self.compiled is not None,
             **self.shaping._asdict(),
         }
         with self.autocast():
@@ -73,8 +77,53 @@ class Policy(Network):
             if self.shaping is None:
                 output = self.model(**inputs, use_cache=False, output_hidden_states=True)
                 return Next(read(output.logits).float(), read(output.hidden_states[-1]))
-            hidden, head = read(self.hidden(inputs)), self.model.get_output_embeddings()
-            return Next(self.shaping(head(hidden.to(head.weight.dtype))), hidden)
+        hidden = read(self.hidden(inputs))
+        return Next(self.logits(hidden), hidden)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[B, V] from [B, H], with the arithmetic of training's head. Only with `shaping`, and without gradients."""
+        assert self.shaping is not None
+        head = self.model.get_output_embeddings()
+        weight = self._head_operand() if self._head_weight is None else self._head_weight
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.shaping(wide_product(hidden.to(weight.dtype), weight, head.bias))
+
+    def _head_operand(self) -> Tensor:
+        weight = self.model.get_output_embeddings().weight.detach()
+        with self.autocast():
+            return weight.to(operand_dtype(weight))
+
+    @torch.no_grad()
+    def _find_casts(self) -> list[tuple[str, torch.dtype]]:
+        """The linear layers whose float32 weights are multiplied in half precision."""
+        from transformers.pytorch_utils import Conv1D
+
+        found = {}
+
+        def note(name: str, module: Any, args: Any, output: Tensor) -> None:
+            if module.weight.dtype == torch.float32 and output.element_size() == 2:
+                found[name] = output.dtype
+
+        with contextlib.ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                if type(module) in (torch.nn.Linear, Conv1D):
+                    hooks.enter_context(module.register_forward_hook(partial(note, name)))
+            self.hidden(self.layout(selfcheck.probe(self.model)).inputs)
+        return list(found.items())
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Casts each weight once, and not once per token. Autocast's own cache does not reach into compiled code."""
+        with contextlib.ExitStack() as stack, torch.no_grad(), self.autocast():
+            if self.compiled and not self.compiles_sampling:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.callback(setattr, self, "_head_weight", self._head_weight)
+            self._head_weight = None if self.shaping is None else self._head_operand()
+            for name, dtype in self._cast_in_each_pass:
+                for weight in self.model.get_submodule(name).parameters():
+                    stack.callback(setattr, weight, "data", weight.data)
+                    weight.data = weight.data.to(dtype)
+            yield
 
     @torch.no_grad()
     def logit_size(self) -> float:
@@ -85,13 +134,28 @@ class Policy(Network):
     @cached_property
     def decoder(self) -> type[Decoder]:
         """The fastest way to decode that passes its check."""
-        kinds: list[type[Decoder]] = [StockDecoder if self.layout.padded else PackedDecoder]
-        if self.compiled and self.model.device.type == "cuda" and not self.layout.padded:
-            kinds.insert(0, StaticDecoder)
-        for kind in kinds:
-            with self.autocast(), quiet_transformers():
+
+        def passes(kind: type[Decoder], fallback: str) -> bool:
+            with self.sampling(), quiet_transformers():
                 reason = selfcheck.why_not(partial(check_decoder, self, kind))
-            if reason is None:
-                return kind
-            selfcheck.report(self.name, reason, "no CUDA graph" if kind is StaticDecoder else "no cache to sample")
-        return Decoder
+            selfcheck.report(self.name, reason, fallback)
+            return reason is None
+
+        cached = StockDecoder if self.layout.padded else PackedDecoder
+        if self.compiled and self.compiles_sampling:
+            self.compiles_sampling = passes(cached, "uncompiled layers to sample")
+        if not (self.compiled and self.compiles_sampling) and not passes(cached, "no cache to sample"):
+            return Decoder
+        on_cuda = self.model.device.type == "cuda"
+        return GraphDecoder if cached is PackedDecoder and on_cuda and passes(GraphDecoder, "no CUDA graph") else cached
+
+    def _evidence(self, batch: Batch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            outputs = self.outputs(batch)
+        return super()._evidence(batch) | {"log-probs": outputs.logps, "entropies": outputs.entropy}
+
+    def _probe_loss(self, batch: Batch) -> Tensor:
+        return self.logprobs(batch).mean()
+
+    def paths(self) -> list[str]:
+        return [*super().paths(), "its own logits" if self.shaping is None else "a tiled head"]

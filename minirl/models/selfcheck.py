@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -35,13 +36,19 @@ def probe(model: Any) -> Batch:
     return Batch(examples, model.device)
 
 
+def large_probe(model: Any) -> Batch:
+    """For compiled code, whose kernels are laid out for the sizes that it first sees."""
+    return Batch(probe(model).examples * (64 if model.device.type == "cuda" else 4), model.device)
+
+
 def is_half(model: Any) -> bool:
     return model.get_input_embeddings().weight.element_size() < 4 or torch.is_autocast_enabled(model.device.type)
 
 
-def expect(ours: Tensor, own: Tensor, model: Any, failure: str) -> None:
+def expect(ours: Tensor, own: Tensor, model: Any, failure: str, *, gradient: bool = False) -> None:
+    """A `gradient` has been through every layer twice, and is given more room."""
     error = (ours.float() - own.float()).norm()
-    if not error <= (0.06 if is_half(model) else 2e-4) * own.float().norm():
+    if not error <= (0.06 if is_half(model) else 2e-4) * (4 if gradient else 1) * own.float().norm():
         raise Unsupported(failure)
 
 
@@ -72,7 +79,7 @@ def _hooked(handle: Any) -> Iterator[None]:
 
 
 def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
-    """The fastest layout that gives the model's own hidden states, and why it is `Padded` if it is.
+    """The fastest layout that gives the model's own hidden states, and why it is not a faster one.
 
     Leaves the model on the attention that the layout needs.
     """
@@ -84,16 +91,20 @@ def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
         with torch.no_grad():
             own.append(torch.cat([_hidden(model, pad([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows]))
     use_attention(model, NAME)
-    for layout in [FlashPacked, Packed] if model.device.type == "cuda" and is_half(model) else [Packed]:
-        if (reason := why_not(lambda: _check_packed(model, layout(batch), own))) is None:  # noqa: B023
-            return layout, None
-    use_attention(model, stock)
-    with torch.no_grad():
-        prompt, completion = rows[0]
-        one, other = (_hidden(model, pad([prompt + end], model.device)) for end in (completion, completion[::-1]))
-    if why_not(lambda: expect(one[0, : len(prompt)], other[0, : len(prompt)], model, "")) is not None:
-        raise InputError(f"{name} is not a causal model: its outputs depend on later tokens")
-    return Padded, reason
+    gradients: list[Tensor] = []
+    if (reason := why_not(lambda: gradients.append(_check_packed(model, Packed(batch), own)))) is None:
+        if model.device.type != "cuda":
+            return Packed, None
+        reason = why_not(lambda: _check_flash(model, batch, own, gradients[0]))
+        return Packed if reason else FlashPacked, reason
+    prompt, completion = rows[0]
+    for attention in dict.fromkeys([stock, "eager"]):
+        use_attention(model, attention)
+        with torch.no_grad():
+            one, other = (_hidden(model, pad([prompt + end], model.device)) for end in (completion, completion[::-1]))
+        if why_not(partial(expect, one[0, : len(prompt)], other[0, : len(prompt)], model, "")) is None:
+            return Padded, reason
+    raise InputError(f"{name} is not a causal model: its outputs depend on later tokens")
 
 
 def _hidden(model: Any, inputs: dict[str, Any]) -> Tensor:
@@ -112,7 +123,8 @@ class _Witness:
         return self.layout.attend(q, k, v, options)
 
 
-def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> None:
+def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
+    """Returns a gradient of the embeddings."""
     witness, embedded = _Witness(layout), []
 
     def watch(module: Any, args: Any, output: Tensor) -> Tensor:
@@ -131,6 +143,19 @@ def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> None:
     _check_windows(model.config.get_text_config(), witness.windows)
     nearest = min(own, key=lambda states: float((states - ours.detach()).norm()))
     expect(ours.detach(), nearest, model, "gives other results when rows are packed")
+    with torch.no_grad():  # some devices then take another kernel
+        scored = layout.read(_hidden(model, layout.inputs))
+    expect(scored, ours.detach(), model, "gives other results when rows are packed and no gradient is taken")
+    return reach
+
+
+def _check_flash(model: Any, batch: Batch, own: list[Tensor], gradient: Tensor) -> None:
+    if not is_half(model):
+        raise Unsupported("runs in float32, and flash attention needs half precision")
+    if torch.cuda.get_device_capability(model.device) < (8, 0):
+        raise Unsupported("is on a card older than Ampere, which has no flash attention")
+    ours = _check_packed(model, FlashPacked(batch), own)
+    expect(ours, gradient, model, "gets other gradients from flash attention", gradient=True)
 
 
 def _check_windows(config: Any, seen: list[int | None]) -> None:

@@ -22,6 +22,11 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
+def local(tensor: Any) -> Tensor:
+    """This process's share, in place."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def whole(state: Mapping[str, Any], *, keep: bool) -> dict[str, Any]:
     """`state` with its shards gathered on the host. Every process takes part, and only one need `keep` the result."""
     gathered = ((name, x.detach().full_tensor() if is_sharded(x) else x, is_sharded(x)) for name, x in state.items())

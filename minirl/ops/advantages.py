@@ -16,14 +16,23 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: flo
     mask = mask.bool()
     dtype = torch.promote_types(torch.promote_types(rewards.dtype, values.dtype), torch.float32)
     rewards, values = torch.where(mask, rewards, 0).to(dtype), torch.where(mask, values, 0).to(dtype)
-    advantages = torch.zeros_like(values)
-    next_value = next_advantage = values.new_zeros(len(values))
-    for t in reversed(range(values.shape[1])):
-        advantage = rewards[:, t] + gamma * next_value - values[:, t] + gamma * lam * next_advantage
-        next_advantage = torch.where(mask[:, t], advantage, next_advantage)
-        next_value = torch.where(mask[:, t], values[:, t], next_value)
-        advantages[:, t] = torch.where(mask[:, t], advantage, 0)
+    next_values = _shift(_discounted_sums(values, (~mask).to(dtype)), 1)
+    errors = torch.where(mask, rewards + gamma * next_values - values, 0)
+    advantages = torch.where(mask, _discounted_sums(errors, torch.ones_like(errors).masked_fill(mask, gamma * lam)), 0)
     return advantages, advantages + values
+
+
+def _shift(x: Tensor, by: int) -> Tensor:
+    return torch.nn.functional.pad(x, (0, by))[:, by:]
+
+
+def _discounted_sums(x: Tensor, discounts: Tensor) -> Tensor:
+    """`y[t] = x[t] + discounts[t] * y[t + 1]`. Each pass doubles the span summed, so a GPU needs few launches."""
+    span = 1
+    while span < x.shape[1]:
+        x, discounts = x + discounts * _shift(x, span), discounts * _shift(discounts, span)
+        span *= 2
+    return x
 
 
 def group_advantages(

@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from minirl.ops.accumulation import running_sum
-from minirl.ops.matmul import add_product, product
+from minirl.ops.matmul import add_product, operand_dtype, wide_product
 
 # Logits held at once: on a CPU as many as stay in its cache, elsewhere enough to hide kernel launches.
 _CPU_TILE, _DEVICE_TILE = 2**21, 2**25
 _KEPT = 2**25  # up to so many logits wait for backward, which saves one product in four
+_ALIGNMENT = 128  # a tile's sides, for tensor cores
 _LOWEST = torch.finfo(torch.float32).min
 
 
@@ -33,6 +34,20 @@ def _chunks(total: int, size: int) -> list[slice]:
     if size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {size}")
     return [slice(start, min(start + size, total)) for start in range(0, total, size)]
+
+
+def _tiles(hidden: Tensor, vocab: int) -> tuple[list[slice], list[slice]]:
+    """Blocks of tokens and of the vocabulary, near square."""
+
+    def aligned(size: int) -> int:
+        return max(1, size if hidden.is_cpu else size // _ALIGNMENT * _ALIGNMENT or size)
+
+    tile, (tokens, width) = _tile(hidden), hidden.shape
+    rows = max(1, min(tokens, aligned(int(tile**0.5))))
+    columns = aligned(tile // max(rows, width))
+    # Rows of logits that are no multiple of 8 long miss the fast kernels, so such a remainder is kept small.
+    body = vocab if hidden.is_cpu or vocab % 8 == 0 else aligned(vocab)
+    return _chunks(tokens, rows), _chunks(body, columns) + [slice(body, vocab)] * (body < vocab)
 
 
 def _row_blocks(shape: torch.Size, size: int) -> Iterator[tuple[int | slice, ...]]:
@@ -88,7 +103,7 @@ Shaping = tuple[float, float | None, float]  # logit scale, soft cap, temperatur
 
 def _squash(raw: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
     """The logits that a head's output stands for. In place, except when compiled, where a copy costs nothing."""
-    logits = raw.to(_wide(raw.dtype), copy=torch.compiler.is_compiling())
+    logits = raw.clone() if torch.compiler.is_compiling() else raw
     if softcap is not None:
         return logits.mul_(scale / softcap).tanh_().mul_(softcap / temperature)
     return logits if scale == temperature else logits.mul_(scale / temperature)
@@ -106,7 +121,14 @@ def _tile_sums(raw: Tensor, column: Tensor, shaping: Shaping, with_entropy: bool
 
 
 def _tile_gradient(
-    raw: Tensor, column: Tensor, own: Tensor, shaping: Shaping, sums: Tensor, pull: Tensor, push: Tensor | None
+    raw: Tensor,
+    column: Tensor,
+    own: Tensor,
+    shaping: Shaping,
+    sums: Tensor,
+    pull: Tensor,
+    push: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
     """The gradient of `raw`, where `pull` is that of the log-probs and `push` that of the entropy."""
     (_, softcap, temperature), (top, log_mass, entropy) = shaping, sums.split(1, dim=1)
@@ -118,8 +140,11 @@ def _tile_gradient(
     else:  # dH/dz = -p (log p + H)
         factor = (logits.sub_(log_mass).clamp_(min=-1e4) + entropy).mul_(-push).sub_(pull)
         grad = logits.exp_().mul_(factor)
-    grad.scatter_add_(1, column, pull * own)
-    return (grad if bend is None else grad.mul_(bend)).to(raw.dtype)
+    if torch.compiler.is_compiling():  # a scatter would end the fused kernel
+        grad = grad + torch.where(torch.arange(grad.shape[1], device=grad.device) == column, pull * own, 0)
+    else:
+        grad.scatter_add_(1, column, pull * own)
+    return (grad if bend is None else grad.mul_(bend)).to(dtype)
 
 
 @functools.cache
@@ -148,13 +173,13 @@ class _LinearLogprobs(torch.autograd.Function):
         mass, moment, picked = torch.zeros_like(top), torch.zeros_like(top), torch.full_like(top, torch.nan)
         sums, ctx.kept = _kernel(_tile_sums, compiled), {}
         for words in tiles[1] if len(hidden) else ():
-            w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
+            w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words]
             column, own = _own(targets, words)
             pieces = []
             for rows in tiles[0]:
-                raw = product(hidden[rows], w, b)
+                raw = wide_product(hidden[rows], w, b)
                 if keep:
-                    ctx.kept[rows.start, words.start] = raw.clone()
+                    ctx.kept[rows.start, words.start] = raw if compiled else raw.clone()
                 pieces.append(sums(raw, column[rows].clone(), shaping, with_entropy))
             its_pick, its_top, its_mass, its_moment = map(torch.cat, zip(*pieces, strict=True))
             picked, new_top = torch.where(own, its_pick, picked), torch.maximum(top, its_top)
@@ -186,7 +211,7 @@ class _LinearLogprobs(torch.autograd.Function):
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words in ctx.tiles[1]:
-            w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words].to(hidden.dtype)
+            w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words]
             column, own = _own(targets, words)
             sum_w, sum_b = None, sums.new_zeros(())
             if ctx.needs_input_grad[1]:
@@ -195,8 +220,8 @@ class _LinearLogprobs(torch.autograd.Function):
                 push = None if grad_entropy is None else grad_entropy[rows, None] * slope
                 at, counts, totals, pulled = (x[rows].clone() for x in (column, own, sums, pull))
                 raw = ctx.kept.pop((rows.start, words.start), None)  # it is overwritten, so it serves once
-                raw = product(hidden[rows], w, b) if raw is None else raw
-                grad = gradient(raw, at, counts, ctx.shaping, totals, pulled, push)
+                raw = wide_product(hidden[rows], w, b) if raw is None else raw
+                grad = gradient(raw, at, counts, ctx.shaping, totals, pulled, push, hidden.dtype)
                 if grad_hidden is not None:
                     add_product(grad_hidden[rows], grad, w.T)
                 if sum_w is not None:
@@ -234,27 +259,24 @@ def linear_logprobs(  # type: ignore[misc]
     """Log-probs of `targets` [...] from `hidden` [..., H] and a head's `weight` [V, H], and the entropy on request.
 
     The logits are `(hidden @ weight.T + bias) * logit_scale`, then `softcap * tanh(. / softcap)`, then divided by
-    `temperature`. Products run in `hidden`'s precision (or autocast's), the rest in float32 or wider. At most
-    `chunk_size` tokens x `chunk_size` words are held at once. Without `chunk_size`, a call with no more than 2**25
-    logits keeps them until backward. A target outside the vocabulary gives NaN.
-    `compile` fuses the work between the products with torch.compile.
+    `temperature`. They are never rounded to half precision: on CUDA, products take `hidden`'s precision (or
+    autocast's) and give float32, and all else runs in float32 or wider. At most `chunk_size` tokens x `chunk_size`
+    words are held at once. Without `chunk_size`, a call with no more than 2**25 logits keeps them until backward.
+    A target outside the vocabulary gives NaN. `compile` fuses the work between the products with torch.compile.
     """
     if hidden.shape[:-1] != targets.shape:
         raise ValueError(f"hidden {tuple(hidden.shape)} needs targets of shape {tuple(hidden.shape[:-1])}")
     if not temperature > 0:
         raise ValueError(f"temperature must be above 0, not {temperature}")
-    device = hidden.device.type
-    if torch.is_autocast_enabled(device) and hidden.dtype != torch.float64:
-        hidden = hidden.to(torch.get_autocast_dtype(device))
     tokens = targets.numel()
-    rows = words = chunk_size
-    if rows is None or words is None:
-        rows = max(1, min(tokens, int(_tile(hidden) ** 0.5)))
-        words = min(_tile(hidden) // rows, max(1, _tile(hidden) // hidden.shape[-1]))
-    tiles = _chunks(tokens, rows), _chunks(len(weight), words)
-    flat = hidden.reshape(tokens, hidden.shape[-1]), weight, bias, targets.reshape(tokens).long()
+    hidden = hidden.to(operand_dtype(hidden)).reshape(tokens, hidden.shape[-1])
+    if chunk_size is None:
+        tiles = _tiles(hidden, len(weight))
+    else:
+        tiles = _chunks(tokens, chunk_size), _chunks(len(weight), chunk_size)
+    flat = hidden, weight, bias, targets.reshape(tokens).long()
     keep = torch.is_grad_enabled() and chunk_size is None and tokens * len(weight) <= _KEPT
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(hidden.device.type, enabled=False):
         logps, entropy = _LinearLogprobs.apply(
             *flat, (logit_scale, softcap, temperature), return_entropy, tiles, compile, keep
         )

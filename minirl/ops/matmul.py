@@ -1,8 +1,8 @@
-"""Float32 matrix products on a CPU, each in the form that is fastest there.
+"""Matrix products, each in the form that is fastest on its device.
 
-torch sends them to MKL, which uses only half the vector width of AMD processors that have AVX-512. oneDNN uses all of
-it. The choice rests on the processor alone, never on a timing, so that it is the same each time a run is resumed.
-MINIRL_ONEDNN=0 or 1 overrides it.
+On a CPU, torch sends float32 to MKL, which uses only half the vector width of AMD processors that have AVX-512. oneDNN
+uses all of it. The choice rests on the processor alone, never on a timing, so that it is the same each time a run is
+resumed. MINIRL_ONEDNN=0 or 1 overrides it.
 """
 
 import functools
@@ -51,6 +51,24 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             out = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
             return out if bias is None else out.add_(bias)
     return torch.nn.functional.linear(x, weight, bias)
+
+
+def operand_dtype(x: Tensor) -> torch.dtype:
+    """What to give `wide_product` in place of `x`. Only CUDA can multiply half precision into float32."""
+    device = x.device.type
+    autocast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
+    if x.is_cuda and (dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)):
+        return dtype
+    return torch.promote_types(dtype, torch.float32)
+
+
+def wide_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`product` of two matrices, whose result is never rounded to half precision. Call it outside autocast."""
+    if x.element_size() >= 4:
+        return product(x, weight, None if bias is None else bias.to(x.dtype))
+    out = torch.mm(x, weight.T, out_dtype=torch.float32)
+    return out if bias is None else out.add_(bias)
 
 
 def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:

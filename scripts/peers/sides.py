@@ -1,10 +1,11 @@
-"""One measurement for scripts/bench.py: `sides.py JOB.json` does the job's work and writes the result beside it.
+"""One measurement for bench.py or bench_gpu.py: `sides.py JOB.json` does the job and writes the result beside it.
 
 The peers' environments have no minirl, so each side imports what it needs for itself.
 """
 
 import contextlib
 import importlib
+import itertools
 import json
 import re
 import sys
@@ -18,6 +19,7 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 LR = 1e-6
+DEFAULTS = {"precision": "fp32", "checkpointing": False, "repeats": 1}
 
 
 class Stopwatch:
@@ -55,12 +57,17 @@ def scatter(completion_ids, **_):
     return [sum(ids) % 101 / 100 for ids in completion_ids]
 
 
+def differences(totals: list) -> list:
+    return [after - before for before, after in itertools.pairwise(totals)]
+
+
 def read_rows(job) -> list[dict]:
     return [json.loads(line) for line in Path(job.rows).read_text().splitlines()]
 
 
 def load(job, name: str, kind: str = "AutoModelForCausalLM"):
-    return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32).to(job.device)
+    dtype = torch.bfloat16 if job.precision == "bf16" else torch.float32
+    return getattr(transformers, kind).from_pretrained(name, dtype=dtype, use_kernels=False).to(job.device)
 
 
 def padding_tokenizer(job):
@@ -90,7 +97,7 @@ def minirl_train(job, watch: Stopwatch) -> dict:
         "recipe": job.kind,
         "seed": job.seed,
         "device": job.device,
-        "model": {"name": job.model, "precision": "fp32"},
+        "model": {"name": job.model, "precision": job.precision, "activation_checkpointing": job.checkpointing},
         "data": {"path": job.rows, "max_length": job.max_length, "shuffle": False},
         "train": {"steps": job.steps, "batch_size": job.batch},
         "optimizer": {"lr": LR},
@@ -114,19 +121,25 @@ def minirl_train(job, watch: Stopwatch) -> dict:
         runtime.keep_freed_memory()
     loaded = config.load(tree, job.overrides)
     with contextlib.ExitStack() as stack:
-        run, recipe = launch.assemble(loaded, runtime.Runtime(job.device, loaded.config.model.precision), stack)
+        run, recipe = launch.assemble(loaded, runtime.Runtime.of(loaded.config), stack)
         steps = loop.Loop(run, recipe, RunFolder(Path(job.scratch)), {})
+        paths, start = run.paths(), watch.now()
         steps.prepare(None)
-        examples, sampled, lines = [], 0, []
+        reference = (watch.now() - start) / job.steps  # the peers score it in each step
+        examples, tokens, lines = [], [], []
         for run.step in range(1, job.steps + 1):
             batch = steps.batch(run.step)
             lines.append(loop.take_step(run, recipe, batch, 1.0))
             examples += batch.examples
-            sampled += round(lines[-1].get("completion_length", 0) * len(batch) * job.group)
+            sampled = round(lines[-1].get("completion_length", 0) * len(batch) * job.group)
+            tokens.append(sampled or sum(len(c) for example in batch.examples for c in example.completions))
         result = watch.stop()
     return result | {
         "prompt_tokens": sum(len(example.prompt) for example in examples),
-        "tokens": sampled or sum(len(completion) for example in examples for completion in example.completions),
+        "tokens": sum(tokens),
+        "step_tokens": tokens,
+        "step_seconds": [line["step_seconds"] + reference for line in lines],
+        "paths": paths,
         "metrics": lines,
     }
 
@@ -141,8 +154,9 @@ def trl_train(job, watch: Stopwatch) -> dict:
         "output_dir": job.scratch,
         "seed": job.seed,
         "use_cpu": job.device == "cpu",
-        "bf16": False,
-        "gradient_checkpointing": False,
+        "bf16": job.precision == "bf16",
+        "fp16": job.precision == "fp16-mixed",
+        "gradient_checkpointing": job.checkpointing,
         "optim": "adamw_torch_fused",
         "learning_rate": LR,
         "lr_scheduler_type": "constant",
@@ -190,15 +204,22 @@ def trl_train(job, watch: Stopwatch) -> dict:
     trainer = trainer_class(args=config(**options), processing_class=tokenizer, train_dataset=rows, **parts)
     if job.kind == "ppo":  # otherwise, in the data's last batch, it makes an update of every micro-batch
         trainer.accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
-    updates = []
-    register_optimizer_step_post_hook(lambda optimizer, *_: updates.append(optimizer.defaults["fused"]))
+    updates, times, sampled = [], [watch.now()], [0]
+
+    def stepped(optimizer, *_) -> None:
+        updates.append(optimizer.defaults["fused"])
+        times.append(watch.now())
+        sampled.append(sum(counts))
+
+    register_optimizer_step_post_hook(stepped)
     trainer.train()
     result = watch.stop()
     assert updates == [True] * job.steps, f"wanted {job.steps} fused updates, not {updates}"
     for row in [] if job.new else trainer.train_dataset:
         counts += [len(row.get(name, ())) for name in ("chosen_ids", "rejected_ids", "completion_ids")]
         counts.append(sum(label >= 0 for label in row.get("completion_labels", ())))
-    return result | {"tokens": sum(counts)}
+    tokens = differences(sampled) if job.new else [sum(counts) / job.steps] * job.steps
+    return result | {"tokens": sum(counts), "step_tokens": tokens, "step_seconds": differences(times)}
 
 
 def sample(job, watch: Stopwatch) -> dict:
@@ -208,31 +229,45 @@ def sample(job, watch: Stopwatch) -> dict:
             Path("/proc/self/clear_refs").write_text("5")
     texts, options = [row["prompt"] for row in read_rows(job)], {"max_new_tokens": job.new}
     options["temperature"] = job.temperature
-    if job.side == "peer":
+    prompts, stops = tokenizer(texts)["input_ids"], [] if job.stop is None else [job.stop]
+
+    def peer() -> int:
         torch.manual_seed(job.seed)
         inputs = tokenizer(texts, padding=True, return_tensors="pt").to(job.device)
         model.generation_config = transformers.GenerationConfig(
             do_sample=True, top_k=0, eos_token_id=job.stop, pad_token_id=tokenizer.pad_token_id, **options
         )
-        sampled = model.generate(**inputs)[:, inputs["input_ids"].shape[1] :]
-        return watch.stop() | {"tokens": count_tokens(sampled, job.stop)}
+        return count_tokens(model.generate(**inputs)[:, inputs["input_ids"].shape[1] :], job.stop)
 
-    import minirl
-    from minirl.models.decoding import Decoder
-    from minirl.models.policy import Policy
+    def ours() -> int:
+        import minirl
+        from minirl.models.decoding import Decoder
+        from minirl.models.policy import Policy
 
-    prompts, stops = tokenizer(texts)["input_ids"], [] if job.stop is None else [job.stop]
-    with contextlib.nullcontext() if job.cache else mock.patch.object(Policy, "decoder", Decoder):
-        made = minirl.generate(model, prompts, stop_token_ids=stops, seed=job.seed, **options)
-    return watch.stop() | {"tokens": int(made.mask.sum()), "prompt_tokens": sum(map(len, prompts))}
+        with contextlib.nullcontext() if job.cache else mock.patch.object(Policy, "decoder", Decoder):
+            return int(minirl.generate(model, prompts, stop_token_ids=stops, seed=job.seed, **options).mask.sum())
+
+    times, tokens = [watch.now()], []
+    for _ in range(job.repeats):
+        with torch.autocast(job.device, torch.float16, enabled=job.precision == "fp16-mixed"):
+            tokens.append(peer() if job.side == "peer" else ours())
+        times.append(watch.now())
+    result = watch.stop() | {"tokens": sum(tokens), "prompt_tokens": job.repeats * sum(map(len, prompts))}
+    if job.side != "peer":
+        from minirl.sampler import _proved
+
+        proved = _proved[model][1]
+        result["paths"] = {"policy": [proved["layout"].description, proved["decoder"].description]}
+    return result | {"step_tokens": tokens, "step_seconds": differences(times)}
 
 
 def matmul_peak(job, watch: Stopwatch) -> dict:
     """The best FLOP/s of each way to multiply."""
     from minirl.ops.matmul import product
 
-    size = 2048 if job.device == "cpu" else 8192
-    x, weight = torch.randn(2, size, size, device=job.device)
+    size = getattr(job, "size", 2048 if job.device == "cpu" else 8192)
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16-mixed": torch.float16}[job.precision]
+    x, weight = torch.randn(2, size, size, device=job.device, dtype=dtype)
 
     def rate(multiply) -> float:
         start = watch.now()
@@ -246,7 +281,7 @@ def matmul_peak(job, watch: Stopwatch) -> dict:
 
 if __name__ == "__main__":
     path = Path(sys.argv[1])
-    job = SimpleNamespace(**json.loads(path.read_text()))
+    job = SimpleNamespace(**DEFAULTS | json.loads(path.read_text()))
     torch.zeros(1, device=job.device)  # starting the device is no side's work
     work = {"peak": matmul_peak, "sample": sample}.get(job.kind, trl_train if job.side == "peer" else minirl_train)
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"

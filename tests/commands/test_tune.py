@@ -17,10 +17,13 @@ def path(toy, tmp_path):
     return str(tmp_path / "mine.yaml")
 
 
-def test_tune_ends_with_overrides_and_changes_nothing(path, tmp_path, fresh_cache, capsys):
+def test_tune_ends_with_overrides_and_changes_nothing(path, tmp_path, fresh_cache, capfd):
     assert main(["tune", path, "--memory-limit", "8GB", "train.batch_size=10"]) == 0
-    out = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in out if line[:24].strip().isdigit() and "same" not in line] == ["256", "512"]
+    out, err = capfd.readouterr()
+    out = out.splitlines()
+    sizes = [int(line[:24]) for line in out if line[:24].strip().isdigit() and "same" not in line]
+    assert sizes == [256, 512, 1024]  # ten times the longest rows are just over 512 tokens
+    assert "taking one update on the longest rows" in err
     assert not (tmp_path / "run").exists()
     assert not list(fresh_cache.glob("reference/*"))
     assert main(["run", path, *out[-1].split()]) == 0
@@ -74,7 +77,8 @@ def test_the_estimate_is_what_a_probe_holds(toy, tmp_path, recipe, overrides):
     job = config.load(toys.config(toy, recipe, tmp_path), overrides)
     key = "rollout.batch_size" if job.online else "train.micro_batch_tokens"
     with contextlib.ExitStack() as stack:
-        result = next(probe.measure({"config": job.tree(), "key": key, "sizes": [8], "limit": 1e9}, tmp_path, stack))
+        request = {"config": job.tree(), "series": {key: [8]}, "limit": 1e9, "first_micro_batch": 256}
+        result = next(probe.measure(request, tmp_path, stack))
     assert Estimator(job, "cpu", "fp32").need().total == pytest.approx(result["held"], rel=0.02)
 
 

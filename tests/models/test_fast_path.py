@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import os
-from itertools import pairwise
 
 import pytest
 import torch
@@ -154,27 +153,6 @@ def test_the_check_reaches_the_same_verdict_in_bf16(family):
     policy, _ = policy_of(make_model(family).bfloat16())
     assert policy.layout.padded == (family in PADDED)
     assert policy.logprobs(random_batch()).dtype == torch.float32
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_the_flash_layout_describes_the_same_attention(family, monkeypatch):
-    """The kernel needs CUDA, so a plain version of what it is documented to compute stands in for it."""
-
-    def varlen_attn(q, k, v, q_edges, k_edges, max_q, max_k, *, scale, window_size, enable_gqa=False):
-        assert (max_q, max_k, window_size[1]) == (q_edges.diff().max(), k_edges.diff().max(), 0)
-        outputs = []
-        for (a, b), (c, d) in zip(pairwise(q_edges.tolist()), pairwise(k_edges.tolist()), strict=True):
-            age = torch.arange(d - c)[a - b :, None] - torch.arange(d - c)
-            seen = (age >= 0) & (age <= window_size[0] if window_size[0] >= 0 else True)
-            heads = (x.transpose(0, 1) for x in (q[a:b], k[c:d], v[c:d]))
-            out = torch.nn.functional.scaled_dot_product_attention(*heads, seen, scale=scale, enable_gqa=enable_gqa)
-            outputs.append(out.transpose(0, 1))
-        return torch.cat(outputs)
-
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
-    policy, stock = policy_of(make_model(family))
-    policy.layout = layouts.FlashPacked
-    assert_matches(policy, stock, random_batch())
 
 
 def test_a_model_with_an_image_encoder_trains_as_text_and_keeps_its_processor(train, tmp_path):

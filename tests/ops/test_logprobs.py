@@ -238,15 +238,17 @@ class TestLinearLogprobs:
         linear_logprobs(hidden, weight, torch.zeros(600, dtype=torch.long), bias=bias, chunk_size=2).sum().backward()
         assert weight.grad[:, 0].tolist() == bias.grad.tolist() == [300, -300]
 
-    def test_autocast_is_bf16_products_with_float32_results(self, onednn):
+    @pytest.mark.parametrize("dtype", [torch.float32, *HALF], ids=str)
+    def test_large_logits_are_not_rounded_in_half_precision(self, onednn, dtype):
         *inputs, targets = head_inputs(vocabulary=50)
-        hidden, weight, bias = inputs
+        inputs[2] = inputs[2] + 1000  # where bf16 counts in fours
+        hidden, weight, bias = inputs = [x.detach().to(dtype).requires_grad_() for x in inputs]
         with torch.autocast("cpu", torch.bfloat16):
             actual = linear_logprobs(hidden, weight, targets, bias=bias, chunk_size=16)
         assert actual.dtype == torch.float32
-        h, w, b = references = [exact(t.bfloat16()) for t in inputs]
-        expected, _ = plain((h @ w.T + b).bfloat16().double(), targets)
-        close(actual, expected, 2e-5)
+        h, w, b = references = [exact(t) for t in inputs]
+        expected, _ = plain(h @ w.T + b, targets)
+        close(actual, expected, 1000 * torch.finfo(torch.float32).eps)
         (actual.sum() + expected.sum()).backward()
         for ours, theirs in zip(inputs, references, strict=True):
             assert (ours.grad - theirs.grad).norm() < torch.finfo(torch.bfloat16).eps * theirs.grad.norm()

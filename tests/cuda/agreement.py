@@ -1,0 +1,29 @@
+"""What it takes for runs to agree in half precision."""
+
+import torch
+
+from tests import stand_in, toys
+
+# A token's log-prob is off by a few hundredths in bf16, and these are means of such numbers or of functions of them.
+_COMPARED = "loss", "entropy", "logps/chosen", "logps/rejected"
+
+
+def assert_agrees(half, exact, *, sampled=False):
+    """Rounding can flip a sampled token, so of a `sampled` run only the mean over all its tokens is compared."""
+    ours, theirs = toys.lines(half), toys.lines(exact)
+    assert len(ours) == len(theirs) > 0
+    for line, expected in zip(ours, theirs, strict=True):
+        assert "skipped" not in line
+        assert line.get("sampler_gap", 0) < 0.05
+        names = ["entropy"] if sampled else [name for name in _COMPARED if name in expected]
+        torch.testing.assert_close({k: line[k] for k in names}, {k: expected[k] for k in names}, rtol=0.05, atol=0.02)
+        if not sampled:
+            torch.testing.assert_close(line["grad_norm"], expected["grad_norm"], rtol=0.1, atol=0)
+
+
+def assert_resumed(resumed, straight):
+    """A card's backward kernels add in no fixed order, so there even two undisturbed runs differ in the last bits."""
+    if stand_in.ACTIVE:
+        toys.assert_same_run(resumed, straight)
+    else:
+        assert_agrees(resumed, straight, sampled="entropy" in straight.metrics)

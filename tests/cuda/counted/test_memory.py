@@ -1,0 +1,96 @@
+"""Each GPU config at its models' real shapes, on its worst rows, against its card."""
+
+import contextlib
+import gc
+import json
+import re
+
+import pytest
+import torch
+
+from minirl import config, launch
+from minirl.batch import Batch
+from minirl.cli import main
+from minirl.commands import probe, tune
+from minirl.loop import take_step
+from minirl.runtime import Runtime
+from tests import real_shapes, toys
+from tests.stand_in.card import card, counting
+
+pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
+USABLE = 0.9  # of a card. The rest is for CUDA's context, kernels' workspaces and fragmentation
+# FLOP and bytes per second, assumed for a slow card of each size. They give `tune` a clock made of counts.
+RATES = {24e9: (60e12, 0.8e12), 80e9: (200e12, 1.6e12)}
+
+
+def at_real_shape(name, folder, shape=None):
+    """Overrides that give a config zeros in its models' shapes, and rows that fill `data.max_length`."""
+    job = config.load(name)
+    room = job.config.data.max_length - job.online * job.config.rollout.max_new_tokens
+    text = "\N{SNOWMAN}" * (room // 3)  # three tokens each
+    row = {"prompt": text, "answer": "1"} if job.online else {"prompt": "", "chosen": text, "rejected": f"No{text}"}
+    rows = [
+        row | {"prompt": f"{row['prompt']}{n}", "question": f"{text}{n}"} for n in range(job.config.train.batch_size)
+    ]
+    model = real_shapes.save_zeros(folder / "model", shape or job.config.model.name)
+    overrides = [f"model.name={model}", f"data.path={toys.write_rows(folder / 'rows.jsonl', rows)}"]
+    overrides += ["data.subset=null", "data.eval_split=null", "data.eval_limit=null"]
+    for key, reward in job.config.rewards.items():
+        if reward.model:
+            judge = real_shapes.save_zeros(
+                folder / key, reward.model, "AutoModelForSequenceClassification", num_labels=1
+            )
+            overrides.append(f"rewards.{key}.model={judge}")
+    card.memory = int(re.search(r"(\d+)gb", name)[1]) * 1e9
+    return overrides
+
+
+def peak_of_two_steps(name, overrides):
+    job = config.load(name, overrides)
+    with contextlib.ExitStack() as stack:
+        run, recipe = launch.assemble(job, Runtime.of(job.config), stack)
+        batch = Batch(run.data.take(range(job.config.train.batch_size)), "cuda")
+        assert run.data.lengths.min() >= 0.98 * (run.max_length - job.online * job.config.rollout.max_new_tokens)
+        for reference in run.references:
+            reference.prepare([batch], 1)
+        for run.step in 1, 2:  # in the second, the optimizer's state lies beside everything else
+            metrics = take_step(run, recipe, batch, 1.0)
+    assert metrics.get("cut_fraction", 1) == 1
+    assert "skipped" not in metrics
+    return torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("name", toys.FOR_GPUS)
+def test_a_gpu_config_fits_its_card_and_tune_takes_it(name, tmp_path, weightless, monkeypatch, capsys):
+    overrides = at_real_shape(name, tmp_path)
+    assert (peak := peak_of_two_steps(name, overrides)) < USABLE * card.memory
+    said = capsys.readouterr()
+    assert "out of memory" not in said.err
+    assert "using" not in said.err
+
+    def in_this_process(job, request, runtime):
+        with contextlib.ExitStack() as stack:
+            yield from probe.measure(json.loads(json.dumps(request | {"config": job.tree()})), tmp_path, stack)
+
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    monkeypatch.setattr(tune, "_probe", in_this_process)
+    products, traffic = RATES[card.memory]
+    with counting() as counts:
+
+        def clock(runtime=None):
+            return counts.flops / products + counts.traffic.total() / traffic + counts.launches.total() * 1e-5
+
+        monkeypatch.setattr(Runtime, "clock", clock)
+        assert main(["tune", name, *overrides]) == 0
+    said = capsys.readouterr().out
+    assert config.load(name, said.splitlines()[-1].split())
+    print(f"{name}: a peak of {peak / 1e9:.1f} GB. tune's work comes to {clock():.0f} s:\n{said}")
+    assert clock() < 180  # which leaves two minutes for loading and compiling
+
+
+@pytest.mark.parametrize(("name", "shape"), [("grpo/1.5b-24gb", "Qwen2.5-0.5B"), ("kto/7b-80gb", "Llama-3.1-8B")])
+def test_other_sizes_fit_without_compiling(name, shape, tmp_path, weightless, capsys):
+    overrides = [*at_real_shape(name, tmp_path, shape), "model.compile=false", "train.batch_size=12"]
+    assert peak_of_two_steps(name, overrides) < USABLE * card.memory
+    assert "out of memory" not in capsys.readouterr().err

@@ -1,0 +1,40 @@
+"""The shipped configs: those for GPUs with a tiny model, and the examples with their own."""
+
+import pytest
+
+import minirl
+from minirl.models.loading import import_bitsandbytes
+from minirl.paths import shipped_configs
+from tests import toys
+from tests.cuda.agreement import assert_agrees, assert_resumed
+
+pytestmark = [pytest.mark.usefixtures("flash"), pytest.mark.filterwarnings("ignore:Paged optimizers")]
+
+
+def check(name, overrides, on_cpu, tmp_path, capsys):
+    def run(out, steps, *more):
+        return minirl.run(name, [*overrides, f"output_dir={tmp_path / out}", f"train.steps={steps}", *more])
+
+    straight, online = run("straight", 2), name.startswith(("ppo", "grpo"))
+    said = capsys.readouterr().err
+    assert "using" not in said
+    assert "policy: packed rows with flash attention" in said
+    assert ("sampling by CUDA graph" in said) == online
+    run("resumed", 1)
+    assert_resumed(run("resumed", 2), straight)
+    assert_agrees(straight, run("cpu", 2, "device=cpu", "model.precision=fp32", *on_cpu), sampled=online)
+    return said
+
+
+@pytest.mark.parametrize("name", toys.FOR_GPUS)
+def test_a_gpu_config_trains_resumes_and_agrees_with_the_cpu(name, toy, tmp_path, capsys):
+    if "Needs bitsandbytes" in shipped_configs()[name].read_text() and import_bitsandbytes() is None:
+        pytest.skip("it needs bitsandbytes")
+    said = check(name, toys.tiny_overrides(name, toy, tmp_path), ["model.compile=false"], tmp_path, capsys)
+    assert "policy: packed rows with flash attention, compiled layers, a tiled head" in said
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("name", ["ppo/sentiment", "dpo/sentiment"])
+def test_an_example_trains_resumes_and_agrees_with_the_cpu(name, tmp_path, capsys):
+    check(name, ["train.batch_size=8", "data.eval_limit=2", "eval.samples=1"], [], tmp_path, capsys)

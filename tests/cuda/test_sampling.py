@@ -1,0 +1,82 @@
+import contextlib
+
+import pytest
+import torch
+
+import minirl
+from minirl.batch import Batch
+from minirl.example import Example
+from minirl.models import decoding
+from minirl.models.graphs import CaptureFailed
+from minirl.models.policy import Policy
+from minirl.sampler import Sampling, sample, uniforms
+from tests import toys
+
+PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 12).examples]
+OPTIONS = {"max_new_tokens": 40, "stop_token_ids": range(20)}
+
+
+def assert_same_samples(made, expected):
+    assert made.completions() == expected.completions()
+    torch.testing.assert_close(made.logprobs.cpu(), expected.logprobs, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt2"])
+def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_fills(family, monkeypatch, capsys):
+    shapes, capture = [], decoding.capture
+    monkeypatch.setattr(decoding, "GRAPH_COLUMNS", 16)
+    monkeypatch.setattr(decoding, "GRAPH_ROWS", 1)
+    monkeypatch.setattr(decoding, "capture", lambda step: shapes.append(len(step().logits)) or capture(step))
+    made = minirl.generate(toys.make_model(family).cuda(), PROMPTS, **OPTIONS)
+    assert "no CUDA graph" not in capsys.readouterr().err
+    assert shapes[1] == 12 > shapes[-1]  # the first is the self-check's
+    assert len(shapes) > len(set(shapes))
+    assert_same_samples(made, minirl.generate(toys.make_model(family), PROMPTS, **OPTIONS))
+
+
+def test_a_step_that_waits_for_the_device_falls_back_with_one_line(capsys):
+    def model():
+        return toys.make_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+
+    made = minirl.generate(model().cuda(), PROMPTS, **OPTIONS)
+    assert capsys.readouterr().err.count("using no CUDA graph, because it has a decode step that cannot be") == 1
+    assert_same_samples(made, minirl.generate(model(), PROMPTS, **OPTIONS))
+
+
+def test_a_capture_that_fails_after_the_self_check_loses_nothing(monkeypatch, capsys):
+    policy = Policy(toys.make_model().cuda(), None, "toy", contextlib.nullcontext)
+    assert policy.decoder is decoding.GraphDecoder
+
+    def fail(step):
+        raise CaptureFailed("is planted")
+
+    monkeypatch.setattr(decoding, "capture", fail)
+    made = sample(policy, PROMPTS, uniforms(12, 40, 0), Sampling(**OPTIONS), batch_size=4)
+    assert capsys.readouterr().err.count("using no CUDA graph, because it is planted") == 1
+    assert_same_samples(made, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
+
+
+def test_each_rollout_reads_the_weights_as_they_are_now():
+    model = toys.make_model(tie_word_embeddings=True).cuda()
+    policy = Policy(model, None, "toy", lambda: torch.autocast("cuda", torch.float16))
+    for _ in range(2):
+        made = sample(policy, PROMPTS, uniforms(12, 8, 0), Sampling(8), batch_size=12)
+        batch = Batch([Example(p, [c]) for p, c in zip(PROMPTS, made.completions(), strict=True)], "cuda")
+        with torch.no_grad():
+            torch.testing.assert_close(made.logprobs, policy.logprobs(batch), rtol=0, atol=0.03)
+            for weight in model.parameters():
+                weight.mul_(0.8)
+
+
+def test_generate_leaves_a_callers_model_as_it_was(monkeypatch):
+    model = toys.make_model().cuda().train()
+    before = {name: (weight.data_ptr(), weight.dtype) for name, weight in model.named_parameters()}
+    fields = [set(vars(module)) for module in model.modules()]
+    # With hub kernels on, transformers fetches and installs others whenever the mode changes.
+    monkeypatch.setattr(type(model), "train", lambda self, mode=True: pytest.fail("the mode was set through train()"))
+    with torch.autocast("cuda", torch.float16):
+        minirl.generate(model, PROMPTS, max_new_tokens=4)
+    assert {name: (weight.data_ptr(), weight.dtype) for name, weight in model.named_parameters()} == before
+    assert [set(vars(module)) for module in model.modules()] == fields
+    assert all(module.training for module in model.modules())
+    assert model.config._attn_implementation == "sdpa"

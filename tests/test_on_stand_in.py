@@ -1,0 +1,34 @@
+"""Runs tests/cuda on the stand-in CUDA device, which takes over its process and so needs one of its own."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from minirl.models.loading import Source
+from tests.stand_in import build
+
+FILES = sorted(path.relative_to(build.ROOT).as_posix() for path in build.ROOT.glob("tests/cuda/**/test_*.py"))
+REASON = build.why_unavailable()
+pytestmark = [pytest.mark.stand_in, pytest.mark.skipif(REASON is not None, reason=REASON or "")]
+
+
+def run(*arguments, **variables):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    done = subprocess.run(command, cwd=build.ROOT, env=build.environment() | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5000:]
+    assert "skipped" not in done.stdout.splitlines()[-1]
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_on_the_stand_in(file):
+    run(file, "-m", "not real_model")
+
+
+@pytest.mark.real_model
+def test_real_models_on_the_stand_in():
+    for name in "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english":
+        source = Source(name, "model.name")  # fetched here, since the stand-in has no network
+        source.tokenizer(), source.weights("AutoModel", "auto", torch.device("cpu"))
+    run("tests/cuda", "-m", "real_model", HF_HUB_OFFLINE="1")
