@@ -11,8 +11,6 @@ import transformers
 
 from minirl import InputError, config, launch
 from minirl.cli import main
-from minirl.models import compiling
-from minirl.ops import logprobs
 from minirl.runtime import Runtime
 from minirl.sampler import Sampling, sample, uniforms
 from tests import toys
@@ -148,29 +146,6 @@ def test_auto_never_picks_bf16_on_a_cpu_and_runs_do_not_share_a_precision():
     for asked, given in ("bf16-mixed", True), ("auto", False), ("bf16-mixed", True):
         with Runtime("cpu", asked).autocast():
             assert torch.is_autocast_enabled("cpu") == given
-
-
-@pytest.mark.parametrize(("recipe", "checkpointed"), [("grpo", False), ("sft", True)])
-def test_compiling_changes_nothing_and_new_lengths_compile_nothing(train, monkeypatch, recipe, checkpointed):
-    graphs, compile_ = [], torch.compile
-
-    def counting(graph, inputs, **options):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)  # generating C++ would take minutes
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=counting, **options))
-    for cached in compiling._compile, logprobs._kernel:
-        cached.cache_clear()
-    counts, take = [], launch.Loop._step
-    monkeypatch.setattr(launch.Loop, "_step", lambda loop: (take(loop), counts.append(len(graphs))))
-    common = "train.steps=6", f"model.activation_checkpointing={checkpointed}", "train.micro_batch_tokens=70"
-    compiled = train(recipe, *common, "model.compile=true")
-    assert counts[0] == counts[-1]
-    assert all(any(name in graph.code for graph in graphs) for name in ("silu", "amax"))  # a layer, the head
-    assert_same_curve(compiled, train(recipe, *common, out="plain"))
-    train(recipe, *common, "model.compile=true", "train.steps=3", out="resumed")
-    assert_same_run(train(recipe, *common, "model.compile=true", out="resumed"), compiled)
 
 
 def test_the_profiler_names_the_phases(train):

@@ -11,7 +11,7 @@ from tests.stand_in import build
 
 FILES = sorted(path.relative_to(build.ROOT).as_posix() for path in build.ROOT.glob("tests/cuda/**/test_*.py"))
 REASON = build.why_unavailable()
-pytestmark = [pytest.mark.stand_in, pytest.mark.skipif(REASON is not None, reason=REASON or "")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(REASON is not None, reason=REASON or "")]
 
 
 def run(*arguments, **variables):

@@ -159,3 +159,17 @@ def test_sft_then_a_reward_model_then_ppo_through_their_folders(train, toy, roll
     expected = [score(sample["prompt"][0]["content"], sample["completion"]) for sample in logged]
     assert [sample["reward"] for sample in logged] == pytest.approx(expected, abs=1e-4)
     assert minirl.run(run.output_dir, ["train.steps=2"]).step == 2
+
+
+@pytest.mark.parametrize("recipe", toys.ONLINE)
+def test_the_samplers_gap_is_its_mean_distance_from_trainings_log_probs(train, monkeypatch, recipe):
+    assert train(recipe, out="exact").metrics["sampler_gap"] < 1e-5
+    rollout = Sampler.rollout
+
+    def off(*args, **options):
+        made = rollout(*args, **options)
+        signs = (-1) ** torch.arange(made.logps.shape[1])
+        return made._replace(logps=made.logps + 0.25 * signs * made.batch.mask)
+
+    monkeypatch.setattr(Sampler, "rollout", off)
+    assert train(recipe, f"{recipe}.epochs=2").metrics["sampler_gap"] == pytest.approx(0.25, abs=1e-5)

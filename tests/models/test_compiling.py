@@ -1,0 +1,133 @@
+"""Compiled code gives the uncompiled results or is not used, and is compiled once."""
+
+import contextlib
+import shutil
+
+import pytest
+import torch
+
+from minirl import launch, rounding
+from minirl.models import compiling, decoding
+from minirl.models.policy import Policy
+from minirl.ops import logprobs
+from tests import toys
+from tests.toys import assert_same_curve, assert_same_run
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled_yet():
+    def forget():
+        torch.compiler.reset()
+        compiling._compile.cache_clear()
+        logprobs._kernel.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def use_backend(monkeypatch):
+    """Puts `backend(graph, inputs)` in Inductor's place, since generating C++ takes a minute."""
+    compile_ = torch.compile
+
+    def use(backend):
+        monkeypatch.setattr(torch, "compile", lambda f, options=None, **rest: compile_(f, backend=backend, **rest))
+
+    return use
+
+
+def graphs_after_each_step(monkeypatch):
+    counts, take = [], launch.Loop._step
+
+    def counted(loop):
+        take(loop)
+        counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+    monkeypatch.setattr(launch.Loop, "_step", counted)
+    return counts
+
+
+@pytest.mark.parametrize(("recipe", "checkpointed"), [("grpo", False), ("sft", True)])
+def test_compiling_changes_nothing_and_new_lengths_compile_nothing(
+    train, monkeypatch, use_backend, recipe, checkpointed
+):
+    graphs, counts = [], graphs_after_each_step(monkeypatch)
+    use_backend(lambda graph, inputs: graphs.append(graph) or torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
+    common = "train.steps=6", f"model.activation_checkpointing={checkpointed}", "train.micro_batch_tokens=70"
+    compiled = train(recipe, *common, "model.compile=true")
+    assert counts[0] == counts[-1]
+    assert all(any(name in graph.code for graph in graphs) for name in ("silu", "amax"))  # a layer, the head
+    assert_same_curve(compiled, train(recipe, *common, out="plain"))
+    train(recipe, *common, "model.compile=true", "train.steps=3", out="resumed")
+    assert_same_run(train(recipe, *common, "model.compile=true", out="resumed"), compiled)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler on a CPU")
+def test_inductors_own_code_gives_the_curve_and_breaks_only_at_attention(train, monkeypatch, capsys):
+    counts, breaks = graphs_after_each_step(monkeypatch), torch._dynamo.utils.counters["graph_break"]
+    breaks.clear()
+    common = "train.steps=4", "model.activation_checkpointing=true", "train.micro_batch_tokens=70", "model.lora.rank=4"
+    compiled = train("grpo", *common, "model.compile=true")
+    said = capsys.readouterr().err
+    assert "policy: packed rows, layers compiled in parts" in said
+    assert "using" not in said
+    assert counts[0] == counts[-1]
+    assert breaks
+    assert all("torch.compiler.disable" in reason and "attend" in reason for reason in breaks)
+    assert_same_curve(compiled, train("grpo", *common, out="plain"))
+
+
+def planted(change):
+    def backend(graph, inputs):
+        for node in graph.graph.nodes:
+            if node.target is torch.nn.functional.silu:
+                node.target, node.kwargs = change, {}
+        graph.recompile()
+        return graph
+
+    return backend
+
+
+def wrong_values(x):
+    return x.relu()
+
+
+def wrong_gradients(x):
+    return x * x.sigmoid().detach()
+
+
+def broken(x):
+    raise RuntimeError("planted")
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [(wrong_values, "gives other hidden states"), (wrong_gradients, "gives other gradients"), (broken, "fails on")],
+)
+def test_wrongly_compiled_layers_are_not_used(train, use_backend, capsys, fault, reason):
+    use_backend(planted(fault))
+    run = train("dpo", "model.compile=true")
+    assert f"using uncompiled layers, because it {reason}" in capsys.readouterr().err
+    assert_same_run(run, train("dpo", out="plain"))
+
+
+def test_layers_that_are_wrong_only_in_a_decode_step_still_train(use_backend, capsys):
+    def wrong_for_two_tokens(x):
+        return x.relu() if x.shape[1] == 2 else torch.nn.functional.silu(x)
+
+    use_backend(planted(wrong_for_two_tokens))
+    policy = Policy(toys.make_model(), None, "toy", contextlib.nullcontext)
+    policy.wrap_layers(checkpointed=False, compiled=True)
+    policy.compiles_sampling = True
+    assert policy.decoder is decoding.PackedDecoder
+    assert (policy.compiled, policy.compiles_sampling) == ("in parts", False)
+    assert "using uncompiled layers to sample" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("right", [True, False])
+def test_compiled_rounding_must_give_the_same_bits(use_backend, capsys, right):
+    use_backend(lambda graph, inputs: graph if right else lambda *args: [x * 1.01 for x in graph(*args)])
+    assert (rounding.fused_rounding(torch.device("cpu")) is rounding.round_bits) != right
+    assert ("using uncompiled rounding" in capsys.readouterr().err) != right
