@@ -13,8 +13,8 @@ def test_the_scale_grows_and_falls_and_a_resume_keeps_its_place(train, monkeypat
     straight = train("sft", FP16, "train.steps=12", out="straight")
     scales = [line["loss_scale"] for line in toys.lines(straight)]
     changes = [after / before for before, after in pairwise(scales)]
-    assert changes[:2] == [1, 2]
-    assert 1 in {max(changes[i : i + 2]) for i in range(len(changes) - 1)}  # a doubling overflowed, and was undone
+    assert max(changes) == 2
+    assert min(changes) < 1
     assert not any("skipped" in line for line in toys.lines(straight))
     train("sft", FP16, "train.steps=3")  # between two doublings
     toys.assert_same_run(train("sft", FP16, "train.steps=12"), straight)

@@ -63,7 +63,8 @@ def peak_of_two_steps(name, overrides):
 @pytest.mark.parametrize("name", toys.FOR_GPUS)
 def test_a_gpu_config_fits_its_card_and_tune_takes_it(name, tmp_path, weightless, monkeypatch, capsys):
     overrides = at_real_shape(name, tmp_path)
-    assert (peak := peak_of_two_steps(name, overrides)) < USABLE * card.memory
+    peak = peak_of_two_steps(name, overrides)
+    assert peak < USABLE * card.memory
     said = capsys.readouterr()
     assert "out of memory" not in said.err
     assert "using" not in said.err
