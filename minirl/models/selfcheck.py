@@ -141,7 +141,7 @@ def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
     if reach[0, : layout.sizes[0]].count_nonzero():
         raise Unsupported("carries state from token to token outside attention")
     _check_windows(model.config.get_text_config(), witness.windows)
-    nearest = min(own, key=lambda states: float((states - ours.detach()).norm()))
+    nearest = min(own, key=lambda states: float((states - ours.detach()).norm().nan_to_num(torch.inf)))
     expect(ours.detach(), nearest, model, "gives other results when rows are packed")
     with torch.no_grad():  # some devices then take another kernel
         scored = layout.read(_hidden(model, layout.inputs))

@@ -155,6 +155,16 @@ def test_the_check_reaches_the_same_verdict_in_bf16(family):
     assert policy.logprobs(random_batch()).dtype == torch.float32
 
 
+def test_stock_attention_is_the_measure_where_eager_attention_overflows(monkeypatch):
+    """As Pythia's does in fp16."""
+
+    def overflowing(module, query, *args, **kwargs):
+        return torch.full_like(query, torch.nan).transpose(1, 2), None
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.eager_attention_forward", overflowing)
+    assert Policy(make_model().half(), None, "toy", contextlib.nullcontext).layout is layouts.Packed
+
+
 def test_a_model_with_an_image_encoder_trains_as_text_and_keeps_its_processor(train, tmp_path):
     text = make_model("gemma3_text").config.to_dict()
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

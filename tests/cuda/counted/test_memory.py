@@ -51,9 +51,10 @@ def peak_of_two_steps(name, overrides):
         run, recipe = launch.assemble(job, Runtime.of(job.config), stack)
         batch = Batch(run.data.take(range(job.config.train.batch_size)), "cuda")
         assert run.data.lengths.min() >= 0.98 * (run.max_length - job.online * job.config.rollout.max_new_tokens)
+        batches = [Batch(batch.examples[:2], "cuda"), batch]  # the first only brings the optimizer's state
         for reference in run.references:
-            reference.prepare([batch], 1)
-        for run.step in 1, 2:  # in the second, the optimizer's state lies beside everything else
+            reference.prepare(batches, 2)
+        for run.step, batch in enumerate(batches, 1):
             metrics = take_step(run, recipe, batch, 1.0)
     assert metrics.get("cut_fraction", 1) == 1
     assert "skipped" not in metrics
