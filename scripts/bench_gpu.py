@@ -9,10 +9,12 @@ shapes. A step's time is the mean of all but the first, whose time is listed und
 import argparse
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import random
 import signal
+import string
 import subprocess
 import sys
 import tempfile
@@ -28,7 +30,7 @@ sys.path.insert(0, str(ROOT))  # minirl need not be installed
 import torch  # noqa: E402
 import transformers  # noqa: E402
 from bench import CACHES, Case, as_lines, flops, say, weight_counts  # noqa: E402
-from tokenizers import Tokenizer, models, pre_tokenizers  # noqa: E402
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers  # noqa: E402
 
 from tests import real_shapes, stand_in, toys  # noqa: E402
 
@@ -64,6 +66,22 @@ def make_endings_likely(model, mean_length: int) -> None:
     head[END, 0] += raises[(odds.sigmoid().mean(1) - 1 / mean_length).abs().argmin()]
 
 
+def make_tokenizer(size: int) -> tuple[transformers.PreTrainedTokenizerFast, list[str]]:
+    """A tokenizer and its words, which take nearly all ids and one token each, so that text keeps its length.
+
+    It is a byte-level BPE, since transformers rebuilds the tokenizer of a Qwen model as one whatever its file says.
+    """
+    letters, space = string.ascii_lowercase, "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
+    pieces = ["<|endoftext|>", "<pad>", space, *letters]
+    spellings = ("".join(word) for length in itertools.count(1) for word in itertools.product(letters, repeat=length))
+    words = [space + word for word in itertools.islice(spellings, size - len(pieces))]
+    vocab = {piece: n for n, piece in enumerate(pieces + words)}
+    backend = Tokenizer(models.BPE(vocab, [(word[:-1], word[-1]) for word in words]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=pieces[END], pad_token="<pad>")
+    return tokenizer, [word.replace(space, " ") for word in words]
+
+
 class Bench:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.scratch, self.tiny = scratch, args.shape == "tiny"
@@ -77,16 +95,14 @@ class Bench:
 
     @cached_property
     def sizes(self) -> tuple[int, int]:
-        """Writes the policy and the reward model, with a tokenizer that has a word for every id."""
+        """Writes the policy and the reward model."""
         torch.manual_seed(0)
         if self.tiny:
             config = toys.make_model("qwen2", initializer_range=0.02).config
         else:
             config = real_shapes.shape_config(self.shape)
-        config.bos_token_id, config.eos_token_id, config.pad_token_id, self.vocab = None, END, 1, config.vocab_size
-        backend = Tokenizer(models.WordLevel({f"w{n}": n for n in range(2, self.vocab)} | {"<end>": END, "<pad>": 1}))
-        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<pad>")
+        config.bos_token_id, config.eos_token_id, config.pad_token_id = None, END, 1
+        tokenizer, self.words = make_tokenizer(config.vocab_size)
         config.num_labels = 1
         for name, kind in ("reward", "AutoModelForSequenceClassification"), ("model", "AutoModelForCausalLM"):
             with torch.device("cuda"):
@@ -104,7 +120,7 @@ class Bench:
         draw, path = random.Random(0), self.scratch / "rows.jsonl"
 
         def words(most: int) -> str:
-            return "".join(f" w{draw.randrange(2, self.vocab)}" for _ in range(draw.randint(1 + most // 8, most)))
+            return "".join(draw.choice(self.words) for _ in range(draw.randint(1 + most // 8, most)))
 
         replies = ("chosen", "rejected") if reply else ()
         rows = [{"prompt": words(self.scaled(PROMPT))} | {k: words(reply - 1) for k in replies} for _ in range(count)]

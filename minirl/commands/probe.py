@@ -45,6 +45,7 @@ def _held(run: Run) -> int:
     weights = {p.data_ptr(): p.nbytes for module in modules for p in module.parameters()}
     trained = [p.nbytes for p in run.learner.optimizer.parameters.values()]
     states = [x for state in run.learner.optimizer.inner.state.values() for x in state.values() if torch.is_tensor(x)]
+    states = [x for x in states if not getattr(x, "is_paged", False)]  # it makes way, to the host's memory
     gradients = max(trained) if run.config.optimizer.in_backward else sum(trained)
     return sum(weights.values()) + gradients + sum({x.data_ptr(): x.nbytes for x in states}.values())
 
