@@ -1,6 +1,7 @@
 """The only code that splits a step into micro-batches, normalises its loss, runs backward, clips and steps."""
 
 import contextlib
+import copy
 import gc
 import math
 from collections import defaultdict
@@ -163,12 +164,15 @@ class Learner:
 
     def _scaled_gradients(self, batch: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
         """Where fp16 overflows, the passes are made again at a lower scale, so that no update is lost to it."""
+        before = copy.copy(self.scale)
         while True:
             metrics, norm = self.accumulate(batch, loss, per=per), self._norm() / self._scale
             if self.scale is None:
                 return metrics, norm
             if math.isfinite(norm) or not math.isfinite(metrics["loss"]) or not self.scale.lower():
-                return metrics | {"loss_scale": self.scale.value}, norm
+                metrics["loss_scale"] = self.scale.value
+                self.scale = self.scale if math.isfinite(norm) else before  # the scale was not the cause
+                return metrics, norm
 
     def _gradients(self) -> Iterator[Tensor]:
         """Summed over the processes."""

@@ -14,7 +14,7 @@ from minirl.batch import to_device
 from minirl.errors import MinirlError
 from minirl.models import selfcheck
 from minirl.models.attention import NAME, use_attention
-from minirl.models.decoding import PackedDecoder
+from minirl.models.decoding import Decoder, PackedDecoder
 from minirl.models.graphs import CaptureFailed
 from minirl.models.kernels import borrowed
 from minirl.models.loading import context_length, quiet_transformers
@@ -86,8 +86,8 @@ def _end(tokens: list[int], since: int, how: Sampling) -> int | None:
     return None
 
 
-def _decode(policy: Policy, prompts: list[list[int]], draws: Tensor, how: Sampling) -> Generation:
-    decoder = policy.decoder(policy, prompts, how.max_new_tokens)
+def _decode(decoder: Decoder, draws: Tensor, how: Sampling) -> Generation:
+    policy, prompts = decoder.policy, decoder.prompts
     device, shape = decoder.device, (len(prompts), how.max_new_tokens)
     following = decoder.start()
     tokens, logps = torch.zeros(shape, dtype=torch.long, device=device), torch.zeros(shape, device=device)
@@ -134,11 +134,12 @@ def _decode(policy: Policy, prompts: list[list[int]], draws: Tensor, how: Sampli
 
 def _decode_group(policy: Policy, prompts: list[list[int]], draws: Tensor, how: Sampling) -> Generation:
     try:
-        return _decode(policy, prompts, draws, how)
+        with contextlib.closing(policy.decoder(policy, prompts, how.max_new_tokens)) as decoder:
+            return _decode(decoder, draws, how)
     except CaptureFailed as reason:
         selfcheck.report(policy.name, str(reason), "no CUDA graph")
         policy.decoder = PackedDecoder
-    return _decode(policy, prompts, draws, how)
+    return _decode_group(policy, prompts, draws, how)
 
 
 @torch.no_grad()

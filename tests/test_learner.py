@@ -13,9 +13,9 @@ from minirl.settings import OptimizerSettings
 from tests.toys import random_batch
 
 
-def make_learner(weight, tokens=1000, **settings):
+def make_learner(weight, tokens=1000, precision="fp32", **settings):
     settings = OptimizerSettings(**{"name": "torch.optim.SGD", "lr": 1.0, "max_grad_norm": None} | settings)
-    learner = Learner(Runtime("cpu"), settings)
+    learner = Learner(Runtime("cpu", precision), settings)
     learner.optimizer, learner.size.value = Optimizer(settings, [({"w": weight}, settings.lr)], seed=0), tokens
     return learner
 
@@ -60,6 +60,13 @@ def test_an_infinite_gradient_changes_nothing_and_repeats_end_the_run(capsys):
     with pytest.raises(MinirlError, match="not finite 3 times") as failure:
         step(math.inf)
     assert failure.value.status == 1
+
+
+def test_a_gradient_that_is_infinite_at_any_scale_leaves_the_scale_as_it_was():
+    weight, batch = torch.nn.Parameter(torch.zeros(1)), random_batch(0, [1])
+    learner = make_learner(weight, precision="fp16-mixed")
+    assert learner.step(batch, lambda part: (weight.sqrt(), {}), per="row")["skipped"] == 1
+    assert learner.step(batch, lambda part: (weight * 1, {}), per="row")["loss_scale"] == 2**16
 
 
 def test_a_loss_of_the_wrong_shape_is_refused():

@@ -129,8 +129,8 @@ class Probe:
         prompt = prompt + prompt[-1:] * (how.max_new_tokens - steps)
         distinct = max(1, prefill_tokens(device) // len(prompt))
         prompts = [[row % distinct % len(self.run.tokenizer), *prompt[1:]] for row in range(rows)]
-        with policy.sampling():
-            decoder, times = policy.decoder(policy, prompts, steps), [self.clock()]
+        with policy.sampling(), contextlib.closing(policy.decoder(policy, prompts, steps)) as decoder:
+            times = [self.clock()]
             following = decoder.start()
             for step in range(steps):
                 tokens, _ = draw_tokens(following.logits, torch.full((rows,), 0.5, device=device), how)

@@ -1,5 +1,6 @@
 """Ways to get the next token's logits. A policy takes the fastest that passes its check."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from minirl.models.policy import Policy
 
 PREFILL_TOKENS = 1024  # per forward pass on a CPU, and eight times as many elsewhere
-# A capture costs about as much as three uncaptured steps, so shapes change seldom.
+# A capture takes three uncaptured steps and empties torch's memory cache, so shapes change seldom.
 GRAPH_COLUMNS, GRAPH_ROWS = 512, 16
 
 
@@ -53,6 +54,10 @@ class Decoder:
     def keep(self, slots: list[int]) -> None:
         """Go on with only these rows, in this order."""
         self.prompts = [self.prompts[slot] for slot in slots]
+
+    def close(self) -> None:
+        """Free the cache and the graph now. After compiling, the decoder is in a cycle that would hold them."""
+        vars(self).clear()
 
 
 class StockDecoder(Decoder):
@@ -209,7 +214,7 @@ class GraphDecoder(PackedDecoder):
         self.tokens.index_copy_(0, self.live, tokens)
         if self.column == self.reach or self.replay is None:
             self.reach, self.replay = min(_round_up(self.column + 1, GRAPH_COLUMNS), self.shape[1]), None
-            self.replay = capture(lambda: self._feed(self.tokens))
+            self.replay = capture(lambda: self._feed(self.tokens), self.device)
         following = self.replay()
         self.positions += 1
         self.now += 1
@@ -240,10 +245,10 @@ def check_decoder(policy: "Policy", kind: type[Decoder]) -> None:
     """Two cached steps on uneven prompts must give what a whole forward pass gives."""
     examples: Any = probe(policy.model).examples
     prompts, fed = [e.prompt for e in examples], [e.completions[0][:2] for e in examples]
-    decoder = kind(policy, prompts, 3)
-    decoder.start()
-    for tokens in to_device(fed, decoder.device).T:
-        ours = decoder.step(tokens)
+    with contextlib.closing(kind(policy, prompts, 3)) as decoder:
+        decoder.start()
+        for tokens in to_device(fed, decoder.device).T:
+            ours = decoder.step(tokens)
     own = Decoder(policy, [prompt + more for prompt, more in zip(prompts, fed, strict=True)], 1).start()
     for a, b in zip(ours, own, strict=True):
         expect(a, b, policy.model, "gives other results from its cache")

@@ -1,7 +1,10 @@
 """CUDA graphs: a step's kernels, launched again without its Python."""
 
+import contextlib
+import functools
+import gc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -17,14 +20,13 @@ class CaptureFailed(Unsupported):
     pass
 
 
-def capture(step: Callable[[], T]) -> Callable[[], T]:
+def capture(step: Callable[[], T], device: torch.device) -> Callable[[], T]:
     """Something that does what `step` does, into the same tensors each time. Running `step` twice must do no harm."""
     step()  # compiles, tunes and allocates what a capture may not
     graph = torch.cuda.CUDAGraph()
     try:
         _run_without_waiting(step)
-        # If a capture fails, torch does not go back to the stream that it came from.
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with _capturing(graph, device):
             result = step()
     except RuntimeError as error:
         if is_out_of_memory(error):
@@ -36,6 +38,24 @@ def capture(step: Callable[[], T]) -> Callable[[], T]:
         return result
 
     return replay
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # collecting an earlier graph in the middle of a capture is a CUDA error
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(torch.cuda.stream(torch.cuda.current_stream()))  # torch does not go back after a failure
+        with torch.cuda.graph(graph, stream=_capture_stream(device), capture_error_mode="thread_local"):
+            yield
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's own is on whichever card made the first capture."""
+    return torch.cuda.Stream(device)
 
 
 def _run_without_waiting(step: Callable[[], object]) -> None:

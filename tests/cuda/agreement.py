@@ -8,22 +8,18 @@ from tests import stand_in, toys
 _COMPARED = "loss", "entropy", "logps/chosen", "logps/rejected"
 
 
-def assert_agrees(half, exact, *, sampled=False):
-    """Rounding can flip a sampled token, so of a `sampled` run only the mean over all its tokens is compared."""
+def assert_agrees(half, exact):
+    """Online runs need the `same_rollouts` fixture."""
     ours, theirs = toys.lines(half), toys.lines(exact)
     assert len(ours) == len(theirs) > 0
     for line, expected in zip(ours, theirs, strict=True):
         assert "skipped" not in line
-        assert line.get("sampler_gap", 0) < 0.05
-        names = ["entropy"] if sampled else [name for name in _COMPARED if name in expected]
+        assert max(line.get("sampler_gap", 0), expected.get("sampler_gap", 0)) < 0.05
+        names = [name for name in _COMPARED if name in expected]
         torch.testing.assert_close({k: line[k] for k in names}, {k: expected[k] for k in names}, rtol=0.05, atol=0.02)
-        if not sampled:
-            torch.testing.assert_close(line["grad_norm"], expected["grad_norm"], rtol=0.1, atol=0)
+        torch.testing.assert_close(line["grad_norm"], expected["grad_norm"], rtol=0.1, atol=0)
 
 
 def assert_resumed(resumed, straight):
     """A card's backward kernels add in no fixed order, so there even two undisturbed runs differ in the last bits."""
-    if stand_in.ACTIVE:
-        toys.assert_same_run(resumed, straight)
-    else:
-        assert_agrees(resumed, straight, sampled="entropy" in straight.metrics)
+    (toys.assert_same_run if stand_in.ACTIVE else assert_agrees)(resumed, straight)

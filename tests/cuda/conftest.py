@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from minirl import rollout
+from minirl.sampler import Generation
 from tests import stand_in
 
 collect_ignore_glob = ["*"] if not torch.cuda.is_available() else [] if stand_in.ACTIVE else ["counted"]
@@ -12,3 +14,19 @@ collect_ignore_glob = ["*"] if not torch.cuda.is_available() else [] if stand_in
 def flash():
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this card has neither flash attention nor bf16")
+
+
+@pytest.fixture
+def same_rollouts(monkeypatch):
+    """Rounding can flip a sampled token, so a run that is compared up to rounding gets the first run's samples."""
+    first, sample = {}, rollout.sample
+
+    def replaying(policy, prompts, draws, *rest):
+        key, device = (repr(prompts), draws.numpy().tobytes()), policy.model.device
+        if key in first and not (stand_in.ACTIVE and device.type == "cuda"):
+            return Generation(**{name: x if x is None else x.to(device) for name, x in vars(first[key]).items()})
+        generation = sample(policy, prompts, draws, *rest)
+        first.setdefault(key, generation)
+        return generation
+
+    monkeypatch.setattr(rollout, "sample", replaying)

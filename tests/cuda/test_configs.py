@@ -8,7 +8,7 @@ from minirl.paths import shipped_configs
 from tests import toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
 
-pytestmark = [pytest.mark.usefixtures("flash"), pytest.mark.filterwarnings("ignore:Paged optimizers")]
+pytestmark = [pytest.mark.usefixtures("flash", "same_rollouts"), pytest.mark.filterwarnings("ignore:Paged optimizers")]
 
 
 def check(name, overrides, on_cpu, tmp_path, capsys):
@@ -22,7 +22,7 @@ def check(name, overrides, on_cpu, tmp_path, capsys):
     assert ("sampling by CUDA graph" in said) == online
     run("resumed", 1)
     assert_resumed(run("resumed", 2), straight)
-    assert_agrees(straight, run("cpu", 2, "device=cpu", "model.precision=fp32", *on_cpu), sampled=online)
+    assert_agrees(straight, run("cpu", 2, "device=cpu", "model.precision=fp32", *on_cpu))
     return said
 
 

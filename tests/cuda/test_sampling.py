@@ -1,4 +1,6 @@
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -26,7 +28,7 @@ def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_fills(family, m
     shapes, capture = [], decoding.capture
     monkeypatch.setattr(decoding, "GRAPH_COLUMNS", 16)
     monkeypatch.setattr(decoding, "GRAPH_ROWS", 1)
-    monkeypatch.setattr(decoding, "capture", lambda step: shapes.append(len(step().logits)) or capture(step))
+    monkeypatch.setattr(decoding, "capture", lambda f, device: shapes.append(len(f().logits)) or capture(f, device))
     made = minirl.generate(toys.make_model(family).cuda(), PROMPTS, **OPTIONS)
     assert "no CUDA graph" not in capsys.readouterr().err
     assert shapes[1] == 12 > shapes[-1]  # the first is the self-check's
@@ -47,13 +49,35 @@ def test_a_capture_that_fails_after_the_self_check_loses_nothing(monkeypatch, ca
     policy = Policy(toys.make_model().cuda(), None, "toy", contextlib.nullcontext)
     assert policy.decoder is decoding.GraphDecoder
 
-    def fail(step):
+    def fail(step, device):
         raise CaptureFailed("is planted")
 
     monkeypatch.setattr(decoding, "capture", fail)
     made = sample(policy, PROMPTS, uniforms(12, 40, 0), Sampling(**OPTIONS), batch_size=4)
     assert capsys.readouterr().err.count("using no CUDA graph, because it is planted") == 1
     assert_same_samples(made, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
+
+
+def test_no_graph_outlives_its_rollout_or_is_collected_during_a_capture(monkeypatch):
+    replays, collecting, capture = [], [], decoding.capture
+
+    def watched(step, device):
+        step.__closure__[0].cell_contents.cycle = step  # as the compiler leaves the decoder
+        replay = capture(lambda: collecting.append(gc.isenabled()) or step(), device)
+        replays.append(weakref.ref(replay))
+        return replay
+
+    monkeypatch.setattr(decoding, "capture", watched)
+    minirl.generate(toys.make_model().cuda(), PROMPTS, max_new_tokens=3)
+    assert [replay() for replay in replays] == [None, None]
+    assert (collecting, gc.isenabled()) == ([True, True, False] * 2, True)
+
+
+def test_a_default_device_changes_no_sample():
+    model = toys.make_model().cuda()
+    expected = minirl.generate(model, PROMPTS, max_new_tokens=3).completions()
+    with torch.device("cuda"):
+        assert minirl.generate(model, PROMPTS, max_new_tokens=3).completions() == expected
 
 
 def test_each_rollout_reads_the_weights_as_they_are_now():

@@ -29,7 +29,7 @@ def test_float32_gives_the_cpus_curve_and_says_why_it_has_no_flash_attention(tra
     assert "because it runs in float32, and flash attention needs half precision" in capsys.readouterr().err
 
 
-@pytest.mark.usefixtures("flash")
+@pytest.mark.usefixtures("flash", "same_rollouts")
 @pytest.mark.parametrize("precision", ["auto", "bf16", "fp16-mixed"])
 @pytest.mark.parametrize("recipe", ["ppo", "dpo", "grpo", "reward"])
 def test_half_precision_takes_the_tuned_paths_agrees_with_the_cpu_and_resumes(train, recipe, precision, capsys):
@@ -40,7 +40,7 @@ def test_half_precision_takes_the_tuned_paths_agrees_with_the_cpu_and_resumes(tr
     assert "packed rows with flash attention" in said
     assert "because model.compile is false" in said
     assert ("sampling by CUDA graph" in said) == (recipe in toys.ONLINE)
-    assert_agrees(straight, train(recipe, "optimizer.lr=1e-4", out="cpu"), sampled=recipe in toys.ONLINE)
+    assert_agrees(straight, train(recipe, "optimizer.lr=1e-4", out="cpu"))
     train(recipe, *on_cuda, "train.steps=1")
     assert_resumed(train(recipe, *on_cuda), straight)
 

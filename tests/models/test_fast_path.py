@@ -165,6 +165,13 @@ def test_stock_attention_is_the_measure_where_eager_attention_overflows(monkeypa
     assert Policy(make_model().half(), None, "toy", contextlib.nullcontext).layout is layouts.Packed
 
 
+def test_a_model_that_overflows_in_fp16_is_refused_for_that():
+    model = make_model().half()
+    torch.nn.init.constant_(model.model.layers[0].mlp.down_proj.weight, 6e4)
+    with pytest.raises(InputError, match=r"not finite.*model\.precision=fp32"):
+        Policy(model, None, "toy", contextlib.nullcontext)
+
+
 def test_a_model_with_an_image_encoder_trains_as_text_and_keeps_its_processor(train, tmp_path):
     text = make_model("gemma3_text").config.to_dict()
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

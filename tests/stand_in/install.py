@@ -88,6 +88,7 @@ def _patch_api():
         "is_current_stream_capturing": lambda: card.graph is not None,
         "empty_cache": _empty_cache,
         "synchronize": lambda device=None: sync("synchronize"),
+        "Stream": torch.Stream,
         "CUDAGraph": graphs.CUDAGraph,
         "graph": graphs.graph,
     }

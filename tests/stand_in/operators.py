@@ -21,6 +21,8 @@ device_generators = {}
 
 
 def pin(tensor):
+    if tensor.is_cuda:
+        raise RuntimeError("cannot pin a tensor that is on the device: only dense CPU tensors can be pinned")
     tensor = tensor.clone()
     pinned[memory_of(tensor)] = StorageWeakRef(tensor.untyped_storage())  # which keeps the address from being reused
     return tensor
