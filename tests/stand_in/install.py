@@ -116,6 +116,10 @@ def _patch_bitsandbytes(module):
     operators.install("bitsandbytes")
 
 
+def _patch_transformers(module):
+    module.is_triton_available = constant(False)  # TRL would launch Triton kernels, which need a driver
+
+
 def _patch_inductor(module):
     from tests.stand_in import compiler
 
@@ -147,7 +151,6 @@ def install():
     kernels.install()
     operators.install("aten")
     sys.modules["bitsandbytes.backends.cuda"] = SimpleNamespace(ops=None)  # its kernels need its CUDA library
-    sys.meta_path.insert(
-        0, _OnImport({"bitsandbytes": _patch_bitsandbytes, "torch._inductor.compile_fx": _patch_inductor})
-    )
+    patches = {"bitsandbytes": _patch_bitsandbytes, "torch._inductor.compile_fx": _patch_inductor}
+    sys.meta_path.insert(0, _OnImport(patches | {"transformers.utils.import_utils": _patch_transformers}))
     sys.addaudithook(_refuse_network)
