@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from minirl.errors import InputError, MinirlError
+from minirl.core.errors import InputError, MinirlError
 
 if TYPE_CHECKING:
     from minirl import ops
-    from minirl.launch import run
-    from minirl.sampler import generate
+    from minirl.sampling.standalone import generate
+    from minirl.training.launch import run
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "MinirlError", "generate", "ops", "run"]
@@ -18,6 +18,6 @@ def __getattr__(name: str) -> Any:
     """torch and transformers take seconds to import, which `minirl --help` should not wait for."""
     if name == "ops":
         return importlib.import_module("minirl.ops")
-    if home := {"run": "launch", "generate": "sampler"}.get(name):
+    if home := {"run": "training.launch", "generate": "sampling.standalone"}.get(name):
         return getattr(importlib.import_module(f"minirl.{home}"), name)
     raise AttributeError(f"module 'minirl' has no attribute {name!r}")

@@ -1,10 +1,25 @@
 """All that a recipe imports from minirl, besides `minirl.ops`. See docs/custom-recipes.md."""
 
-from minirl.batch import Batch
-from minirl.console import warn
-from minirl.context import Run
-from minirl.errors import InputError
-from minirl.learner import Metrics
-from minirl.settings import Config, setting
+from minirl.config.job import Uses
+from minirl.config.schema import setting
+from minirl.config.settings import Config
+from minirl.core.batch import Batch, Metrics
+from minirl.core.console import warn
+from minirl.core.errors import InputError
+from minirl.core.example import Example
+from minirl.training.facade import Run
+from minirl.training.label_metrics import label_metrics, with_margin
 
-__all__ = ["Batch", "Config", "InputError", "Metrics", "Run", "setting", "warn"]
+__all__ = [
+    "Batch",
+    "Config",
+    "Example",
+    "InputError",
+    "Metrics",
+    "Run",
+    "Uses",
+    "label_metrics",
+    "setting",
+    "warn",
+    "with_margin",
+]

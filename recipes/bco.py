@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from minirl import ops
-from minirl.example import Example, as_text
-from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting
-from minirl.unpaired import class_metrics, with_margin
+from minirl.recipe import Batch, Config, Example, InputError, Metrics, Run, label_metrics, setting, with_margin
 
 ROWS = "labelled"
 LR = 1e-6
@@ -62,7 +60,7 @@ class Recipe:
             )
             rewards = beta * (logps - reference)
             metrics = {"rewards/mean": rewards, "rewards/accuracies": (rewards > baseline) == part.labels}
-            return losses, class_metrics(part, logps, reference, beta) | metrics
+            return losses, label_metrics(part, logps, reference, beta) | metrics
 
         return with_margin(action(batch, loss, per="row")) | {"baseline": baseline}
 
@@ -77,7 +75,7 @@ class Recipe:
 
     def features(self, examples: list[Example]) -> Tensor:
         """The prompts' embeddings, and a 1 for the intercept."""
-        embeddings = self.embedder([as_text(example.source) for example in examples]).cpu().double()
+        embeddings = self.embedder(examples).cpu().double()
         return torch.nn.functional.pad(embeddings, (0, 1), value=1.0)
 
     def fit_prompt_classifier(self) -> list[float]:

@@ -1,4 +1,4 @@
-"""DPO (Rafailov et al. 2023) and its family. The losses are in `minirl.ops.preference`."""
+"""DPO (Rafailov et al. 2023) and its family. The losses are in `minirl.ops.DPO_LOSSES`."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from minirl import ops
-from minirl.ops.preference import LOSSES, REFERENCE_FREE, SMOOTHED
 from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting
 
 ROWS = "pairs"
@@ -17,7 +16,9 @@ LR = 1e-6
 @dataclass(frozen=True)
 class Settings:
     beta: float = setting(0.1, "How tightly the policy is held to the reference.", above=0)
-    loss: str | dict[str, float] = setting("sigmoid", "A loss's name, or several as `{sigmoid: 1, sft: 0.2}`.", least=0)
+    loss: str | dict[str, float] = setting(
+        "sigmoid", "A loss, such as `ipo`, `orpo`, `simpo` or `cpo`, or several as `{sigmoid: 1, sft: 0.2}`.", least=0
+    )
     label_smoothing: float = setting(0.0, "The chance that a label is wrong.", least=0, below=0.5)
     ld_alpha: float = setting(
         1.0, "LD-DPO: the weight of the longer reply's tokens beyond the other's.", least=0, most=1
@@ -33,13 +34,15 @@ class Settings:
 
 
 def check(config: Config, settings: Settings) -> None:
-    names = set(settings.weights())
-    if not names or names - {*LOSSES, "sft"}:
-        raise InputError(f"dpo.loss must be among {', '.join(LOSSES)}, sft, with a weight; not {settings.loss!r}")
+    names, smoothed = set(settings.weights()), {name for name, loss in ops.DPO_LOSSES.items() if loss.takes_smoothing}
+    if not names or names - {*ops.DPO_LOSSES, "sft"}:
+        raise InputError(
+            f"dpo.loss must be among {', '.join(ops.DPO_LOSSES)}, sft, with a weight; not {settings.loss!r}"
+        )
     if "exo_pair" in names and not settings.label_smoothing:
         raise InputError("dpo.loss=exo_pair needs dpo.label_smoothing above 0, such as 0.001")
-    if settings.label_smoothing and not names & SMOOTHED:
-        raise InputError(f"dpo.label_smoothing acts only on the losses {', '.join(sorted(SMOOTHED))}")
+    if settings.label_smoothing and not names & smoothed:
+        raise InputError(f"dpo.label_smoothing acts only on the losses {', '.join(sorted(smoothed))}")
 
 
 class Recipe:
@@ -47,7 +50,8 @@ class Recipe:
         self.learner, self.settings, self.weights = run.learner, settings, settings.weights()
         self.sft_weight = self.weights.pop("sft", 0.0)
         self.policy = run.policy()
-        self.reference = run.reference(self.policy) if set(self.weights) - REFERENCE_FREE else None
+        needs_reference = any(ops.DPO_LOSSES[name].needs_reference for name in self.weights)
+        self.reference = run.reference(self.policy) if needs_reference else None
 
     def step(self, batch: Batch) -> Metrics:
         return self.learner.step(batch, partial(self.loss, batch), per="row")

@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from minirl import ops
-from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting
+from minirl.recipe import Batch, Config, InputError, Metrics, Run, Uses, setting
 
 ROWS = "prompts"
 LR = 1e-6
@@ -29,6 +29,10 @@ class Settings:
 def check(config: Config, settings: Settings) -> None:
     if settings.minibatches > config.train.batch_size:
         raise InputError("grpo.minibatches is above train.batch_size, so some would be empty")
+
+
+def uses(settings: Settings) -> Uses:
+    return Uses(frozen_copy=settings.kl_coef > 0)
 
 
 class Recipe:

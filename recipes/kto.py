@@ -8,8 +8,7 @@ from typing import Literal
 from torch import Tensor
 
 from minirl import ops
-from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting, warn
-from minirl.unpaired import class_metrics, with_margin
+from minirl.recipe import Batch, Config, InputError, Metrics, Run, label_metrics, setting, warn, with_margin
 
 ROWS = "labelled"
 LR = 1e-6
@@ -65,7 +64,7 @@ class Recipe:
                 loss=s.loss,
             )
             right = (logps - reference > kl) == part.labels
-            return losses, class_metrics(part, logps, reference, s.beta) | {"rewards/accuracies": right}
+            return losses, label_metrics(part, logps, reference, s.beta) | {"rewards/accuracies": right}
 
         return with_margin(action(batch, loss, per="row")) | ({"kl": kl} if s.loss == "kto" else {})
 

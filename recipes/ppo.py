@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from minirl import ops
-from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting
+from minirl.recipe import Batch, Config, InputError, Metrics, Run, Uses, setting
 
 ROWS = "prompts"
 LR = 3e-6
@@ -44,6 +44,10 @@ def check(config: Config, settings: Settings) -> None:
         raise InputError("ppo.critic.name needs ppo.critic.mode=separate")
     if settings.kl_target and not settings.kl_coef:
         raise InputError("ppo.kl_target adapts ppo.kl_coef by a factor, so that cannot start at 0")
+
+
+def uses(settings: Settings) -> Uses:
+    return Uses(frozen_copy=settings.kl_coef > 0, critic=settings.critic.name or settings.critic.mode == "separate")
 
 
 class Recipe:

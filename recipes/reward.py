@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from minirl import ops
-from minirl.recipe import Batch, InputError, Metrics, Run, setting
+from minirl.recipe import Batch, InputError, Metrics, Run, Uses, setting
 
 ROWS = "pairs"
 LR = 1e-5
@@ -16,6 +16,10 @@ LR = 1e-5
 class Settings:
     margin: float = setting(0.0, "How far chosen should score above rejected. A `margin` column adds to it.")
     centering: float = setting(0.0, "Weight of a term that keeps the scores' mean near 0. 0.01 is usual.", least=0)
+
+
+def uses(settings: Settings) -> Uses:
+    return Uses(policy=False, reward_model=True, columns=("margin",))
 
 
 class Recipe:

@@ -21,7 +21,8 @@ from pathlib import Path
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from minirl import console, launch
+from minirl.core import console
+from minirl.training import launch
 from tests import toys
 
 SETTINGS = ["train.steps=5", "checkpoint.every=1", "eval.every=2", "data.eval_fraction=0.2", "eval.samples=1"]

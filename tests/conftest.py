@@ -30,7 +30,7 @@ def fresh_cache(tmp_path, monkeypatch):
 def _no_report(request, monkeypatch):
     """Drawing a report takes longer than a tiny run."""
     if not request.node.get_closest_marker("with_report"):
-        monkeypatch.setattr("minirl.launch.write_report", lambda runs, out: None)
+        monkeypatch.setattr("minirl.training.launch.write_report", lambda runs, out: None)
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from minirl.models.loading import Source
+from minirl.models.pretrained import ModelSource
 from tests.stand_in import build
 
 FILES = sorted(path.relative_to(build.ROOT).as_posix() for path in build.ROOT.glob("tests/cuda/**/test_*.py"))
@@ -29,6 +29,6 @@ def test_on_the_stand_in(file):
 @pytest.mark.real_model
 def test_real_models_on_the_stand_in():
     for name in "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english":
-        source = Source(name, "model.name")  # fetched here, since the stand-in has no network
+        source = ModelSource(name, "model.name")  # fetched here, since the stand-in has no network
         source.tokenizer(), source.weights("AutoModel", "auto", torch.device("cpu"))
     run("tests/cuda", "-m", "real_model", HF_HUB_OFFLINE="1")

@@ -16,12 +16,16 @@ import pytest
 import torch
 
 import minirl
-from minirl import checkpoint, cli, config, launch, ops, recipe, sampler, schema
-from minirl.learner import Learner
+from minirl import cli, config, ops, recipe
+from minirl.config import validation
 from minirl.models.policy import Policy, PolicyOutput
 from minirl.models.scorer import Scorer
-from minirl.reference import Reference
-from minirl.rollout import Rollout, Sampler
+from minirl.outputs import checkpoints
+from minirl.sampling import engine
+from minirl.sampling.sampler import Rollout, Sampler
+from minirl.training import launch
+from minirl.training.learner import Learner
+from minirl.training.reference import Reference
 from tests import toys
 
 HERE = Path(__file__).parent
@@ -46,15 +50,15 @@ def public_names():
             yield f"{name}({'*' if p.kind is p.KEYWORD_ONLY else place}: {p.name}{default})"
     for module in minirl, recipe:
         yield from (f"{module.__name__}.{name}" for name in module.__all__ if getattr(module, name))
-    for record in launch.RunResult, sampler.Generation, PolicyOutput, Rollout:
+    for record in launch.RunResult, engine.Generation, PolicyOutput, Rollout:
         yield from (f"{record.__name__}.{name}" for name in record.__annotations__)
     yield from (f"Batch.{name}" for name in ("index", "mask", "lengths", "labels") if hasattr(recipe.Batch, name))
     modules = {name: importlib.import_module(f"minirl.recipes.{name}") for name in config.RECIPES}
     yield from (f"config {name}: optimizer.lr = {module.LR}" for name, module in modules.items())
     for cls, prefix in [(recipe.Config, ""), *((module.Settings, f"{name}.") for name, module in modules.items())]:
-        for key, (kind, _, default) in schema.keys(cls, prefix):
+        for key, (kind, _, default) in validation.keys(cls, prefix):
             yield f"config {key}" + ("" if default is dataclasses.MISSING else f" = {default!r}")
-            yield from (f"config {key}: {word}" for word in schema.words(kind))
+            yield from (f"config {key}: {word}" for word in validation.words(kind))
     yield from (f"config dpo.loss: {name}" for name in ops.preference.LOSSES)
     for name, command in cli.parser()._actions[-1].choices.items():
         yield from (f"minirl {name} {w}" for a in command._actions[1:] for w in a.option_strings or [a.metavar])

@@ -8,9 +8,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from minirl.batch import Batch
-from minirl.example import Example
-from minirl.paths import shipped_configs
+from minirl.core.batch import Batch
+from minirl.core.example import Example
+from minirl.core.paths import shipped_configs
 from tests.toy_tokenizers import make_tokenizer
 
 RECIPES = ["ppo", "dpo", "kto", "bco", "sft", "reward", "grpo"]

@@ -1,7 +1,7 @@
-"""Users' files as tokens: sources > formats > layouts > render > prepare > store, driven by `load`."""
+"""Users' files as tokens: sources > readers > columns > rendering > preparation > store, driven by `pipeline`."""
 
-from minirl.data.loading import Data, load
-from minirl.data.render import Renderer
+from minirl.data.pipeline import Splits, load
+from minirl.data.rendering import Renderer
 from minirl.data.store import Rows
 
-__all__ = ["Data", "Renderer", "Rows", "load"]
+__all__ = ["Renderer", "Rows", "Splits", "load"]

@@ -1,10 +1,12 @@
 """A row as a file holds it, and the limits on one."""
 
 import re
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
-from minirl.errors import InputError
+from minirl.core.errors import InputError
 
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 64
@@ -25,6 +27,16 @@ class Record(NamedTuple):
 def fold(name: str) -> str:
     """A column's name without the differences that people do not mean: ` Preferred Output` is `preferred_output`."""
     return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip()).lower()
+
+
+def checked_lines(stream: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(stream.readline, MAX_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_CHARACTERS:
+            raise InputError(f"{path}, line {number}: {TOO_LARGE}")
+        if "\0" in line:
+            raise InputError(f"{path}, line {number}: a zero byte, so the file is damaged or is not text")
+        if line != "\x1a":  # DOS's end-of-file mark
+            yield line.removeprefix("\ufeff")
 
 
 def check_limits(value: Any) -> None:

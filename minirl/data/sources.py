@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
-from minirl import paths
-from minirl.data.formats import SUFFIXES, format_of, numbered, read_file
+from minirl.core import paths
+from minirl.core.errors import InputError, first_line
+from minirl.core.files import digest_file
+from minirl.data.readers import SUFFIXES, format_of, numbered, read_file
 from minirl.data.records import Record
-from minirl.errors import InputError, first_line
 
 HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -21,36 +20,28 @@ _NOT_DATA = ("readme", "license", "dataset_info", "dataset_infos", "dataset_dict
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     files: tuple[Path, ...] = ()
     dataset: Any = None  # a `datasets.Dataset` from the hub
 
-    def records(self, names: Collection[str]) -> Iterator[Record]:
+    def records(self, names: Collection[str], encoding: str | None) -> Iterator[Record]:
         if self.dataset is not None:
             yield from numbered(self.dataset.with_format("arrow").iter(256), self.name)
         for file in self.files:
-            yield from read_file(file, names)
+            yield from read_file(file, names, encoding)
 
     def identity(self) -> list[str]:
         """Changes whenever the content does, whatever the files' names and dates."""
         if self.dataset is not None:
             return [self.name, self.dataset._fingerprint]
         try:
-            return [format_of(file) + checksum(file) for file in self.files]
+            return [format_of(file) + digest_file(file) for file in self.files]
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}") from error
 
 
-def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as stream:
-        while chunk := stream.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
-def find(path: str, subset: str | None = None, split: str | None = None, *, held_out: bool = False) -> Source:
+def find(path: str, subset: str | None = None, split: str | None = None, *, held_out: bool = False) -> DataSource:
     """Without `split`, data that has splits gives `train`, or if `held_out` its validation or test split."""
     if not path.strip():
         raise InputError("the data path is empty")
@@ -61,7 +52,7 @@ def find(path: str, subset: str | None = None, split: str | None = None, *, held
     if files := tuple(match for match in matches if match.is_file()):
         if subset or split:
             raise InputError(f"{path} names files, so it has no {subset or split!r}: subsets and splits need a folder")
-        return Source(path, files)
+        return DataSource(path, files)
 
     siblings = [str(sibling) for sibling in local.parent.glob("*")]
     near = difflib.get_close_matches(str(local), siblings, n=1, cutoff=0.8)
@@ -77,7 +68,7 @@ def find(path: str, subset: str | None = None, split: str | None = None, *, held
     if split is None:
         split = _default_split(path, list(dataset), held_out)
         dataset = dataset[split]
-    return Source(f"{path} ({split})", dataset=dataset)
+    return DataSource(f"{path} ({split})", dataset=dataset)
 
 
 def _default_split(name: object, splits: list[str], held_out: bool) -> str:
@@ -87,7 +78,7 @@ def _default_split(name: object, splits: list[str], held_out: bool) -> str:
     raise InputError(f"{name}: set data.{'eval_split' if held_out else 'split'} to one of {', '.join(splits)}")
 
 
-def _folder(folder: Path, split: str | None, held_out: bool) -> Source:
+def _folder(folder: Path, split: str | None, held_out: bool) -> DataSource:
     """A folder's data files. Their paths name their splits, which also covers `save_to_disk` folders."""
     names = {
         file: str(file.relative_to(folder)).lower()
@@ -108,7 +99,7 @@ def _folder(folder: Path, split: str | None, held_out: bool) -> Source:
 
     splits = [name for name in ("train", *HELD_OUT) if files_of(name)]
     if split is None and not splits:
-        return Source(str(folder), tuple(names))
+        return DataSource(str(folder), tuple(names))
     if split is None:
         placed = {file for name in splits for file in files_of(name)}
         stray = [file for file in names if file not in placed]
@@ -120,4 +111,4 @@ def _folder(folder: Path, split: str | None, held_out: bool) -> Source:
         raise InputError(f"{folder}: no file is named for the split {split!r}. It has {', '.join(names.values()):.300}")
     if len(places := sorted({str(file.parent) for file in files})) > 1:  # subsets, or `train_sft` and `train_prefs`
         raise InputError(f"{split!r} is in both {places[0]} and {places[1]}. Give one of them, or a glob, as the path")
-    return Source(f"{folder} ({split})", files)
+    return DataSource(f"{folder} ({split})", files)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from minirl.core.errors import InputError
+from minirl.core.example import Message
 from minirl.data.records import MAX_TURNS, TOO_DEEP, check_limits, fold
-from minirl.errors import InputError
-from minirl.example import Message
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),

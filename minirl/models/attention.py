@@ -16,7 +16,7 @@ class Unsupported(Exception):
     """The model cannot take a fast path. The message completes "it ..."."""
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     """What a layer asks of its attention."""
 
     scale: float | None
@@ -26,7 +26,7 @@ class Options(NamedTuple):
 
 
 class Attends(Protocol):
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         """[B, heads, L, D] in, [B, L, heads, D] out."""
         ...
 
@@ -39,7 +39,7 @@ def _attention(
         raise Unsupported("does not pass extra arguments on to its attention")
     if attention_mask is not None or kwargs.get("position_bias") is not None:
         raise Unsupported("builds its own attention mask or bias")
-    options = Options(*map(kwargs.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    options = AttentionOptions(*map(kwargs.get, ("scaling", "sliding_window", "softcap", "s_aux")))
     # Under autocast the rotary embedding leaves q and k in float32.
     return layout.attend(q.to(v.dtype), k.to(v.dtype), v, options), None
 
@@ -52,7 +52,7 @@ def use_attention(model: Any, name: str) -> None:
     model.set_attn_implementation(name)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: AttentionOptions) -> Tensor:
     """Attention [B, heads, Q, D] under an additive `bias` [..., Q, K], or causal without one."""
     batch, heads, length, dim = q.shape
     if options.softcap is None and options.sinks is None:

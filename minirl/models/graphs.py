@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import torch
 
-from minirl.errors import first_line
+from minirl.core.errors import first_line
+from minirl.core.runtime import is_out_of_memory
 from minirl.models.attention import Unsupported
-from minirl.runtime import is_out_of_memory
 
 T = TypeVar("T")
 

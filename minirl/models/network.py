@@ -10,29 +10,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minirl.batch import Batch
-from minirl.models import adapters, levers, selfcheck
-from minirl.models.compiling import Compiled
-from minirl.models.layouts import FlashPacked, Layout
-from minirl.models.loading import quiet_transformers, save_model, without_hub_kernels
+from minirl.core.batch import Batch
+from minirl.models import lora, selfcheck, wrapping
+from minirl.models.packing import FlashPacked, Layout
+from minirl.models.pretrained import quiet_transformers, save_model, without_hub_kernels
 from minirl.models.sharding import assign, whole
+from minirl.models.wrapping import Compiled
 
 Autocast = Callable[[], contextlib.AbstractContextManager]
 
 
 class Network:
-    companions: Sequence[Path] = ()  # files that are saved beside the model as they are
-    compiled: Compiled = None
-
     def __init__(
-        self, model: Any, tokenizer: Any, name: str, autocast: Autocast, layout: type[Layout] | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        name: str,
+        autocast: Autocast,
+        *,
+        layout: type[Layout] | None = None,
+        processor_files: Sequence[Path] = (),
     ) -> None:
-        """`layout` is for a copy of a model that has proved one already."""
+        """`layout` is for a copy of a model that has proved one already. `processor_files` are saved as they are."""
         self.model, self.tokenizer, self.name, self.autocast = model, tokenizer, name, autocast
+        self.processor_files = processor_files
+        self.compiled: Compiled = None
         if layout is None:
             with autocast(), quiet_transformers():
                 layout, reason = selfcheck.choose_layout(model, name)
-            selfcheck.report(name, reason, layout.description if layout.padded else "one attention call per row")
+            selfcheck.report_fallback(
+                name, reason, layout.description if layout.padded else "one attention call per row"
+            )
         self.layout = layout
 
     def is_half(self) -> bool:
@@ -53,39 +61,39 @@ class Network:
 
         def wrap(kind: Compiled) -> None:
             self.compiled = kind
-            levers.wrap_layers(self.model, checkpointed=checkpointed, compiled=kind)
+            wrapping.wrap_layers(self.model, checkpointed=checkpointed, compiled=kind)
 
         if checkpointed or compiled:
             wrap(None)
         if not compiled:
             return
         batch = selfcheck.large_probe(self.model)
-        own = self._evidence(batch)
+        own = self._probe_results(batch)
 
         def check() -> None:
-            for (what, ours), theirs in zip(self._evidence(batch).items(), own.values(), strict=True):
+            for (what, ours), theirs in zip(self._probe_results(batch).items(), own.values(), strict=True):
                 with self.autocast():
                     failure = f"gives other {what} when compiled"
-                    selfcheck.expect(ours, theirs, self.model, failure, gradient=what == "gradients")
+                    selfcheck.expect_close(ours, theirs, self.model, failure, gradient=what == "gradients")
 
         kinds: list[Compiled] = ["whole", "in parts"] if self.layout is FlashPacked else ["in parts"]
         reasons: list[str] = []
         for kind in kinds:
             wrap(kind)
-            if (reason := selfcheck.why_not(check)) is None:
-                selfcheck.report(self.name, reasons[0] if reasons else None, "layers compiled in parts")
+            if (reason := selfcheck.failure_of(check)) is None:
+                selfcheck.report_fallback(self.name, reasons[0] if reasons else None, "layers compiled in parts")
                 return
             reasons.append(reason)
         wrap(None)
-        selfcheck.report(self.name, reasons[-1], "uncompiled layers")
+        selfcheck.report_fallback(self.name, reasons[-1], "uncompiled layers")
 
-    def _evidence(self, batch: Batch) -> dict[str, Tensor]:
+    def _probe_results(self, batch: Batch) -> dict[str, Tensor]:
         """Results that pass through all that is compiled."""
         layout = self.layout(batch)
         with torch.no_grad():
             results = {"hidden states": layout.read(self.hidden(layout.inputs))}
         # Every layer lies between the first one's weights and the output.
-        first = next(iter(levers.layers(self.model, "model.compile")))
+        first = next(iter(wrapping.layers(self.model, "model.compile")))
         if weights := [p for p in first.parameters() if p.requires_grad]:
             with torch.enable_grad():
                 gradients = torch.autograd.grad(self._probe_loss(batch), weights, materialize_grads=True)
@@ -115,22 +123,22 @@ class Network:
 
     def save(self, folder: Path | None) -> None:
         """Every process calls it, to gather sharded weights. The one that is given a `folder` writes."""
-        lora = adapters.has_adapters(self.model)
-        state = whole(Network.named_parameters(self) if lora else self.model.state_dict(), keep=folder is not None)
+        adapted = lora.has_adapters(self.model)
+        state = whole(Network.named_parameters(self) if adapted else self.model.state_dict(), keep=folder is not None)
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
             with quiet_transformers():
-                if lora:
-                    adapters.save_adapters(self.model, state, folder)
+                if adapted:
+                    lora.save_adapters(self.model, state, folder)
                 else:
                     save_model(self.model, state, folder)
                 self.tokenizer.save_pretrained(folder)
-            for path in self.companions:
+            for path in self.processor_files:
                 shutil.copyfile(path, folder / path.name)
 
     def _saved(self, folder: Path) -> dict[str, Tensor]:
-        if adapters.has_adapters(self.model):
-            return adapters.saved_adapters(folder)
+        if lora.has_adapters(self.model):
+            return lora.saved_adapters(folder)
         # Through transformers, since names and shapes on disk can differ from those in memory.
         with quiet_transformers(), without_hub_kernels():
             options = {"config": copy.deepcopy(self.model.config), "attn_implementation": "eager", "use_kernels": False}

@@ -8,26 +8,33 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from minirl.batch import Batch
-from minirl.example import Example
-from minirl.models import adapters
-from minirl.models.head import FILE, Head
-from minirl.models.layouts import Layout
-from minirl.models.loading import context_length
+from minirl.core.batch import Batch
+from minirl.core.example import Example
+from minirl.models import lora
 from minirl.models.network import Autocast, Network
+from minirl.models.packing import Layout
+from minirl.models.pretrained import context_length
+from minirl.models.scalar_head import FILE, ScalarHead
 
 
 class Scorer(Network):
     """The head is the model's own `score` layer if it is a sequence classifier, and else one of ours beside it."""
 
-    ending: Sequence[int] = ()  # for chat, `Renderer.ending`
-
     def __init__(
-        self, model: Any, tokenizer: Any, name: str, autocast: Autocast, layout: type[Layout] | None = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        name: str,
+        autocast: Autocast,
+        *,
+        layout: type[Layout] | None = None,
+        ending: Sequence[int] = (),
     ) -> None:
-        super().__init__(model, tokenizer, name, autocast, layout)
+        """For chat, `ending` is a turn's terminator and what the template puts after it."""
+        super().__init__(model, tokenizer, name, autocast, layout=layout)
+        self.ending = ending
         self.native = isinstance(getattr(model, "score", None), nn.Linear)
-        self.head = Head(model.score) if self.native else Head.zero(self.width(), model.device)
+        self.head = ScalarHead(model.score) if self.native else ScalarHead.zero(self.width(), model.device)
 
     def values(self, batch: Batch) -> Tensor:
         """[N, T]: the value of the state from which each token was drawn."""
@@ -54,7 +61,7 @@ class Scorer(Network):
 
     def save(self, folder: Path | None) -> None:
         super().save(folder)
-        if not self.native or adapters.has_adapters(self.model):
+        if not self.native or lora.has_adapters(self.model):
             self.head.save(folder)
 
     def _saved(self, folder: Path) -> dict[str, Tensor]:

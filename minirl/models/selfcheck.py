@@ -1,23 +1,22 @@
 """A fast path proves itself against the model's own forward at start-up, or is not used."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from minirl import console
-from minirl.batch import Batch
-from minirl.errors import InputError, first_line
-from minirl.example import Example
-from minirl.models.attention import NAME, Options, Unsupported, use_attention
-from minirl.models.layouts import FlashPacked, Layout, Packed, Padded, pad
-from minirl.runtime import is_out_of_memory
+from minirl.core import console
+from minirl.core.batch import Batch
+from minirl.core.errors import InputError, first_line
+from minirl.core.example import Example
+from minirl.core.runtime import is_out_of_memory
+from minirl.models.attention import NAME, AttentionOptions, Unsupported, use_attention
+from minirl.models.packing import FlashPacked, Layout, Packed, Padded, pad
 
 
-class Shaping(NamedTuple):
+class LogitTransform(NamedTuple):
     """What a model does to its head's output, as `linear_logprobs` takes it."""
 
     logit_scale: float
@@ -45,15 +44,18 @@ def is_half(model: Any) -> bool:
     return model.get_input_embeddings().weight.element_size() < 4 or torch.is_autocast_enabled(model.device.type)
 
 
-def expect(ours: Tensor, own: Tensor, model: Any, failure: str, *, gradient: bool = False) -> None:
+def is_close(ours: Tensor, own: Tensor, tolerance: float) -> bool:
+    return bool((ours.float() - own.float()).norm() <= tolerance * own.float().norm())
+
+
+def expect_close(ours: Tensor, own: Tensor, model: Any, failure: str, *, gradient: bool = False) -> None:
     """A `gradient` has been through every layer twice, and is given more room."""
-    error = (ours.float() - own.float()).norm()
-    if not error <= (0.06 if is_half(model) else 2e-4) * (4 if gradient else 1) * own.float().norm():
+    if not is_close(ours, own, (0.06 if is_half(model) else 2e-4) * (4 if gradient else 1)):
         raise Unsupported(failure)
 
 
-def why_not(check: Callable[[], object]) -> str | None:
-    """Run a check. Whatever a model raises on a path that it was not written for is a reason not to take it."""
+def failure_of(check: Callable[[], object]) -> str | None:
+    """Why `check` fails, or None. Whatever a model raises on a path that it was not written for counts."""
     try:
         check()
     except Unsupported as reason:
@@ -65,17 +67,9 @@ def why_not(check: Callable[[], object]) -> str | None:
     return None
 
 
-def report(name: str, reason: str | None, fallback: str) -> None:
+def report_fallback(name: str, reason: str | None, fallback: str) -> None:
     if reason is not None:
         console.note(f"{name}: using {fallback}, because it {reason}")
-
-
-@contextlib.contextmanager
-def _hooked(handle: Any) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        handle.remove()
 
 
 def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
@@ -95,17 +89,17 @@ def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
         raise InputError(f"{name} gives hidden states that are not finite. {advice}")
     use_attention(model, NAME)
     gradients: list[Tensor] = []
-    if (reason := why_not(lambda: gradients.append(_check_packed(model, Packed(batch), own)))) is None:
+    if (reason := failure_of(lambda: gradients.append(_check_packed(model, Packed(batch), own)))) is None:
         if model.device.type != "cuda":
             return Packed, None
-        reason = why_not(lambda: _check_flash(model, batch, own, gradients[0]))
+        reason = failure_of(lambda: _check_flash(model, batch, own, gradients[0]))
         return Packed if reason else FlashPacked, reason
     prompt, completion = rows[0]
     for attention in dict.fromkeys([stock, "eager"]):
         use_attention(model, attention)
         with torch.no_grad():
             one, other = (_hidden(model, pad([prompt + end], model.device)) for end in (completion, completion[::-1]))
-        if why_not(partial(expect, one[0, : len(prompt)], other[0, : len(prompt)], model, "")) is None:
+        if failure_of(partial(expect_close, one[0, : len(prompt)], other[0, : len(prompt)], model, "")) is None:
             return Padded, reason
     raise InputError(f"{name} is not a causal model: its outputs depend on later tokens")
 
@@ -114,42 +108,42 @@ def _hidden(model: Any, inputs: dict[str, Any]) -> Tensor:
     return model.base_model(**inputs, use_cache=False)[0]
 
 
-class _Witness:
+class _WindowRecorder:
     """Stands in for a layout, and notes each layer's window."""
 
     def __init__(self, layout: Packed) -> None:
         self.layout = layout
         self.windows: list[int | None] = []
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         self.windows.append(options.window)
         return self.layout.attend(q, k, v, options)
 
 
 def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
     """Returns a gradient of the embeddings."""
-    witness, embedded = _Witness(layout), []
+    recorder, embedded = _WindowRecorder(layout), []
 
     def watch(module: Any, args: Any, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
-    with torch.enable_grad(), _hooked(model.get_input_embeddings().register_forward_hook(watch)):
-        ours = layout.read(_hidden(model, layout.inputs | {"minirl_layout": witness}))
-        if not witness.windows:
+    with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(watch):
+        ours = layout.read(_hidden(model, layout.inputs | {"minirl_layout": recorder}))
+        if not recorder.windows:
             raise Unsupported("does not use transformers' attention interface")
         # A gradient shows a leak between rows exactly, however small it is and whatever the precision.
         first = layout.batch.examples[0]
-        (reach,) = torch.autograd.grad(ours[len(first.completions[0]) :, 0].sum(), embedded[0])
-    if reach[0, : layout.sizes[0]].count_nonzero():
+        (gradient,) = torch.autograd.grad(ours[len(first.completions[0]) :, 0].sum(), embedded[0])
+    if gradient[0, : layout.sizes[0]].count_nonzero():
         raise Unsupported("carries state from token to token outside attention")
-    _check_windows(model.config.get_text_config(), witness.windows)
+    _check_windows(model.config.get_text_config(), recorder.windows)
     nearest = min(own, key=lambda states: float((states - ours.detach()).norm().nan_to_num(torch.inf)))
-    expect(ours.detach(), nearest, model, "gives other results when rows are packed")
+    expect_close(ours.detach(), nearest, model, "gives other results when rows are packed")
     with torch.no_grad():  # some devices then take another kernel
         scored = layout.read(_hidden(model, layout.inputs))
-    expect(scored, ours.detach(), model, "gives other results when rows are packed and no gradient is taken")
-    return reach
+    expect_close(scored, ours.detach(), model, "gives other results when rows are packed and no gradient is taken")
+    return gradient
 
 
 def _check_flash(model: Any, batch: Batch, own: list[Tensor], gradient: Tensor) -> None:
@@ -158,7 +152,7 @@ def _check_flash(model: Any, batch: Batch, own: list[Tensor], gradient: Tensor) 
     if torch.cuda.get_device_capability(model.device) < (8, 0):
         raise Unsupported("is on a card older than Ampere, which has no flash attention")
     ours = _check_packed(model, FlashPacked(batch), own)
-    expect(ours, gradient, model, "gets other gradients from flash attention", gradient=True)
+    expect_close(ours, gradient, model, "gets other gradients from flash attention", gradient=True)
 
 
 def _check_windows(config: Any, seen: list[int | None]) -> None:
@@ -172,15 +166,15 @@ def _check_windows(config: Any, seen: list[int | None]) -> None:
         raise Unsupported("does not tell its attention about its sliding window")
 
 
-def declared_shaping(model: Any) -> Shaping:
+def declared_transform(model: Any) -> LogitTransform:
     config = model.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-    return Shaping(scale, getattr(config, "final_logit_softcapping", None))
+    return LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
 
 
 @torch.no_grad()
-def check_head(model: Any, layout: type[Layout], shaping: Shaping) -> None:
-    """The logits must be `shaping` of a plain linear map of the last hidden states."""
+def check_head(model: Any, layout: type[Layout], logit_transform: LogitTransform) -> None:
+    """The logits must be `logit_transform` of a plain linear map of the last hidden states."""
     head = model.get_output_embeddings()
     if type(head) is not torch.nn.Linear:
         raise Unsupported(f"has an output head that is no plain linear layer ({type(head).__module__})")
@@ -192,9 +186,9 @@ def check_head(model: Any, layout: type[Layout], shaping: Shaping) -> None:
         seen.extend([args[0], ramp])
         return ramp.clone()
 
-    with _hooked(head.register_forward_hook(swap)):
+    with head.register_forward_hook(swap):
         logits = model(**inputs, use_cache=False).logits
     if len(seen) != 2 or logits.shape != seen[1].shape:
         raise Unsupported("does not take its logits straight from its output head")
-    expect(_hidden(model, inputs), seen[0], model, "changes its hidden states before the output head")
-    expect(shaping(seen[1]), logits, model, "changes its logits after the output head")
+    expect_close(_hidden(model, inputs), seen[0], model, "changes its hidden states before the output head")
+    expect_close(logit_transform(seen[1]), logits, model, "changes its logits after the output head")

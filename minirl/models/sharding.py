@@ -1,4 +1,4 @@
-"""FSDP2 on the layers. Embeddings and heads stay whole on every process, since the chunked head reads them."""
+"""FSDP2 on the layers. Embeddings and heads stay whole on every process, since the tiled head reads them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minirl.models.levers import layers
+from minirl.models.wrapping import layers
 
 
 def shard(model: Any) -> None:

@@ -4,9 +4,10 @@ from minirl.ops.advantages import gae, group_advantages
 from minirl.ops.logprobs import linear_logprobs, selective_log_softmax
 from minirl.ops.losses import bco_loss, grpo_loss, kto_loss, ppo_policy_loss, ppo_value_loss, reward_loss
 from minirl.ops.masks import masked_mean, masked_var, masked_whiten, shift_padding_left, split_by_label
-from minirl.ops.preference import dpo_loss
+from minirl.ops.preference import DPO_LOSSES, dpo_loss
 
 __all__ = [
+    "DPO_LOSSES",
     "bco_loss",
     "dpo_loss",
     "gae",

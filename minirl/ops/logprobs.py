@@ -4,7 +4,6 @@ Autograd over a loop of chunks would save every chunk for backward. These functi
 and compute each chunk again, unless all of them together are small.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, overload
 
@@ -12,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from minirl.ops.accumulation import running_sum
-from minirl.ops.matmul import add_product, operand_dtype, wide_product
+from minirl.ops import fusion
+from minirl.ops.cpu.accumulation import grad_buffer
+from minirl.ops.cpu.products import add_product
+from minirl.ops.matmul import operand_dtype, wide_product
 
 # Logits held at once: on a CPU as many as stay in its cache, elsewhere enough to hide kernel launches.
 _CPU_TILE, _DEVICE_TILE = 2**21, 2**25
@@ -91,17 +92,17 @@ def selective_log_softmax(logits: Tensor, index: Tensor, *, chunk_size: int | No
     return _SelectiveLogSoftmax.apply(logits[None], index[None].long(), rows)[0]
 
 
-def _own(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+def _target_columns(targets: Tensor, vocab: slice) -> tuple[Tensor, Tensor]:
     """For a block of the vocabulary: each target's column in it, and whether it is in it at all. Both [N, 1]."""
-    column = (targets - words.start)[:, None]
-    held = column.clamp(0, words.stop - words.start - 1)
+    column = (targets - vocab.start)[:, None]
+    held = column.clamp(0, vocab.stop - vocab.start - 1)
     return held, held == column
 
 
-Shaping = tuple[float, float | None, float]  # logit scale, soft cap, temperature
+_Transform = tuple[float, float | None, float]  # logit scale, soft cap, temperature
 
 
-def _squash(raw: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
+def _logits(raw: Tensor, scale: float, softcap: float | None, temperature: float) -> Tensor:
     """The logits that a head's output stands for. In place, except when compiled, where a copy costs nothing."""
     logits = raw.clone() if torch.compiler.is_compiling() else raw
     if softcap is not None:
@@ -109,47 +110,48 @@ def _squash(raw: Tensor, scale: float, softcap: float | None, temperature: float
     return logits if scale == temperature else logits.mul_(scale / temperature)
 
 
-def _tile_sums(raw: Tensor, column: Tensor, shaping: Shaping, with_entropy: bool) -> tuple[Tensor, ...]:
+def _tile_sums(raw: Tensor, column: Tensor, transform: _Transform, with_entropy: bool) -> tuple[Tensor, ...]:
     """Each [n, 1]: the logit in `column`, the largest, and the sums of exp(z) and z exp(z) with z measured from it."""
-    logits = _squash(raw, *shaping)
+    logits = _logits(raw, *transform)
     picked, top = logits.gather(1, column), logits.amax(1, keepdim=True).clamp(min=_LOWEST)
     logits.sub_(top)
     if not with_entropy:
         return picked, top, logits.exp_().sum(1, keepdim=True), torch.zeros_like(top)
-    odds = logits.exp()
-    return picked, top, odds.sum(1, keepdim=True), logits.mul_(odds).nansum(1, keepdim=True)  # -inf adds nothing
+    probs = logits.exp()
+    return picked, top, probs.sum(1, keepdim=True), logits.mul_(probs).nansum(1, keepdim=True)  # -inf adds nothing
 
 
 def _tile_gradient(
     raw: Tensor,
+    transform: _Transform,
     column: Tensor,
-    own: Tensor,
-    shaping: Shaping,
+    in_block: Tensor,
     sums: Tensor,
-    pull: Tensor,
-    push: Tensor | None,
+    grad_logprobs: Tensor,
+    grad_entropy: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The gradient of `raw`, where `pull` is that of the log-probs and `push` that of the entropy."""
-    (_, softcap, temperature), (top, log_mass, entropy) = shaping, sums.split(1, dim=1)
-    logits = _squash(raw, *shaping)
-    bend = None if softcap is None else 1 - (logits * (temperature / softcap)).square()
+    """The gradient of `raw`."""
+    (_, softcap, temperature), (top, log_mass, entropy) = transform, sums.split(1, dim=1)
+    logits = _logits(raw, *transform)
+    cap_slope = None if softcap is None else 1 - (logits * (temperature / softcap)).square()
     logits.sub_(top)
-    if push is None:
-        grad = logits.exp_().mul_(-pull / log_mass.exp())
+    if grad_entropy is None:
+        grad = logits.exp_().mul_(-grad_logprobs / log_mass.exp())
     else:  # dH/dz = -p (log p + H)
-        factor = (logits.sub_(log_mass).clamp_(min=-1e4) + entropy).mul_(-push).sub_(pull)
+        factor = (logits.sub_(log_mass).clamp_(min=-1e4) + entropy).mul_(-grad_entropy).sub_(grad_logprobs)
         grad = logits.exp_().mul_(factor)
     if torch.compiler.is_compiling():  # a scatter would end the fused kernel
-        grad = grad + torch.where(torch.arange(grad.shape[1], device=grad.device) == column, pull * own, 0)
+        grad = grad + torch.where(
+            torch.arange(grad.shape[1], device=grad.device) == column, grad_logprobs * in_block, 0
+        )
     else:
-        grad.scatter_add_(1, column, pull * own)
-    return (grad if bend is None else grad.mul_(bend)).to(dtype)
+        grad.scatter_add_(1, column, grad_logprobs * in_block)
+    return (grad if cap_slope is None else grad.mul_(cap_slope)).to(dtype)
 
 
-@functools.cache
 def _kernel(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True) if compiled else function
+    return fusion.compiled(function) if compiled else function
 
 
 class _LinearLogprobs(torch.autograd.Function):
@@ -162,7 +164,7 @@ class _LinearLogprobs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        shaping: Shaping,
+        transform: _Transform,
         with_entropy: bool,
         tiles: tuple[list[slice], list[slice]],
         compiled: bool,
@@ -172,56 +174,62 @@ class _LinearLogprobs(torch.autograd.Function):
         top = hidden.new_full((len(hidden), 1), _LOWEST, dtype=_wide(hidden.dtype))
         mass, moment, picked = torch.zeros_like(top), torch.zeros_like(top), torch.full_like(top, torch.nan)
         sums, ctx.kept = _kernel(_tile_sums, compiled), {}
-        for words in tiles[1] if len(hidden) else ():
-            w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words]
-            column, own = _own(targets, words)
+        for vocab in tiles[1] if len(hidden) else ():
+            w, b = weight[vocab].to(hidden.dtype), None if bias is None else bias[vocab]
+            column, in_block = _target_columns(targets, vocab)
             pieces = []
             for rows in tiles[0]:
                 raw = wide_product(hidden[rows], w, b)
                 if keep:
-                    ctx.kept[rows.start, words.start] = raw if compiled else raw.clone()
-                pieces.append(sums(raw, column[rows].clone(), shaping, with_entropy))
-            its_pick, its_top, its_mass, its_moment = map(torch.cat, zip(*pieces, strict=True))
-            picked, new_top = torch.where(own, its_pick, picked), torch.maximum(top, its_top)
-            old, new = top - new_top, its_top - new_top
-            moment = old.exp() * moment + old.exp() * mass * old + new.exp() * its_moment + new.exp() * its_mass * new
-            mass, top = old.exp() * mass + new.exp() * its_mass, new_top
+                    ctx.kept[rows.start, vocab.start] = raw if compiled else raw.clone()
+                pieces.append(sums(raw, column[rows].clone(), transform, with_entropy))
+            tile_picked, tile_top, tile_mass, tile_moment = map(torch.cat, zip(*pieces, strict=True))
+            picked, new_top = torch.where(in_block, tile_picked, picked), torch.maximum(top, tile_top)
+            old, new = top - new_top, tile_top - new_top
+            decay, share = old.exp(), new.exp()
+            moment = decay * moment + decay * mass * old + share * tile_moment + share * tile_mass * new
+            mass, top = decay * mass + share * tile_mass, new_top
         log_mass = mass.log()
         entropy = log_mass - moment / mass
         ctx.save_for_backward(hidden, weight, bias, targets, torch.cat([top, log_mass, entropy], 1))
-        ctx.shaping, ctx.tiles, ctx.compiled, ctx.device_type = shaping, tiles, compiled, hidden.device.type
+        ctx.transform, ctx.tiles, ctx.compiled, ctx.device_type = (
+            transform,
+            tiles,
+            compiled,
+            hidden.device.type,
+        )
         ctx.weight = weight
         ctx.set_materialize_grads(False)
         return (picked - top - log_mass)[:, 0], entropy[:, 0]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_logps: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         # The logits must come out as they did in forward, or they will not match its saved sums.
         with torch.autocast(ctx.device_type, enabled=False):
-            return _LinearLogprobs._gradients(ctx, grad_logps, grad_entropy)
+            return _LinearLogprobs._gradients(ctx, grad_logprobs, grad_entropy)
 
     @staticmethod
-    def _gradients(ctx: Any, grad_logps: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def _gradients(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, sums = ctx.saved_tensors
-        slope, gradient = ctx.shaping[0] / ctx.shaping[2], _kernel(_tile_gradient, ctx.compiled)
-        pull = torch.zeros_like(sums[:, :1]) if grad_logps is None else grad_logps[:, None] * slope
+        slope, gradient = ctx.transform[0] / ctx.transform[2], _kernel(_tile_gradient, ctx.compiled)
+        grad_logprobs = torch.zeros_like(sums[:, :1]) if grad_logprobs is None else grad_logprobs[:, None] * slope
         grad_hidden = torch.zeros_like(hidden, dtype=sums.dtype) if ctx.needs_input_grad[0] else None
-        total = running_sum(ctx.weight) if ctx.needs_input_grad[1] else None
+        total = grad_buffer(ctx.weight) if ctx.needs_input_grad[1] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for words in ctx.tiles[1]:
-            w, b = weight[words].to(hidden.dtype), None if bias is None else bias[words]
-            column, own = _own(targets, words)
+        for vocab in ctx.tiles[1]:
+            w, b = weight[vocab].to(hidden.dtype), None if bias is None else bias[vocab]
+            column, in_block = _target_columns(targets, vocab)
             sum_w, sum_b = None, sums.new_zeros(())
             if ctx.needs_input_grad[1]:
-                sum_w = sums.new_zeros(w.shape) if total is None else total[words]
+                sum_w = sums.new_zeros(w.shape) if total is None else total[vocab]
             for rows in ctx.tiles[0]:
-                push = None if grad_entropy is None else grad_entropy[rows, None] * slope
-                at, counts, totals, pulled = (x[rows].clone() for x in (column, own, sums, pull))
-                raw = ctx.kept.pop((rows.start, words.start), None)  # it is overwritten, so it serves once
+                tile_grad_entropy = None if grad_entropy is None else grad_entropy[rows, None] * slope
+                tile = [x[rows].clone() for x in (column, in_block, sums, grad_logprobs)]
+                raw = ctx.kept.pop((rows.start, vocab.start), None)  # it is overwritten, so it serves once
                 raw = wide_product(hidden[rows], w, b) if raw is None else raw
-                grad = gradient(raw, at, counts, ctx.shaping, totals, pulled, push, hidden.dtype)
+                grad = gradient(raw, ctx.transform, *tile, tile_grad_entropy, hidden.dtype)
                 if grad_hidden is not None:
                     add_product(grad_hidden[rows], grad, w.T)
                 if sum_w is not None:
@@ -229,9 +237,9 @@ class _LinearLogprobs(torch.autograd.Function):
                 if grad_bias is not None:
                     sum_b = sum_b + grad.sum(0, dtype=sums.dtype)
             if grad_weight is not None and sum_w is not None:
-                grad_weight[words] = sum_w
+                grad_weight[vocab] = sum_w
             if grad_bias is not None:
-                grad_bias[words] = sum_b
+                grad_bias[vocab] = sum_b
         return grad_hidden, grad_weight, grad_bias, None, None, None, None, None, None
 
 
@@ -261,7 +269,7 @@ def linear_logprobs(  # type: ignore[misc]
     The logits are `(hidden @ weight.T + bias) * logit_scale`, then `softcap * tanh(. / softcap)`, then divided by
     `temperature`. They are never rounded to half precision: on CUDA, products take `hidden`'s precision (or
     autocast's) and give float32, and all else runs in float32 or wider. At most `chunk_size` tokens x `chunk_size`
-    words are held at once. Without `chunk_size`, a call with no more than 2**25 logits keeps them until backward.
+    logits are held at once. Without `chunk_size`, a call with no more than 2**25 logits keeps them until backward.
     A target outside the vocabulary gives NaN. `compile` fuses the work between the products with torch.compile.
     """
     if hidden.shape[:-1] != targets.shape:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, sigmoid
@@ -121,25 +123,31 @@ def _orpo(p: Pair) -> Tensor:
     return -p.beta * logsigmoid(log_odds(chosen) - log_odds(rejected))
 
 
-LOSSES: dict[str, Callable[[Pair], Tensor]] = {
-    "sigmoid": _sigmoid,
-    "sigmoid_norm": _sigmoid_norm,
-    "hinge": _hinge,
-    "ipo": _ipo,
-    "robust": _robust,
-    "exo_pair": _exo_pair,
-    "nca_pair": _nca_pair,
-    "bco_pair": _bco_pair,
-    "sppo_hard": _sppo_hard,
-    "apo_zero": _apo_zero,
-    "apo_down": _apo_down,
-    "discopop": _discopop,
-    "simpo": _simpo,
-    "orpo": _orpo,
-    "cpo": _sigmoid,
-}
-REFERENCE_FREE = frozenset({"simpo", "orpo", "cpo"})
-SMOOTHED = frozenset({"sigmoid", "sigmoid_norm", "robust", "exo_pair", "simpo", "cpo"})
+class PairLoss(NamedTuple):
+    function: Callable[[Pair], Tensor]
+    needs_reference: bool = True
+    takes_smoothing: bool = False
+
+
+DPO_LOSSES: Mapping[str, PairLoss] = MappingProxyType(
+    {
+        "sigmoid": PairLoss(_sigmoid, takes_smoothing=True),
+        "sigmoid_norm": PairLoss(_sigmoid_norm, takes_smoothing=True),
+        "hinge": PairLoss(_hinge),
+        "ipo": PairLoss(_ipo),
+        "robust": PairLoss(_robust, takes_smoothing=True),
+        "exo_pair": PairLoss(_exo_pair, takes_smoothing=True),
+        "nca_pair": PairLoss(_nca_pair),
+        "bco_pair": PairLoss(_bco_pair),
+        "sppo_hard": PairLoss(_sppo_hard),
+        "apo_zero": PairLoss(_apo_zero),
+        "apo_down": PairLoss(_apo_down),
+        "discopop": PairLoss(_discopop),
+        "simpo": PairLoss(_simpo, needs_reference=False, takes_smoothing=True),
+        "orpo": PairLoss(_orpo, needs_reference=False),
+        "cpo": PairLoss(_sigmoid, needs_reference=False, takes_smoothing=True),
+    }
+)
 
 
 def dpo_loss(
@@ -162,13 +170,13 @@ def dpo_loss(
     """
     total = torch.zeros_like(chosen_logps)
     for name, weight in ({loss: 1.0} if isinstance(loss, str) else loss).items():
-        if name not in LOSSES:
-            raise ValueError(f"loss must be one of {', '.join(LOSSES)}, not {name!r}")
+        if name not in DPO_LOSSES:
+            raise ValueError(f"loss must be one of {', '.join(DPO_LOSSES)}, not {name!r}")
         chosen, rejected = chosen_logps, rejected_logps
-        if name not in REFERENCE_FREE:
+        if DPO_LOSSES[name].needs_reference:
             if reference_chosen_logps is None or reference_rejected_logps is None:
                 raise ValueError(f"the {name} loss needs the reference's log-probs")
             chosen, rejected = chosen - reference_chosen_logps, rejected - reference_rejected_logps
         pair = Pair(chosen, rejected, lengths, beta, label_smoothing, simpo_gamma, discopop_tau)
-        total = total + weight * LOSSES[name](pair)
+        total = total + weight * DPO_LOSSES[name].function(pair)
     return total

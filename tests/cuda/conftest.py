@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from minirl import rollout
-from minirl.sampler import Generation
+from minirl.sampling import sampler
+from minirl.sampling.engine import Generation
 from tests import stand_in
 
 collect_ignore_glob = ["*"] if not torch.cuda.is_available() else [] if stand_in.ACTIVE else ["counted"]
@@ -19,7 +19,7 @@ def flash():
 @pytest.fixture
 def same_rollouts(monkeypatch):
     """Rounding can flip a sampled token, so a run that is compared up to rounding gets the first run's samples."""
-    first, sample = {}, rollout.sample
+    first, sample = {}, sampler.sample
 
     def replaying(policy, prompts, draws, *rest):
         key, device = (repr(prompts), draws.numpy().tobytes()), policy.model.device
@@ -29,4 +29,4 @@ def same_rollouts(monkeypatch):
         first.setdefault(key, generation)
         return generation
 
-    monkeypatch.setattr(rollout, "sample", replaying)
+    monkeypatch.setattr(sampler, "sample", replaying)

@@ -3,8 +3,8 @@
 import pytest
 
 import minirl
-from minirl.models.loading import import_bitsandbytes
-from minirl.paths import shipped_configs
+from minirl.core.paths import shipped_configs
+from minirl.models.pretrained import import_bitsandbytes
 from tests import toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
 

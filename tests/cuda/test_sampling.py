@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import minirl
-from minirl.batch import Batch
-from minirl.example import Example
-from minirl.models import decoding
+from minirl.core.batch import Batch
+from minirl.core.example import Example
+from minirl.models import decoders
 from minirl.models.graphs import CaptureFailed
 from minirl.models.policy import Policy
-from minirl.sampler import Sampling, sample, uniforms
+from minirl.sampling.engine import SamplingParams, sample, uniforms
 from tests import toys
 
 PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 12).examples]
@@ -25,10 +25,10 @@ def assert_same_samples(made, expected):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt2"])
 def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_fills(family, monkeypatch, capsys):
-    shapes, capture = [], decoding.capture
-    monkeypatch.setattr(decoding, "GRAPH_COLUMNS", 16)
-    monkeypatch.setattr(decoding, "GRAPH_ROWS", 1)
-    monkeypatch.setattr(decoding, "capture", lambda f, device: shapes.append(len(f().logits)) or capture(f, device))
+    shapes, capture = [], decoders.capture
+    monkeypatch.setattr(decoders, "GRAPH_COLUMNS", 16)
+    monkeypatch.setattr(decoders, "GRAPH_ROWS", 1)
+    monkeypatch.setattr(decoders, "capture", lambda f, device: shapes.append(len(f().logits)) or capture(f, device))
     made = minirl.generate(toys.make_model(family).cuda(), PROMPTS, **OPTIONS)
     assert "no CUDA graph" not in capsys.readouterr().err
     assert shapes[1] == 12 > shapes[-1]  # the first is the self-check's
@@ -47,19 +47,19 @@ def test_a_step_that_waits_for_the_device_falls_back_with_one_line(capsys):
 
 def test_a_capture_that_fails_after_the_self_check_loses_nothing(monkeypatch, capsys):
     policy = Policy(toys.make_model().cuda(), None, "toy", contextlib.nullcontext)
-    assert policy.decoder is decoding.GraphDecoder
+    assert policy.decoder is decoders.GraphDecoder
 
     def fail(step, device):
         raise CaptureFailed("is planted")
 
-    monkeypatch.setattr(decoding, "capture", fail)
-    made = sample(policy, PROMPTS, uniforms(12, 40, 0), Sampling(**OPTIONS), batch_size=4)
+    monkeypatch.setattr(decoders, "capture", fail)
+    made = sample(policy, PROMPTS, uniforms(12, 40, 0), SamplingParams(**OPTIONS), batch_size=4)
     assert capsys.readouterr().err.count("using no CUDA graph, because it is planted") == 1
     assert_same_samples(made, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
 
 
 def test_no_graph_outlives_its_rollout_or_is_collected_during_a_capture(monkeypatch):
-    replays, collecting, capture = [], [], decoding.capture
+    replays, collecting, capture = [], [], decoders.capture
 
     def watched(step, device):
         step.__closure__[0].cell_contents.cycle = step  # as the compiler leaves the decoder
@@ -67,7 +67,7 @@ def test_no_graph_outlives_its_rollout_or_is_collected_during_a_capture(monkeypa
         replays.append(weakref.ref(replay))
         return replay
 
-    monkeypatch.setattr(decoding, "capture", watched)
+    monkeypatch.setattr(decoders, "capture", watched)
     minirl.generate(toys.make_model().cuda(), PROMPTS, max_new_tokens=3)
     assert [replay() for replay in replays] == [None, None]
     assert (collecting, gc.isenabled()) == ([True, True, False] * 2, True)
@@ -84,7 +84,7 @@ def test_each_rollout_reads_the_weights_as_they_are_now():
     model = toys.make_model(tie_word_embeddings=True).cuda()
     policy = Policy(model, None, "toy", lambda: torch.autocast("cuda", torch.float16))
     for _ in range(2):
-        made = sample(policy, PROMPTS, uniforms(12, 8, 0), Sampling(8), batch_size=12)
+        made = sample(policy, PROMPTS, uniforms(12, 8, 0), SamplingParams(8), batch_size=12)
         batch = Batch([Example(p, [c]) for p, c in zip(PROMPTS, made.completions(), strict=True)], "cuda")
         with torch.no_grad():
             torch.testing.assert_close(made.logprobs, policy.logprobs(batch), rtol=0, atol=0.03)

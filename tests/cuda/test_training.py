@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from minirl import ops
-from minirl.batch import Batch
-from minirl.models import adapters, kernels, layouts
-from minirl.models.loading import Source
+from minirl.config.settings import LoraSettings
+from minirl.core.batch import Batch
+from minirl.models import fast_layers, lora, packing
 from minirl.models.policy import Policy
-from minirl.settings import LoraSettings
+from minirl.models.pretrained import ModelSource
 from tests import toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
 
@@ -49,9 +49,9 @@ def test_half_precision_takes_the_tuned_paths_agrees_with_the_cpu_and_resumes(tr
 @pytest.mark.parametrize(
     ("family", "layout"),
     [
-        *((family, layouts.FlashPacked) for family in ("llama", "qwen3", "mistral", "gemma3_text", "gpt2")),
-        ("gemma2", layouts.Packed),
-        ("lfm2", layouts.Padded),
+        *((family, packing.FlashPacked) for family in ("llama", "qwen3", "mistral", "gemma3_text", "gpt2")),
+        ("gemma2", packing.Packed),
+        ("lfm2", packing.Padded),
     ],
 )
 def test_a_family_matches_its_own_forward_on_the_cpu(family, layout):
@@ -69,10 +69,10 @@ def test_a_family_matches_its_own_forward_on_the_cpu(family, layout):
 
 @pytest.mark.usefixtures("flash")
 def test_flash_attention_with_a_wrong_backward_is_not_used(monkeypatch, capsys):
-    attend = layouts.FlashPacked.attend
-    monkeypatch.setattr(layouts.FlashPacked, "attend", lambda self, q, k, v, o: attend(self, q, k, v.detach(), o))
+    attend = packing.FlashPacked.attend
+    monkeypatch.setattr(packing.FlashPacked, "attend", lambda self, q, k, v, o: attend(self, q, k, v.detach(), o))
     policy = Policy(toys.make_model().cuda().bfloat16(), None, "toy", contextlib.nullcontext)
-    assert policy.layout is layouts.Packed
+    assert policy.layout is packing.Packed
     assert "gets other gradients from flash attention" in capsys.readouterr().err
 
 
@@ -96,21 +96,21 @@ def test_the_head_does_not_round_large_logits(dtype, tokens, vocab):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_adapters_give_pefts_values_and_gradients(tmp_path, family, dtype):
-    source = Source(str(toys.save_model(tmp_path, family)), "model.name")
-    stock = adapters.adapt(toys.make_model(family), source, LoraSettings(rank=4, alpha=12))
+    source = ModelSource(str(toys.save_model(tmp_path, family)), "model.name")
+    stock = lora.adapt(toys.make_model(family), source, LoraSettings(rank=4, alpha=12))
     for name, weight in stock.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)
     model, ids = copy.deepcopy(stock).cuda(), torch.arange(20)[None]
     for weight in model.parameters():
         weight.data = weight.data if weight.requires_grad else weight.data.to(dtype)
-    assert any("lora" in type(module).__module__ for module in kernels.use_fast_kernels(model))
+    assert any("lora" in type(module).__module__ for module in fast_layers.use_fast_kernels(model))
     ours, own = model(ids.cuda()).logits, stock(ids).logits
     (ours[..., 0].sum().cpu() + own[..., 0].sum()).backward()
     tolerance = 1e-4 if dtype == torch.float32 else 0.01
     assert max(distance(ours.detach(), own.detach()), distance(gradient(model), gradient(stock))) < tolerance
     for each in model, stock:
-        adapters.switch_off(each)
+        lora.switch_off(each)
     assert distance(model(ids.cuda()).logits.detach(), stock(ids).logits.detach()) < tolerance
 
 

@@ -3,8 +3,8 @@ from itertools import count
 
 import pytest
 
+from minirl.config.settings import DataSettings
 from minirl.data import load
-from minirl.settings import DataSettings
 from tests.toy_tokenizers import make_tokenizer
 
 

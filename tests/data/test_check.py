@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from minirl.commands.check import check
-from minirl.settings import DataSettings
+from minirl.cli.check import check
+from minirl.config.settings import DataSettings
 from tests.data.chat import assistant, user
 
 

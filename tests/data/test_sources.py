@@ -8,7 +8,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from minirl.errors import InputError
+from minirl.core.errors import InputError
 from tests.data.chat import assistant, user
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from minirl.errors import InputError
+from minirl.core.errors import InputError
 from tests.data.chat import assistant, trained_text, user
 from tests.toy_tokenizers import BOS, EOS, make_tokenizer
 

@@ -6,10 +6,10 @@ import shutil
 import pytest
 import torch
 
-from minirl import launch, rounding
-from minirl.models import compiling, decoding
+from minirl.models import compiling, decoders
 from minirl.models.policy import Policy
 from minirl.ops import logprobs
+from minirl.training import launch, rounding
 from tests import toys
 from tests.toys import assert_same_curve, assert_same_run
 
@@ -121,7 +121,7 @@ def test_layers_that_are_wrong_only_in_a_decode_step_still_train(use_backend, ca
     policy = Policy(toys.make_model(), None, "toy", contextlib.nullcontext)
     policy.wrap_layers(checkpointed=False, compiled=True)
     policy.compiles_sampling = True
-    assert policy.decoder is decoding.PackedDecoder
+    assert policy.decoder is decoders.PackedDecoder
     assert (policy.compiled, policy.compiles_sampling) == ("in parts", False)
     assert "using uncompiled layers to sample" in capsys.readouterr().err
 

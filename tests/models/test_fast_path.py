@@ -10,11 +10,11 @@ import transformers
 
 import minirl
 from minirl import InputError
-from minirl.batch import Batch
-from minirl.example import Example
-from minirl.models import decoding, kernels, layouts
+from minirl.core.batch import Batch
+from minirl.core.example import Example
+from minirl.models import decoders, fast_layers, packing
 from minirl.models.policy import Policy
-from minirl.ops.accumulation import summing_in_place
+from minirl.ops.cpu.accumulation import accumulating_in_place
 from tests.toy_tokenizers import make_tokenizer
 from tests.toys import FAMILIES, make_model, own_logprobs, random_batch
 
@@ -25,7 +25,7 @@ def policy_of(model):
     """The policy, and an untouched copy of its model on the attention that defines it."""
     stock = copy.deepcopy(model)
     stock.set_attn_implementation("eager")
-    kernels.use_fast_kernels(model)
+    fast_layers.use_fast_kernels(model)
     return Policy(model, None, "toy", contextlib.nullcontext), stock
 
 
@@ -33,7 +33,7 @@ def assert_matches(policy, stock, batch):
     ours, own = policy.logprobs(batch), own_logprobs(stock, batch, policy.temperature)
     torch.testing.assert_close(ours, own, rtol=0, atol=5e-5)
     pull = torch.randn(own.shape, generator=torch.Generator().manual_seed(0))
-    with summing_in_place():
+    with accumulating_in_place():
         (ours * pull).sum().backward()
     (own * pull).sum().backward()
     ours, own = ([p.grad.flatten() for p in m.parameters() if p.grad is not None] for m in (policy.model, stock))
@@ -44,9 +44,9 @@ def assert_matches(policy, stock, batch):
 def test_family_matches_its_own_forward(family, capsys):
     policy, stock = policy_of(make_model(family))
     policy.temperature = 0.7
-    assert policy.layout is (layouts.Padded if family in PADDED else layouts.Packed)
-    assert policy.shaping is not None
-    assert policy.decoder is (decoding.StockDecoder if family in PADDED else decoding.PackedDecoder)
+    assert policy.layout is (packing.Padded if family in PADDED else packing.Packed)
+    assert policy.logit_transform is not None
+    assert policy.decoder is (decoders.StockDecoder if family in PADDED else decoders.PackedDecoder)
     assert capsys.readouterr().err.count("toy: using") == (family in PADDED)
     assert_matches(policy, stock, random_batch())
 
@@ -74,14 +74,14 @@ def test_family_samples_with_its_own_log_probs(family):
 )
 def test_only_modules_with_a_known_function_get_a_fast_kernel(family, replaced, kept):
     model = make_model(family)
-    changed = {type(module).__name__ for module in kernels.use_fast_kernels(model)}
+    changed = {type(module).__name__ for module in fast_layers.use_fast_kernels(model)}
     assert replaced <= changed
     assert kept <= {type(module).__name__ for module in model.modules()} - changed
 
 
 def test_a_bf16_model_bounds_the_cache_of_onednn_too(monkeypatch):
     monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
-    kernels.use_fast_kernels(make_model().bfloat16())
+    fast_layers.use_fast_kernels(make_model().bfloat16())
     assert int(os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"]) < 1024
 
 
@@ -96,7 +96,7 @@ def test_rows_do_not_see_each_other():
 
 def test_a_shared_prompt_is_fed_once_and_only_scored_tokens_are_read():
     example = Example([1, 2, 3, 4], [[5, 6, 7], [8, 9]], trained=[[True, False, True], [True, True]])
-    layout = layouts.Packed(Batch([example]))
+    layout = packing.Packed(Batch([example]))
     assert layout.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5, 6, 8]]
     assert layout.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 5, 4]]
     assert layout.read(layout.inputs["input_ids"]).tolist() == [4, 6, 4, 8]
@@ -115,7 +115,7 @@ def test_logits_changed_in_an_undeclared_way_fall_back_to_the_models_own(capsys)
 
     model.__class__ = Capped
     policy, stock = policy_of(model)
-    assert policy.shaping is None
+    assert policy.logit_transform is None
     assert "using its own logits, because it changes its logits" in capsys.readouterr().err
     assert_matches(policy, stock, batch := random_batch())
     plain, _ = policy_of(make_model())
@@ -124,7 +124,7 @@ def test_logits_changed_in_an_undeclared_way_fall_back_to_the_models_own(capsys)
 
 def test_a_head_with_layers_before_it_falls_back():
     policy, stock = policy_of(make_model("bert", is_decoder=True, pad_token_id=0))
-    assert policy.shaping is None
+    assert policy.logit_transform is None
     assert_matches(policy, stock, random_batch())
 
 
@@ -162,7 +162,7 @@ def test_stock_attention_is_the_measure_where_eager_attention_overflows(monkeypa
         return torch.full_like(query, torch.nan).transpose(1, 2), None
 
     monkeypatch.setattr("transformers.models.llama.modeling_llama.eager_attention_forward", overflowing)
-    assert Policy(make_model().half(), None, "toy", contextlib.nullcontext).layout is layouts.Packed
+    assert Policy(make_model().half(), None, "toy", contextlib.nullcontext).layout is packing.Packed
 
 
 def test_a_model_that_overflows_in_fp16_is_refused_for_that():

@@ -6,8 +6,8 @@ from sklearn.linear_model import LogisticRegression
 from trl.experimental.bco import BCOConfig, BCOTrainer
 
 from minirl import ops
-from minirl.batch import Batch
-from minirl.example import Example
+from minirl.core.batch import Batch
+from minirl.core.example import Example
 from minirl.recipes import bco
 from tests.parity.oracle import LABELLED, assert_close, assert_same_curves
 

@@ -7,7 +7,7 @@ import torch
 import trl
 
 from minirl import ops
-from minirl.rollout import Sampler
+from minirl.sampling.sampler import Sampler
 from tests.parity.oracle import BATCH, PAIRS, assert_close, assert_same_curves
 
 GROUP, ROLLOUTS = 3, 4

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import minirl
-from minirl.rollout import Sampler
+from minirl.sampling.sampler import Sampler
 from tests import toys
 from tests.toys import lines, own_logprobs
 

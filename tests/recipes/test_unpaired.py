@@ -7,9 +7,10 @@ import pytest
 import torch
 import transformers
 
-from minirl import InputError, config, launch
-from minirl.batch import Batch
-from minirl.runtime import Runtime
+from minirl import InputError, config
+from minirl.core.batch import Batch
+from minirl.core.runtime import Runtime
+from minirl.training import launch
 from tests import toys
 from tests.toys import lines, own_logprobs
 

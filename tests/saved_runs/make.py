@@ -11,7 +11,8 @@ import tempfile
 from pathlib import Path
 
 import minirl
-from minirl import checkpoint, launch
+from minirl.outputs import checkpoints
+from minirl.training import launch
 from tests import toys
 
 RUNS = {recipe: (recipe, []) for recipe in toys.RECIPES} | {
@@ -30,7 +31,7 @@ def main():
     launch.write_report = lambda runs, out: None
     # Saved paths are absolute. These must hold wherever the archive is unpacked.
     minirl.config._portable = lambda value, rule: value
-    launch.build.Source.location = property(lambda source: source.name)
+    launch.build.ModelSource.location = property(lambda source: source.name)
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         toys.make_world(Path())

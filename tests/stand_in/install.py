@@ -117,7 +117,7 @@ def _patch_bitsandbytes(module):
 
 
 def _patch_transformers(module):
-    module.is_triton_available = constant(False)  # TRL would launch Triton kernels, which need a driver
+    module.is_triton_available = lambda: False  # TRL would launch Triton kernels, which need a driver
 
 
 def _patch_inductor(module):

@@ -5,14 +5,14 @@ import gc
 import pytest
 import torch
 
-from minirl.models.loading import Source
+from minirl.models.pretrained import ModelSource
 from tests.stand_in.card import configured
 
 
 @pytest.fixture
 def weightless(monkeypatch):
     """An 80 GB card that works out shapes alone, for models from `real_shapes.save_zeros`."""
-    monkeypatch.setattr(Source, "fingerprint", lambda source: source.name)  # it would read gigabytes of zeros
+    monkeypatch.setattr(ModelSource, "fingerprint", lambda source: source.name)  # it would read gigabytes of zeros
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     with configured(shapes_only=True, memory=80e9):

@@ -4,12 +4,13 @@ import contextlib
 
 import pytest
 
-from minirl import config, launch
-from minirl.batch import Batch
-from minirl.example import Example
-from minirl.loop import take_step
-from minirl.runtime import Runtime
-from minirl.sampler import Sampling, sample, uniforms
+from minirl import config
+from minirl.core.batch import Batch
+from minirl.core.example import Example
+from minirl.core.runtime import Runtime
+from minirl.sampling.engine import SamplingParams, sample, uniforms
+from minirl.training import launch
+from minirl.training.loop import take_step
 from tests import real_shapes, toys
 from tests.stand_in.card import configured, counting
 
@@ -48,7 +49,13 @@ def test_a_micro_batch_and_a_decoded_token(case, toy, tmp_path, weightless):
     recipe.policy.compiles_sampling = True
 
     def decode(tokens, rows=128):
-        sample(recipe.policy, [[1] * 100] * rows, uniforms(rows, tokens, 0), Sampling(tokens, stop_token_ids=[5]), rows)
+        sample(
+            recipe.policy,
+            [[1] * 100] * rows,
+            uniforms(rows, tokens, 0),
+            SamplingParams(tokens, stop_token_ids=[5]),
+            rows,
+        )
 
     decode(2)
     one, two = counted(recipe.step, pairs(16)), counted(recipe.step, pairs(32))

@@ -8,12 +8,12 @@ import re
 import pytest
 import torch
 
-from minirl import config, launch
-from minirl.batch import Batch
-from minirl.cli import main
-from minirl.commands import probe, tune
-from minirl.loop import take_step
-from minirl.runtime import Runtime
+from minirl import config
+from minirl.cli import main, tune
+from minirl.core.batch import Batch
+from minirl.core.runtime import Runtime
+from minirl.training import launch, probe
+from minirl.training.loop import take_step
 from tests import real_shapes, toys
 from tests.stand_in.card import card, counting
 

@@ -1,1 +1,0 @@
-"""What the command line does besides training, one file per command."""

@@ -1,0 +1,123 @@
+"""What is to be run: the shared settings, a recipe, and the recipe's own settings."""
+
+import dataclasses
+import glob
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from minirl.config import schema
+from minirl.config.schema import Rule
+from minirl.config.settings import Config
+from minirl.core.errors import InputError
+from minirl.core.example import RowKind
+from minirl.core.paths import shipped_recipes
+
+ONLINE_SECTIONS = "rollout", "rewards"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Uses:
+    """What a recipe will ask a run for, declared before anything is loaded.
+
+    `minirl tune` estimates memory from the models. A resume refuses data in which one of the `columns` has changed.
+    """
+
+    policy: bool = True
+    reward_model: bool = False
+    frozen_copy: bool = False
+    critic: bool | str = False  # a separate one: True for a copy of the policy's backbone, or a model's name
+    columns: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A config, its recipe's module, and the recipe's own settings."""
+
+    config: Config
+    module: ModuleType
+    settings: Any
+
+    def __post_init__(self) -> None:
+        _check_together(self)
+
+    @property
+    def name(self) -> str:
+        return Path(self.config.recipe).stem
+
+    @property
+    def rows(self) -> RowKind:
+        return self.module.ROWS
+
+    @property
+    def online(self) -> bool:
+        return self.rows == "prompts"
+
+    @property
+    def uses(self) -> Uses:
+        return self.module.uses(self.settings) if hasattr(self.module, "uses") else Uses()
+
+    def _tree(self, leaf: Any) -> dict[str, Any]:
+        tree = schema.to_tree(self.config, leaf) | {self.name: schema.to_tree(self.settings, leaf)}
+        return {key: value for key, value in tree.items() if self.online or key not in ONLINE_SECTIONS}
+
+    def tree(self) -> dict[str, Any]:
+        """Every setting, such that `load` gives the same from any working directory."""
+        return self._tree(portable) | {"resume": "auto"}
+
+    def maths(self) -> dict[str, Any]:
+        """The settings that decide the result, by dotted key."""
+        flat = schema.flatten(self._tree(lambda value, rule: value if rule.maths else ...))
+        return {key: value for key, value in flat.items() if value is not ...}
+
+
+def portable(value: Any, rule: Rule) -> Any:
+    if not isinstance(value, str) or rule.text:
+        return value
+    if rule.path and value not in shipped_recipes():
+        path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
+        path = os.path.expanduser(path)  # noqa: PTH111
+        if Path(path).exists() or glob.glob(path, recursive=True):  # noqa: PTH207
+            value = f"{Path(path).absolute()}{colon}{name}"
+    return value.replace("${", "\\${")
+
+
+def _check_together(job: Job) -> None:
+    """Settings that are each valid, and cannot be right together."""
+    model, optimizer = job.config.model, job.config.optimizer
+    lora = model.lora
+    for wrong, message in (
+        (job.online and not job.config.rewards, f"rewards: {job.name} needs one, as in rewards.NAME.model=..."),
+        (job.online and model.shard, "model.shard is for the offline recipes: sampling cannot keep processes in step"),
+        (not lora.rank and (lora.alpha or lora.targets), "model.lora.rank is 0, so its other keys would do nothing"),
+        (
+            model.quantize != "none" and not lora.rank,
+            "model.quantize needs model.lora.rank: 4-bit weights cannot train",
+        ),
+        (
+            model.shard and (model.quantize != "none" or model.precision == "bf16" or "8bit" in optimizer.name),
+            "model.shard does not work with model.quantize, with pure bf16, or with 8-bit optimizers",
+        ),
+        (
+            optimizer.in_backward and optimizer.max_grad_norm is not None,
+            "optimizer.in_backward needs optimizer.max_grad_norm=null: the norm is known only after backward",
+        ),
+        (
+            optimizer.in_backward and model.precision == "fp16-mixed",
+            "optimizer.in_backward cannot take back an update that overflowed, which model.precision=fp16-mixed needs",
+        ),
+        (
+            optimizer.in_backward and job.config.train.micro_batch_tokens != "auto",
+            "optimizer.in_backward cannot add up gradients over micro-batches. Leave train.micro_batch_tokens on auto",
+        ),
+    ):
+        if wrong:
+            raise InputError(message)
+    for name, reward in job.config.rewards.items():
+        if (reward.model is None) == (reward.function is None):
+            raise InputError(f"rewards.{name} needs either `model` or `function`")
+        if reward.label is not None and reward.model is None:
+            raise InputError(f"rewards.{name}.label is for a `model`")
+    if hasattr(job.module, "check"):
+        job.module.check(job.config, job.settings)

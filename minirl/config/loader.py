@@ -1,0 +1,104 @@
+"""From a config's name and overrides to a `Job`."""
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, get_args
+
+from minirl.config import schema, validation
+from minirl.config.job import ONLINE_SECTIONS, Job, portable
+from minirl.config.overrides import resolve, split_override
+from minirl.config.parsing import nested, parse_yaml
+from minirl.config.schema import Rule
+from minirl.config.settings import Config
+from minirl.core import plugins
+from minirl.core.errors import InputError, first_line
+from minirl.core.example import RowKind
+from minirl.core.paths import RUN_FILE, shipped_config, shipped_configs, shipped_recipes
+from minirl.core.text import read_text
+
+LORA_LR_FACTOR = 10
+
+
+def load(source: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str] = ()) -> Job:
+    """`source` is a YAML file, a shipped config's name, or a mapping. Each override is `key=value`."""
+    if isinstance(source, Mapping):
+        tree, name = nested(source, "the config"), None
+    else:
+        tree, name = _read(os.fspath(source))
+    pairs = [split_override(override) for override in ([overrides] if isinstance(overrides, str) else overrides)]
+    recipe = dict(pairs).get("recipe", tree.get("recipe"))
+    if recipe is not None:
+        tree["recipe"] = recipe = str(recipe).lower() if str(recipe).lower() in shipped_recipes() else str(recipe)
+        pairs = [(key, value) for key, value in pairs if key != "recipe"]
+    module, section = _recipe(recipe)
+    own = section, module.Settings, dataclasses.field(kw_only=True)
+    whole = dataclasses.make_dataclass("Whole", [own], bases=(Config,), frozen=True)
+    tree = resolve(whole, tree, pairs)
+    for key in set(shipped_recipes()) - {section} | (set() if module.ROWS == "prompts" else set(ONLINE_SECTIONS)):
+        if tree.pop(key, None) is not None:
+            raise InputError(f"{key} does not apply to the {section} recipe. Remove it, or override it with {key}=null")
+    built = validation.build(whole, tree)
+    config = Config(**{key: getattr(built, key) for key in schema.fields(Config)})
+    if "lr" not in (tree.get("optimizer") or {}):
+        lr = getattr(module, "LR", config.optimizer.lr) * (LORA_LR_FACTOR if config.model.lora.rank else 1)
+        config = dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, lr=float(f"{lr:g}")))
+    config = dataclasses.replace(config, output_dir=config.output_dir or f"runs/{name or section}")
+    return Job(config, module, getattr(built, section))
+
+
+def _read(source: str) -> tuple[dict[str, Any], str]:
+    """The tree in a file, and the name that its run has by default."""
+    path = Path(source).expanduser()
+    if (path / RUN_FILE).is_file():
+        path /= "config.yaml"
+    name = path.stem
+    if not path.is_file():
+        if (shipped := shipped_config(source)) is None:
+            near = [f"{source}.yaml"] * Path(f"{source}.yaml").is_file()
+            near += difflib.get_close_matches(
+                source if "/" in source else f"{source}/sentiment", shipped_configs(), 1, 0.85
+            )
+            hint = f"Did you mean {near[0]}?" if near else "`minirl ls` lists those."
+            raise InputError(f"{source} is neither a file nor a shipped config. {hint}")
+        path, name = shipped, f"{shipped.parent.name}/{shipped.stem}"
+    if path.suffix in (".jsonl", ".csv", ".tsv", ".parquet"):
+        raise InputError(f"{path} is data, and a YAML config is needed first. Name it there as data.path")
+    try:
+        tree = parse_yaml(read_text(path), str(path))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read {path}: {first_line(error)}") from error
+    if not isinstance(tree, Mapping):
+        raise InputError(f"{path} must hold keys and values, such as `recipe: dpo`")
+    tree = nested(tree, str(path))
+    if path.name == "config.yaml" and (path.parent / RUN_FILE).is_file():
+        tree["output_dir"] = portable(str(path.parent), Rule())
+    return tree, name
+
+
+def _recipe(recipe: Any) -> tuple[ModuleType, str]:
+    if recipe in shipped_recipes():
+        return plugins.module(f"minirl.recipes.{recipe}", "recipe"), recipe
+    if not (isinstance(recipe, str) and recipe.endswith(".py")):
+        found = "It is missing" if recipe is None else f"It is {recipe!r}{_setting_named(recipe)}"
+        raise InputError(f"recipe must be one of {', '.join(shipped_recipes())}, or a .py file of your own. {found}")
+    module, section = plugins.module(recipe, "recipe"), Path(recipe).stem
+    if not section.isidentifier() or section in schema.fields(Config):
+        raise InputError(f"recipe: {section} cannot name a config section. Rename {recipe}, as in my_recipe.py")
+    if getattr(module, "ROWS", None) not in get_args(RowKind):
+        raise InputError(f"recipe: {recipe} must set ROWS to one of {', '.join(get_args(RowKind))}")
+    if not dataclasses.is_dataclass(getattr(module, "Settings", None)) or not hasattr(module, "Recipe"):
+        raise InputError(f"recipe: {recipe} must define a dataclass Settings and a class Recipe")
+    return module, section
+
+
+def _setting_named(value: Any) -> str:
+    """For a name that is a recipe's setting and no recipe, as a loss may be."""
+    for recipe in shipped_recipes():
+        for key, (_, rule, _) in schema.keys(_recipe(recipe)[0].Settings, f"{recipe}."):
+            if f"`{value}`" in rule.doc:
+                return f", which is recipe={recipe} {key}={value}"
+    return ""

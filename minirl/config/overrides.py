@@ -1,0 +1,64 @@
+"""`key=value` overrides and `${other.key}` references, through OmegaConf."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from minirl.config import schema
+from minirl.config.parsing import parse_yaml
+from minirl.core.errors import InputError, first_line
+
+
+def split_override(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key := key.strip().removeprefix("--")):
+        raise InputError(f"an override looks like optimizer.lr=1e-5, with no spaces; this one is {override!r}")
+    return key, value
+
+
+def _shield(value: Any, whole: type, path: list[str]) -> Any:
+    """Free text as bytes, in which OmegaConf sees no `${...}`."""
+    if isinstance(value, Mapping):
+        return {str(name): _shield(item, whole, [*path, str(name)]) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_shield(item, whole, path) for item in value]
+    key, rule = ".".join(path), schema.find(whole, path).rule
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if callable(value):
+        raise InputError(f"{key} must be given by name, as in file.py:function, so that the run can be resumed")
+    if isinstance(value, str):
+        if not rule.text and value.startswith(("\u201c", "\u2018")):
+            raise InputError(f"{key} is in curly quotes: {value}. Use straight quotes, or none")
+        return value.encode(errors="surrogatepass") if rule.text else value
+    return value if value is None or type(value) in (bool, int, float) else str(value)
+
+
+def _unshield(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _unshield(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unshield(item) for item in value]
+    return value.decode(errors="surrogatepass") if isinstance(value, bytes) else value
+
+
+def resolve(whole: type, tree: dict[str, Any], overrides: list[tuple[str, str]]) -> dict[str, Any]:
+    """`tree` with the overrides applied and `${other.key}` filled in."""
+    try:
+        merged = OmegaConf.create(_shield(tree, whole, []))
+        for key, text in overrides:
+            kind = schema.find(whole, key.split(".")).kind
+            section = dataclasses.is_dataclass(kind)
+            holds_more = section or kind is Any or schema.item_type(kind, list) or schema.item_type(kind, dict)
+            value: Any = None if text in ("", "null") else text
+            if holds_more and text.startswith(("[", "{")):
+                value = parse_yaml(text, f"the override of {key}")
+            OmegaConf.update(merged, key, _shield(value, whole, key.split(".")), merge=section)
+        return _unshield(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        missing = "Missing mandatory value" in str(error)
+        raise InputError(f"{error.full_key}: {'give it a value' if missing else first_line(error)}") from error

@@ -1,0 +1,118 @@
+"""How settings are declared: as dataclass fields with a type, a default, bounds and a line for the reference."""
+
+import copy
+import dataclasses
+import types
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What `setting` knows about one key."""
+
+    doc: str = ""
+    least: float | None = None
+    above: float | None = None
+    most: float | None = None
+    below: float | None = None
+    maths: bool = True
+    text: bool = False
+    path: bool = False
+
+
+def setting(
+    default: Any,
+    doc: str,
+    *,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+    maths: bool = True,
+    text: bool = False,
+    path: bool = False,
+) -> Any:
+    """A dataclass field for a config key, with its line in the reference and its bounds.
+
+    A run refuses to resume if a `maths` key has changed. In a `text` key, `${...}` is no reference to another key.
+    A `path` may name a file: it is saved as an absolute path, and may change, since contents are what is compared.
+    """
+    metadata = {"rule": Rule(doc, least, above, most, below, maths and not path, text, path)}
+    if default is REQUIRED:
+        return field(metadata=metadata, kw_only=True)
+    return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+
+
+class Key(NamedTuple):
+    kind: Any
+    rule: Rule
+    default: Any = dataclasses.MISSING  # if it is required
+
+
+def fields(cls: Any) -> dict[str, Key]:
+    hints = typing.get_type_hints(cls)
+    return {
+        f.name: Key(
+            hints[f.name],
+            f.metadata.get("rule", Rule()),
+            f.default if f.default_factory is dataclasses.MISSING else f.default_factory(),
+        )
+        for f in dataclasses.fields(cls)
+    }
+
+
+def keys(cls: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
+    """Every key under a dataclass, dotted."""
+    for name, key in fields(cls).items():
+        if dataclasses.is_dataclass(key.kind):
+            yield from keys(key.kind, f"{prefix}{name}.")
+        elif dataclasses.is_dataclass(inner := item_type(key.kind, dict)):
+            yield from keys(inner, f"{prefix}{name}.NAME.")
+        else:
+            yield prefix + name, key
+
+
+def find(cls: Any, path: Iterable[str]) -> Key:
+    """The key at `path` under a dataclass. One that does not exist is taken for free text."""
+    key = Key(cls, Rule())
+    for name in path:
+        if dataclasses.is_dataclass(key.kind):
+            key = fields(key.kind).get(name, Key(Any, Rule(text=True)))
+        else:
+            key = Key(item_type(key.kind, dict) or Any, key.rule)
+    return key
+
+
+def union_members(kind: Any) -> tuple[Any, ...]:
+    """Or the type alone, if it is no union."""
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+
+
+def literals(kind: Any) -> list[str]:
+    return [value for k in union_members(kind) if typing.get_origin(k) is Literal for value in typing.get_args(k)]
+
+
+def item_type(kind: Any, container: type) -> Any:
+    """The type of the values in `kind`, if it can be that `container`: a list or a dict."""
+    return next((typing.get_args(k)[-1] for k in union_members(kind) if typing.get_origin(k) is container), None)
+
+
+def to_tree(settings: Any, leaf: Callable[[Any, Rule], Any], rule: Rule | None = None) -> Any:
+    """A dataclass instance as nested dicts, with `leaf` applied to each key's value."""
+    if dataclasses.is_dataclass(settings):
+        return {name: to_tree(getattr(settings, name), leaf, key.rule) for name, key in fields(type(settings)).items()}
+    if isinstance(settings, dict) and any(map(dataclasses.is_dataclass, settings.values())):
+        return {name: to_tree(item, leaf) for name, item in settings.items()}
+    return leaf(settings, rule or Rule())
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat

@@ -1,0 +1,180 @@
+"""The config sections that recipes share. A recipe's own section is declared in its file."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from minirl.config.schema import REQUIRED, setting
+from minirl.core.errors import InputError
+
+Auto = Literal["auto"]
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    rank: int = setting(0, "Rank of the adapters. 0 trains every weight.", least=0)
+    alpha: float | None = setting(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
+    targets: list[str] = setting(
+        [], "Names of the layers to adapt. Default: all linear layers but the head and experts."
+    )
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    name: str = setting(REQUIRED, "Hub name, folder, or an earlier run's `policy/`.", path=True)
+    precision: Literal["auto", "fp32", "bf16-mixed", "bf16", "fp16-mixed"] = setting(
+        "auto", "`auto` is `bf16-mixed` on CUDA, `fp16-mixed` on a card without bf16, and `fp32` elsewhere."
+    )
+    frozen_precision: Literal["auto", "bf16"] = setting(
+        "auto", "For LoRA's base, reward models and the online reference. `auto` follows `precision`."
+    )
+    quantize: Literal["none", "nf4"] = setting("none", "`nf4` holds LoRA's base weights in 4 bits (QLoRA).")
+    lora: LoraSettings = field(default_factory=LoraSettings)
+    activation_checkpointing: bool = setting(False, "Recompute each layer in backward to save memory.", maths=False)
+    compile: bool = setting(False, "Fuse the layers' and the head's elementwise work with torch.compile.", maths=False)
+    shard: bool = setting(False, "Shard the layers over the processes with FSDP2. Offline recipes only.", maths=False)
+    trust_remote_code: bool = setting(False, "Allow models that bring their own Python code.", maths=False)
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    path: str = setting(REQUIRED, "File, folder, glob, hub name, or `bundled:NAME`.", path=True)
+    subset: str | None = setting(None, "The subset of a hub data set.", maths=False)
+    split: str | None = setting(
+        None, "The split to train on, where the data has splits. Default: `train`.", maths=False
+    )
+    eval_path: str | None = setting(None, "Held-out data, in any form that `path` takes.", path=True)
+    eval_split: str | None = setting(None, "The split of `eval_path`, or else of `path`, to evaluate on.", maths=False)
+    eval_fraction: float = setting(0.0, "Or hold this share of the rows out, split by prompt.", least=0, below=1)
+    eval_limit: int | None = setting(None, "Evaluate on the first N held-out rows.", least=1, maths=False)
+    limit: int | None = setting(None, "Read only the first N rows of `path`.", least=1)
+    encoding: str | None = setting(
+        None, "The text files' encoding, as `cp1250`. Default: found from their contents.", maths=False
+    )
+    columns: dict[str, str] = setting({}, "Your columns' names, as `{prompt: question}`.", maths=False, text=True)
+    prompt_template: str | None = setting(
+        None, "Builds the prompt from columns, as `'Q: {question}'`.", maths=False, text=True
+    )
+    as_chat: bool = setting(False, "Treat plain strings as user and assistant turns, under the chat template.")
+    chat_template: str | None = setting(
+        None, "A Jinja file, or a model whose chat template to use. Default: the model's own.", path=True
+    )
+    max_length: int = setting(1024, "Most tokens in a prompt and one completion together.", least=2)
+    overlong: Literal["truncate", "drop", "error"] = setting("truncate", "What happens to a longer row.")
+    shuffle: bool = setting(True, "Draw a new order of rows for each epoch.")
+
+    def __post_init__(self) -> None:
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise InputError(f"data.encoding: there is no text encoding named {self.encoding}") from None
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: int | None = setting(None, "Steps to train for, cycling the data. Overrides `epochs`.", least=1, maths=False)
+    epochs: int = setting(1, "Passes over the data. An epoch's short last batch is trained on.", least=1, maths=False)
+    batch_size: int = setting(32, "Rows per step, over all processes. Online, a row is a prompt.", least=1)
+    micro_batch_tokens: int | Auto = setting(
+        "auto", "Tokens per forward pass. A longer row runs alone.", least=1, maths=False
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: str = setting("adamw", "`adamw`, `adamw_8bit`, `paged_adamw`, `paged_adamw_8bit`, or a class's import path.")
+    lr: float = setting(1e-5, "Peak learning rate. The default depends on the recipe and on LoRA.", least=0)
+    weight_decay: float = setting(0.0, "Applied to matrices, not to biases and norms.", least=0)
+    args: dict[str, Any] = setting({}, "Further arguments for the optimizer, as `{betas: [0.9, 0.95]}`.")
+    max_grad_norm: float | None = setting(1.0, "Clip the gradient to this norm. `null` does not clip.", above=0)
+    schedule: Literal["constant", "linear", "cosine"] = setting("constant", "How the rate decays after warm-up.")
+    warmup_steps: int = setting(0, "Steps over which the rate rises to its peak.", least=0)
+    in_backward: bool = setting(False, "Update each weight as soon as its gradient is ready.", maths=False)
+
+
+@dataclass(frozen=True)
+class EvalSettings:
+    every: int = setting(
+        50, "Steps between evaluations. Step 0 and the last step are evaluated too.", least=1, maths=False
+    )
+    samples: int = setting(4, "Prompts to complete before and after training, to compare.", least=0, maths=False)
+    best: str | None = setting(None, "Keep the checkpoint that is best by this metric, as `eval/loss`.", maths=False)
+    goal: Literal["auto", "min", "max"] = setting(
+        "auto", "Whether `best` should be low or high. `auto` knows losses, rewards and accuracies.", maths=False
+    )
+    patience: int | None = setting(None, "Stop after N evaluations without a new best.", least=1, maths=False)
+
+    def __post_init__(self) -> None:
+        if self.patience is not None and self.best is None:
+            raise InputError("eval.patience needs eval.best, the metric to watch")
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every: int = setting(50, "Steps between checkpoints. The last step is always saved.", least=1, maths=False)
+    keep: int = setting(2, "How many of the newest checkpoints to keep.", least=1, maths=False)
+
+
+@dataclass(frozen=True)
+class WandbSettings:
+    mode: Literal["disabled", "offline", "online"] = setting("disabled", "Whether and how to log.", maths=False)
+    project: str = setting("minirl", "The project to log to.", maths=False)
+    entity: str | None = setting(None, "The user or team. Default: wandb's own.", maths=False)
+    name: str | None = setting(None, "The run's name. Default: its folder's.", maths=False)
+
+
+@dataclass(frozen=True)
+class ProfileSettings:
+    steps: int = setting(0, "How many steps to record with torch.profiler. 0 records none.", least=0, maths=False)
+    skip: int = setting(1, "Steps to let pass first.", least=0, maths=False)
+    memory: bool = setting(False, "Record allocations too.", maths=False)
+
+
+@dataclass(frozen=True)
+class RolloutSettings:
+    max_new_tokens: int = setting(64, "Most tokens in a completion.", least=1)
+    temperature: float = setting(1.0, "Divides the logits of sampler, policy and reference alike.", above=0)
+    top_k: int | None = setting(None, "Sample from the k likeliest tokens only. Biases the KL estimate.", least=1)
+    top_p: float = setting(1.0, "Sample from the likeliest tokens that hold this mass. Biases it too.", above=0, most=1)
+    stop: list[str] = setting([], "Strings that end a completion, besides the model's own end tokens.", text=True)
+    stop_token_ids: list[int] = setting([], "Further tokens that end a completion.", least=0)
+    missing_end_penalty: float = setting(0.0, "Taken off the reward of a completion that was cut off.", least=0)
+    min_length: int = setting(0, "A completion of fewer tokens, its end included, is too short.", least=0)
+    short_penalty: float = setting(1.0, "Taken off the reward of a completion that is too short.", least=0)
+    batch_size: int | Auto = setting("auto", "Sequences decoded at once.", least=1, maths=False)
+
+    def __post_init__(self) -> None:
+        if "" in self.stop:
+            raise InputError("rollout.stop holds an empty string, which would end every completion at once")
+        if self.min_length > self.max_new_tokens:
+            raise InputError("rollout.min_length is above rollout.max_new_tokens, so every completion is too short")
+
+
+@dataclass(frozen=True)
+class RewardSettings:
+    model: str | None = setting(None, "A sequence classifier: hub name, folder, or a run's `reward/`.", path=True)
+    label: str | None = setting(None, "For a model with several outputs, the class whose log-odds is the reward.")
+    function: str | None = setting(None, "`file.py:name`, `module:name`, or the built-in `exact_answer`.", path=True)
+    weight: float = setting(1.0, "Its weight in the sum.")
+
+
+@dataclass(frozen=True)
+class Config:
+    """A whole run's settings. `rollout` and `rewards` apply to recipes that sample."""
+
+    recipe: str = setting(REQUIRED, "The name of a shipped recipe, or a `.py` file of your own.", path=True)
+    output_dir: str = setting("", "The run's folder. Default: `runs/<the config's name>`.", maths=False)
+    seed: int = setting(0, "Seeds the order of rows, sampling and new weights.", least=0, below=2**32)
+    device: Literal["auto", "cuda", "mps", "cpu"] = setting("auto", "`auto` takes the first there is.", maths=False)
+    resume: str = setting(
+        "auto", "`auto` continues the run in `output_dir`, `never` refuses to; or a checkpoint's path.", maths=False
+    )
+    model: ModelSettings = field(kw_only=True)
+    data: DataSettings = field(kw_only=True)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    eval: EvalSettings = field(default_factory=EvalSettings)
+    checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
+    wandb: WandbSettings = field(default_factory=WandbSettings)
+    profile: ProfileSettings = field(default_factory=ProfileSettings)
+    rollout: RolloutSettings = field(default_factory=RolloutSettings)
+    rewards: dict[str, RewardSettings] = field(default_factory=dict)

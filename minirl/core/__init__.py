@@ -1,0 +1,1 @@
+"""What every other part uses: rows of tokens, the device, errors, the terminal, files and users' code."""

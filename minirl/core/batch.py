@@ -1,0 +1,138 @@
+"""Prompts with their completions, and the ways to cut them up."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minirl.core.example import Example
+
+Metrics = dict[str, float]
+_Piece = tuple[Example, range]  # some of a row's completions, and their numbers
+
+
+class Batch:
+    """Rows with N completions in all, numbered row by row.
+
+    A per-completion tensor is [N]. A per-token tensor is [N, T], indexed by the token it scores, and 0 outside
+    `mask`. A part of a batch keeps the whole's T, so `x[part.index]` is the part's share of either kind.
+    """
+
+    def __init__(self, examples: Sequence[Example], device: torch.device | str = "cpu") -> None:
+        self.examples = list(examples)
+        self.device = torch.device(device)
+        self.width = max((len(c) for e in self.examples for c in e.completions), default=0)
+        edges = accumulate((len(e.completions) for e in self.examples), initial=0)
+        self._numbers = [range(start, stop) for start, stop in pairwise(edges)]
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    @cached_property
+    def index(self) -> Tensor:
+        """[N]: each completion's number in the whole batch."""
+        return self.tensor([n for numbers in self._numbers for n in numbers], torch.long)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """[N, T]: the tokens that count."""
+        flags = [
+            [*(e.trained[i] if e.trained else [True] * len(c)), *[False] * (self.width - len(c))]
+            for e in self.examples
+            for i, c in enumerate(e.completions)
+        ]
+        return self.tensor(flags, torch.bool).reshape(len(flags), self.width)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """[N]: how many tokens count."""
+        return self.mask.sum(1)
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """[N]: whether each completion is desirable. For `labelled` rows."""
+        return self.tensor([e.label for e in self.examples], torch.bool)
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Numbers from the host, on the batch's device."""
+        return to_device(values, self.device, dtype)
+
+    def _part(self, pieces: Iterable[_Piece]) -> "Batch":
+        pieces = list(pieces)
+        part = Batch([example for example, _ in pieces], self.device)
+        part.width, part._numbers = self.width, [numbers for _, numbers in pieces]
+        return part
+
+    def rows(self, rows: Iterable[int]) -> "Batch":
+        """The part that holds these rows."""
+        return self._part((self.examples[row], self._numbers[row]) for row in rows)
+
+    def split(self, tokens: int, *, whole_rows: bool, padded: bool) -> list["Batch"]:
+        """Parts of at most `tokens` tokens, longest first. What is longer and cannot be cut runs alone.
+
+        Without `whole_rows`, a row that is too long is cut between its completions. With `padded`, tokens are
+        counted as a padded batch holds them.
+        """
+        pieces = []
+        for example, numbers in zip(self.examples, self._numbers, strict=True):
+            start = 0
+            for stop in range(2, 0 if whole_rows else len(numbers) + 1):
+                if _cost([_cut(example, start, stop)], padded) > tokens:
+                    pieces.append((_cut(example, start, stop - 1), numbers[start : stop - 1]))
+                    start = stop - 1
+            pieces.append((_cut(example, start, len(numbers)), numbers[start:]))
+        pieces.sort(key=lambda piece: -_cost([piece[0]], padded))
+        return [self._part(part) for part in (_neighbours if padded else _first_fit)(pieces, tokens)]
+
+    def tokens(self, *, padded: bool = False) -> int:
+        """How many tokens a forward pass holds."""
+        return _cost(self.examples, padded)
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Numbers from the host as a tensor, without waiting for a GPU to catch up."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _cut(example: Example, start: int, stop: int) -> Example:
+    trained = example.trained and example.trained[start:stop]
+    return replace(example, completions=example.completions[start:stop], trained=trained)
+
+
+def _neighbours(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
+    """In order, so that a padded row lies beside rows of like length."""
+    parts: list[list[_Piece]] = []
+    for piece in pieces:
+        if parts and _cost([example for example, _ in [*parts[-1], piece]], padded=True) <= tokens:
+            parts[-1].append(piece)
+        else:
+            parts.append([piece])
+    return parts
+
+
+def _first_fit(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
+    """Each into the first part that has room. The last piece is the shortest."""
+    sizes = [_cost([example], padded=False) for example, _ in pieces]
+    parts: list[list[_Piece]] = []
+    room: dict[int, int] = {}  # of the parts that could take another piece
+    for piece, size in zip(pieces, sizes, strict=True):
+        place = next((i for i, left in room.items() if size <= left), len(parts))
+        if place == len(parts):
+            parts.append([])
+        parts[place].append(piece)
+        room[place] = room.get(place, tokens) - size
+        if room[place] < sizes[-1]:
+            del room[place]
+    return parts
+
+
+def _cost(examples: list[Example], padded: bool) -> int:
+    if not padded:
+        return sum(len(e.prompt) + sum(map(len, e.completions)) for e in examples)
+    lengths = [len(e.prompt) + len(c) for e in examples for c in e.completions]
+    return len(lengths) * max(lengths, default=0)

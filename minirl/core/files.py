@@ -1,0 +1,119 @@
+"""Atomic writes, and folders that are sealed with their files' checksums."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from minirl.core import console
+from minirl.core.errors import first_line
+
+MANIFEST = "manifest.json"
+
+
+class Damaged(Exception):
+    """A sealed folder is not as it was written."""
+
+
+def digest(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def digest_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    aside = path.with_name(f".{path.name}.partial")
+    try:
+        aside.write_text(text, "utf-8", errors="backslashreplace")
+        sync(aside)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+@contextlib.contextmanager
+def write_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path` once it is complete and on the disk."""
+    aside = path.with_name(f".{path.name}.partial")
+    shutil.rmtree(aside, ignore_errors=True)
+    aside.mkdir(parents=True)
+    try:
+        yield aside
+        for item in [*aside.rglob("*"), aside]:
+            sync(item)
+        remove_folder(path)
+        aside.rename(path)
+        sync(path.parent)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def write_sealed(path: Path) -> Iterator[Path]:
+    """`write_folder`, with a manifest for `verify`."""
+    with write_folder(path) as folder:
+        yield folder
+        (folder / MANIFEST).write_text(json.dumps(_checksums(folder), indent=1))
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    written = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): digest_file(path) for path in written}
+
+
+def verify(folder: Path) -> None:
+    try:
+        for name, checksum in json.loads((folder / MANIFEST).read_bytes()).items():
+            if digest_file(folder / name) != checksum:
+                raise Damaged(f"{name} has changed or is cut short")
+    except (FileNotFoundError, ValueError, AttributeError) as error:
+        raise Damaged(first_line(error)) from error
+
+
+def is_cached(folder: Path) -> bool:
+    """Whether a sealed folder of the cache is there and whole. A damaged one is removed, to be computed again."""
+    try:
+        verify(folder)
+    except Damaged as error:
+        if folder.exists():
+            console.warn(f"the cache entry {folder} is damaged ({error}), and is being computed again")
+            remove_folder(folder)
+        return False
+    return True
+
+
+def remove_folder(path: Path) -> None:
+    """Renames it first, so that half a folder is never left under its name."""
+    if path.exists():
+        aside = path.with_name(f".{path.name}.removed")
+        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(path.rename(aside))
+
+
+def remove_leftovers(folder: Path) -> None:
+    """What the functions above left in `folder` when they were killed."""
+    for path in [*folder.glob(".*.partial"), *folder.glob(".*.removed")]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

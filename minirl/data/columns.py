@@ -1,0 +1,260 @@
+"""Turns a record in any known layout into a prompt and its replies."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from minirl.config.settings import DataSettings
+from minirl.core.errors import InputError
+from minirl.core.example import Content, Message, RowKind
+from minirl.data import turns
+from minirl.data.records import fold
+from minirl.data.turns import messages_of, structured, text_of, turn
+
+COLUMNS = frozenset(
+    {"text", "prompt", "completion", "chosen", "rejected", "label", "messages", "conversations", "system", "tools"}
+    | {"question", "instruction", "input", "output", "history", "preferred_output", "non_preferred_output"}
+)
+LABELS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "desirable"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "undesirable"), False),
+}
+NEEDS = {
+    "prompts": "`prompt`, `messages` or `text`",
+    "completions": "`prompt` and `completion`, `messages` or `text`",
+    "pairs": "`chosen` and `rejected`",
+    "labelled": "`label` beside `prompt` and `completion` or `messages`, or else `chosen` and `rejected`",
+}
+_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
+
+
+@dataclass
+class Row:
+    """A prompt with no reply, one, or the chosen and the rejected. All are strings, or all are message lists."""
+
+    layout: str
+    prompt: Content
+    replies: list[Any]
+    label: bool | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    columns: dict[str, Any] = field(default_factory=dict)
+    document: bool = False  # the reply is running text that answers nothing
+    notes: list[str] = field(default_factory=list)
+
+
+def column_names(settings: DataSettings) -> frozenset[str]:
+    """Every column that could be read under these settings."""
+    fields = _FIELD.findall(settings.prompt_template or "")
+    return COLUMNS | {fold(name) for name in (*settings.columns.values(), *fields) if name}
+
+
+class _Columns:
+    """A record under the user's mapping. It remembers what was read: that names the layout, and the rest is spare."""
+
+    def __init__(self, values: dict[str, Any], settings: DataSettings) -> None:
+        self.values = values
+        self.folded: dict[str, Any] = {}
+        for name, value in values.items():
+            if fold(name) in self.folded and fold(name) in column_names(settings):
+                raise InputError(f"two columns are both named {fold(name)!r}, but for case or spaces")
+            self.folded[fold(name)] = value
+        self.mapped = {fold(ours): self._named(name, "data.columns") for ours, name in settings.columns.items()}
+        self.renamed = {fold(name) for name in settings.columns.values()}
+        self.given = {name: value for name, value in self.folded.items() if name not in self.renamed} | self.mapped
+        if settings.prompt_template is not None:
+            self.given["prompt"] = _FIELD.sub(self._fill, settings.prompt_template)
+        self.own_prompt = settings.prompt_template is not None or "prompt" in self.mapped
+        self.layout: list[str] = []
+        self.used: set[str] = set()
+
+    def _named(self, name: str, key: str) -> Any:
+        if fold(name) not in self.folded:
+            raise InputError(f"{key} names the column {name!r}, but the row has {self.listing()}")
+        return self.folded[fold(name)]
+
+    def _fill(self, match: re.Match[str]) -> str:
+        if not match[1]:
+            return match[0][0]
+        name = fold(match[1])
+        value = self.mapped[name] if name in self.mapped else self._named(match[1], "data.prompt_template")
+        return str(value) if isinstance(value, float) else text_of(value, f"`{match[1]}`")
+
+    def listing(self) -> str:
+        shown = [f"`{name:.40}`" + " (null)" * (value is None) for name, value in self.values.items()]
+        return ", ".join(shown[:30]) or "no columns"
+
+    def first(self, *names: str) -> str | None:
+        return next((name for name in names if self.given.get(name) is not None), None)
+
+    def take(self, name: str) -> Any:
+        self.layout.append(name)
+        return self.optional(name)
+
+    def optional(self, name: str) -> Any:
+        self.used.add(name)
+        return self.given.get(name)
+
+    def content(self, name: str) -> Content:
+        value = self.take(name)
+        if (isinstance(value, list | dict) and name != "text") or name in ("messages", "conversations"):
+            return messages_of(value, f"`{name}`")
+        return text_of(value, f"`{name}`")
+
+    def spare(self, kind: RowKind) -> dict[str, Any]:
+        gone = ({"prompt"} if kind == "prompts" else self.used) - self.renamed
+        both = self.folded | self.values
+        return {name: value for name, value in both.items() if fold(name) not in gone} | self.mapped
+
+
+def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> Row:
+    """The record as a recipe of this kind sees it."""
+    columns = _Columns(values, settings)
+    if columns.first("preferred_output"):
+        request = structured(columns.take("input"), "`input`")
+        if not isinstance(request, dict) or "messages" not in request:
+            raise InputError("`preferred_output` needs `input.messages` beside it")
+        columns.given |= {name: request[name] for name in ("messages", "tools") if name in request}
+
+    names = _reply_columns(columns, kind)
+    prompt, chat = _prompt(columns, names, kind)
+    if kind == "prompts" and prompt is not None and not isinstance(columns.given.get("chosen"), list):
+        names = []  # they stay as they are, for reward functions
+    row = Row("", "", [columns.content(name) for name in names])
+    if names == ["text"]:
+        prompt, row.document = "", True
+    # Beside running text, a label is as likely to be a topic or a sentiment as a verdict.
+    judged = kind == "labelled" or (kind == "completions" and not row.document)
+    if judged and len(names) < 2 and "label" in columns.given:
+        row.label = _label(columns.take("label"))
+
+    whole = not names and not {"messages", "conversations"}.isdisjoint(columns.layout)
+    replies = 1 if whole else len(names)
+    enough = {
+        "prompts": prompt is not None or replies == 2,
+        "completions": replies == 2 or (replies == 1 and prompt is not None),
+        "pairs": replies == 2,
+        "labelled": replies == 2 or (replies == 1 and prompt is not None and row.label is not None),
+    }
+    if not enough[kind]:
+        raise InputError(
+            f"this recipe needs {NEEDS[kind]}, but the row has {columns.listing()}. "
+            "Map other names with data.columns, as data.columns.prompt=question"
+        )
+
+    if chat or settings.as_chat or any(isinstance(part, list) for part in (prompt, *row.replies)):
+        if whole and isinstance(prompt, list):
+            unanswered = kind == "prompts" and prompt and prompt[-1]["role"] != "assistant"
+            row.prompt, row.replies = (prompt, []) if unanswered else turns.split_turns([prompt])
+        else:
+            row.prompt, row.replies = _conversation(prompt, row)
+        if kind == "completions" and row.label is None and (whole or names in (["output"], ["text"])):
+            _imitate_every_turn(row)
+        _add_context(row, columns)
+    else:
+        row.prompt, row.replies = turns.split_text(row.replies) if prompt is None else (prompt, row.replies)
+        if prompt and len(row.replies) == 2 and all(reply[: len(prompt)] == prompt for reply in row.replies):
+            row.notes.append("with replies that both repeat the prompt")
+        if unread := [name for name in ("system", "tools") if columns.given.get(name)]:
+            row.notes.append(f"with `{unread[0]}`, which plain text does not use (see data.as_chat)")
+    row.layout = f"{'/'.join(columns.layout)}, {'plain' if isinstance(row.prompt, str) else 'chat'}"
+    row.columns = columns.spare(kind)
+    if isinstance(row.prompt, list) and "tools" in columns.given:
+        row.columns["tools"] = row.options.get("tools")  # parsed, so that a reward model's template can take them
+    return row
+
+
+def _reply_columns(columns: _Columns, kind: RowKind) -> list[str]:
+    if columns.first("preferred_output"):
+        return ["preferred_output", "non_preferred_output"]
+    single = columns.first("completion") or (columns.first("instruction") and columns.first("output"))
+    prefers_single = kind == "completions" or (kind == "labelled" and columns.first("label"))
+    if "chosen" in columns.given and "rejected" in columns.given and not (single and prefers_single):
+        return ["chosen", "rejected"]
+    if single:
+        return [single]
+    if kind != "prompts" and columns.first("text") and not columns.first("messages", "conversations"):
+        return [] if columns.own_prompt else ["text"]
+    return []
+
+
+def _prompt(columns: _Columns, replies: list[str], kind: RowKind) -> tuple[Content | None, bool]:
+    """The prompt, if it has columns of its own, and whether its layout is chat by nature."""
+    if replies == ["text"]:
+        return None, False
+    conversation = None if columns.own_prompt else columns.first("messages", "conversations")
+    if conversation and not (replies and columns.first("prompt")):
+        return columns.content(conversation), True
+    if columns.first("prompt"):
+        prompt = columns.content("prompt")
+        if prompt and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            raise InputError("`prompt` ends with an assistant turn. Move that turn to the reply, or use `messages`")
+        return prompt, False
+    if columns.first("instruction"):
+        parts = [text_of(columns.take("instruction"), "`instruction`"), columns.optional("input")]
+        asked = "\n".join(text_of(part, "`input`") for part in parts if part not in (None, ""))
+        history = structured(columns.optional("history"), "`history`") or []
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise InputError("`history` must be a list of [instruction, output] pairs")
+        earlier = [turn(role, said) for pair in history for role, said in zip(("user", "assistant"), pair, strict=True)]
+        return [*messages_of(earlier, "`history`"), turn("user", asked)], True
+    if len(replies) == 2 and (name := columns.first("question", "input")):
+        return columns.content(name), True
+    if kind == "prompts" and not replies and columns.first("text"):
+        return columns.content("text"), False
+    return None, False
+
+
+def _conversation(prompt: Content | None, row: Row) -> tuple[list[Message], list[list[Message]]]:
+    """Any mix of strings and message lists as turns, each once."""
+    replies = row.replies
+    if not isinstance(prompt, list) and all(isinstance(reply, str) for reply in replies):
+        start = prompt or ""
+        texts = [start + reply for reply in replies] or [start]
+        if all(map(turns.is_transcript, texts)):
+            row.document = False
+            return turns.split_turns([turns.transcript_turns(text) for text in texts])
+        if prompt is None or row.document:
+            raise InputError("data.as_chat is set, but the row has no prompt column to make a user turn of")
+    asked = [turn("user", prompt)] if isinstance(prompt, str) else prompt or []
+    sides = [[turn("assistant", reply)] if isinstance(reply, str) else reply for reply in replies]
+    if not sides or (asked and all(not side or side[0]["role"] == "assistant" for side in sides)):
+        return asked[:-1] if asked[-1:] in sides else asked, sides  # `messages` may hold one of the replies too
+    if asked and any(side[:1] and side[0]["role"] == "assistant" for side in sides):
+        raise InputError("one reply repeats the conversation and the other does not")
+    shared, sides = turns.split_turns(sides)
+    if isinstance(prompt, list) and prompt != shared[: len(prompt)] and shared != prompt[: len(shared)]:
+        if not shared or prompt[-len(shared) :] != shared:
+            raise InputError("the replies are whole conversations, but do not begin with the prompt's turns")
+        shared = prompt
+    return shared, sides
+
+
+def _imitate_every_turn(row: Row) -> None:
+    assert isinstance(row.prompt, list)
+    roles = [message["role"] for message in row.prompt]
+    first = roles.index("assistant") if "assistant" in roles else len(roles)
+    row.prompt, row.replies = row.prompt[:first], [row.prompt[first:] + row.replies[0]]
+
+
+def _add_context(row: Row, columns: _Columns) -> None:
+    assert isinstance(row.prompt, list)
+    if system := columns.optional("system"):
+        opening = turn("system", text_of(system, "`system`"))
+        if not row.prompt or row.prompt[0]["role"] != "system":
+            row.prompt = [opening, *row.prompt]
+        elif row.prompt[0]["content"].strip() != opening["content"].strip():
+            raise InputError("`system` differs from the conversation's own system turn")
+    row.options = structured(columns.given.get("chat_template_kwargs"), "`chat_template_kwargs`") or {}
+    tools = structured(columns.given.get("tools"), "`tools`") or []
+    if not isinstance(row.options, dict) or not isinstance(tools, list):
+        raise InputError("`tools` must be a list, and `chat_template_kwargs` an object")
+    if tools:
+        row.options["tools"] = tools
+
+
+def _label(value: Any) -> bool:
+    spelling = str(value).strip().lower()
+    if spelling not in LABELS:
+        shown = "null" if value is None else f"{value!r:.60}"
+        raise InputError(f"`label` is {shown}, which is not true/false, yes/no or 1/0")
+    return LABELS[spelling]

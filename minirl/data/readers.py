@@ -1,0 +1,149 @@
+"""Reads one file into records. Text formats are parsed here because `datasets` guesses types and so changes text."""
+
+import json
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from minirl.core.errors import InputError, first_line
+from minirl.core.text import find_encoding, open_text
+from minirl.data.records import TOO_DEEP, Record, checked_lines, fold
+from minirl.data.tables import read_table
+
+SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
+
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff\x1a]")  # files joined end to end keep their marks of start and end
+
+
+def format_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path, names: Collection[str], encoding: str | None = None) -> Iterator[Record]:
+    """The file's rows. `names` are the folded column names by which a table's header is recognised."""
+    suffix = format_of(path)
+    if suffix not in SUFFIXES:
+        raise InputError(f"{path}: cannot tell the format. The name must end in one of {', '.join(SUFFIXES)}")
+    try:
+        if suffix in (".parquet", ".arrow"):
+            yield from _columnar(path)
+            return
+        found = encoding or find_encoding(path)
+        notes = ("not UTF-8, read as Windows-1252. data.encoding names another",) * (found == "cp1252" != encoding)
+        reopen = partial(open_text, path, found)
+        with reopen() as stream:
+            if suffix == ".txt":
+                records = _text(stream, path)
+            elif suffix in (".csv", ".tsv"):
+                records = read_table(reopen, path, names)
+            else:
+                records = _json(stream, path, names)
+            for record in records:
+                yield record._replace(notes=record.notes + notes)
+    except UnicodeError as error:
+        advice = "Name its encoding in data.encoding or, if it is a workbook, save it as CSV"
+        raise InputError(f"{path} cannot be read: {first_line(error)}. {advice}") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
+
+
+def numbered(batches: Iterable[Any], name: object) -> Iterator[Record]:
+    """The rows of Arrow batches."""
+    import pyarrow as pa
+
+    def decoded(value: Any, type: Any) -> Any:
+        # `datasets` stores values of mixed shape, such as messages with and without tool calls, as JSON strings.
+        if isinstance(value, dict) and pa.types.is_struct(type):
+            return {key: decoded(item, type.field(key).type) for key, item in value.items()}
+        if isinstance(value, list) and hasattr(type, "value_type"):
+            return [decoded(item, type.value_type) for item in value]
+        return json.loads(value) if value is not None and isinstance(type, pa.JsonType) else value
+
+    def rows(batch: Any) -> list[dict[str, Any]]:
+        type = pa.struct(batch.schema)
+        return decoded(batch.to_pylist(), pa.list_(type)) if "arrow.json" in str(type) else batch.to_pylist()
+
+    pieces = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
+    for number, row in enumerate(chain.from_iterable(map(rows, pieces)), 1):
+        yield Record(f"{name}, row {number}", row)
+
+
+def _columnar(path: Path) -> Iterator[Record]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pa.OSFile(str(path)) as stream:
+            magic = stream.read(6)
+            stream.seek(0)
+            if format_of(path) == ".parquet":
+                batches = pq.ParquetFile(stream).iter_batches(batch_size=256)
+            elif magic == b"ARROW1":
+                reader = pa.ipc.open_file(stream)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pa.ipc.open_stream(stream)
+            yield from numbered(batches, path)
+    except pa.ArrowException as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}") from error
+
+
+def _text(stream: IO[str], path: Path) -> Iterator[Record]:
+    for number, line in enumerate(checked_lines(stream, path), 1):
+        if line.strip():
+            yield Record(f"{path}, line {number}", {"text": line.removesuffix("\n")})
+
+
+def _json(stream: IO[str], path: Path, names: Collection[str]) -> Iterator[Record]:
+    for where, value in _json_values(stream, path):
+        rows = [(where, value)]
+        if isinstance(value, dict) and not any(fold(key) in names for key in value):
+            lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+            if len(lists) == 1 and any(fold(key) in names for key in lists[0][0]):  # as in {"data": [...]}
+                rows = [(f"{path}, row {number}", row) for number, row in enumerate(lists[0], 1)]
+        for where, row in rows:
+            if not isinstance(row, dict | str):
+                raise InputError(f"{where}: a row must be a JSON object or a string, not {json.dumps(row)[:40]}")
+            yield Record(where, row if isinstance(row, dict) else {"text": row})
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return values
+
+
+def _json_values(stream: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
+    """Top-level values, or the items of top-level arrays. JSON Lines is held in memory one line at a time."""
+    decode, row, in_array = json.JSONDecoder(object_pairs_hook=_unique).raw_decode, 1, False
+    for line, text in enumerate(stream, 1):
+        start = end = 0
+        while found := _NEXT_VALUE.search(text, end):
+            line, start = line + text.count("\n", start, found.start()), found.start()
+            if found[0] == ("]" if in_array else "["):
+                end, in_array = start + 1, not in_array
+                continue
+            where = f"{path}, row {row}" + (f" (line {line})" if line != row else "")
+            try:
+                value, end = decode(text, start)
+            except json.JSONDecodeError as error:
+                if rest := stream.read():  # the file has values of several lines
+                    text += rest
+                    continue
+                line += text.count("\n", start, error.pos)
+                near = text[max(start, error.pos - 20) : error.pos + 20]
+                raise InputError(f"{where}: not valid JSON: {error.msg} on line {line}, near {near!r}") from None
+            except RecursionError:
+                raise InputError(f"{where}: {TOO_DEEP}") from None
+            except ValueError as error:
+                raise InputError(f"{where}: {first_line(error)}") from None
+            yield where, value
+            row += 1
+    if in_array:
+        raise InputError(f"{path}, row {row}: the file ends before its closing ], so it was cut short")

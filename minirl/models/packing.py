@@ -1,0 +1,168 @@
+"""How a batch is laid out for one forward pass. The shift by one between inputs and targets happens here."""
+
+import inspect
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import varlen
+
+from minirl.core.batch import Batch, to_device
+from minirl.models.attention import AttentionOptions, Unsupported, attend, causal_bias
+
+# torch 2.11 has no such argument, and takes fewer key heads than query heads without being told.
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+
+
+class Layout:
+    """`inputs` for a model, and where in its flattened output to read.
+
+    With `ends`, one place is read per completion: its last token. Otherwise one per token that counts: the place
+    before it, which predicts it. A completion's last token then predicts nothing, and is not fed.
+    """
+
+    inputs: dict[str, Any]
+    description: str
+    padded = False
+
+    def __init__(self, batch: Batch, *, ends: bool = False) -> None:
+        self.batch, self.device = batch, batch.device
+        fed = [[c if ends else c[:-1] for c in e.completions] for e in batch.examples]
+        reads, targets, slots = [], [], []
+        places = iter(enumerate(self._arrange([e.prompt for e in batch.examples], fed)))
+        for example in batch.examples:
+            for i, completion in enumerate(example.completions):
+                number, path = next(places)
+                if ends:
+                    reads.append(path[-1])
+                    continue
+                counted = [t for t in range(len(completion)) if not example.trained or example.trained[i][t]]
+                reads += [path[t] for t in counted]
+                targets += [completion[t] for t in counted]
+                slots += [number * batch.width + t for t in counted]
+        self._reads, self.targets, self._slots = (to_device(x, self.device) for x in (reads, targets, slots))
+
+    def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
+        """Sets `inputs`. Returns for each completion the places of its prompt's last token and of its own."""
+        raise NotImplementedError
+
+    def read(self, output: Tensor) -> Tensor:
+        return output.flatten(0, 1).index_select(0, self._reads)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """One value per token read, as [N, T]."""
+        shape = len(self.batch.index), self.batch.width
+        return values.new_zeros(shape[0] * shape[1]).index_copy(0, self._slots, values).view(shape)
+
+
+class Padded(Layout):
+    """One sequence per completion, padded on the right, where no causal model can see it."""
+
+    description, padded = "padded batches", True
+
+    def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
+        rows = [(prompt, own) for prompt, several in zip(prompts, completions, strict=True) for own in several]
+        self.inputs = pad([prompt + own for prompt, own in rows], self.device)
+        width = self.inputs["input_ids"].shape[1]
+        return [list(range(n * width + len(p) - 1, n * width + len(p) + len(c))) for n, (p, c) in enumerate(rows)]
+
+
+def pad(rows: list[list[int]], device: torch.device, *, left: bool = False, fill: int = 0) -> dict[str, Any]:
+    """A stock model's inputs for rows of uneven length."""
+    width = max(map(len, rows))
+
+    def padded(row: list[int], value: int) -> list[int]:
+        gap = [value] * (width - len(row))
+        return gap + row if left else row + gap
+
+    return {
+        "input_ids": to_device([padded(row, fill) for row in rows], device),
+        "attention_mask": to_device([padded([1] * len(row), 0) for row in rows], device),
+    }
+
+
+class Packed(Layout):
+    """One flat sequence: each prompt once, then its completions, which see the prompt and themselves."""
+
+    description = "packed rows"
+
+    def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
+        tokens: list[int] = []
+        positions: list[int] = []
+        paths = []
+        self.sizes: list[int] = []  # of the segments
+        self.parents: list[int | None] = []  # the segment that each continues
+        self._biases: dict[tuple, Tensor] = {}
+        for prompt, several in zip(prompts, completions, strict=True):
+            parent, last = len(self.sizes), len(tokens) + len(prompt) - 1
+            tokens += prompt
+            positions += range(len(prompt))
+            self.sizes.append(len(prompt))
+            self.parents.append(None)
+            for own in several:
+                paths.append([last, *range(len(tokens), len(tokens) + len(own))])
+                tokens += own
+                positions += range(len(prompt), len(prompt) + len(own))
+                if len(several) == 1:
+                    self.sizes[-1] += len(own)
+                elif own:
+                    self.sizes.append(len(own))
+                    self.parents.append(parent)
+        self._flat = {
+            "input_ids": to_device([tokens], self.device),
+            "position_ids": to_device([positions], self.device),
+        }
+        return paths
+
+    @property
+    def inputs(self) -> dict[str, Any]:  # type: ignore[override]
+        return {**self._flat, "minirl_layout": self}
+
+    @torch.compiler.disable  # each new number of segments would compile again
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        # One split has one backward. Slices would each make a gradient of the full size.
+        qs, ks, vs = ([x.transpose(1, 2) for x in whole.transpose(1, 2).split(self.sizes, 1)] for whole in (q, k, v))
+        outputs = []
+        for query, key, value, parent in zip(qs, ks, vs, self.parents, strict=True):
+            if parent is not None:
+                key, value = torch.cat([ks[parent], key], 2), torch.cat([vs[parent], value], 2)
+            bias = self._bias(query.shape[2], key.shape[2], options.window, query)
+            outputs.append(attend(query, key, value, bias, options).transpose(1, 2))
+        return torch.cat(outputs, 1)
+
+    def _bias(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor | None:
+        if queries == keys and (window is None or keys <= window):
+            return None
+        if (shape := (queries, keys, window)) not in self._biases:
+            self._biases[shape] = causal_bias(*shape, like)
+        return self._biases[shape]
+
+
+class FlashPacked(Packed):
+    """The same layout, as one variable-length flash attention call per layer. CUDA and half precision only.
+
+    Every batch takes the same steps with other sizes, so a compiled layer holds its attention and never compiles again.
+    """
+
+    description = "packed rows with flash attention"
+
+    def __init__(self, batch: Batch, *, ends: bool = False) -> None:
+        super().__init__(batch, ends=ends)
+        edges = list(accumulate(self.sizes, initial=0))
+        spans = [np.arange(start, stop) for start, stop in pairwise(edges)]
+        keys = [own if p is None else np.append(spans[p], own) for own, p in zip(spans, self.parents, strict=True)]
+        key_edges = list(accumulate(map(len, keys), initial=0))
+        self._keys = to_device(np.concatenate(keys), self.device)
+        self._edges = [to_device(x, self.device, torch.int32) for x in (edges, key_edges)]
+        self._longest = max(2, *self.sizes), max(2, *map(len, keys))  # the compiler treats 1 as a case of its own
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        if options.softcap is not None or options.sinks is not None:
+            raise Unsupported("needs soft-capping or sinks, which torch's flash attention lacks")
+        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        q, k, v = q.contiguous(), k.index_select(0, self._keys), v.index_select(0, self._keys)
+        window = (-1 if options.window is None else options.window - 1, 0)
+        call: Any = varlen.varlen_attn
+        return call(q, k, v, *self._edges, *self._longest, scale=options.scale, window_size=window, **_GROUPED)[None]

@@ -1,0 +1,84 @@
+"""Checkpoints: written aside, synced, renamed, and checked against their checksums before they are trusted."""
+
+import contextlib
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from minirl.core import console, files
+from minirl.core.errors import InputError, MinirlError, first_line
+
+FORMAT = 1
+STATE = "state.json"
+
+
+def check_format(found: object, where: Path) -> None:
+    if found != FORMAT:
+        raise InputError(f"{where} has format {found}, and this minirl reads format {FORMAT}. Upgrade minirl")
+
+
+def read(folder: Path) -> dict[str, Any]:
+    """A checkpoint's state, or `files.Damaged` if a file is not as it was written."""
+    files.verify(folder)
+    state = json.loads((folder / STATE).read_bytes())
+    check_format(state.get("format"), folder)
+    return state
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def newest(self) -> tuple[Path, dict[str, Any]] | None:
+        """The newest whole checkpoint and its state."""
+        damaged = []
+        for path in map(self.path, reversed(self.steps())):
+            try:
+                state = read(path)
+            except files.Damaged as error:
+                damaged.append(f"{path} is damaged: {error}")
+                continue
+            for message in damaged:
+                console.warn(f"{message}. Continuing from {path.name}")
+            return path, state
+        if damaged:
+            raise MinirlError(f"{damaged[0]}. No earlier checkpoint is whole. To start again, use another output_dir")
+        return None
+
+    def set_aside_after(self, step: int) -> None:
+        """Damaged checkpoints must not count as the newest when others are pruned."""
+        for path in (self.path(later) for later in self.steps() if later > step):
+            files.remove_folder(path.with_suffix(".damaged"))
+            path.rename(path.with_suffix(".damaged"))
+
+    def save(self, step: int, parts: Mapping[str, Callable[[Path | None], None]], state: dict, *, writes: bool) -> None:
+        """Each part saves itself into the folder of its name. Every process calls this; one `writes`."""
+        try:
+            with files.write_sealed(self.path(step)) if writes else contextlib.nullcontext() as folder:
+                for name, save in parts.items():
+                    save(None if folder is None else folder / name)
+                if folder is not None:
+                    (folder / STATE).write_text(json.dumps({"format": FORMAT, **state}, indent=1))
+        except Exception as error:
+            # Compiled libraries report a full disk in kinds of their own; tokenizers uses Exception itself.
+            if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
+                raise
+            raise MinirlError(
+                f"cannot write {self.path(step)}: {first_line(error)}. Earlier checkpoints are whole. "
+                "If the disk is full, make room and run the same command again"
+            ) from error
+
+    def prune(self, keep: int, spare: int | None) -> None:
+        for step in self.steps()[:-keep]:
+            if step != spare:
+                files.remove_folder(self.path(step))

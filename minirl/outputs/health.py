@@ -1,0 +1,91 @@
+"""The known ways in which runs go bad, read off their metrics. Each is reported once, with what to try."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+WINDOW = 5  # steps averaged, so that one odd batch raises no alarm
+
+
+class Health:
+    def __init__(self) -> None:
+        self._first: dict[str, list[float]] = defaultdict(list)
+        self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
+        self._evaluations: list[tuple[float, float | None]] = []  # held-out and training loss: the best, and since
+        self._said: set[str] = set()
+
+    def observe(self, line: dict[str, Any]) -> list[str]:
+        """The warnings that this line of metrics.jsonl brings on."""
+        for name, value in line.items():
+            if isinstance(value, int | float):
+                self._recent[name].append(value)
+                if len(self._first[name]) < WINDOW:
+                    self._first[name].append(value)
+        new = {kind: text for kind, text in self._findings(line) if kind not in self._said}
+        self._said.update(new)
+        return [f"step {line['step']}: {text}" for text in new.values()]
+
+    def _now(self, name: str) -> float:
+        """NaN, which fails every comparison, until there is a full window."""
+        return fmean(self._recent[name]) if len(self._recent[name]) == WINDOW else float("nan")
+
+    def _start(self, name: str) -> float:
+        return fmean(self._first[name]) if self._first[name] else float("nan")
+
+    def _findings(self, line: dict[str, Any]) -> Iterator[tuple[str, str]]:
+        now = self._now
+        if (drift := now("kl") / now("completion_length")) > 1:
+            yield "kl", (
+                f"the KL to the reference has run away, to {drift:.1f} nats per token. The model may be gaming the "
+                "reward: read samples.jsonl, and raise kl_coef or lower optimizer.lr"
+            )  # fmt: skip
+        if now("entropy") < 0.2 * self._start("entropy"):
+            yield "entropy", (
+                f"entropy has collapsed from {self._start('entropy'):.2f} to {now('entropy'):.2f}, so samples hardly "
+                "vary. Raise kl_coef or rollout.temperature, or lower optimizer.lr"
+            )  # fmt: skip
+        if now("cut_fraction") > 0.5:
+            yield "cut", (
+                f"{now('cut_fraction'):.0%} of completions are cut off before they end. Raise rollout.max_new_tokens, "
+                "or set rollout.stop or rollout.missing_end_penalty"
+            )  # fmt: skip
+        if now("sampler_gap") > 0.1:
+            yield "gap", (
+                f"the sampler's log-probs are {now('sampler_gap'):.2f} nats a token from training's, so rounding "
+                "changes what this model says. Set model.precision to fp16-mixed or fp32"
+            )  # fmt: skip
+        if now("equal_group_fraction") > 0.8:
+            yield "groups", (
+                f"in {now('equal_group_fraction'):.0%} of groups all rewards are equal, and those teach nothing. "
+                "Raise group_size or rollout.temperature, or use prompts that the model sometimes gets right"
+            )  # fmt: skip
+        # rewards/chosen is the change in the chosen log-probs, so long and short batches can be compared.
+        if "reference_logps/chosen" in line:
+            fall = now("logps/chosen") / min(now("reference_logps/chosen"), -1e-9) - 1
+            if fall > 0.25 and now("rewards/rejected") < 0:
+                yield "chosen", (
+                    f"the chosen replies' log-probs have fallen by {fall:.0%} along with the rejected, so the model is "
+                    "moving to text unlike either. Lower optimizer.lr, raise beta, or add an SFT term to the loss"
+                )  # fmt: skip
+        if self._overfits(line):
+            yield "overfit", (
+                "evaluation is getting worse while training improves. Train for fewer steps or on more data, "
+                "or set eval.best and eval.patience"
+            )  # fmt: skip
+
+    def _overfits(self, line: dict[str, Any]) -> bool:
+        """Two evaluations in a row are clearly worse than the best, and training is better than it was then."""
+        name, sign = ("reward", -1) if "eval/reward" in line else ("loss", 1)
+        if line.get(f"eval/{name}") is None:
+            return False
+        training = self._recent[name] or self._first[name]
+        point = sign * line[f"eval/{name}"], sign * fmean(training) if training else None
+        if not self._evaluations or point[0] < self._evaluations[0][0]:
+            self._evaluations = [point]
+        else:
+            self._evaluations = [self._evaluations[0], *self._evaluations[1:][-1:], point]
+        (best, then), *since = self._evaluations
+        then = sign * self._start(name) if then is None else then
+        worse = len(since) == 2 and all(held_out > best + 0.1 * abs(best) for held_out, _ in since)
+        return worse and point[1] is not None and point[1] < then

@@ -1,0 +1,178 @@
+"""A run's folder: who may write to it, whether it may be continued, and its logs."""
+
+import contextlib
+import json
+import math
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from minirl.core import console, files
+from minirl.core.errors import InputError
+from minirl.core.paths import RUN_FILE
+from minirl.outputs import checkpoints
+from minirl.outputs.checkpoints import Checkpoints
+
+METRICS, SAMPLES, COMPARISON = "metrics.jsonl", "samples.jsonl", "comparison.json"
+MODELS = "policy", "value", "reward"
+_OURS = "config.yaml", "checkpoints", "report.html", METRICS, SAMPLES, COMPARISON, *MODELS
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """A log's records, without a last line that a kill cut short."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            records.append(json.loads(line))
+            int(records[-1]["step"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path}, line {number} is damaged. Delete that line to go on") from error
+    return records
+
+
+def _line(record: dict[str, Any]) -> str:
+    """Strict JSON has no NaN."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    return json.dumps(finite) + "\n"
+
+
+def is_evaluation(line: dict[str, Any]) -> bool:
+    """For a line of either log."""
+    return "lr" not in line and line.get("split") != "train"
+
+
+def is_run(path: Path) -> bool:
+    return (path / RUN_FILE).is_file()
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """What the run in `path` says of itself."""
+    if not is_run(path):
+        raise InputError(f"{path} is not a run's folder: it has no {RUN_FILE}")
+    try:
+        record = json.loads((path / RUN_FILE).read_bytes())
+        checkpoints.check_format(record.get("format"), path)
+    except (json.JSONDecodeError, UnicodeError, AttributeError) as error:
+        mend = 'Replace its text with {"format": 1}, and run the config again'
+        raise InputError(f"{path / RUN_FILE} is damaged. {mend}") from error
+    return record
+
+
+def trained_model(path: Path) -> tuple[Path, dict[str, Any]]:
+    """A run's or a checkpoint's model, and what is known of it. An unfinished run's is its latest."""
+    if (path / checkpoints.STATE).is_file():
+        try:
+            home, record = path, checkpoints.read(path)
+        except files.Damaged as error:
+            raise InputError(f"{path} is damaged: {error}") from error
+    else:
+        home, record = path, read_record(path)
+        saved = Checkpoints(path / "checkpoints")
+        if saved.steps()[-1:] not in ([], [record.get("published")]) and (newest := saved.newest()):
+            home = newest[0]
+            console.note(f"{path} has not finished: using {home.name}")
+    for name in "policy", "reward":
+        if (home / name).is_dir():
+            return home / name, record
+    raise InputError(f"{path} has no model yet")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.record: dict[str, Any] = {}
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """If the run is refused before it begins, no folder is left behind."""
+        made = [path for path in [self.path, *self.path.parents] if not path.exists()]
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(f"output_dir: another process is training in {self.path}") from None
+        except OSError as error:
+            raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}") from error
+        try:
+            yield
+        finally:
+            lock.release()
+            if not is_run(self.path):
+                with contextlib.suppress(OSError):
+                    (self.path / ".lock").unlink(missing_ok=True)
+                    for path in made:
+                        path.rmdir()
+
+    def find_start(self, resume: str) -> tuple[Path | None, dict[str, Any] | None]:
+        """The checkpoint to continue from, and the state that the new settings must agree with."""
+        if is_run(self.path):
+            self.record = read_record(self.path)
+        elif taken := [name for name in _OURS if (self.path / name).exists()]:
+            raise InputError(f"output_dir: {self.path} is no run, and a run would overwrite its {taken[0]}")
+        trained = any(line["step"] for line in read_lines(self.path / METRICS)) or self.checkpoints.steps()
+        if resume == "never" and trained:
+            raise InputError(f"resume is never, and {self.path} holds a run. Choose another output_dir")
+        own = self.checkpoints.newest()
+        if resume not in ("auto", "never"):
+            given = Path(resume).expanduser().resolve()
+            if own and (given == own[0].resolve() or str(given) == self.record.get("branched_from")):
+                return own
+            if trained and str(given) != self.record.get("branched_from"):
+                raise InputError(f"resume: going on from {resume} would overwrite {self.path}. Give a new output_dir")
+            try:
+                state = checkpoints.read(given)
+            except (files.Damaged, NotADirectoryError) as error:
+                raise InputError(f"resume must be auto, never or a whole checkpoint; {resume}: {error}") from error
+            self.record["branched_from"] = str(given)
+            return given, state
+        if own is None and "branched_from" in self.record:
+            return self.find_start(self.record["branched_from"])
+        if own is None and (models := [name for name in MODELS if (self.path / name).exists()]):
+            raise InputError(f"output_dir: {self.path} has a finished {models[0]}/ and no checkpoint. Choose another")
+        return own or (None, self.record if trained and "config" in self.record else None)
+
+    def begin(self, description: dict[str, Any], start: Path | None, step: int, *, evaluation_due: bool) -> None:
+        """Note what the run is, and cut its logs back to `step`."""
+        self.update_record(
+            **{"id": uuid.uuid4().hex[:12]} | self.record | {"format": checkpoints.FORMAT, **description}
+        )
+        tree = {key: value for key, value in description["config"].items() if key != "output_dir"}
+        files.write_text(self.path / "config.yaml", yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+        for folder in self.path, self.checkpoints.folder:
+            files.remove_leftovers(folder)
+        self.checkpoints.set_aside_after(step)
+        history = start.parent.parent if start and is_run(start.parent.parent) else self.path
+        for name in METRICS, SAMPLES:
+            if (history / name).exists():
+                kept = [line for line in read_lines(history / name) if start and line["step"] <= step]
+                kept = [line for line in kept if not (evaluation_due and line["step"] == step and is_evaluation(line))]
+                files.write_text(self.path / name, "".join(map(_line, kept)))
+
+    def update_record(self, **changes: Any) -> None:
+        self.record |= changes
+        files.write_json(self.path / RUN_FILE, self.record)
+
+    def append(self, name: str, records: list[dict[str, Any]]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write("".join(map(_line, records)))
+
+    def sync_logs(self) -> None:
+        for name in METRICS, SAMPLES:
+            if (self.path / name).exists():
+                files.sync(self.path / name)
+
+    @contextlib.contextmanager
+    def publishing(self, name: str, step: int, *, copy: bool) -> Iterator[Path]:
+        """A final model's folder, which replaces the old one once it is complete."""
+        with files.write_folder(self.path / name) as folder:
+            if copy:
+                shutil.copytree(self.checkpoints.path(step) / name, folder, dirs_exist_ok=True)
+            yield folder

@@ -1,0 +1,1 @@
+"""From prompts to completions and their rewards."""

@@ -1,0 +1,113 @@
+"""A reward from a sequence classifier."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minirl.core.batch import Batch
+from minirl.core.errors import InputError
+from minirl.core.example import Example, as_text
+from minirl.core.runtime import Runtime
+from minirl.core.sizes import Size
+from minirl.data import Renderer
+from minirl.models import build, fast_layers, selfcheck
+from minirl.models.attention import use_attention
+from minirl.models.packing import pad
+from minirl.models.pretrained import ModelSource, context_length
+from minirl.models.scorer import Scorer
+from minirl.sampling.completer import Completion
+
+
+class ModelReward:
+    """Scores prompt and completion together, as text rendered anew for the model's own tokenizer."""
+
+    def __init__(
+        self, source: ModelSource, label: str | None, dtype: torch.dtype, runtime: Runtime, size: Size
+    ) -> None:
+        self.runtime, self.size = runtime, size
+        self.model, self.tokenizer = build.frozen_classifier(source, dtype, runtime.device), source.tokenizer()
+        fast_layers.use_fast_layers(self.model, source.name, gradients=False)
+        config = self.model.config
+        self.pad_id = config.get_text_config().pad_token_id
+        self.context = context_length(config) or self.tokenizer.model_max_length
+        self.column = _column(config, label, source)
+        # Decoders have a `score` layer and are read at the end. Encoders bring special tokens of their own.
+        self.renderer = Renderer(self.tokenizer) if hasattr(self.model, "score") else None
+        self.scorer = self._fast_scorer(source.name) if self.renderer and config.num_labels == 1 else None
+
+    @torch.no_grad()
+    def _fast_scorer(self, name: str) -> Scorer | None:
+        """The packed path, if it gives the model's own scores."""
+        probe, stock = selfcheck.probe(self.model), self.model.config._attn_implementation
+        batch = Batch([self._example(e.prompt, c) for e in probe.examples for c in e.completions], probe.device)
+        own = torch.cat([self._own(batch.rows([row])) for row in range(len(batch))])
+        passed: list[Scorer] = []
+
+        def check() -> None:
+            scorer = Scorer(self.model, self.tokenizer, name, self.runtime.autocast)
+            with self.runtime.autocast():
+                selfcheck.expect_close(scorer.scores(batch), own, self.model, "has a head of its own kind")
+            passed.append(scorer)
+
+        if (reason := selfcheck.failure_of(check)) is not None:
+            use_attention(self.model, stock)
+            selfcheck.report_fallback(name, reason, "its own forward pass")
+        return passed[0] if passed else None
+
+    def _example(self, prompt: list[int], completion: list[int]) -> Example:
+        """Within the context, from the end. Trailing pad tokens go, since the model's own forward reads before them."""
+        ids = prompt + completion
+        if len(ids) > self.context:
+            start = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
+            ids = start + ids[len(ids) - self.context + len(start) :]
+        while len(ids) > 1 and ids[-1] == self.pad_id:
+            ids = ids[:-1]
+        return Example(ids[:-1], [ids[-1:]])
+
+    def _render(self, completion: Completion) -> Example:
+        prompt, text = completion.example.source, completion.text
+        if not (self.renderer and self.tokenizer.chat_template):
+            prompt = as_text(prompt)
+        if self.renderer:
+            prompt_ids, ids = self.renderer.sequence(prompt, text, completion.example.columns.get("tools"))
+            return self._example(prompt_ids, ids if isinstance(prompt, str) else ids + self.renderer.ending[1:])
+        self.tokenizer.truncation_side = "left"
+        options = {"truncation": True, "max_length": self.context, "split_special_tokens": True}
+        ids = self.tokenizer(f"{prompt}{text}", **options)["input_ids"]
+        return Example(ids[:-1], [ids[-1:]])
+
+    def _own(self, batch: Batch) -> Tensor:
+        rows = [e.prompt + e.completions[0] for e in batch.examples]
+        groups = [rows] if self.pad_id is not None else [[row] for row in rows]
+        with self.runtime.autocast():
+            outputs = [self.model(**pad(group, batch.device, fill=self.pad_id or 0)).logits for group in groups]
+        logits = torch.cat(outputs).float()
+        if logits.shape[1] == 1:
+            return logits[:, 0]
+        others = logits.index_fill(1, logits.new_tensor([self.column], dtype=torch.long), -torch.inf)
+        return logits[:, self.column] - others.logsumexp(1)
+
+    @torch.no_grad()
+    def __call__(self, completions: list[Completion]) -> list[float]:
+        batch = Batch([self._render(completion) for completion in completions], self.runtime.device)
+        padded = self.scorer is None or self.scorer.layout.padded
+
+        def work() -> list[float]:
+            scores = torch.zeros(len(batch), device=batch.device)
+            for part in batch.split(self.size.value, whole_rows=True, padded=padded):
+                scores[part.index] = self.scorer.scores(part) if self.scorer else self._own(part)
+            return scores.tolist()
+
+        return self.size.fit(work, batch.tokens(padded=padded), max(len(e.prompt) + 1 for e in batch.examples))
+
+
+def _column(config: Any, label: str | None, source: ModelSource) -> int:
+    key, labels = source.key.removesuffix("model") + "label", {name: i for i, name in config.id2label.items()}
+    if config.num_labels == 1:
+        if label is not None:
+            raise InputError(f"{key}: {source.name} has one output, so it takes no label")
+        return 0
+    if label not in labels:
+        raise InputError(f"{key} must name one of the classes of {source.name}: {', '.join(labels)}")
+    return labels[label]

@@ -1,0 +1,118 @@
+"""`minirl.run`: from a config to a finished run."""
+
+import contextlib
+import gc
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minirl.config import Job, load
+from minirl.core import console, plugins, seeds
+from minirl.core.errors import MinirlError, OutOfMemory
+from minirl.core.runtime import Runtime, is_out_of_memory
+from minirl.outputs.monitor import Monitor
+from minirl.outputs.run_folder import RunFolder
+from minirl.outputs.trackers import Tracker
+from minirl.sampling.comparison import OFFLINE, Comparison
+from minirl.training import resuming
+from minirl.training.facade import Run
+from minirl.training.loop import Loop
+from minirl.training.publishing import publish
+from minirl.training.trainer import Trainer, runtime_for
+
+
+@dataclass(frozen=True)
+class RunResult:
+    output_dir: Path
+    step: int
+    metrics: dict[str, float]  # of the last step and the last evaluation
+
+
+def run(config: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str] = ()) -> RunResult:
+    """Train, or continue. `config` is a YAML file, a shipped name or a mapping; each override is `key=value`."""
+    with plugins.temporary_imports():
+        result = train(load(config, overrides))
+    gc.collect()  # a run's parts refer to each other, and the next run should not find their weights in its way
+    return result
+
+
+def assemble(job: Job, runtime: Runtime, columns: Sequence[str] | None = None) -> Trainer:
+    columns = job.uses.columns if columns is None else columns
+    return Trainer(job, runtime, lambda trainer: job.module.Recipe(Run(trainer), job.settings), columns)
+
+
+def say_paths(trainer: Trainer) -> None:
+    """The self-checks have said why a faster one was refused."""
+    for name, paths in trainer.paths().items():
+        console.note(f"{name}: {', '.join(paths)}")
+    if trainer.runtime.device.type == "cuda" and not trainer.config.model.compile:
+        console.note("the layers are uncompiled because model.compile is false. For a long run, set it to true")
+
+
+def train(job: Job) -> RunResult:
+    runtime, folder = runtime_for(job.config), RunFolder(Path(job.config.output_dir).expanduser())
+    try:
+        with (
+            seeds.preserved_globals(runtime.device),
+            folder.locked() if runtime.rank == 0 else contextlib.nullcontext(),
+        ):
+            return _train(job, runtime, folder)
+    except OSError as error:
+        raise MinirlError(f"{error}. Saved checkpoints are whole: the same command continues from them") from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(
+            "out of memory for the weights, gradients and optimizer. `minirl tune` says which settings would fit"
+        ) from error
+
+
+def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
+    config, first = job.config, runtime.rank == 0
+    checkpoint, saved = runtime.gather([folder.find_start(config.resume)] if first else [])[0]
+    if saved:
+        resuming.check_settings(job, saved, folder)
+    console.note(f"loading {config.model.name}")
+    trainer = assemble(job, runtime, resuming.fingerprinted_columns(job, saved) if saved else None)
+    if saved:
+        resuming.check_contents(trainer, saved, folder)
+    state = saved if checkpoint and saved else {}
+    console.note(
+        f"{job.name}: to step {trainer.order.steps}, in batches of {min(config.train.batch_size, len(trainer.data))}, "
+        f"on {runtime.device}{f' x {runtime.world}' if runtime.world > 1 else ''} in {runtime.precision}"
+    )
+    say_paths(trainer)
+    if state:
+        trainer.load_sizes(state)
+    trainer.score_references()
+    comparison = _comparison(trainer)
+    if checkpoint:
+        console.note(f"resuming from {checkpoint}")
+        trainer.load(checkpoint, state)
+
+    step, evaluation_due, monitor = trainer.progress.step, state.get("evaluation_due", False), None
+    if first:
+        folder.begin(trainer.description(), checkpoint, step, evaluation_due=evaluation_due)
+        tracker = Tracker(config.wandb, folder.path, folder.record["id"], job.tree())
+        monitor = Monitor(folder, tracker, job.name, step, trainer.order.steps)
+    branched = checkpoint is not None and checkpoint.resolve() != folder.checkpoints.path(step).resolve()
+    with monitor.showing() if monitor else contextlib.nullcontext():
+        Loop(trainer, folder, monitor, saved_step=0 if branched else step).train(evaluation_due=evaluation_due)
+        compared = comparison.rows() if comparison else []
+        if monitor:
+            monitor.tracker.log_samples(trainer.progress.step, compared)
+    if first:
+        publish(trainer, folder, compared)
+    runtime.gather([None])  # no process returns before the models are there
+    return RunResult(folder.path, trainer.progress.step, trainer.progress.metrics)
+
+
+def _comparison(trainer: Trainer) -> Comparison | None:
+    config, policy = trainer.config, trainer.models.policy
+    if policy is None or not config.eval.samples:
+        return None
+    settings, rows = config.rollout if trainer.samplers else OFFLINE, trainer.eval_data or trainer.data
+    options = {"count": config.eval.samples, "max_length": trainer.max_length, "seed": config.seed}
+    return Comparison(trainer.engine(policy), settings, rows, **options)

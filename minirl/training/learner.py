@@ -1,0 +1,243 @@
+"""The only code that splits a step into micro-batches, normalises its loss, runs backward, clips and steps."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from minirl.config.settings import Config
+from minirl.core import console
+from minirl.core.batch import Batch, Metrics
+from minirl.core.errors import Diverged, MinirlError, OutOfMemory
+from minirl.core.runtime import Runtime, is_out_of_memory
+from minirl.core.sizes import Size
+from minirl.models.sharding import is_sharded, local
+from minirl.ops.cpu.accumulation import accumulating_in_place
+from minirl.training import memory
+from minirl.training.loss_scale import LossScale
+from minirl.training.optimizer import Optimizer
+from minirl.training.registry import ModelRegistry
+
+T = TypeVar("T")
+# A micro-batch's unreduced losses, and values to average and log. Per-token tensors count only inside the mask.
+LossFunction = Callable[[Batch], tuple[Tensor, dict[str, Tensor]]]
+Per = Literal["row", "completion", "token"]
+
+MAX_SKIPS = 3  # updates in a row
+
+
+class Learner:
+    """Every process holds the whole step's batch, works on a share of its rows, and gets the whole result."""
+
+    def __init__(self, runtime: Runtime, config: Config, models: ModelRegistry) -> None:
+        self.runtime, self.settings, self.sharded = runtime, config.optimizer, config.model.shard
+        self._config, self._models = config, models
+        self.size = Size(
+            "train.micro_batch_tokens",
+            config.train.micro_batch_tokens,
+            runtime.device,
+            lambda: memory.auto_micro_batch_tokens(list(models.trained_networks.values()), config, runtime),
+        )
+        self.skips = 0
+        self.scale = LossScale() if runtime.precision == "fp16-mixed" else None
+        self.tokens = 0  # trained on so far
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        """A recipe gets the learner before it has asked for its models, so this is made when it is first needed."""
+        return Optimizer(self.settings, self._models.close(), self._config.seed, compiled=self._config.model.compile)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skips": self.skips, "loss_scale": self.scale and asdict(self.scale)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.skips = state["skips"]
+        if self.scale and state.get("loss_scale"):  # `auto` can mean another precision on another card
+            self.scale = LossScale(**state["loss_scale"])
+
+    def step(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
+        """One update on the mean of `loss` over the whole batch's rows, completions or tokens.
+
+        With `per="row"` a row's completions stay in one micro-batch.
+        """
+        with self.runtime.phase("update"):
+            if self.settings.in_backward:
+                metrics, norm = self._step_in_backward(batch, loss, per)
+            else:
+                metrics, norm = self._scaled_gradients(batch, loss, per)
+                self._clip_and_step(metrics["loss"], norm)
+        self.optimizer.end_update()
+        self.tokens += batch.tokens()
+        return metrics | {"grad_norm": norm} | ({"skipped": 1.0} if self.skips else {})
+
+    def accumulate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
+        """The passes of a `step`, which leave this process's gradients in the weights' `grad`."""
+        return self._average(self._fit(batch, per, lambda parts: self._backward(batch, parts, loss, per)))
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
+        """What `step` would report, with no update."""
+        return self._average(self._fit(batch, per, lambda parts: self._run(batch, parts, loss, per)))
+
+    @torch.no_grad()
+    def score(self, batch: Batch, function: Callable[[Batch], Tensor], *, per: Per = "completion") -> Tensor:
+        """`function(batch)`, a tensor with one entry per completion, computed in micro-batches with no gradient."""
+
+        def work(parts: list[tuple[Batch, bool]]) -> list[tuple[Tensor, Tensor]]:
+            results = [(part.index, function(part), real) for part, real in parts]
+            return [(index, result) for index, result, real in results if real]
+
+        with self.runtime.phase("score"):
+            pieces = self._fit(batch, per, work)
+            if self.runtime.world > 1:
+                pieces = self.runtime.gather([(index.cpu(), result.cpu()) for index, result in pieces])
+            index, result = (torch.cat(column).to(batch.device) for column in zip(*pieces, strict=True))
+            return result[index.argsort()[batch.index.argsort().argsort()]]
+
+    def _fit(self, batch: Batch, per: Per, work: Callable[[list[tuple[Batch, bool]]], T]) -> T:
+        """`work` on this process's micro-batches, each with whether it counts."""
+        by_size = sorted(range(len(batch)), key=lambda row: -batch.rows([row]).tokens())
+        share = batch.rows(by_size[self.runtime.rank :: self.runtime.world])
+
+        def split(tokens: int) -> list[Batch]:
+            return share.split(tokens, whole_rows=per == "row", padded=self._models.padded)
+
+        if self.sharded:
+            # Sharded layers are gathered in each pass, so all processes must make as many, and none can start again.
+            parts = split(self.size.value)
+            spare = max(self.runtime.gather([len(parts)])) - len(parts)
+            return work([(part, True) for part in parts] + [(batch.rows(by_size[-1:]), False)] * spare)
+        smallest = max((part.tokens(padded=self._models.padded) for part in split(1)), default=1)
+        largest = share.tokens(padded=self._models.padded)
+        return self.size.fit(lambda: work([(part, True) for part in split(self.size.value)]), largest, smallest)
+
+    def _backward(self, batch: Batch, parts: list[tuple[Batch, bool]], loss: LossFunction, per: Per) -> dict:
+        self.optimizer.zero_grad()
+        with torch.enable_grad():
+            return self._run(batch, parts, loss, per)
+
+    def _run(self, batch: Batch, parts: list[tuple[Batch, bool]], loss: LossFunction, per: Per) -> dict[str, Tensor]:
+        """For the loss and each metric: its sum and its count."""
+        count: Any = {"row": len(batch), "completion": len(batch.index), "token": batch.lengths.sum()}[per]
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
+        for part, real in parts:
+            losses, metrics = loss(part)
+            shape = {"row": (len(part),), "completion": part.index.shape, "token": part.mask.shape}[per]
+            if losses.shape != shape:
+                raise MinirlError(f"a loss per {per} must have shape {tuple(shape)}, not {tuple(losses.shape)}")
+            if torch.is_grad_enabled():
+                with accumulating_in_place(() if self.sharded else self.optimizer.parameters.values()):
+                    (_total(losses, part)[0] * (real * self._scale) / count).backward()
+            for name, values in ({"loss": losses} | metrics).items():
+                sums[name] += _total(values.detach(), part) * real
+        return sums
+
+    def _average(self, sums: dict[str, Tensor]) -> Metrics:
+        """A metric with no values, such as that of a class that is absent, is left out."""
+        own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)) if sums else {}
+        totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        for name, (total, count) in self.runtime.gather(list(own.items())):
+            totals[name][0] += total
+            totals[name][1] += count
+        return {name: total / count for name, (total, count) in totals.items() if count}
+
+    @property
+    def _scale(self) -> float:
+        return 1.0 if self.scale is None else self.scale.value
+
+    def _scaled_gradients(self, batch: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
+        """Where fp16 overflows, the passes are made again at a lower scale, so that no update is lost to it."""
+        before = copy.copy(self.scale)
+        while True:
+            metrics, norm = self.accumulate(batch, loss, per=per), self._norm() / self._scale
+            if self.scale is None:
+                return metrics, norm
+            if math.isfinite(norm) or not math.isfinite(metrics["loss"]) or not self.scale.lower():
+                metrics["loss_scale"] = self.scale.value
+                self.scale = self.scale if math.isfinite(norm) else before  # the scale was not the cause
+                return metrics, norm
+
+    def _gradients(self) -> Iterator[Tensor]:
+        """Summed over the processes."""
+        parameters = list(self.optimizer.parameters.values())
+        used = {i for i, p in enumerate(parameters) if p.grad is not None}
+        for parameter in (parameters[i] for i in sorted(set(self.runtime.gather(list(used))))):
+            if is_sharded(parameter):
+                assert parameter.grad is not None
+                yield parameter.grad.mul_(self.runtime.world)  # FSDP has averaged it
+            else:
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = self.runtime.total(own)
+                yield parameter.grad
+
+    def _norm(self) -> float:
+        gradients, device = list(self._gradients()), self.runtime.device
+        squares = _squares([grad for grad in gradients if not is_sharded(grad)], device)
+        if self.sharded:
+            squares += self.runtime.total(_squares([local(grad) for grad in gradients if is_sharded(grad)], device))
+        return math.sqrt(squares)
+
+    def _clip_and_step(self, loss: float, norm: float) -> None:
+        if not math.isfinite(norm + loss):
+            self.optimizer.zero_grad()
+            self.skips += 1
+            if self.skips >= MAX_SKIPS:
+                raise Diverged(f"the loss or the gradient was not finite {self.skips} times in a row")
+            console.warn("the loss or the gradient is not finite: this update is skipped")
+            return
+        self.skips, limit = 0, self.settings.max_grad_norm
+        factor = (limit / (norm + 1e-6) if limit is not None and norm > limit else 1.0) / self._scale
+        if factor != 1:
+            parameters = self.optimizer.parameters.values()
+            torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
+        self.optimizer.step()
+        if self.scale is not None:
+            self.scale.count_update()
+
+    def _step_in_backward(self, batch: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
+        """Only one weight's gradient is alive at a time. The price: one micro-batch, and no second try."""
+        squares = torch.zeros((), device=self.runtime.device)
+
+        def update(parameter: nn.Parameter) -> None:
+            assert parameter.grad is not None
+            squares.add_(_squares([parameter.grad], squares.device))
+            self.optimizer.step([parameter])
+
+        hooks = [p.register_post_accumulate_grad_hook(update) for p in self.optimizer.parameters.values()]
+        try:
+            sums = self._backward(batch, [(batch, True)], loss, per)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise OutOfMemory(
+                "out of memory: optimizer.in_backward runs each update in one pass. "
+                "Lower train.batch_size, or set model.activation_checkpointing=true"
+            ) from error
+        finally:
+            for hook in hooks:
+                hook.remove()
+        if not math.isfinite(norm := math.sqrt(squares)):
+            raise Diverged("a gradient is not finite, and optimizer.in_backward cannot take back an update")
+        return self._average(sums), norm
+
+
+def _total(values: Tensor, part: Batch) -> Tensor:
+    """Their sum and their count."""
+    if values.dim() == 2:
+        return torch.stack([torch.where(part.mask, values.float(), 0).sum(), part.lengths.sum()])
+    return torch.stack([values.float().sum(), values.new_full((), values.numel(), dtype=torch.float32)])
+
+
+def _squares(gradients: list[Tensor], device: torch.device) -> Tensor:
+    """The sum of their entries' squares."""
+    if gradients and device.type == "cuda":
+        return torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).square().sum()
+    # By rows: in a CPU's float32 reduction over millions of entries, the small ones would be lost.
+    norms = (torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32) for grad in gradients)
+    return sum((norm.square().sum() for norm in norms), torch.zeros((), device=device))

@@ -1,0 +1,169 @@
+"""The optimizer, its schedule, and updates that bf16 weights do not lose."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from minirl.config.settings import OptimizerSettings
+from minirl.core import plugins
+from minirl.core.errors import InputError, first_line
+from minirl.core.files import digest
+from minirl.models.pretrained import require_bitsandbytes
+from minirl.models.sharding import is_sharded, shaped_like, whole
+from minirl.training.rounding import fused_rounding, round_bits, round_stochastically
+
+BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW32bit", "paged_adamw_8bit": "PagedAdamW8bit"}
+FILE = "state.pt"
+
+
+def schedule(settings: OptimizerSettings, step: int, steps: int) -> float:
+    """The share of the peak rate at `step`, counted from 1. No step has a rate of 0."""
+    if step <= settings.warmup_steps:
+        return step / settings.warmup_steps
+    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
+    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
+        settings.schedule
+    ]
+
+
+def optimizer_class(name: str) -> Callable[..., torch.optim.Optimizer]:
+    if name == "adamw":
+        return torch.optim.AdamW
+    if name in BITSANDBYTES:
+        return getattr(require_bitsandbytes(f"optimizer.name={name}").optim, BITSANDBYTES[name])
+    if "." not in name and ":" not in name:
+        raise InputError(f"optimizer.name must be adamw, {', '.join(BITSANDBYTES)} or an import path, not {name!r}")
+    return plugins.attribute(name, "optimizer.name")
+
+
+def _accumulate(parameter: Callable[[], Any], rounded: Callable[..., Tensor], grad: Tensor) -> Tensor:
+    """A plain bf16 sum would lose a micro-batch's share once the total is a few hundred times larger."""
+    total, parameter().grad = parameter().grad, None  # autograd takes what is returned as the new total
+    return grad if total is None else rounded(total, addend=grad)
+
+
+class ParameterGroup(NamedTuple):
+    """One trained model's weights by name, and its peak rate."""
+
+    parameters: dict[str, nn.Parameter]
+    lr: float
+
+
+class Optimizer:
+    def __init__(
+        self, settings: OptimizerSettings, models: list[ParameterGroup], seed: int, *, compiled: bool = False
+    ) -> None:
+        self.parameters = {name: p for named, _ in models for name, p in named.items()}
+        self.seed, self.count = seed, 0  # updates so far
+        self.changes = 0  # rises before anything changes, so that a caller can tell whether all is as it was
+        groups: list[dict[str, Any]] = []
+        for named, lr in models:
+            for decays, sharded in ((True, False), (False, False), (True, True), (False, True)):
+                members = [p for p in named.values() if (p.dim() > 1, is_sharded(p)) == (decays, sharded)]
+                if members:
+                    groups.append({"params": members, "lr": lr, "weight_decay": settings.weight_decay * decays})
+        self.peaks = [group["lr"] for group in groups]
+        self.bf16_moments = settings.name == "adamw"  # other optimizers choose their state's precision themselves
+        options = ({"fused": True} if settings.name == "adamw" else {}) | settings.args
+        options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+        try:
+            self.inner = optimizer_class(settings.name)(groups, **{"lr": settings.lr} | options)
+        except InputError:
+            raise
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"optimizer: {settings.name} refuses its arguments: {first_line(error)}") from error
+        self._names = {p: name for name, p in self.parameters.items()}
+        device = next(iter(self._names)).device
+        bf16 = [parameter for parameter in self._names if parameter.dtype == torch.bfloat16]
+        self._generator = torch.Generator(device)
+        kernel = fused_rounding(device) if compiled and bf16 else round_bits
+        self._rounded = functools.partial(round_stochastically, generator=self._generator, kernel=kernel)
+        for parameter in bf16:
+            parameter.register_hook(functools.partial(_accumulate, weakref.ref(parameter), self._rounded))
+
+    def scale_rates(self, scale: float) -> None:
+        for group, peak in zip(self.inner.param_groups, self.peaks, strict=True):
+            group["lr"] = group["lr"].fill_(peak * scale) if isinstance(group["lr"], Tensor) else peak * scale
+
+    def end_update(self) -> None:
+        self.count, self.changes = self.count + 1, self.changes + 1
+
+    def zero_grad(self) -> None:
+        self._reseed("gradients")
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def _reseed(self, purpose: str) -> None:
+        """The same numbers on every process and after every resume, with nothing to save."""
+        self._generator.manual_seed(int(digest(f"{self.seed} {self.count} {purpose}".encode())[:15], 16))
+
+    @torch.no_grad()
+    def step(self, among: Iterable[nn.Parameter] | None = None) -> None:
+        """Update the parameters that have a gradient, and free it."""
+        self.changes += 1
+        ready = [p for p in (self.parameters.values() if among is None else among) if p.grad is not None]
+        bf16 = {p: p.grad for p in ready if p.dtype == torch.bfloat16}
+        for parameter in bf16:
+            parameter.grad = None
+        if len(bf16) < len(ready):
+            self.inner.step()
+        for parameter in ready:
+            parameter.grad = None
+        while bf16:
+            self._step_in_float32(*bf16.popitem())
+
+    def _step_in_float32(self, parameter: nn.Parameter, grad: Any) -> None:
+        """One bf16 weight at a time steps in float32. Rounding to the nearest would undo a small update."""
+        self._reseed(self._names[parameter])
+        weight, state = parameter.data, self.inner.state[parameter]
+        moments = ("exp_avg", "exp_avg_sq") if self.bf16_moments else ()
+        state.update({key: state[key].float() for key in moments if key in state})
+        parameter.data = weight.float()
+        parameter.grad = grad.float()
+        self.inner.step()
+        parameter.grad = None
+        parameter.data = weight.copy_(self._rounded(parameter.data))
+        state.update({key: self._rounded(state[key]) for key in moments})
+
+    def save(self, folder: Path | None) -> None:
+        """By the parameters' names, and whole, so that it loads under any sharding."""
+        state = {
+            name: whole(self.inner.state.get(p, {}), keep=folder is not None) for name, p in self.parameters.items()
+        }
+        # Some optimizers keep running values in their groups.
+        plain = int | float | Tensor
+        groups = {
+            self._names[p]: {key: value for key, value in group.items() if isinstance(value, plain)}
+            for group in self.inner.param_groups
+            for p in group["params"]
+        }
+        if folder is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with (folder / FILE).open("wb") as file:
+                    torch.save({"count": self.count, "state": state, "groups": groups}, file)
+            except RuntimeError as error:  # torch fails again as it closes the archive, and hides the cause
+                raise error.__context__ or error from None
+
+    def load(self, folder: Path) -> None:
+        # Not load_state_dict, which would round every state to its parameter's precision.
+        saved = torch.load(folder / FILE, map_location="cpu", weights_only=True)
+        self.count = saved["count"]
+        for group in self.inner.param_groups:
+            group.update(saved["groups"][self._names[group["params"][0]]])
+            for parameter in group["params"]:
+                state = saved["state"].pop(self._names[parameter])
+                self.inner.state[parameter] = {k: self._place(k, v, parameter, group) for k, v in state.items()}
+
+    def _place(self, key: str, value: Any, parameter: nn.Parameter, group: dict[str, Any]) -> Any:
+        if not isinstance(value, Tensor) or (key == "step" and not (group.get("fused") or group.get("capturable"))):
+            return value
+        if key in ("state1", "state2") and getattr(self.inner, "is_paged", False):
+            return self.inner.get_state_buffer(parameter, dtype=value.dtype).copy_(value)  # type: ignore[attr-defined]
+        return shaped_like(value.to(parameter.device), parameter)

@@ -1,0 +1,211 @@
+"""The process in which `minirl tune` measures, so that being killed for memory ends only a probe.
+
+Whole steps at every size would take most of an hour on a GPU. So the recipe takes one small update, and each size is
+measured on two micro-batches of that update's loss, or on a few tokens at the end of the longest rollout.
+
+It reads a request from the file named on its command line, and adds a line to `results.jsonl` beside it per size.
+"""
+
+import contextlib
+import gc
+import itertools
+import json
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minirl import config
+from minirl.core import console
+from minirl.core.batch import Batch, to_device
+from minirl.core.errors import MinirlError, OutOfMemory
+from minirl.core.runtime import is_out_of_memory, tune_allocators
+from minirl.models.decoders import prefill_tokens
+from minirl.sampling.engine import Engine, Generation, SamplingParams, draw_tokens
+from minirl.training import launch
+from minirl.training.learner import LossFunction, Per
+from minirl.training.memory import HEADROOM
+from minirl.training.trainer import Trainer, runtime_for
+
+SECONDS = 45  # for the sizes of one key
+LONGEST_ROWS, USUAL_ROWS, TIMED_TOKENS = 2, 4, 8
+
+
+def held_bytes(trainer: Trainer) -> int:
+    """The weights, their gradients and the optimizer's state, as they are in memory."""
+    models, optimizer = trainer.models, trainer.optimizer
+    holders: list[Any] = [*models.trained_networks.values(), *models.frozen.values(), *models.rewards.values()]
+    trained = list(optimizer.parameters.values())
+    states = [x for state in optimizer.inner.state.values() for x in state.values() if torch.is_tensor(x)]
+    states = [x for x in states if not getattr(x, "is_paged", False)]  # that is paged out to the host's memory
+    tensors = [*(p for holder in holders for p in holder.model.parameters()), *trained, *states]
+    gradients = (max if trainer.config.optimizer.in_backward else sum)(p.nbytes for p in trained)
+    return gradients + sum({x.data_ptr(): x.nbytes for x in tensors}.values())
+
+
+@dataclass
+class _Update(Exception):
+    """What a recipe gives the learner. Raising it ends the step there."""
+
+    batch: Batch
+    loss: LossFunction
+    per: Per
+
+
+class Probe:
+    """A run that has taken one update on its longest rows, at a rate of 0, and so holds the optimizer's state."""
+
+    def __init__(self, trainer: Trainer, scratch: Path) -> None:
+        self.trainer, self.clock = trainer, trainer.runtime.clock
+        step, data = trainer.order[1], trainer.data
+        self.rows, self.completions = len(step), 0
+        # `in_backward` cannot split an update, so the whole step decides its memory.
+        longest = np.argsort(-data.lengths)[: self.rows if trainer.config.optimizer.in_backward else LONGEST_ROWS]
+        batches = [Batch(data.take(rows), trainer.runtime.device) for rows in (longest.tolist(), step[:USUAL_ROWS])]
+        for reference in trainer.references:
+            reference.prepare(batches, 2, scratch)  # scores rounded under these sizes must not reach a real run
+        with mock.patch.object(Engine, "generate", self._made_up_completions):
+            self.longest, self.usual = map(self._first_update, batches)
+        self.group = self.completions // sum(map(len, batches))
+        start = self.clock()
+        trainer.learner.step(self.longest.batch, self.longest.loss, per=self.longest.per)
+        self.update_speed = self.longest.batch.tokens() / (self.clock() - start)
+
+    def _made_up_completions(self, prompts: list[list[int]], draws: Tensor, params: SamplingParams) -> Generation:
+        """The worst case, without the wait: none ends early."""
+        self.completions += len(prompts)
+        tokens = to_device(draws.double() * (len(self.trainer.tokenizer) - 1), self.trainer.runtime.device)
+        zeros, mask = torch.zeros_like(tokens, dtype=torch.float32), torch.ones_like(tokens, dtype=torch.bool)
+        return Generation(tokens, zeros, mask, mask[:, 0], values=zeros)
+
+    def _first_update(self, batch: Batch) -> _Update:
+        def stop(batch: Batch, loss: LossFunction, *, per: Per) -> None:
+            raise _Update(batch, loss, per)
+
+        try:
+            with mock.patch.object(self.trainer.learner, "step", stop):
+                self.trainer.step(batch, lr_scale=0.0)
+        except _Update as update:
+            return update.with_traceback(None)
+        raise MinirlError("the recipe took a step without calling the learner, so there is no size to tune")
+
+    def micro_batches(self, tokens: int | str) -> tuple[float, bool]:
+        """Tokens per second, and whether a whole step was one piece."""
+        learner = self.trainer.learner
+        if isinstance(tokens, str):  # one pass, which was measured at the start
+            return self.update_speed, True
+        learner.size.value = tokens
+        for update in self.longest, self.usual:  # the first for memory, the second for speed
+            rows = [row % len(update.batch) for row in range(self.rows)]
+            sizes = itertools.accumulate(
+                update.batch.rows([row]).tokens(padded=self.trainer.models.padded) for row in rows
+            )
+            batch = update.batch.rows(rows[: max(2, sum(size <= 2 * tokens for size in sizes))])
+            start = self.clock()
+            learner.accumulate(batch, update.loss, per=update.per)
+            speed = batch.tokens() / (self.clock() - start)
+            learner.optimizer.zero_grad()
+            if learner.size.value != tokens:
+                raise OutOfMemory(learner.size.key)
+            if update is self.longest:
+                whole = len(batch) >= self.rows and batch.tokens(padded=self.trainer.models.padded) <= tokens
+        return speed, whole
+
+    def sequences(self, rows: int) -> tuple[float, bool]:
+        """Tokens per second, and whether a whole step was one piece."""
+        completer, device = self.trainer.samplers[0].completer, self.trainer.runtime.device
+        engine, policy, params = completer.engine, completer.engine.policy, completer.params
+        # A packed cache can be filled by a longer prompt. A model's own would prefill every row of that at once.
+        steps = params.max_new_tokens if policy.layout.padded else min(TIMED_TOKENS, params.max_new_tokens)
+        prompt = self.trainer.data.take([int(self.trainer.data.lengths.argmax())])[0].prompt
+        prompt = prompt + prompt[-1:] * (params.max_new_tokens - steps)
+        distinct = max(1, prefill_tokens(device) // len(prompt))
+        prompts = [[row % distinct % len(self.trainer.tokenizer), *prompt[1:]] for row in range(rows)]
+        with (
+            policy.sampling(compiled=engine.compiled),
+            contextlib.closing(engine.decoder(policy, prompts, steps)) as decoder,
+        ):
+            times = [self.clock()]
+            output = decoder.start()
+            for step in range(steps):
+                tokens, _ = draw_tokens(output.logits, torch.full((rows,), 0.5, device=device), params)
+                output = decoder.step(tokens) if step + 1 < steps else output
+                times.append(self.clock())
+        return rows / statistics.median(np.diff(times)), rows >= self.rows * self.group
+
+
+def _search(
+    trainer: Trainer, work: Callable[[Any], tuple[float, bool]], sizes: list[Any], most: float
+) -> Iterator[dict[str, Any]]:
+    deadline = trainer.runtime.clock() + SECONDS
+    for size in sizes:
+        start = trainer.runtime.clock()
+        try:
+            speed, whole = work(size)
+        except Exception as error:
+            if not isinstance(error, OutOfMemory) and not is_out_of_memory(error):
+                raise
+            yield {"end": "out of memory"}
+            return
+        peak = trainer.runtime.peak_memory()
+        yield {"size": size, "speed": speed, "peak": peak, "held": held_bytes(trainer)}
+        if peak > most:
+            break
+        if whole:
+            yield {"end": "the same: a whole step is one piece already"}
+            return
+        if (now := trainer.runtime.clock()) + 2 * (now - start) > deadline:
+            yield {"end": "not tried: it would take too long"}
+            return
+    yield {"end": "not tried"}
+
+
+def measure(request: dict[str, Any], scratch: Path) -> Iterator[dict[str, Any]]:
+    """For each key of the request's `series`: a result per size, and then why there are no more."""
+    job = config.load(request["config"])
+    runtime = runtime_for(job.config)
+    if runtime.device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(1.0, request["limit"] / torch.cuda.mem_get_info()[1]))
+    console.note(f"loading {job.config.model.name}")
+    trainer = launch.assemble(job, runtime)
+    launch.say_paths(trainer)
+    trainer.learner.size.value = request["first_micro_batch"]
+    console.note("taking one update on the longest rows")
+    probe = Probe(trainer, scratch)
+    works: dict[str, Callable] = {
+        trainer.learner.size.key: probe.micro_batches,
+        trainer.rollout_size.key: probe.sequences,
+    }
+    for key, sizes in request["series"].items():
+        yield from _search(trainer, works[key], sizes, HEADROOM * request["limit"])
+        if runtime.device.type == "cuda":
+            trainer.optimizer.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+
+def main(path: Path) -> None:
+    tune_allocators()
+    with (path.parent / "results.jsonl").open("w") as results:
+        try:
+            for line in measure(json.loads(path.read_bytes()), path.parent):
+                print(json.dumps(line), file=results, flush=True)
+        except Exception as error:
+            if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+                print(json.dumps({"end": "out of memory"}), file=results)
+            elif isinstance(error, MinirlError):
+                print(json.dumps({"end": "error", "status": error.status, "message": str(error)}), file=results)
+            else:
+                raise
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

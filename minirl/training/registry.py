@@ -1,0 +1,139 @@
+"""The models of a run: those that train, those that are frozen, and the fingerprints of where they came from."""
+
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import torch
+
+from minirl.config.settings import Config
+from minirl.core import console
+from minirl.core.errors import InputError
+from minirl.core.runtime import Runtime
+from minirl.core.seeds import seed_globals
+from minirl.core.sizes import Size
+from minirl.data import Renderer
+from minirl.models import build, sharding
+from minirl.models.embedder import Embedder
+from minirl.models.network import Network
+from minirl.models.policy import Policy
+from minirl.models.pretrained import ModelSource
+from minirl.models.scalar_head import ScalarHead
+from minirl.models.scorer import Scorer
+from minirl.sampling.model_reward import ModelReward
+from minirl.training.optimizer import ParameterGroup
+
+N = TypeVar("N", bound=Network)
+
+
+class Trained(NamedTuple):
+    model: Network | ScalarHead
+    lr: float
+
+
+class ModelRegistry:
+    """Each model is ready to run when it is returned, and is the same whatever was asked for before it."""
+
+    def __init__(self, config: Config, runtime: Runtime, tokenizer: Any, max_length: int, *, chat: bool) -> None:
+        self._config, self._runtime, self._tokenizer, self._max_length = config, runtime, tokenizer, max_length
+        self._chat, self._closed = chat, False
+        self._start = self.source(config.model.name, "model.name")
+        self._after_policy = torch.get_rng_state()
+        self.trained: dict[str, Trained] = {}  # by the folder that each is saved to
+        self.frozen: dict[str, Network] = {}
+        self.rewards: dict[str, ModelReward] = {}
+        self.fingerprints: dict[str, str] = {}  # by the config key that named the model
+
+    def source(self, name: str, key: str) -> ModelSource:
+        return ModelSource(name, key, self._config.model.trust_remote_code)
+
+    @property
+    def policy(self) -> Policy | None:
+        return next((model for model, _ in self.trained.values() if isinstance(model, Policy)), None)
+
+    @property
+    def trained_networks(self) -> dict[str, Network]:
+        return {name: model for name, (model, _) in self.trained.items() if isinstance(model, Network)}
+
+    @property
+    def padded(self) -> bool:
+        return any(network.layout.padded for network in self.trained_networks.values())
+
+    def add_policy(self) -> Policy:
+        config = self._config
+        seed_globals(self._runtime.device, config.seed)
+        policy = build.policy(self._start, self._tokenizer, config.model, self._runtime, config.rollout.temperature)
+        self._after_policy = torch.get_rng_state()
+        if self._chat:
+            build.add_end_tokens(policy.model, Renderer(self._tokenizer).end_ids)
+        self._train("policy", self._wrapped(policy, trains=True), self._start)
+        return policy
+
+    def add_reward_model(self) -> Scorer:
+        seed_globals(self._runtime.device, self._config.seed)
+        ending = Renderer(self._tokenizer).ending if self._chat else ()
+        scorer = build.classifier(self._start, self._tokenizer, self._config.model, self._runtime, ending)
+        self._train("reward", self._wrapped(scorer, trains=True), self._start)
+        return scorer
+
+    def add_critic(
+        self, policy: Policy, mode: Literal["shared", "separate"], start: ModelSource | None, lr: float | None
+    ) -> Scorer | None:
+        if mode == "shared":
+            self._train("value", policy.add_value_head(), None, lr)
+            return None
+        if start is None:
+            critic = build.critic_like(policy)
+        else:
+            torch.set_rng_state(self._after_policy)  # new adapters are drawn on the CPU
+            critic = build.critic(start, policy, self._max_length, self._config.model, self._runtime)
+        self._train("value", self._wrapped(critic, trains=True), start, lr)
+        return critic
+
+    def add_frozen_copy(self, policy: Policy) -> Policy:
+        copy = self._wrapped(build.frozen_copy(policy, self._start, self._config.model, self._runtime), trains=False)
+        self.frozen["reference" if "reference" not in self.frozen else f"reference {len(self.frozen) + 1}"] = copy
+        return copy
+
+    def add_embedder(self, source: ModelSource) -> Embedder:
+        embedder = Embedder(source, self._runtime.device)
+        self.fingerprints[source.key] = source.fingerprint()
+        return embedder
+
+    def add_reward(self, source: ModelSource, label: str | None, micro_batch: Size) -> ModelReward:
+        dtype = build.frozen_dtype(self._config.model, self._runtime.precision)
+        name = source.key.removesuffix(".model")
+        reward = self.rewards[name] = ModelReward(source, label, dtype, self._runtime, micro_batch)
+        if reward.scorer:
+            self.frozen[name] = self._wrapped(reward.scorer, trains=False)
+        self.fingerprints[source.key] = source.fingerprint()
+        return reward
+
+    def _wrapped(self, network: N, *, trains: bool) -> N:
+        settings = self._config.model
+        if settings.compile and not self.trained:
+            console.note("compiling and checking the layers, which can take a minute or two")
+        network.wrap_layers(checkpointed=settings.activation_checkpointing and trains, compiled=settings.compile)
+        return network
+
+    def _train(
+        self, name: str, model: Network | ScalarHead, source: ModelSource | None, lr: float | None = None
+    ) -> None:
+        if self._closed:
+            raise InputError(f"recipe: it asks for a {name} model after training has begun. Ask for it in __init__")
+        if name in self.trained:
+            raise InputError(f"recipe: a run has one {name} model")
+        added = self.trained | {name: Trained(model, self._config.optimizer.lr if lr is None else lr)}
+        self.trained = dict(sorted(added.items()))
+        if source is not None:
+            self.fingerprints[source.key] = source.fingerprint()
+
+    def close(self) -> list[ParameterGroup]:
+        """What the optimizer is to train. Sharding waits until now, since a sharded model cannot be copied."""
+        if not self.trained_networks:
+            raise InputError("recipe: it has nothing to train. Call run.policy() or run.reward_model() in __init__")
+        self._closed = True
+        for network in (self.trained_networks | self.frozen).values() if self._config.model.shard else ():
+            sharding.shard(network.model)
+        return [
+            ParameterGroup({f"{name}.{key}": p for key, p in model.named_parameters().items()}, lr)
+            for name, (model, lr) in self.trained.items()
+        ]

@@ -1,0 +1,43 @@
+"""Whether a config may continue a saved run: only if the maths stays the same."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from minirl import config
+from minirl.config import Job
+from minirl.core.errors import InputError
+from minirl.outputs.run_folder import RunFolder
+from minirl.training.trainer import Trainer
+
+
+def check_settings(job: Job, saved: dict[str, Any], folder: RunFolder) -> None:
+    """Before anything is loaded."""
+    if (name := Path(saved["config"]["recipe"]).stem) != job.name:
+        _refuse(folder, [f"recipe: {name} -> {job.name}"])
+    # Read again as a config, so that a key that is newer than the run counts with its default.
+    was, now = config.load(saved["config"] | {"recipe": job.config.recipe}).maths(), job.maths()
+    changed = [key for key in was | now if was.get(key) != now.get(key)]
+    _refuse(folder, [f"{key}: {json.dumps(was.get(key))} -> {json.dumps(now.get(key))}" for key in changed])
+
+
+def check_contents(trainer: Trainer, saved: dict[str, Any], folder: RunFolder) -> None:
+    """The data and the models, by their fingerprints."""
+    was, now = saved["identity"], trainer.description()["identity"]
+    _refuse(folder, [f"{key}: not what it was" for key in was | now if was.get(key) != now.get(key)])
+    if (step := saved.get("step", 0)) > trainer.order.steps:
+        raise InputError(f"train.steps: {folder.path} is at step {step}, beyond the {trainer.order.steps} asked for")
+
+
+def fingerprinted_columns(job: Job, saved: dict[str, Any]) -> list[str]:
+    """In a run that lists none, one column counted for all pairs, whatever the recipe."""
+    return saved.get("columns", ["margin"] if job.rows == "pairs" else [])
+
+
+def _refuse(folder: RunFolder, changes: list[str]) -> None:
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise InputError(
+            f"the run in {folder.record.get('branched_from', folder.path)} cannot go on, since its maths would change:"
+            f"{listed}\nUndo that to continue it, or start a new run with another output_dir."
+        )

@@ -1,0 +1,242 @@
+"""A run's state in memory, and the two things that change it: a step and an evaluation."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from minirl import __version__, data
+from minirl.config import Job
+from minirl.config.settings import Config
+from minirl.core import console
+from minirl.core.batch import Batch, Metrics
+from minirl.core.errors import InputError, MinirlError
+from minirl.core.runtime import Runtime
+from minirl.core.seeds import Stream, seed_globals
+from minirl.core.sizes import Size
+from minirl.models.policy import Policy
+from minirl.models.pretrained import ModelSource, context_length
+from minirl.sampling.engine import Engine
+from minirl.sampling.function_reward import FunctionReward
+from minirl.sampling.sampler import Reward, Sampler
+from minirl.training import memory
+from minirl.training.data_order import DataOrder
+from minirl.training.early_stopping import EarlyStopping
+from minirl.training.learner import Learner
+from minirl.training.optimizer import optimizer_class, schedule
+from minirl.training.reference import Reference
+from minirl.training.registry import ModelRegistry
+
+
+class Recipe(Protocol):
+    def step(self, batch: Batch) -> Metrics: ...
+    def evaluate(self, batch: Batch) -> Metrics: ...
+
+
+def runtime_for(config: Config) -> Runtime:
+    return Runtime(config.device, config.model.precision, can_scale_loss=not config.optimizer.in_backward)
+
+
+def tokenizer_and_length(config: Config) -> tuple[Any, int]:
+    """The model's tokenizer, and `data.max_length` or the model's context if that is shorter."""
+    source = ModelSource(config.model.name, "model.name", config.model.trust_remote_code)
+    context, length = context_length(source.config()), config.data.max_length
+    if context is not None and context < length:
+        console.note(f"data.max_length is {length}, and {source.name} takes {context} tokens: using {context}")
+        length = context
+    return source.tokenizer(), length
+
+
+class Progress:
+    """How far the run is, and what its recipe keeps."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.metrics: Metrics = {}  # of the last step and the last evaluation
+        self.recipe_state: dict[str, Any] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """A recipe's state that JSON would change is refused."""
+        with contextlib.suppress(TypeError, ValueError):
+            if (copy := json.loads(json.dumps(self.recipe_state))) == self.recipe_state:
+                return {"step": self.step, "metrics": dict(self.metrics), "recipe": copy}
+        kinds = "numbers, strings, lists and string-keyed dicts"
+        raise MinirlError(f"run.state must hold only {kinds}, not {self.recipe_state!r:.200}")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.metrics = state["step"], state["metrics"]
+        self.recipe_state.update(state["recipe"])
+
+
+class Trainer:
+    """The data, the recipe and its models, as they are before step 1."""
+
+    def __init__(
+        self, job: Job, runtime: Runtime, make_recipe: Callable[["Trainer"], Recipe], columns: Sequence[str]
+    ) -> None:
+        """`columns` count towards the data's fingerprint."""
+        config = job.config
+        self.job, self.config, self.runtime, self._columns = job, config, runtime, list(columns)
+        optimizer_class(config.optimizer.name)  # a wrong name should not wait for the weights
+        if config.optimizer.in_backward and runtime.world > 1:
+            raise InputError("optimizer.in_backward would step before the processes have added up their gradients")
+        if config.model.shard and runtime.world == 1:
+            raise InputError("model.shard needs several processes. Start them with torchrun")
+        self.tokenizer, self.max_length = tokenizer_and_length(config)
+        options = {"max_length": self.max_length, "reserve": config.rollout.max_new_tokens, "seed": config.seed}
+        self.data, self.eval_data = data.load(config.data, job.rows, self.tokenizer, columns=columns, **options)
+        self.chat = not isinstance(self.data.take([0])[0].source, str)
+        self.versions = {"minirl": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
+
+        self.progress, self.order = Progress(), DataOrder(len(self.data), config)
+        self.early_stopping = EarlyStopping(config.eval, self.eval_data)
+        self.models = ModelRegistry(config, runtime, self.tokenizer, self.max_length, chat=self.chat)
+        self.learner = Learner(runtime, config, self.models)
+        self.rollout_size = Size(
+            "rollout.batch_size", config.rollout.batch_size, runtime.device, self._auto_rollout_size
+        )
+        self.references: list[Reference] = []
+        self.samplers: list[Sampler] = []
+        self._engines: dict[Policy, Engine] = {}
+        self._evaluating = False
+
+        seed_globals(runtime.device, config.seed)
+        self.recipe = make_recipe(self)
+        if self.eval_data is not None and not hasattr(self.recipe, "evaluate"):
+            raise InputError("recipe: there is held-out data, and the recipe has no `evaluate`")
+        self.optimizer = self.learner.optimizer
+
+    def _auto_rollout_size(self) -> int:
+        policy = self.models.policy
+        return memory.auto_rollout_batch_size(policy, self.config, self.runtime, self.max_length) if policy else 1
+
+    def engine(self, policy: Policy) -> Engine:
+        if policy not in self._engines:  # compiling does not pay for an offline recipe's few samples
+            self._engines[policy] = Engine(policy, self.rollout_size, compiled=self.job.online)
+        return self._engines[policy]
+
+    def add_reference(self, policy: Policy, also: Callable[[Batch], Batch] | None) -> Reference:
+        numerics = self.runtime.precision, self.runtime.device.type, self.config.model.quantize, policy.model.dtype
+        identity = f"{self.models.fingerprints['model.name']} {numerics} {policy.temperature} {self.versions}"
+        self.references.append(Reference(policy, self.learner, identity, also))
+        return self.references[-1]
+
+    def add_sampler(self, policy: Policy) -> Sampler:
+        def seed() -> tuple[int, ...]:  # every evaluation draws the same numbers, so a difference is the model's
+            return self.config.seed, 0 if self._evaluating else self.progress.step, Stream.ROLLOUT
+
+        rewards = {name: (self._reward(name), settings.weight) for name, settings in self.config.rewards.items()}
+        self.samplers.append(Sampler(self.engine(policy), self.config.rollout, rewards, self.runtime, seed))
+        return self.samplers[-1]
+
+    def _reward(self, name: str) -> Reward:
+        settings = self.config.rewards[name]
+        if settings.function is not None:
+            return FunctionReward(settings.function, f"rewards.{name}.function", self.data)
+        assert settings.model is not None
+        source = self.models.source(settings.model, f"rewards.{name}.model")
+        return self.models.add_reward(source, settings.label, self.learner.size)
+
+    def paths(self) -> dict[str, list[str]]:
+        """The ways of computing that are in use, by model."""
+        decoders = {policy: [engine.decoder.description] for policy, engine in self._engines.items()}
+        networks: dict[str, Any] = self.models.trained_networks | self.models.frozen
+        return {name: network.paths() + decoders.get(network, []) for name, network in networks.items()}
+
+    def description(self) -> dict[str, Any]:
+        """What the run is. Its `identity` must be the same on a resume."""
+        functions = {  # only their names, since their code may be mended
+            f"rewards.{name}.function": reward.function.replace(":", ".").rpartition(".")[2]
+            for name, reward in self.config.rewards.items()
+            if reward.function and self.samplers
+        }
+        return {
+            "versions": self.versions,
+            "config": self.job.tree(),
+            "identity": {"data.path": self.data.fingerprint} | self.models.fingerprints | functions,
+            "chat": self.chat,
+            "columns": self._columns,
+        }
+
+    def batch(self, step: int) -> Batch:
+        return Batch(self.data.take(self.order[step]), self.runtime.device)
+
+    def _eval_batches(self) -> list[Batch]:
+        rows = self.eval_data
+        return [] if rows is None else [Batch(rows.take(range(len(rows))), self.runtime.device)]
+
+    def score_references(self) -> None:
+        """While the weights are the starting ones. Always from step 1, since a row's batch can change its last bit."""
+        for reference in self.references:
+            steps = self.order.steps if reference.also else min(self.order.steps, self.order.per_epoch)
+            held_out = self._eval_batches()
+            batches = itertools.chain(map(self.batch, range(1, steps + 1)), held_out)
+            reference.prepare(batches, steps + len(held_out))
+
+    def step(self, batch: Batch | None = None, lr_scale: float | None = None) -> Metrics:
+        """The next step, with its timings. By default the batch and the rate are that step's own."""
+        runtime, progress = self.runtime, self.progress
+        progress.step += 1
+        batch = self.batch(progress.step) if batch is None else batch
+        lr_scale = schedule(self.config.optimizer, progress.step, self.order.steps) if lr_scale is None else lr_scale
+        seed_globals(runtime.device, self.config.seed, progress.step, Stream.GLOBALS_IN_STEP)
+        self.optimizer.scale_rates(lr_scale)
+        tokens, start = self.learner.tokens, runtime.clock()
+        with runtime.step() as phases:
+            metrics = {name: float(value) for name, value in self.recipe.step(batch).items()}
+            peak = runtime.peak_memory()
+        seconds = runtime.clock() - start
+        metrics |= {
+            "lr": self.config.optimizer.lr * lr_scale,
+            "step_seconds": seconds,
+            "tokens_per_second": (self.learner.tokens - tokens) / seconds,
+            "peak_memory_gb": peak / memory.GB,
+            **{f"time/{phase}": spent for phase, spent in phases.items()},
+        }
+        progress.metrics = {name: x for name, x in progress.metrics.items() if name.startswith("eval/")} | metrics
+        return metrics
+
+    @torch.no_grad()
+    def evaluate(self) -> Metrics:
+        (batch,) = self._eval_batches()
+        seed_globals(self.runtime.device, self.config.seed, 0, Stream.GLOBALS_IN_EVALUATION)
+        self._evaluating = True
+        try:
+            metrics = {f"eval/{name}": float(value) for name, value in self.recipe.evaluate(batch).items()}
+        finally:
+            self._evaluating = False
+        self.progress.metrics |= metrics
+        return metrics
+
+    # A checkpoint has the parts' `state_dict`s in one JSON file, and a folder for each part that holds tensors.
+
+    def _parts(self) -> list[Any]:
+        return [self.progress, self.order, self.learner, self.early_stopping]
+
+    def tensor_parts(self) -> dict[str, Any]:
+        return {name: model for name, (model, _) in self.models.trained.items()} | {"optimizer": self.optimizer}
+
+    def state_dict(self) -> dict[str, Any]:
+        sizes = {size.key: size.state_dict() for size in (self.learner.size, self.rollout_size)}
+        return {key: value for part in self._parts() for key, value in part.state_dict().items()} | {"sizes": sizes}
+
+    def load_sizes(self, state: dict[str, Any]) -> None:
+        """Apart from `load`, since what is computed from the starting weights must be rounded as it was."""
+        for size in self.learner.size, self.rollout_size:
+            size.load_state_dict(state["sizes"][size.key])
+
+    def load(self, checkpoint: Path, state: dict[str, Any]) -> None:
+        try:
+            for name, part in self.tensor_parts().items():
+                part.load(checkpoint / name)
+        except KeyError as error:
+            raise InputError(
+                f"{checkpoint} has no weight named {error}. It was saved under {state['versions']}"
+            ) from error
+        for part in self._parts():
+            part.load_state_dict(state)

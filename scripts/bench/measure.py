@@ -1,0 +1,291 @@
+"""One measurement for bench.py or bench_gpu.py: `sides.py JOB.json` does the job and writes the result beside it.
+
+The peers' environments have no minirl, so each side imports what it needs for itself.
+"""
+
+import contextlib
+import importlib
+import itertools
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import transformers
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+LR = 1e-6
+DEFAULTS = {"precision": "fp32", "checkpointing": False, "repeats": 1}
+
+
+class Stopwatch:
+    """Runs from its creation, except inside `paused()` and inside imports, which both sides put off until first use."""
+
+    def __init__(self, device: str) -> None:
+        self.device, self.depth = device, 0
+        importlib._bootstrap._find_and_load = self.paused()(importlib._bootstrap._find_and_load)
+        self.start = self.now()
+
+    def now(self) -> float:
+        if self.device == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.depth, since = self.depth + 1, self.now()
+        try:
+            yield
+        finally:
+            self.depth -= 1
+            self.start += 0 if self.depth else self.now() - since
+
+    def stop(self) -> dict:
+        seconds = self.now() - self.start
+        if self.device == "cuda":
+            return {"seconds": seconds, "bytes": torch.cuda.max_memory_allocated()}
+        kilobytes = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]
+        return {"seconds": seconds, "bytes": int(kilobytes) * 1024}
+
+
+def scatter(completion_ids, **_):
+    """A reward that costs nothing and differs within a group, so that there is no group to skip."""
+    return [sum(ids) % 101 / 100 for ids in completion_ids]
+
+
+def differences(totals: list) -> list:
+    return [after - before for before, after in itertools.pairwise(totals)]
+
+
+def read_rows(job) -> list[dict]:
+    return [json.loads(line) for line in Path(job.rows).read_text().splitlines()]
+
+
+def load(job, name: str, kind: str = "AutoModelForCausalLM"):
+    dtype = torch.bfloat16 if job.precision == "bf16" else torch.float32
+    return getattr(transformers, kind).from_pretrained(name, dtype=dtype, use_kernels=False).to(job.device)
+
+
+def padding_tokenizer(job):
+    """With a pad token that is not the end token and is all but never sampled, as TRL's PPO needs."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model, padding_side="left")
+    if tokenizer.pad_token_id in (None, tokenizer.eos_token_id):
+        spare = set(tokenizer.added_tokens_decoder) - {tokenizer.eos_token_id}
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(max(spare, default=len(tokenizer) - 2))
+    return tokenizer
+
+
+def count_tokens(sampled: torch.Tensor, stop: int | None) -> int:
+    """Up to each row's first `stop`, which counts."""
+    return sum(row.index(stop) + 1 if stop in row else len(row) for row in sampled.tolist())
+
+
+def minirl_train(job, watch: Stopwatch) -> dict:
+    from minirl import config
+    from minirl.core import runtime
+    from minirl.models import fast_layers, packing, selfcheck
+    from minirl.models.pretrained import ModelSource
+    from minirl.outputs.run_folder import RunFolder
+    from minirl.sampling import sampler
+    from minirl.training import launch, learner, loop
+
+    ModelSource.weights = watch.paused()(ModelSource.weights)
+    if job.kind == "ppo" or job.even:  # TRL's PPO stops at one token only, and the even cases at none
+        sampler.end_ids = lambda policy: []
+    tree = {
+        "recipe": job.kind,
+        "seed": job.seed,
+        "device": job.device,
+        "model": {"name": job.model, "precision": job.precision, "activation_checkpointing": job.checkpointing},
+        "data": {"path": job.rows, "max_length": job.max_length, "shuffle": False},
+        "train": {"steps": job.steps, "batch_size": job.batch},
+        "optimizer": {"lr": LR},
+    }
+    if job.new:
+        stops = [] if job.stop is None else [job.stop]
+        tree["rollout"] = {"max_new_tokens": job.new, "temperature": job.temperature, "stop_token_ids": stops}
+    if job.kind == "ppo":
+        tree["ppo"] = {"epochs": 1, "minibatches": 1, "critic": {"mode": "separate", "name": job.reward_model}}
+        tree["rewards"] = {"model": {"model": job.reward_model}}
+    if job.kind == "grpo":
+        tree |= {"grpo": {"group_size": job.group}, "rewards": {"scatter": {"function": f"{__file__}:scatter"}}}
+
+    if "packing" in job.without:
+        selfcheck.choose_layout = lambda model, name: (packing.Padded, None)
+    if "head" in job.without:
+        selfcheck.check_head = None  # so the check fails, and the model's own logits are used
+    if "kernels" in job.without:
+        fast_layers.use_fast_kernels, learner.accumulating_in_place = lambda model: [], contextlib.nullcontext
+    if "allocator" not in job.without:
+        runtime.tune_allocators()
+    loaded = config.load(tree, job.overrides)
+    with contextlib.ExitStack() as stack:
+        run, recipe = launch.assemble(loaded, runtime.Runtime.of(loaded.config), stack)
+        steps = loop.Loop(run, recipe, RunFolder(Path(job.scratch)), {})
+        paths, start = run.paths(), watch.now()
+        steps.prepare(None)
+        reference = (watch.now() - start) / job.steps  # the peers score it in each step
+        examples, tokens, lines = [], [], []
+        for run.step in range(1, job.steps + 1):
+            batch = steps.batch(run.step)
+            lines.append(loop.take_step(run, recipe, batch, 1.0))
+            examples += batch.examples
+            sampled = round(lines[-1].get("completion_length", 0) * len(batch) * job.group)
+            tokens.append(sampled or sum(len(c) for example in batch.examples for c in example.completions))
+        result = watch.stop()
+    return result | {
+        "prompt_tokens": sum(len(example.prompt) for example in examples),
+        "tokens": sum(tokens),
+        "step_tokens": tokens,
+        "step_seconds": [line["step_seconds"] + reference for line in lines],
+        "paths": paths,
+        "metrics": lines,
+    }
+
+
+def trl_train(job, watch: Stopwatch) -> dict:
+    import datasets
+
+    module = importlib.import_module(f"trl.experimental.{job.kind}" if job.kind in ("ppo", "bco") else "trl")
+    config, trainer_class = (getattr(module, job.kind.upper() + suffix) for suffix in ("Config", "Trainer"))
+    tokenizer, rows, counts = padding_tokenizer(job), datasets.Dataset.from_list(read_rows(job)), []
+    options = {
+        "output_dir": job.scratch,
+        "seed": job.seed,
+        "use_cpu": job.device == "cpu",
+        "bf16": job.precision == "bf16",
+        "fp16": job.precision == "fp16-mixed",
+        "gradient_checkpointing": job.checkpointing,
+        "optim": "adamw_torch_fused",
+        "learning_rate": LR,
+        "lr_scheduler_type": "constant",
+        "max_steps": job.steps,
+        "per_device_train_batch_size": job.micro,
+        "gradient_accumulation_steps": job.batch * job.group // job.micro,
+        "report_to": "none",
+        "logging_strategy": "no",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    with watch.paused():
+        parts = {"model": load(job, job.model)}
+        if job.kind != "grpo":
+            parts["ref_model"] = load(job, job.model)
+        if job.kind == "ppo":
+            for name in "reward_model", "value_model":
+                parts[name] = load(job, job.reward_model, "AutoModelForSequenceClassification")
+
+    if job.kind == "ppo":
+        rows = datasets.Dataset.from_dict({"input_ids": tokenizer(list(rows["prompt"]))["input_ids"]})
+        options |= {"total_episodes": len(rows), "num_ppo_epochs": 1, "num_sample_generations": 0}
+        options |= {"response_length": job.new, "temperature": job.temperature, "stop_token_id": job.stop}
+        generate = module.ppo_trainer.batch_generation
+
+        def counted(model, queries, *rest):
+            sequences, logits = generate(model, queries, *rest)
+            counts.append(count_tokens(sequences[:, queries.shape[1] :], job.stop))
+            return sequences, logits
+
+        module.ppo_trainer.batch_generation = counted
+    elif job.kind == "grpo":
+        options |= {"num_generations": job.group, "max_completion_length": job.new, "temperature": job.temperature}
+        options |= {"shuffle_dataset": False, "generation_kwargs": {"min_new_tokens": job.new} if job.even else None}
+
+        def reward(completion_ids, **_):
+            counts.extend(map(len, completion_ids))
+            return scatter(completion_ids)
+
+        parts["reward_funcs"] = reward
+    else:
+        tokenizer.padding_side = "right"
+        options |= {"max_length": job.max_length, "train_sampling_strategy": "sequential"}
+
+    trainer = trainer_class(args=config(**options), processing_class=tokenizer, train_dataset=rows, **parts)
+    if job.kind == "ppo":  # otherwise, in the data's last batch, it makes an update of every micro-batch
+        trainer.accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
+    updates, times, sampled = [], [watch.now()], [0]
+
+    def stepped(optimizer, *_) -> None:
+        updates.append(optimizer.defaults["fused"])
+        times.append(watch.now())
+        sampled.append(sum(counts))
+
+    register_optimizer_step_post_hook(stepped)
+    trainer.train()
+    result = watch.stop()
+    assert updates == [True] * job.steps, f"wanted {job.steps} fused updates, not {updates}"
+    for row in [] if job.new else trainer.train_dataset:
+        counts += [len(row.get(name, ())) for name in ("chosen_ids", "rejected_ids", "completion_ids")]
+        counts.append(sum(label >= 0 for label in row.get("completion_labels", ())))
+    tokens = differences(sampled) if job.new else [sum(counts) / job.steps] * job.steps
+    return result | {"tokens": sum(counts), "step_tokens": tokens, "step_seconds": differences(times)}
+
+
+def sample(job, watch: Stopwatch) -> dict:
+    with watch.paused():
+        tokenizer, model = padding_tokenizer(job), load(job, job.model)
+        if job.device == "cpu":  # loading takes more memory than sampling does, so the peak starts again
+            Path("/proc/self/clear_refs").write_text("5")
+    texts, options = [row["prompt"] for row in read_rows(job)], {"max_new_tokens": job.new}
+    options["temperature"] = job.temperature
+    prompts, stops = tokenizer(texts)["input_ids"], [] if job.stop is None else [job.stop]
+
+    def peer() -> int:
+        torch.manual_seed(job.seed)
+        inputs = tokenizer(texts, padding=True, return_tensors="pt").to(job.device)
+        model.generation_config = transformers.GenerationConfig(
+            do_sample=True, top_k=0, eos_token_id=job.stop, pad_token_id=tokenizer.pad_token_id, **options
+        )
+        return count_tokens(model.generate(**inputs)[:, inputs["input_ids"].shape[1] :], job.stop)
+
+    def ours() -> int:
+        import minirl
+        from minirl.models.decoders import Decoder
+        from minirl.models.policy import Policy
+
+        with contextlib.nullcontext() if job.cache else mock.patch.object(Policy, "decoder", Decoder):
+            return int(minirl.generate(model, prompts, stop_token_ids=stops, seed=job.seed, **options).mask.sum())
+
+    times, tokens = [watch.now()], []
+    for _ in range(job.repeats):
+        with torch.autocast(job.device, torch.float16, enabled=job.precision == "fp16-mixed"):
+            tokens.append(peer() if job.side == "peer" else ours())
+        times.append(watch.now())
+    result = watch.stop() | {"tokens": sum(tokens), "prompt_tokens": job.repeats * sum(map(len, prompts))}
+    if job.side != "peer":
+        from minirl.sampling.engine import _proved
+
+        proved = _proved[model][1]
+        result["paths"] = {"policy": [proved["layout"].description, proved["decoder"].description]}
+    return result | {"step_tokens": tokens, "step_seconds": differences(times)}
+
+
+def matmul_peak(job, watch: Stopwatch) -> dict:
+    """The best FLOP/s of each way to multiply."""
+    from minirl.ops.matmul import product
+
+    size = getattr(job, "size", 2048 if job.device == "cpu" else 8192)
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16-mixed": torch.float16}[job.precision]
+    x, weight = torch.randn(2, size, size, device=job.device, dtype=dtype)
+
+    def rate(multiply) -> float:
+        start = watch.now()
+        multiply(x, weight)
+        return 2 * size**3 / (watch.now() - start)
+
+    ways = {"F.linear": torch.nn.functional.linear, "minirl.ops.matmul.product": product}
+    machine = torch.cuda.get_device_name() if job.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    return {"rates": {name: max(rate(way) for _ in range(10)) for name, way in ways.items()}, "machine": machine}
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    job = SimpleNamespace(**DEFAULTS | json.loads(path.read_text()))
+    torch.zeros(1, device=job.device)  # starting the device is no side's work
+    work = {"peak": matmul_peak, "sample": sample}.get(job.kind, trl_train if job.side == "peer" else minirl_train)
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    path.with_suffix(".out").write_text(json.dumps(work(job, Stopwatch(job.device)) | {"versions": versions}))

@@ -1,0 +1,159 @@
+import pytest
+import yaml
+
+from minirl import InputError, config
+from minirl.core.paths import shipped_configs
+
+BASE = "recipe: ppo\nmodel:\n  name: m\ndata:\n  path: d\nrewards:\n  r:\n    function: exact_answer\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=BASE, encoding="utf-8"):
+        (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+        return config.load(tmp_path / "mine.yaml", overrides)
+
+    return load
+
+
+def test_three_keys_are_enough_and_the_rate_suits_the_recipe():
+    def rate(recipe, *overrides):
+        tree = {"recipe": recipe, "model": {"name": "m"}, "data": {"path": "d"}}
+        return config.load(tree, overrides).config.optimizer.lr
+
+    assert (rate("dpo"), rate("sft"), rate("dpo", "model.lora.rank=8")) == (1e-6, 2e-5, 1e-5)
+    assert rate("dpo", "model.lora.rank=8", "optimizer.lr=3e-6") == 3e-6
+
+
+def test_the_run_is_named_after_its_config(load):
+    assert load().config.output_dir == "runs/mine"
+    assert config.load("ppo/sentiment").config.output_dir != config.load("dpo/sentiment").config.output_dir
+
+
+@pytest.mark.parametrize("text", ["no", "007", "12:30", "1e3", "${x}", "???", "none", "a=b", "2024-01-02", "\\${y}"])
+def test_text_stays_text_in_files_overrides_and_the_saved_config(load, text):
+    assert load(f"rollout.stop={text}").config.rollout.stop == [text]
+    job = load(text=BASE + f"rollout:\n  stop:\n    - {text}\n")
+    assert job.config.rollout.stop == [text]
+    assert load(text=yaml.safe_dump(job.tree())).config == job.config
+
+
+def test_overrides_take_the_type_of_their_key(load):
+    job = load(
+        "train.steps=1e3",
+        "data.shuffle=No",
+        "data.prompt_template=[INST] {q}",
+        'rollout.stop=["\\n", "."]',
+        "wandb.name=007",
+        "optimizer.max_grad_norm=null",
+        "optimizer.args={betas: [0.9, 0.95], amsgrad: true}",
+        "ppo.critic={mode: separate}",
+        "rewards.r.weight=.5",
+    ).config
+    assert (job.train.steps, job.data.shuffle, job.data.prompt_template) == (1000, False, "[INST] {q}")
+    assert (job.rollout.stop, job.wandb.name, job.optimizer.max_grad_norm) == (["\n", "."], "007", None)
+    assert (job.optimizer.args, job.rewards["r"].weight) == ({"betas": [0.9, 0.95], "amsgrad": True}, 0.5)
+
+
+def test_keys_refer_to_each_other_and_to_the_environment(load, monkeypatch):
+    monkeypatch.setenv("PLACE", "out")
+    assert load("output_dir=${oc.env:PLACE}/${model.name}-${seed}", "seed=3").config.output_dir == "out/m-3"
+
+
+def test_an_override_replaces_a_mix_of_losses_and_can_remove_a_section():
+    tree = {"recipe": "dpo", "model.name": "m", "data.path": "d", "dpo": {"loss": {"ipo": 1, "sft": 1}}}
+    assert config.load(tree, ["dpo.loss={hinge: 2}"]).settings.loss == {"hinge": 2.0}
+    assert config.load(tree, ["recipe=kto", "dpo=null"]).name == "kto"
+    assert tree["dpo"] == {"loss": {"ipo": 1, "sft": 1}}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (BASE, "utf-8-sig"),
+        (BASE, "utf-16"),
+        (BASE + "# caf\xe9\n", "cp1252"),
+        (BASE.replace("\n", "  \r\n\r\n"), "utf-8"),
+        (BASE.replace(" ", "\xa0"), "utf-8"),
+        (BASE.replace("model:\n  name", "model.name"), "utf-8"),
+        (BASE.replace("ppo", "PPO"), "utf-8"),
+        ("---\n" + BASE + "train:\nppo:\n", "utf-8"),
+    ],
+)
+def test_a_file_as_people_save_it_is_the_same_config(load, text, encoding):
+    assert load(text=text, encoding=encoding).config == load().config
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimiser.lr=1", "optimiser is not a setting. Did you mean optimizer"),
+        ("ppo.kl_coeff=1", "Did you mean ppo.kl_coef"),
+        ("train.learning_rate=1", "Did you mean optimizer.lr"),
+        ("rewards.r.wieght=1", "Did you mean rewards.r.weight"),
+        ("optimizer.lr=nan", "optimizer.lr must be a number"),
+        ("optimizer.lr=0,001", "optimizer.lr must be a number"),
+        ("optimizer.lr=-1", "optimizer.lr must be at least 0"),
+        ("optimizer.lr=", "optimizer.lr must be a number, not empty"),
+        ("optimizer.lr", "an override looks like"),
+        ("train.steps=1.5", "train.steps must be a whole number"),
+        ("train.steps=true", "train.steps must be a whole number"),
+        ("train.micro_batch_tokens=big", "a whole number or auto"),
+        ("train=3", "train is a section"),
+        ("model.precision=fp16", "auto or fp32 or bf16-mixed or bf16"),
+        ("model.name=???", "model.name: give it a value"),
+        ("model.name=\u201cgpt2\u201d", "curly quotes"),
+        ("output_dir=${nope}", "output_dir: .*nope"),
+        ("output_dir=${", "output_dir"),
+        ("data.columns={prompt:question}", "a space after the colon"),
+        ("model.lora.r=8", "Did you mean model.lora.rank"),
+        ("recipe=orpo", "recipe=dpo dpo.loss=orpo"),
+        ("recipe=rlhf", "recipe must be one of"),
+        ("recipe=missing.py", "there is no file missing.py"),
+        ("recipe=dpo", "rewards does not apply to the dpo recipe"),
+        ("dpo.beta=1", "dpo does not apply to the ppo recipe"),
+        ("rewards=null", "rewards: ppo needs one"),
+        ("rewards.r.model=m", "either `model` or `function`"),
+        ("rollout.temperature=0", "above 0"),
+        ("rollout.stop=[a, b", "the override of rollout.stop"),
+        ("ppo.critic.name=m", "needs ppo.critic.mode=separate"),
+        ("ppo.minibatches=99", "above train.batch_size"),
+        ("model.quantize=nf4", "needs model.lora.rank"),
+        ("optimizer.in_backward=true", "max_grad_norm=null"),
+        ("model.shard=true", "offline recipes"),
+        ("eval.patience=2", "needs eval.best"),
+    ],
+)
+def test_a_bad_override_is_named(load, override, message):
+    with pytest.raises(InputError, match=message):
+        load(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (BASE + "model:\n  name: other\n", "line 9: model is given twice"),
+        (BASE + "model.name: other\n", "model.name is given twice"),
+        (BASE + "train:\n\tsteps: 1\n", "line 10: indent with spaces"),
+        (BASE + "train:\n  steps:1\n", "train is a section"),
+        (BASE + "seed: !!python/object/apply:os.getpid []\n", "line 9"),
+        (BASE + "x: &a [*a]\n", "mine.yaml"),
+        (BASE.replace("  name: m\n", ""), "model.name is required"),
+        ("", "must hold keys and values"),
+    ],
+)
+def test_a_bad_file_is_named(load, text, message):
+    with pytest.raises(InputError, match=message):
+        load(text=text)
+
+
+def test_a_mistyped_shipped_name_gets_the_nearest():
+    with pytest.raises(InputError, match="Did you mean ppo/sentiment"):
+        config.load("ppo/sentimant")
+    with pytest.raises(InputError, match="Did you mean dpo/sentiment"):
+        config.load("dpo")
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_shipped_configs_are_valid(name):
+    assert config.load(name).name == name.partition("/")[0]

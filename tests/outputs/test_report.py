@@ -1,0 +1,72 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+
+from minirl.cli import main
+from minirl.outputs.health import Health
+from tests import toys
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.with_report
+def test_a_run_ends_with_an_offline_page_in_which_text_stays_text(train, tmp_path):
+    nasty = '<script src="x"></script> {{ 1 + 1 }} $\\frac$'
+    rows = toys.write_rows(tmp_path / "rows.jsonl", [{"prompt": nasty}])
+    run = train("ppo", f"data.path={rows}", "eval.samples=1", "train.steps=6", "rollout.stop_token_ids=[]")
+    page = Page(run.output_dir / "report.html")
+    assert nasty in page.text
+    assert "are cut off" in page.text
+    assert not {tag for tag, _ in page.tags} & {"script", "link", "a", "iframe"}
+    images = {attributes["alt"]: attributes["src"] for tag, attributes in page.tags if tag == "img"}
+    assert {"reward", "reward against kl", "where the time went", "grad_norm"} <= set(images)
+    assert all(source.startswith("data:") for source in images.values())
+
+
+def test_several_runs_are_overlaid_with_their_differences(train, tmp_path):
+    runs = [str(train("sft", f"optimizer.lr={lr}", out=name).output_dir) for name, lr in (("a", 0.25), ("b", 0.125))]
+    with (tmp_path / "b/metrics.jsonl").open("a") as log:
+        log.write(json.dumps({"step": 3, "loss": None}) + '\n{"step": 4, "lo')
+    assert main(["report", *runs, "--out", str(tmp_path / "new/both.html")]) == 0
+    differences = Page(tmp_path / "new/both.html").text.partition("How the configs differ")[2].partition("Curves")[0]
+    assert "".join(differences.split()) == "Keyaboptimizer.lr0.250.125"
+    assert main(["report", str(tmp_path)]) == 2
+
+
+ONLINE = {"kl": 3.0, "completion_length": 10, "entropy": 2.0, "cut_fraction": 0.1, "equal_group_fraction": 0.3}
+OFFLINE = {"loss": 0.6, "logps/chosen": -105, "reference_logps/chosen": -100, "rewards/rejected": -4, "eval/loss": 0.6}
+
+
+@pytest.mark.parametrize(
+    ("healthy", "change", "words"),
+    [
+        (ONLINE, {"kl": 30.0}, "raise kl_coef"),
+        (ONLINE, {"entropy": 0.1}, "entropy has collapsed"),
+        (ONLINE, {"cut_fraction": 0.9}, "rollout.max_new_tokens"),
+        (ONLINE | {"sampler_gap": 0.03}, {"sampler_gap": 0.3}, "nats a token from training's"),
+        (ONLINE, {"equal_group_fraction": 1.0}, "grpo.group_size"),
+        (OFFLINE, {"logps/chosen": -170}, "add `sft`"),
+        (OFFLINE, {"loss": 0.2, "eval/loss": 0.8}, "evaluation is getting worse"),
+        ({"reward": 1.0, "eval/reward": 1.0}, {"reward": 2.0, "eval/reward": 0.5}, "evaluation is getting worse"),
+    ],
+)
+def test_each_warning_comes_once_and_not_for_one_odd_step(healthy, change, words):
+    def warnings(lines):
+        health = Health()
+        return [text for step, line in enumerate(lines) for text in health.observe({"step": step} | line)]
+
+    assert warnings([healthy] * 10 + [healthy | change] + [healthy] * 10) == []
+    (warning,) = warnings([healthy] * 10 + [healthy | change] * 10)
+    assert words in warning
