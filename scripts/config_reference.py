@@ -5,9 +5,9 @@ import importlib
 import json
 from pathlib import Path
 
-from minirl import config
-from minirl.config import validation
+from minirl.config import loader, schema
 from minirl.config.settings import Config
+from minirl.core.paths import shipped_recipes
 
 PAGE = Path(__file__).parent.parent / "docs/config-reference.md"
 HEAD = """# Config reference
@@ -17,25 +17,25 @@ A key marked ● is part of the maths, so a run refuses to resume if it has chan
 """
 
 
-def table(keys: list[tuple[str, validation.Field]]) -> str:
+def table(keys: list[tuple[str, schema.Key]]) -> str:
     rows = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, (kind, rule, default) in keys:
-        words = validation.words(kind)
+        literals = schema.literals(kind)
         shown = "required" if default is dataclasses.MISSING else "`" + json.dumps(default).strip('"') + "`"
         shown = "see above" if key == "optimizer.lr" else "" if default == "" else shown
-        options = f" One of {', '.join(f'`{word}`' for word in words)}." * (len(words) > 1)
+        options = f" One of {', '.join(f'`{value}`' for value in literals)}." * (len(literals) > 1)
         rows.append(f"| `{key}`{' ●' * rule.maths} | {shown} | {rule.doc}{options} |")
     return "\n".join(rows)
 
 
 def page() -> str:
-    modules = {name: importlib.import_module(f"minirl.recipes.{name}") for name in config.RECIPES}
-    sections: dict[str, list[tuple[str, validation.Field]]] = {}
-    for key, field in validation.keys(Config):
+    modules = {name: importlib.import_module(f"minirl.recipes.{name}") for name in shipped_recipes()}
+    sections: dict[str, list[tuple[str, schema.Key]]] = {}
+    for key, field in schema.keys(Config):
         sections.setdefault(key.partition(".")[0] if "." in key else "Top level", []).append((key, field))
-    sections |= {name: list(validation.keys(module.Settings, f"{name}.")) for name, module in modules.items()}
+    sections |= {name: list(schema.keys(module.Settings, f"{name}.")) for name, module in modules.items()}
     rates = ", ".join(f"`{name}` {module.LR:g}" for name, module in modules.items())
-    intro = f"\nThe default `optimizer.lr` is {rates}; and {config.LORA_LR_FACTOR} times that with LoRA.\n"
+    intro = f"\nThe default `optimizer.lr` is {rates}; and {loader.LORA_LR_FACTOR} times that with LoRA.\n"
     return HEAD + intro + "".join(f"\n## {name}\n\n{table(keys)}\n" for name, keys in sections.items() if keys)
 
 

@@ -67,7 +67,7 @@ def main() -> None:
     args = parser.parse_args()
     draw, landed, runs = random.Random(args.seed), collections.Counter(), 0
     console.out.quiet = console.err.quiet = True
-    launch.write_report = lambda runs, out: None
+    toys.without_report().start()
     with tempfile.TemporaryDirectory() as scratch:
         world = toys.make_world(Path(scratch))
         os.environ["MINIRL_CACHE"] = str(world / "cache")

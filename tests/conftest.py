@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -27,10 +28,9 @@ def fresh_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _no_report(request, monkeypatch):
-    """Drawing a report takes longer than a tiny run."""
-    if not request.node.get_closest_marker("with_report"):
-        monkeypatch.setattr("minirl.training.launch.write_report", lambda runs, out: None)
+def _no_report(request):
+    with contextlib.nullcontext() if request.node.get_closest_marker("with_report") else toys.without_report():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +48,9 @@ def train(toy, tmp_path):
         return minirl.run(toys.config(toy, recipe, tmp_path / out), overrides)
 
     return train
+
+
+@pytest.fixture
+def assemble(toy, tmp_path):
+    """`assemble(recipe, *overrides)` gives a trainer on the toy model."""
+    return lambda recipe, *overrides: toys.assemble(toy, recipe, tmp_path / "assembled", *overrides)

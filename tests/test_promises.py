@@ -16,57 +16,70 @@ import pytest
 import torch
 
 import minirl
-from minirl import cli, config, ops, recipe
-from minirl.config import validation
+from minirl import ops, recipe
+from minirl.cli.parser import make_parser
+from minirl.config import schema
+from minirl.data import Rows
+from minirl.models.embedder import Embedder
 from minirl.models.policy import Policy, PolicyOutput
 from minirl.models.scorer import Scorer
 from minirl.outputs import checkpoints
-from minirl.sampling import engine
+from minirl.sampling.engine import Generation
 from minirl.sampling.sampler import Rollout, Sampler
-from minirl.training import launch
+from minirl.training.launch import RunResult
 from minirl.training.learner import Learner
 from minirl.training.reference import Reference
 from tests import toys
 
 HERE = Path(__file__).parent
 METHODS = {
-    recipe.Run: "policy reward_model critic reference frozen_copy sampler source train_on",
-    recipe.Batch: "rows tensor",
+    recipe.Run: " ".join(name for name, _ in inspect.getmembers(recipe.Run, inspect.isfunction) if name[0] != "_"),
+    recipe.Batch: "__init__ rows tensor",
     Learner: "step evaluate score",
     Policy: "logprobs outputs",
     Scorer: "scores values",
+    Embedder: "__call__",
     Reference: "logprobs",
+    Rows: "__len__ take",
     Sampler: "rollout",
 }
 
 
-def public_names():
-    functions = {"minirl.run": minirl.run, "minirl.generate": minirl.generate, "minirl.recipe.setting": recipe.setting}
-    functions |= {f"minirl.ops.{name}": getattr(ops, name) for name in ops.__all__}
+def public_names(run):
+    functions = {
+        f"{module.__name__}.{name}": value
+        for module in (minirl, ops, recipe)
+        for name in module.__all__
+        if inspect.isfunction(value := getattr(module, name))
+    }
     functions |= {f"{c.__name__}.{name}": getattr(c, name) for c, names in METHODS.items() for name in names.split()}
-    for name, function in functions.items():
+    for name, function in (functions | {"Uses": recipe.Uses}).items():
         for place, p in enumerate(inspect.signature(function).parameters.values()):
             default = "" if p.default is p.empty else f" = {p.default!r}"
             yield f"{name}({'*' if p.kind is p.KEYWORD_ONLY else place}: {p.name}{default})"
     for module in minirl, recipe:
         yield from (f"{module.__name__}.{name}" for name in module.__all__ if getattr(module, name))
-    for record in launch.RunResult, engine.Generation, PolicyOutput, Rollout:
+    for record in RunResult, Generation, PolicyOutput, Rollout, recipe.Example:
         yield from (f"{record.__name__}.{name}" for name in record.__annotations__)
-    yield from (f"Batch.{name}" for name in ("index", "mask", "lengths", "labels") if hasattr(recipe.Batch, name))
-    modules = {name: importlib.import_module(f"minirl.recipes.{name}") for name in config.RECIPES}
+    yield from (f"Run.{name}" for name in dir(run) if name[0] != "_" and name not in METHODS[recipe.Run].split())
+    batch = recipe.Batch(run.data.take([0]))
+    for owner, names in (batch, "index mask lengths labels examples device"), (run.data, "labels"):
+        yield from (f"{type(owner).__name__}.{name}" for name in names.split() if getattr(owner, name) is not None)
+    modules = {name: importlib.import_module(f"minirl.recipes.{name}") for name in toys.RECIPES}
     yield from (f"config {name}: optimizer.lr = {module.LR}" for name, module in modules.items())
     for cls, prefix in [(recipe.Config, ""), *((module.Settings, f"{name}.") for name, module in modules.items())]:
-        for key, (kind, _, default) in validation.keys(cls, prefix):
+        for key, (kind, _, default) in schema.keys(cls, prefix):
             yield f"config {key}" + ("" if default is dataclasses.MISSING else f" = {default!r}")
-            yield from (f"config {key}: {word}" for word in validation.words(kind))
-    yield from (f"config dpo.loss: {name}" for name in ops.preference.LOSSES)
-    for name, command in cli.parser()._actions[-1].choices.items():
+            yield from (f"config {key}: {value}" for value in schema.literals(kind))
+    yield from (f"config dpo.loss: {name}" for name in ops.DPO_LOSSES)
+    yield from (f"minirl.ops.DPO_LOSSES[name].{field}" for field in ops.DPO_LOSSES["sigmoid"]._fields[1:])
+    for name, command in make_parser()._actions[-1].choices.items():
         yield from (f"minirl {name} {w}" for a in command._actions[1:] for w in a.option_strings or [a.metavar])
         yield f"minirl {name}"
 
 
-def test_the_public_names_are_the_pinned_ones():
-    assert set(public_names()) == set((HERE / "public_names.txt").read_text().splitlines())
+def test_the_public_names_are_the_pinned_ones(assemble):
+    assert set(public_names(assemble("kto").recipe.run)) == set((HERE / "public_names.txt").read_text().splitlines())
 
 
 def test_the_config_reference_is_current():
@@ -81,7 +94,7 @@ def test_the_manuals_links_lead_somewhere():
 
 
 def test_the_current_format_has_its_archive():
-    assert (HERE / f"saved_runs/format-{checkpoint.FORMAT}.tar.xz").is_file()
+    assert (HERE / f"saved_runs/format-{checkpoints.FORMAT}.tar.xz").is_file()
 
 
 @pytest.mark.parametrize("archive", sorted(HERE.glob("saved_runs/*.tar.xz")), ids=lambda path: path.name)

@@ -3,17 +3,23 @@
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 from safetensors.torch import load_file
 
+from minirl.config import load
 from minirl.core.batch import Batch
 from minirl.core.example import Example
-from minirl.core.paths import shipped_configs
+from minirl.core.paths import shipped_configs, shipped_recipes
+from minirl.core.sizes import Size
+from minirl.sampling.engine import Engine
+from minirl.training import launch
+from minirl.training.trainer import runtime_for
 from tests.toy_tokenizers import make_tokenizer
 
-RECIPES = ["ppo", "dpo", "kto", "bco", "sft", "reward", "grpo"]
+RECIPES = shipped_recipes()
 ONLINE = ["ppo", "grpo"]
 FOR_GPUS = [name for name in shipped_configs() if name.endswith("gb")]
 VOCABULARY = 384
@@ -164,6 +170,21 @@ def tiny_overrides(name, world, folder):
     if name.startswith("grpo"):  # no answer is right, so that alone would leave nothing to learn
         overrides += [f"rewards.low.function={world}/rewards.py:low_ids", "grpo.group_size=2"]
     return overrides + ["rollout.max_new_tokens=8"] * name.startswith(("ppo", "grpo"))
+
+
+def assemble(world, recipe, output_dir, *overrides):
+    """A trainer, as it is before step 1."""
+    job = load(config(world, recipe, output_dir), overrides)
+    return launch.assemble(job, runtime_for(job.config))
+
+
+def engine(policy, batch_size, **options):
+    return Engine(policy, Size("batch_size", batch_size, policy.model.device), **options)
+
+
+def without_report():
+    """Drawing a report takes longer than a tiny run."""
+    return mock.patch("minirl.outputs.html_report.write_report", lambda runs, out: None)
 
 
 def lines(run, *, evaluations=False):

@@ -3,10 +3,10 @@
 import argparse
 
 from minirl.core import console
-from minirl.outputs.html_report import write_report
+from minirl.outputs import html_report
 
 
 def main(args: argparse.Namespace) -> None:
     out = args.out or args.runs[0] / "report.html"
-    write_report(args.runs, out)
+    html_report.write_report(args.runs, out)
     console.show(str(out))

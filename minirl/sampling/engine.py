@@ -19,7 +19,7 @@ from minirl.models.graphs import CaptureFailed
 from minirl.models.policy import Policy
 from minirl.models.pretrained import quiet_transformers
 
-STOP_CHECK_INTERVAL = 8  # tokens between checks for ended rows on a GPU, where a check waits for the device
+STOP_CHECK_INTERVALS = {"cpu": 1}  # in tokens. Elsewhere it is 8, since each check waits for the device
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _decode(decoder: Decoder, draws: Tensor, params: SamplingParams) -> Generati
     logits = logps.new_zeros(*shape, output.logits.shape[-1]) if params.return_logits else None
     rows, ends, seen = list(range(len(prompts))), {}, 0
     live, draws = to_device(rows, device), to_device(draws, device, draws.dtype)
-    every = 1 if device.type == "cpu" else STOP_CHECK_INTERVAL
+    every = STOP_CHECK_INTERVALS.get(device.type, 8)
     for t in range(params.max_new_tokens):
         drawn, logps[live, t] = draw_tokens(output.logits, draws[live, t], params)
         tokens[live, t] = drawn

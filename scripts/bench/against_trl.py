@@ -23,7 +23,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from statistics import median
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 LATEST, LAST_WITH_PPO = "1.20.0", "1.12.0"
 MAX_LENGTH, SHORT_PROMPT, EVEN_REPLY = 512, 8, 64
 OPTIMISATIONS = "packing", "head", "kernels", "allocator"

@@ -24,12 +24,12 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(ROOT))  # minirl need not be installed
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from bench import CACHES, Case, as_lines, flops, say, weight_counts  # noqa: E402
+from against_trl import CACHES, Case, as_lines, flops, say, weight_counts  # noqa: E402
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers  # noqa: E402
 
 from tests import real_shapes, stand_in, toys  # noqa: E402

@@ -1,4 +1,4 @@
-"""One measurement for bench.py or bench_gpu.py: `sides.py JOB.json` does the job and writes the result beside it.
+"""One measurement for against_trl.py or gpu.py: `measure.py JOB.json` does the job and writes the result beside it.
 
 The peers' environments have no minirl, so each side imports what it needs for itself.
 """
@@ -84,18 +84,32 @@ def count_tokens(sampled: torch.Tensor, stop: int | None) -> int:
     return sum(row.index(stop) + 1 if stop in row else len(row) for row in sampled.tolist())
 
 
+@contextlib.contextmanager
+def patched(patches: dict):
+    """Replaces functions of minirl by their paths. A replacement that is never called would falsify the measurement."""
+    unused = set(patches)
+
+    def noting(path: str):
+        return lambda *args, **options: unused.discard(path) or patches[path](*args, **options)
+
+    with contextlib.ExitStack() as stack:
+        for path in patches:
+            stack.enter_context(mock.patch(f"minirl.{path}", noting(path)))
+        yield
+    assert not unused, f"minirl no longer calls {unused}"
+
+
 def minirl_train(job, watch: Stopwatch) -> dict:
     from minirl import config
-    from minirl.core import runtime
-    from minirl.models import fast_layers, packing, selfcheck
+    from minirl.core.runtime import tune_allocators
+    from minirl.models.packing import Padded
     from minirl.models.pretrained import ModelSource
-    from minirl.outputs.run_folder import RunFolder
-    from minirl.sampling import sampler
-    from minirl.training import launch, learner, loop
+    from minirl.training import launch
+    from minirl.training.trainer import runtime_for
 
-    ModelSource.weights = watch.paused()(ModelSource.weights)
-    if job.kind == "ppo" or job.even:  # TRL's PPO stops at one token only, and the even cases at none
-        sampler.end_ids = lambda policy: []
+    patches = {"models.pretrained.ModelSource.weights": watch.paused()(ModelSource.weights)}
+    if job.kind == "ppo" or (job.even and job.new):  # TRL's PPO stops at one token only, and the even cases at none
+        patches["sampling.completer.end_ids"] = lambda policy: []
     tree = {
         "recipe": job.kind,
         "seed": job.seed,
@@ -115,24 +129,24 @@ def minirl_train(job, watch: Stopwatch) -> dict:
         tree |= {"grpo": {"group_size": job.group}, "rewards": {"scatter": {"function": f"{__file__}:scatter"}}}
 
     if "packing" in job.without:
-        selfcheck.choose_layout = lambda model, name: (packing.Padded, None)
+        patches["models.selfcheck.choose_layout"] = lambda model, name: (Padded, None)
     if "head" in job.without:
-        selfcheck.check_head = None  # so the check fails, and the model's own logits are used
+        patches["models.selfcheck.check_head"] = lambda *_: 1 / 0  # so the model's own logits are used
     if "kernels" in job.without:
-        fast_layers.use_fast_kernels, learner.accumulating_in_place = lambda model: [], contextlib.nullcontext
+        patches["models.fast_layers.use_fast_layers"] = lambda *_, **__: []
+        patches["training.learner.accumulating_in_place"] = contextlib.nullcontext
     if "allocator" not in job.without:
-        runtime.tune_allocators()
+        tune_allocators()
     loaded = config.load(tree, job.overrides)
-    with contextlib.ExitStack() as stack:
-        run, recipe = launch.assemble(loaded, runtime.Runtime.of(loaded.config), stack)
-        steps = loop.Loop(run, recipe, RunFolder(Path(job.scratch)), {})
-        paths, start = run.paths(), watch.now()
-        steps.prepare(None)
+    with patched(patches):
+        trainer = launch.assemble(loaded, runtime_for(loaded.config))
+        paths, start = trainer.paths(), watch.now()
+        trainer.score_references()
         reference = (watch.now() - start) / job.steps  # the peers score it in each step
         examples, tokens, lines = [], [], []
-        for run.step in range(1, job.steps + 1):
-            batch = steps.batch(run.step)
-            lines.append(loop.take_step(run, recipe, batch, 1.0))
+        for step in range(1, job.steps + 1):
+            batch = trainer.batch(step)
+            lines.append(trainer.step(batch, 1.0))
             examples += batch.examples
             sampled = round(lines[-1].get("completion_length", 0) * len(batch) * job.group)
             tokens.append(sampled or sum(len(c) for example in batch.examples for c in example.completions))
@@ -245,9 +259,9 @@ def sample(job, watch: Stopwatch) -> dict:
     def ours() -> int:
         import minirl
         from minirl.models.decoders import Decoder
-        from minirl.models.policy import Policy
 
-        with contextlib.nullcontext() if job.cache else mock.patch.object(Policy, "decoder", Decoder):
+        uncached = {"sampling.engine.Engine._choose_decoder": lambda engine: Decoder}
+        with patched({} if job.cache or tokens else uncached):  # the first call's choice is kept
             return int(minirl.generate(model, prompts, stop_token_ids=stops, seed=job.seed, **options).mask.sum())
 
     times, tokens = [watch.now()], []
@@ -257,16 +271,16 @@ def sample(job, watch: Stopwatch) -> dict:
         times.append(watch.now())
     result = watch.stop() | {"tokens": sum(tokens), "prompt_tokens": job.repeats * sum(map(len, prompts))}
     if job.side != "peer":
-        from minirl.sampling.engine import _proved
+        from minirl.sampling.standalone import _proved
 
-        proved = _proved[model][1]
-        result["paths"] = {"policy": [proved["layout"].description, proved["decoder"].description]}
+        proved = _proved[model]
+        result["paths"] = {"policy": [proved.policy.layout.description, proved.decoder.description]}
     return result | {"step_tokens": tokens, "step_seconds": differences(times)}
 
 
 def matmul_peak(job, watch: Stopwatch) -> dict:
     """The best FLOP/s of each way to multiply."""
-    from minirl.ops.matmul import product
+    from minirl.ops.cpu.products import product
 
     size = getattr(job, "size", 2048 if job.device == "cpu" else 8192)
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16-mixed": torch.float16}[job.precision]
@@ -277,7 +291,7 @@ def matmul_peak(job, watch: Stopwatch) -> dict:
         multiply(x, weight)
         return 2 * size**3 / (watch.now() - start)
 
-    ways = {"F.linear": torch.nn.functional.linear, "minirl.ops.matmul.product": product}
+    ways = {"F.linear": torch.nn.functional.linear, "minirl.ops.cpu.products.product": product}
     machine = torch.cuda.get_device_name() if job.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     return {"rates": {name: max(rate(way) for _ in range(10)) for name, way in ways.items()}, "machine": machine}
 

@@ -1,4 +1,4 @@
-"""Peak memory and speed as one memory lever after another is added, as a Markdown table.
+"""Peak memory and speed as one memory setting after another is added, as a Markdown table.
 
     .venv/bin/python scripts/bench/memory_settings.py --data PAIRS.jsonl [key=value ...]
 
@@ -6,7 +6,6 @@ Each row is a process of its own that takes two DPO steps. The second is timed.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import subprocess
@@ -36,20 +35,20 @@ ROWS = {
 
 def measure(overrides: list[str]) -> None:
     from minirl import config
-    from minirl.core import runtime
-    from minirl.training import launch, loop
+    from minirl.core.runtime import tune_allocators
+    from minirl.training import launch
     from minirl.training.estimate import Estimator
+    from minirl.training.trainer import runtime_for
 
     job = config.load({"recipe": "dpo"}, overrides)
-    runtime.tune_allocators()
-    device = runtime.Runtime(job.config.device, job.config.model.precision)
-    with contextlib.ExitStack() as stack:
-        run, recipe = launch.assemble(job, device, stack)
-        steps = loop.Loop(run, recipe, None, {})
-        steps.prepare(None)
-        for run.step in 1, 2:
-            metrics = loop.take_step(run, recipe, steps.batch(run.step), 1.0)
-    print(json.dumps(metrics | {"need": Estimator(job, device.device.type, device.precision).need().total / 1e9}))
+    tune_allocators()
+    runtime = runtime_for(job.config)
+    trainer = launch.assemble(job, runtime)
+    trainer.score_references()
+    _, metrics = trainer.step(), trainer.step()
+    print(
+        json.dumps(metrics | {"need": Estimator(job, runtime.device.type, runtime.precision).footprint().total / 1e9})
+    )
 
 
 def main() -> None:

@@ -6,17 +6,16 @@ import tempfile
 from pathlib import Path
 
 os.environ.update(OMP_NUM_THREADS="1")
-sys.path.insert(0, str(Path(__file__).parent.parent))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import minirl
 from minirl.core import console, runtime
 from minirl.outputs import run_folder
-from minirl.training import launch
 from tests import toys
 
 if __name__ == "__main__":
     console.out.quiet = console.err.quiet = True
-    launch.write_report = lambda runs, out: None  # its peak would hide the next run's
+    toys.without_report().start()  # its peak would hide the next run's
     runtime.tune_allocators()
     with tempfile.TemporaryDirectory() as scratch:
         world = toys.make_world(Path(scratch))

@@ -19,7 +19,7 @@ def config(toy, tmp_path):
 
 def test_the_quick_commands_import_nothing_heavy(tmp_path):
     script = (
-        "import sys; from minirl.cli import main, parser; parser().format_help(); main(['ls']); "
+        "import sys; from minirl.cli import main, make_parser; make_parser().format_help(); main(['ls']); "
         "main(['cp', 'dpo/sentiment']); sys.exit(bool({'torch', 'transformers', 'numpy'} & set(sys.modules)))"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)

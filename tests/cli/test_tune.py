@@ -1,4 +1,3 @@
-import contextlib
 import sys
 
 import pytest
@@ -65,10 +64,12 @@ def test_a_model_that_is_too_large_gets_settings_that_fit_without_loading_weight
 @pytest.mark.parametrize(
     ("recipe", "overrides"),
     [
-        ("dpo", []),
+        *((recipe, []) for recipe in toys.RECIPES),
         ("reward", ["model.precision=bf16"]),
+        ("ppo", ["ppo.kl_coef=0"]),
         ("ppo", ["ppo.critic.mode=separate", "model.frozen_precision=bf16"]),
         ("ppo", ["ppo.critic.mode=separate", "model.lora.rank=4"]),
+        ("ppo", ["ppo.critic.mode=separate", "ppo.critic.name=${model.name}", "model.lora.rank=4"]),
         ("ppo", ["model.precision=bf16-mixed", "model.lora.rank=4"]),
         ("grpo", ["optimizer.in_backward=true", "optimizer.max_grad_norm=null"]),
     ],
@@ -76,10 +77,9 @@ def test_a_model_that_is_too_large_gets_settings_that_fit_without_loading_weight
 def test_the_estimate_is_what_a_probe_holds(toy, tmp_path, recipe, overrides):
     job = config.load(toys.config(toy, recipe, tmp_path), overrides)
     key = "rollout.batch_size" if job.online else "train.micro_batch_tokens"
-    with contextlib.ExitStack() as stack:
-        request = {"config": job.tree(), "series": {key: [8]}, "limit": 1e9, "first_micro_batch": 256}
-        result = next(probe.measure(request, tmp_path, stack))
-    assert Estimator(job, "cpu", "fp32").need().total == pytest.approx(result["held"], rel=0.02)
+    request = {"config": job.tree(), "series": {key: [8]}, "limit": 1e9, "first_micro_batch": 256}
+    held = next(probe.measure(request, tmp_path))["held"]
+    assert Estimator(job, "cpu", "fp32").footprint().total == pytest.approx(held, rel=0.02)
 
 
 def test_sizes():

@@ -3,11 +3,17 @@
 import pytest
 import torch
 
-from minirl.sampling import sampler
-from minirl.sampling.engine import Generation
-from tests import stand_in
+from minirl.sampling.engine import Engine, Generation
+from tests import stand_in, toys
 
 collect_ignore_glob = ["*"] if not torch.cuda.is_available() else [] if stand_in.ACTIVE else ["counted"]
+
+
+@pytest.fixture
+def train(train, tmp_path):
+    """A reward model starts from a saved head, since a new one is drawn differently on each device."""
+    scorer = toys.save_model(tmp_path / "scorer", kind="AutoModelForSequenceClassification", num_labels=1)
+    return lambda recipe, *more, **out: train(recipe, *[f"model.name={scorer}"] * (recipe == "reward"), *more, **out)
 
 
 @pytest.fixture
@@ -19,14 +25,14 @@ def flash():
 @pytest.fixture
 def same_rollouts(monkeypatch):
     """Rounding can flip a sampled token, so a run that is compared up to rounding gets the first run's samples."""
-    first, sample = {}, sampler.sample
+    first, generate = {}, Engine.generate
 
-    def replaying(policy, prompts, draws, *rest):
-        key, device = (repr(prompts), draws.numpy().tobytes()), policy.model.device
+    def replaying(engine, prompts, draws, params):
+        key, device = (repr(prompts), draws.numpy().tobytes()), engine.policy.model.device
         if key in first and not (stand_in.ACTIVE and device.type == "cuda"):
             return Generation(**{name: x if x is None else x.to(device) for name, x in vars(first[key]).items()})
-        generation = sample(policy, prompts, draws, *rest)
+        generation = generate(engine, prompts, draws, params)
         first.setdefault(key, generation)
         return generation
 
-    monkeypatch.setattr(sampler, "sample", replaying)
+    monkeypatch.setattr(Engine, "generate", replaying)

@@ -11,16 +11,16 @@ from minirl.core.example import Example
 from minirl.models import decoders
 from minirl.models.graphs import CaptureFailed
 from minirl.models.policy import Policy
-from minirl.sampling.engine import SamplingParams, sample, uniforms
+from minirl.sampling.engine import SamplingParams, uniforms
 from tests import toys
 
 PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 12).examples]
 OPTIONS = {"max_new_tokens": 40, "stop_token_ids": range(20)}
 
 
-def assert_same_samples(made, expected):
-    assert made.completions() == expected.completions()
-    torch.testing.assert_close(made.logprobs.cpu(), expected.logprobs, rtol=0, atol=1e-4)
+def assert_same_samples(generation, expected):
+    assert generation.completions() == expected.completions()
+    torch.testing.assert_close(generation.logprobs.cpu(), expected.logprobs, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt2"])
@@ -29,33 +29,33 @@ def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_fills(family, m
     monkeypatch.setattr(decoders, "GRAPH_COLUMNS", 16)
     monkeypatch.setattr(decoders, "GRAPH_ROWS", 1)
     monkeypatch.setattr(decoders, "capture", lambda f, device: shapes.append(len(f().logits)) or capture(f, device))
-    made = minirl.generate(toys.make_model(family).cuda(), PROMPTS, **OPTIONS)
+    generation = minirl.generate(toys.make_model(family).cuda(), PROMPTS, **OPTIONS)
     assert "no CUDA graph" not in capsys.readouterr().err
     assert shapes[1] == 12 > shapes[-1]  # the first is the self-check's
     assert len(shapes) > len(set(shapes))
-    assert_same_samples(made, minirl.generate(toys.make_model(family), PROMPTS, **OPTIONS))
+    assert_same_samples(generation, minirl.generate(toys.make_model(family), PROMPTS, **OPTIONS))
 
 
 def test_a_step_that_waits_for_the_device_falls_back_with_one_line(capsys):
     def model():
         return toys.make_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
 
-    made = minirl.generate(model().cuda(), PROMPTS, **OPTIONS)
+    generation = minirl.generate(model().cuda(), PROMPTS, **OPTIONS)
     assert capsys.readouterr().err.count("using no CUDA graph, because it has a decode step that cannot be") == 1
-    assert_same_samples(made, minirl.generate(model(), PROMPTS, **OPTIONS))
+    assert_same_samples(generation, minirl.generate(model(), PROMPTS, **OPTIONS))
 
 
 def test_a_capture_that_fails_after_the_self_check_loses_nothing(monkeypatch, capsys):
-    policy = Policy(toys.make_model().cuda(), None, "toy", contextlib.nullcontext)
-    assert policy.decoder is decoders.GraphDecoder
+    engine = toys.engine(Policy(toys.make_model().cuda(), None, "toy", contextlib.nullcontext), 4)
+    assert engine.decoder is decoders.GraphDecoder
 
     def fail(step, device):
         raise CaptureFailed("is planted")
 
     monkeypatch.setattr(decoders, "capture", fail)
-    made = sample(policy, PROMPTS, uniforms(12, 40, 0), SamplingParams(**OPTIONS), batch_size=4)
+    generation = engine.generate(PROMPTS, uniforms(12, 40, 0), SamplingParams(**OPTIONS))
     assert capsys.readouterr().err.count("using no CUDA graph, because it is planted") == 1
-    assert_same_samples(made, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
+    assert_same_samples(generation, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
 
 
 def test_no_graph_outlives_its_rollout_or_is_collected_during_a_capture(monkeypatch):
@@ -83,11 +83,12 @@ def test_a_default_device_changes_no_sample():
 def test_each_rollout_reads_the_weights_as_they_are_now():
     model = toys.make_model(tie_word_embeddings=True).cuda()
     policy = Policy(model, None, "toy", lambda: torch.autocast("cuda", torch.float16))
+    engine = toys.engine(policy, 12)
     for _ in range(2):
-        made = sample(policy, PROMPTS, uniforms(12, 8, 0), SamplingParams(8), batch_size=12)
-        batch = Batch([Example(p, [c]) for p, c in zip(PROMPTS, made.completions(), strict=True)], "cuda")
+        generation = engine.generate(PROMPTS, uniforms(12, 8, 0), SamplingParams(8))
+        batch = Batch([Example(p, [c]) for p, c in zip(PROMPTS, generation.completions(), strict=True)], "cuda")
         with torch.no_grad():
-            torch.testing.assert_close(made.logprobs, policy.logprobs(batch), rtol=0, atol=0.03)
+            torch.testing.assert_close(generation.logprobs, policy.logprobs(batch), rtol=0, atol=0.03)
             for weight in model.parameters():
                 weight.mul_(0.8)
 

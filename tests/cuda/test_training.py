@@ -104,7 +104,9 @@ def test_adapters_give_pefts_values_and_gradients(tmp_path, family, dtype):
     model, ids = copy.deepcopy(stock).cuda(), torch.arange(20)[None]
     for weight in model.parameters():
         weight.data = weight.data if weight.requires_grad else weight.data.to(dtype)
-    assert any("lora" in type(module).__module__ for module in fast_layers.use_fast_kernels(model))
+    assert any(
+        "lora" in type(module).__module__ for module in fast_layers.use_fast_layers(model, "toy", gradients=True)
+    )
     ours, own = model(ids.cuda()).logits, stock(ids).logits
     (ours[..., 0].sum().cpu() + own[..., 0].sum()).backward()
     tolerance = 1e-4 if dtype == torch.float32 else 0.01

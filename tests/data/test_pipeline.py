@@ -97,9 +97,9 @@ def test_rows_do_not_depend_on_the_hash_seed_and_importing_is_light(write):
         "y": 2,
     }
     script = (
-        "import sys; from minirl.data import prepare, sources; from minirl.settings import DataSettings;"
+        "import sys; from minirl.data import preparation, sources; from minirl.config.settings import DataSettings;"
         "assert not {'torch', 'datasets', 'transformers'} & set(sys.modules);"
-        "print(*prepare.read_rows(sources.find(sys.argv[1]), 'pairs', DataSettings(path='')))"
+        "print(*preparation.read_rows(sources.find(sys.argv[1]), 'pairs', DataSettings(path='')))"
     )
     command = [sys.executable, "-c", script, write([row])]
     outputs = {subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"}
@@ -124,17 +124,17 @@ def test_the_cache_is_hit_by_content_and_missed_by_anything_that_changes_tokens(
 
 
 @pytest.mark.parametrize(
-    ("suffix", "damage"),
+    ("name", "damage"),
     [
-        ("arrow", lambda content: content[: len(content) // 2]),
-        ("arrow", lambda content: content.replace(b"Q7:", b"Q8:")),
-        ("json", lambda content: content[:-5]),
-        ("json", lambda content: content.replace(b'"read": 40', b'"read": 41')),
+        ("rows.arrow", lambda content: content[: len(content) // 2]),
+        ("rows.arrow", lambda content: content.replace(b"Q7:", b"Q8:")),
+        ("counts.json", lambda content: content[:-5]),
+        ("counts.json", lambda content: content.replace(b'"read": 40', b'"read": 41')),
     ],
 )
-def test_a_damaged_cache_is_reported_and_rebuilt(data, cache, builds, capsys, suffix, damage):
+def test_a_damaged_cache_is_reported_and_rebuilt(data, cache, builds, capsys, name, damage):
     expected = data(PAIRS, "pairs").train.take(range(40))
-    (file,) = cache.glob(f"*.{suffix}")
+    (file,) = cache.glob(f"*/{name}")
     file.write_bytes(damage(file.read_bytes()))
     assert "warning" not in capsys.readouterr().err
     assert data(PAIRS, "pairs").train.take(range(40)) == expected

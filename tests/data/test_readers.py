@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import zipfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -43,11 +44,18 @@ def lines(rows):
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
-def read(name, content):
+def zipped(text):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as file:
+        file.writestr(zipfile.ZipInfo("sheet.xml"), text, zipfile.ZIP_DEFLATED)
+    return archive.getvalue()
+
+
+def read(name, content, encoding=None):
     with TemporaryDirectory() as folder:
         path = Path(folder, name)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(readers.read_file(path, COLUMNS))
+        return list(readers.read_file(path, COLUMNS, encoding))
 
 
 def values(name, content):
@@ -94,6 +102,22 @@ def test_guesses_are_reported(data, tmp_path, capsys):
     assert "1 after skipped lines" in report
 
 
+def test_a_named_encoding_is_used_as_it_is(data, tmp_path):
+    rows, path = [{"prompt": "Zażółć", "completion": " gęślą jaźń"}], tmp_path / "rows.csv"
+    path.write_bytes(table(rows).encode("cp1250"))
+    assert data(path, "completions", encoding="cp1250").train.fingerprint == data(rows, "completions").train.fingerprint
+    with pytest.raises(InputError, match=r"rows\.csv cannot be read: 'utf-8' codec"):
+        data(path, "completions", encoding="utf-8")
+    with pytest.raises(InputError, match="no text encoding named base64"):
+        data(path, "completions", encoding="base64")
+
+
+@settings(seeded, max_examples=200)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\ufeff\x1a") | st.sampled_from("∑√²é“{}^_$")))
+def test_valid_utf_8_is_never_taken_for_another_encoding(text):
+    assert values("a.txt", f"a{text}") == [{"text": f"a{text}"}]
+
+
 def test_plain_text_is_one_row_a_line():
     assert values("a.txt", "one, two\r\n\r\n 007\u2028x\n") == [{"text": "one, two"}, {"text": " 007\u2028x"}]
 
@@ -119,9 +143,8 @@ def test_tables_with_one_column_no_quoting_or_messages_in_cells():
         ("a.csv", 'prompt,completion\n"a,b\nc,d\n', "line 2: a quote is not closed"),
         ("a.csv", "prompt,Prompt\na,b\n", "line 1: the header names 'prompt' twice"),
         ("a.csv", "q,a\n1,2\n", "no header.*'q,a'"),
-        ("a.csv", b"PK\x03\x04rest", "workbook"),
-        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: the file mixes"),
-        ("a.txt", b"a\n" + "Приветствие".encode("cp1251"), "line 2: the file is not UTF-8"),
+        ("a.csv", zipped(table(ROWS * 9)), "workbook"),
+        ("a.txt", b"a\n" + "Приветствие".encode("cp1251"), "not text in UTF-8.*data.encoding"),
         ("a.txt", b"a" * 100 + b"\n\0", "line 2: a zero byte"),
         ("a.txt.gz", gzip.compress(b"abc" * 100, mtime=0)[:-9], "cannot be read"),
         ("a.parquet", "not parquet", "cannot be read"),
@@ -137,7 +160,7 @@ def test_broken_files_name_the_place_and_the_cause(name, content, message):
     ("name", "start", "repeated", "times", "end", "message"),
     [
         ("a.jsonl", '{"prompt": "', "a", MAX_CHARACTERS, '"}', "characters"),
-        ("a.jsonl", '{"prompt": "', "a", 3 * MAX_CHARACTERS, "", "characters"),
+        ("a.jsonl", '{"prompt": "', "a", 3 * MAX_CHARACTERS, "", "Unterminated string"),
         ("a.csv", 'prompt\n"', "a" * 999 + "\n", MAX_CHARACTERS // 999, '"', "characters"),
         ("a.txt", "", "a", MAX_CHARACTERS + 1, "", "characters"),
         ("a.jsonl", '{"prompt": "a", "x": ', "[", 70, "]" * 70 + "}", "levels deep"),
@@ -165,11 +188,9 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 @given(
     st.lists(st.fixed_dictionaries({"prompt": nested(SCALARS, st.text(max_size=3))}), max_size=4),
     st.sampled_from([lines, json.dumps, lambda rows: json.dumps(rows, indent=1)]),
-    st.integers(1, 30),
 )
-def test_json_comes_back_exactly_wherever_the_buffer_ends(rows, dump, chunk):
-    with mock.patch.object(readers, "_CHUNK", chunk):
-        assert json.dumps(values("a.json", dump(rows))) == json.dumps(rows)
+def test_json_comes_back_exactly(rows, dump):
+    assert json.dumps(values("a.json", dump(rows))) == json.dumps(rows)
 
 
 CELLS = st.text(st.sampled_from("a0 ,;|\t\n\"'\\é\u2028中"), max_size=8)
@@ -210,7 +231,7 @@ def test_any_mix_of_columns_gives_whole_examples_or_is_refused_by_row():
     @settings(seeded, max_examples=250)
     @given(rows, extras, st.booleans())
     def check(row, extra, as_chat):
-        source = mock.Mock(records=lambda names: [readers.Record("the row", row | extra)])
+        source = mock.Mock(records=lambda names, encoding: [readers.Record("the row", row | extra)])
         for kind, count in {"prompts": 0, "completions": 1, "labelled": 1, "pairs": 2}.items():
             try:
                 found = list(Preparer(DataSettings(path="", as_chat=as_chat), kind, renderer, 24, 4).examples(source))

@@ -6,10 +6,11 @@ import shutil
 import pytest
 import torch
 
-from minirl.models import compiling, decoders
+from minirl.models import decoders
 from minirl.models.policy import Policy
-from minirl.ops import logprobs
-from minirl.training import launch, rounding
+from minirl.ops import fusion
+from minirl.training import rounding
+from minirl.training.trainer import Trainer
 from tests import toys
 from tests.toys import assert_same_curve, assert_same_run
 
@@ -18,8 +19,7 @@ from tests.toys import assert_same_curve, assert_same_run
 def _nothing_compiled_yet():
     def forget():
         torch.compiler.reset()
-        compiling._compile.cache_clear()
-        logprobs._kernel.cache_clear()
+        fusion.compiled.cache_clear()
 
     forget()
     yield
@@ -38,13 +38,14 @@ def use_backend(monkeypatch):
 
 
 def graphs_after_each_step(monkeypatch):
-    counts, take = [], launch.Loop._step
+    counts, take = [], Trainer.step
 
-    def counted(loop):
-        take(loop)
+    def counted(trainer):
+        metrics = take(trainer)
         counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+        return metrics
 
-    monkeypatch.setattr(launch.Loop, "_step", counted)
+    monkeypatch.setattr(Trainer, "step", counted)
     return counts
 
 
@@ -120,9 +121,9 @@ def test_layers_that_are_wrong_only_in_a_decode_step_still_train(use_backend, ca
     use_backend(planted(wrong_for_two_tokens))
     policy = Policy(toys.make_model(), None, "toy", contextlib.nullcontext)
     policy.wrap_layers(checkpointed=False, compiled=True)
-    policy.compiles_sampling = True
-    assert policy.decoder is decoders.PackedDecoder
-    assert (policy.compiled, policy.compiles_sampling) == ("in parts", False)
+    engine = toys.engine(policy, 1, compiled=True)
+    assert engine.decoder is decoders.PackedDecoder
+    assert (policy.compiled, engine.compiled) == ("in parts", False)
     assert "using uncompiled layers to sample" in capsys.readouterr().err
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from minirl.models import decoders, fast_layers, packing
 from minirl.models.policy import Policy
 from minirl.ops.cpu.accumulation import accumulating_in_place
 from tests.toy_tokenizers import make_tokenizer
-from tests.toys import FAMILIES, make_model, own_logprobs, random_batch
+from tests.toys import FAMILIES, engine, make_model, own_logprobs, random_batch
 
 PADDED = {"bloom", "lfm2", "mamba", "qwen3_5_text"}
 
@@ -25,17 +24,17 @@ def policy_of(model):
     """The policy, and an untouched copy of its model on the attention that defines it."""
     stock = copy.deepcopy(model)
     stock.set_attn_implementation("eager")
-    fast_layers.use_fast_kernels(model)
+    fast_layers.use_fast_layers(model, "toy", gradients=True)
     return Policy(model, None, "toy", contextlib.nullcontext), stock
 
 
 def assert_matches(policy, stock, batch):
     ours, own = policy.logprobs(batch), own_logprobs(stock, batch, policy.temperature)
     torch.testing.assert_close(ours, own, rtol=0, atol=5e-5)
-    pull = torch.randn(own.shape, generator=torch.Generator().manual_seed(0))
-    with accumulating_in_place():
-        (ours * pull).sum().backward()
-    (own * pull).sum().backward()
+    upstream = torch.randn(own.shape, generator=torch.Generator().manual_seed(0))
+    with accumulating_in_place(policy.model.parameters()):
+        (ours * upstream).sum().backward()
+    (own * upstream).sum().backward()
     ours, own = ([p.grad.flatten() for p in m.parameters() if p.grad is not None] for m in (policy.model, stock))
     assert (torch.cat(ours) - torch.cat(own)).norm() < 1e-4 * torch.cat(own).norm()
 
@@ -46,7 +45,7 @@ def test_family_matches_its_own_forward(family, capsys):
     policy.temperature = 0.7
     assert policy.layout is (packing.Padded if family in PADDED else packing.Packed)
     assert policy.logit_transform is not None
-    assert policy.decoder is (decoders.StockDecoder if family in PADDED else decoders.PackedDecoder)
+    assert engine(policy, 1).decoder is (decoders.StockDecoder if family in PADDED else decoders.PackedDecoder)
     assert capsys.readouterr().err.count("toy: using") == (family in PADDED)
     assert_matches(policy, stock, random_batch())
 
@@ -56,33 +55,13 @@ def test_family_samples_with_its_own_log_probs(family):
     model = make_model(family)
     prompts = [example.prompt for example in random_batch(1, [1] * 4).examples]
     prompts += prompts[:2]
-    made = minirl.generate(model, prompts, max_new_tokens=8, temperature=0.7, stop_token_ids=range(40))
-    assert len(set(made.mask.sum(1).tolist())) > 1
-    batch = Batch([Example(p, [c]) for p, c in zip(prompts, made.completions(), strict=True)])
+    generation = minirl.generate(model, prompts, max_new_tokens=8, temperature=0.7, stop_token_ids=range(40))
+    assert len(set(generation.mask.sum(1).tolist())) > 1
+    batch = Batch([Example(p, [c]) for p, c in zip(prompts, generation.completions(), strict=True)])
     model.set_attn_implementation("eager")
-    torch.testing.assert_close(made.logprobs[:, : batch.width], own_logprobs(model, batch, 0.7), rtol=0, atol=5e-5)
-
-
-@pytest.mark.parametrize(
-    ("family", "replaced", "kept"),
-    [
-        ("llama", {"LlamaRMSNorm", "LlamaMLP"}, set()),
-        ("qwen3", {"Qwen3RMSNorm", "Qwen3MLP"}, set()),
-        ("gemma2", set(), {"Gemma2RMSNorm", "Gemma2MLP"}),  # 1 + weight, and GELU
-        ("phi3", {"Phi3RMSNorm"}, {"Phi3MLP"}),
-    ],
-)
-def test_only_modules_with_a_known_function_get_a_fast_kernel(family, replaced, kept):
-    model = make_model(family)
-    changed = {type(module).__name__ for module in fast_layers.use_fast_kernels(model)}
-    assert replaced <= changed
-    assert kept <= {type(module).__name__ for module in model.modules()} - changed
-
-
-def test_a_bf16_model_bounds_the_cache_of_onednn_too(monkeypatch):
-    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
-    fast_layers.use_fast_kernels(make_model().bfloat16())
-    assert int(os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"]) < 1024
+    torch.testing.assert_close(
+        generation.logprobs[:, : batch.width], own_logprobs(model, batch, 0.7), rtol=0, atol=5e-5
+    )
 
 
 def test_rows_do_not_see_each_other():

@@ -32,15 +32,16 @@ def test_weights_are_loaded_without_threads(toy, monkeypatch, device, serial):
 
 
 def test_the_cache_is_emptied_in_each_step(train, monkeypatch):
-    emptied, end_step = [], Runtime.end_step
+    emptied, step = [], Runtime.step
 
+    @contextlib.contextmanager
     def on_mps(runtime):
-        with monkeypatch.context() as patch:
+        with monkeypatch.context() as patch, step(runtime) as phases:
+            yield phases
             patch.setattr(runtime, "device", MPS)
-            end_step(runtime)
 
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: emptied.append(True))
-    monkeypatch.setattr(Runtime, "end_step", on_mps)
+    monkeypatch.setattr(Runtime, "step", on_mps)
     train("dpo", "train.steps=3")
     assert len(emptied) == 3
 

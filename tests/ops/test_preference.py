@@ -5,8 +5,7 @@ import torch
 from torch import log
 from torch.testing import assert_close
 
-from minirl.ops import dpo_loss
-from minirl.ops.preference import LOSSES, REFERENCE_FREE, SMOOTHED
+from minirl.ops import DPO_LOSSES, dpo_loss
 
 
 def sigma(x):
@@ -55,7 +54,7 @@ def same(actual, expected, inputs):
     assert_close(torch.autograd.grad(actual, inputs, pull), torch.autograd.grad(expected, inputs, pull))
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", DPO_LOSSES)
 def test_values_and_gradients(name):
     for beta, eps, gamma, tau in [(0.1, 0.001, 0.5, 0.05), (0.5, 0.3, 1.2, 0.4), (0.3, 0.0, 0.0, 0.1)]:
         if name == "exo_pair" and not eps:
@@ -85,20 +84,22 @@ def test_robust_under_flipped_labels_averages_to_clean_dpo():
     assert_close(0.8 * right + 0.2 * flipped, dpo_loss(a, b, ref_a, ref_b))
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", DPO_LOSSES)
 def test_which_losses_need_a_reference_and_use_smoothing(name):
     logps, lengths = pairs()
     options = {"loss": name, "lengths": lengths, "label_smoothing": 0.1}
     losses = dpo_loss(*logps, **options)
-    assert torch.equal(losses, dpo_loss(*logps, **options | {"label_smoothing": 0.2})) == (name not in SMOOTHED)
-    if name in REFERENCE_FREE:
+    assert (
+        torch.equal(losses, dpo_loss(*logps, **options | {"label_smoothing": 0.2})) != DPO_LOSSES[name].takes_smoothing
+    )
+    if not DPO_LOSSES[name].needs_reference:
         assert torch.equal(dpo_loss(*logps[:2], **options), losses)
     else:
         with pytest.raises(ValueError, match=f"the {name} loss needs the reference"):
             dpo_loss(*logps[:3], **options)
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", DPO_LOSSES)
 def test_finite_in_float32_for_certain_and_for_hopeless_completions(name):
     chosen = torch.tensor([0.0, -5000.0, 0.0, -5000.0], requires_grad=True)
     rejected = torch.tensor([-5000.0, 0.0, 0.0, -5000.0], requires_grad=True)
@@ -107,7 +108,7 @@ def test_finite_in_float32_for_certain_and_for_hopeless_completions(name):
     assert torch.stack([losses, *torch.autograd.grad(losses.sum(), (chosen, rejected))]).isfinite().all()
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", DPO_LOSSES)
 def test_no_pairs(name):
     logps, lengths = pairs(0)
     assert dpo_loss(*logps, loss=name, lengths=lengths, label_smoothing=0.1).shape == (0,)

@@ -5,13 +5,13 @@ import trl
 from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
-from minirl.ops.preference import LOSSES, REFERENCE_FREE
+from minirl.ops import DPO_LOSSES
 from tests.parity.oracle import LABELLED, PAIRS, assert_same_curves
 from tests.toy_tokenizers import TEMPLATES
 
 PAIR_METRICS = "rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected"
 SMOOTHING = {"robust": {"label_smoothing": 0.2}, "exo_pair": {"label_smoothing": 0.01}}
-DPO = {name: ({name: 1.0}, SMOOTHING.get(name, {})) for name in LOSSES if name not in REFERENCE_FREE} | {
+DPO = {name: ({name: 1.0}, SMOOTHING.get(name, {})) for name, loss in DPO_LOSSES.items() if loss.needs_reference} | {
     "mix": ({"sigmoid": 0.8, "bco_pair": 0.2, "sft": 0.5}, {"beta": 0.3}),
     "ld_alpha": ({"sigmoid": 1.0, "ipo": 0.1, "sft": 0.3}, {"ld_alpha": 0.4}),
     "discopop_tau": ({"discopop": 1.0}, {"discopop_tau": 0.5}),

@@ -1,8 +1,13 @@
+import ast
+import re
 from pathlib import Path
 
 import pytest
 
 import minirl
+import minirl.recipe
+from minirl import config
+from minirl.training.estimate import Estimator
 from tests import toys
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -23,6 +28,51 @@ def test_the_manuals_recipe_learns_and_resumes_with_its_state(toy, tmp_path):
     toys.assert_same_run(minirl.run(tmp_path / "run/config.yaml", ["train.steps=16"]), straight)
     with pytest.raises(minirl.InputError, match=r"rejection_sampling\.samples: 6 -> 3"):
         train("run", "rejection_sampling.samples=3")
+
+
+@pytest.mark.parametrize("recipe", toys.RECIPES)
+def test_a_copy_of_a_shipped_recipe_is_the_same_recipe_under_another_name(train, toy, tmp_path, recipe):
+    source = (DOCS.parent / f"recipes/{recipe}.py").read_text()
+    imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
+    names = {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for node in imports for alias in node.names}
+    public = {"minirl.ops", *(f"minirl.recipe.{name}" for name in minirl.recipe.__all__)}
+    assert {name for name in names if name.startswith("minirl")} <= public
+    assert set(re.findall(r"\bops\.(\w+)", source)) <= set(minirl.ops.__all__)
+    assert not re.search(r"\._[a-z]", source)
+
+    (tmp_path / "mine.py").write_text(source)
+    tree = toys.config(toy, recipe, tmp_path / "copy")
+    tree = {"mine" if key == recipe else key: value for key, value in tree.items()} | {"recipe": f"{tmp_path}/mine.py"}
+    minirl.run(tree, ["train.steps=1"])
+    toys.assert_same_run(minirl.run(tree), train(recipe))
+    jobs = config.load(tree), config.load(toys.config(toy, recipe, tmp_path))
+    assert len({Estimator(job, "cpu", "fp32").footprint() for job in jobs}) == 1
+
+
+ASKS = [
+    "self.sampler = run.sampler(self.policy)",
+    "self.reference = run.frozen_copy(self.policy)",
+    'self.critic = run.critic(self.policy, "separate", start=run.source(run.config.model.name, "critic"))',
+    "self.cached = run.reference(self.policy); torch.rand(3)",
+]
+
+
+def test_the_order_in_which_a_recipe_asks_does_not_matter(toy, tmp_path, fresh_cache):
+    source, runs = (DOCS.parent / "recipes/ppo.py").read_text(), []
+    start, end = source.index("self.sampler = "), source.index('run.state["kl_coef"] = settings')
+    for name, asks, before in ("forward", ASKS, ""), ("backward", ASKS[::-1], "torch.rand(3); "):
+        text = source[:start] + "".join(f"{ask}\n        " for ask in asks) + source[end:]
+        (tmp_path / f"{name}.py").write_text(text.replace("self.policy = ", f"{before}self.policy = "))
+        overrides = f"recipe={tmp_path}/{name}.py", "model.lora.rank=4", "train.steps=3"
+        runs.append(minirl.run(toys.config(toy, "ppo", tmp_path / name), overrides))
+    toys.assert_same_run(*runs)
+    assert len(list((fresh_cache / "reference").iterdir())) == 1
+
+
+def test_a_model_that_is_asked_for_too_late_to_be_trained_is_refused(assemble):
+    run = assemble("kto").recipe.run
+    with pytest.raises(minirl.InputError, match="value model after training has begun"):
+        run.critic(run._models.policy, "separate")
 
 
 @pytest.mark.parametrize(

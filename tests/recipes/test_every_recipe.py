@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from minirl.recipe import Batch, Example
 from tests import toys
 from tests.toys import RECIPES, assert_same_curve, assert_same_run, lines
 
@@ -80,6 +81,32 @@ def test_other_families_train_and_resume(train, tmp_path, recipe, family):
     common += ["ppo.critic.mode=separate"] * (recipe == "ppo")
     train(recipe, *common, "train.steps=1")
     assert_same_run(train(recipe, *common), train(recipe, *common, out="straight"))
+
+
+@pytest.mark.parametrize("recipe", ["dpo", "kto", "bco", "reward"])
+def test_accuracy_is_the_share_of_rows_on_the_right_side(train, toy, tmp_path, recipe):
+    """Two held-out pairs are turned round, so that the share is not 1."""
+    rows = toys.pairs(7)
+    rows[:2] = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows[:2]]
+    run = train(recipe, "train.steps=6", f"data.eval_path={toys.write_rows(tmp_path / 'eval.jsonl', rows)}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(toy / "model")
+    prompts = [tokenizer.encode(row["prompt"]) for row in rows]
+    replies = [[[*tokenizer.encode(row[side]), 2] for side in ("chosen", "rejected")] for row in rows]
+    batch = Batch(list(map(Example, prompts, replies)))
+    if recipe == "reward":
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(run.output_dir / "reward")
+        rewards = torch.cat([model(torch.tensor([e.prompt + c])).logits for e in batch.examples for c in e.completions])
+    else:
+        models = map(transformers.AutoModelForCausalLM.from_pretrained, (run.output_dir / "policy", toy / "model"))
+        rewards = torch.sub(*(toys.own_logprobs(model, batch).sum(1) for model in models))
+    chosen, rejected = rewards.view(-1, 2).T
+    if recipe in ("kto", "bco"):
+        threshold = run.metrics["eval/kl"] if recipe == "kto" else run.metrics["eval/baseline"] / 0.1
+        right = torch.cat([chosen > threshold, rejected <= threshold])
+    else:
+        right = chosen > rejected
+    assert 0.5 < run.metrics["eval/rewards/accuracies"] == pytest.approx(right.float().mean().item())
+    assert not right.all()
 
 
 def test_functional_dropout_is_off_and_stays_in_the_saved_config(train, tmp_path):

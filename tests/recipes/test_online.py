@@ -130,8 +130,9 @@ def test_the_models_generation_config_has_no_effect_and_is_saved_unchanged(train
 
 
 @pytest.mark.parametrize("recipe", toys.ONLINE)
-def test_no_reference_is_held_without_a_kl_term(train, monkeypatch, recipe):
-    monkeypatch.setattr("minirl.models.build.reference", None)
+def test_no_reference_is_held_without_a_kl_term(train, assemble, recipe):
+    held = [list(assemble(recipe, f"{recipe}.kl_coef={coef}").models.frozen) for coef in (0, 0.1)]
+    assert held == [[], ["reference"]]
     assert "kl" not in train(recipe, f"{recipe}.kl_coef=0").metrics
 
 
@@ -167,9 +168,9 @@ def test_the_samplers_gap_is_its_mean_distance_from_trainings_log_probs(train, m
     rollout = Sampler.rollout
 
     def off(*args, **options):
-        made = rollout(*args, **options)
-        signs = (-1) ** torch.arange(made.logps.shape[1])
-        return made._replace(logps=made.logps + 0.25 * signs * made.batch.mask)
+        generation = rollout(*args, **options)
+        signs = (-1) ** torch.arange(generation.logps.shape[1])
+        return generation._replace(logps=generation.logps + 0.25 * signs * generation.batch.mask)
 
     monkeypatch.setattr(Sampler, "rollout", off)
     assert train(recipe, f"{recipe}.epochs=2").metrics["sampler_gap"] == pytest.approx(0.25, abs=1e-5)

@@ -1,16 +1,13 @@
 """KTO and BCO."""
 
-import contextlib
 import math
 
 import pytest
 import torch
 import transformers
 
-from minirl import InputError, config
+from minirl import InputError
 from minirl.core.batch import Batch
-from minirl.core.runtime import Runtime
-from minirl.training import launch
 from tests import toys
 from tests.toys import lines, own_logprobs
 
@@ -25,28 +22,20 @@ def labelled(tmp_path):
     return write
 
 
-@pytest.fixture
-def assembled(toy, tmp_path):
-    with contextlib.ExitStack() as stack:
-        yield lambda name, *more: launch.assemble(
-            config.load(toys.config(toy, name, tmp_path), more), Runtime("cpu"), stack
-        )
-
-
-def test_kto_rotates_completions_and_never_gives_a_prompt_its_own(assembled):
-    run, recipe = assembled("kto")
-    rows = run.data.take(range(8))  # four prompts, each twice
+def test_kto_rotates_completions_and_never_gives_a_prompt_its_own(assemble):
+    recipe = assemble("kto").recipe
+    rows = recipe.run.data.take(range(8))  # four prompts, each twice
     for picked, donors in ([0, 2, 4], [4, 0, 2]), ([0, 1, 2, 3], [3, 3, 1, 1]), ([0], [2]), ([4, 5], [0, 0]):
         mixed = recipe.mismatched(Batch([rows[n] for n in picked])).examples
         expected = [(rows[n].prompt, rows[donor].completions) for n, donor in zip(picked, donors, strict=True)]
         assert [(e.prompt, e.completions) for e in mixed] == expected
 
 
-def test_a_kto_step_with_a_baseline_above_0(train, toy, assembled, labelled):
+def test_a_kto_step_with_a_baseline_above_0(train, toy, assemble, labelled):
     data, labels = labelled([1, 1, 0, 1]), torch.tensor([True, True, False, True])
     run = train("kto", data, "data.shuffle=false", "train.steps=4", "checkpoint.every=1", "kto.undesirable_weight=3")
-    context, recipe = assembled("kto", data)
-    batch = Batch(context.data.take(range(4)))
+    recipe = assemble("kto", data).recipe
+    batch = Batch(recipe.run.data.take(range(4)))
     folders = run.output_dir / "checkpoints/step-000003/policy", toy / "model"
     policy, reference = map(transformers.AutoModelForCausalLM.from_pretrained, folders)
     gain, other = (
@@ -93,10 +82,11 @@ def test_bcos_baseline_is_the_mean_of_earlier_steps_whatever_is_evaluated(train,
     assert abs(expected[-1]) > 0.01
 
 
-def test_distribution_matching_weighs_undesirable_rows_by_their_odds(assembled, train, tmp_path, labelled):
+def test_distribution_matching_weighs_undesirable_rows_by_their_odds(assemble, train, tmp_path, labelled):
     encoder = toys.save_model(tmp_path / "encoder", "bert", kind="AutoModel", pad_token_id=0)
     settings = f"bco.embedding_model={encoder}", labelled([1, 0, 0, 1, 1, 0, 1, 0])
-    run, recipe = assembled("bco", *settings)
+    recipe = assemble("bco", *settings).recipe
+    run = recipe.run
     for chance, weight in (0.8, 4), (0.1, 0.5), (0.99, 10):
         run.state["prompt_classifier"] = [0.0] * 32 + [math.log(chance / (1 - chance))]
         assert recipe.weights(Batch(run.data.take(range(4)))).tolist() == pytest.approx([1, weight, weight, 1])

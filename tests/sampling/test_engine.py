@@ -15,9 +15,11 @@ def model():
     return make_model()
 
 
-def draw(logits, uniform, **how):
+def draw(logits, uniform, **options):
     uniform = torch.as_tensor(uniform)
-    return engine.draw_tokens(torch.tensor([logits]).expand(len(uniform), -1), uniform, engine.SamplingParams(1, **how))
+    return engine.draw_tokens(
+        torch.tensor([logits]).expand(len(uniform), -1), uniform, engine.SamplingParams(1, **options)
+    )
 
 
 def test_the_log_prob_is_at_the_temperature():
@@ -27,7 +29,7 @@ def test_the_log_prob_is_at_the_temperature():
 
 
 @pytest.mark.parametrize(
-    ("how", "expected"),
+    ("options", "expected"),
     [
         ({}, [0.1, 0.4, 0.2, 0.3]),
         ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
@@ -36,9 +38,9 @@ def test_the_log_prob_is_at_the_temperature():
         ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
     ],
 )
-def test_tokens_come_as_often_as_their_probability(how, expected):
+def test_tokens_come_as_often_as_their_probability(options, expected):
     logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
-    tokens, logps = draw(logits.tolist(), (torch.arange(1000) + 0.5) / 1000, **how)
+    tokens, logps = draw(logits.tolist(), (torch.arange(1000) + 0.5) / 1000, **options)
     assert (tokens.bincount(minlength=4) / 1000).tolist() == pytest.approx(expected, abs=1.5e-3)
     torch.testing.assert_close(logps, logits[tokens])
 
@@ -59,32 +61,34 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(model):
 
 @pytest.mark.parametrize("every", [1, 8])
 def test_each_row_ends_at_its_own_first_stop(model, every, monkeypatch):
-    monkeypatch.setitem(engine.LOOK_EVERY, "cpu", every)
+    monkeypatch.setitem(engine.STOP_CHECK_INTERVALS, "cpu", every)
     tokenizer, free = make_tokenizer(), minirl.generate(model, PROMPTS, max_new_tokens=14).tokens.tolist()
     spans = (tokenizer.decode(row[t : t + 2]) for row in free for t in range(2, 9))
     stop, ids = next(text for text in spans if text.isascii() and len(text) > 1), [free[5][0], free[6][13]]
-    made = minirl.generate(model, PROMPTS, max_new_tokens=14, stop=[stop], stop_token_ids=ids, tokenizer=tokenizer)
-    for row, ours, finished in zip(free, made.completions(), made.finished, strict=True):
+    generation = minirl.generate(
+        model, PROMPTS, max_new_tokens=14, stop=[stop], stop_token_ids=ids, tokenizer=tokenizer
+    )
+    for row, ours, finished in zip(free, generation.completions(), generation.finished, strict=True):
         ends = [n for n in range(1, 15) if row[n - 1] in ids or stop in tokenizer.decode(row[:n])]
         assert (ours, bool(finished)) == (row[: min(ends, default=14)], bool(ends))
-    assert not made.tokens[~made.mask].any()
-    assert not made.logprobs[~made.mask].any()
+    assert not generation.tokens[~generation.mask].any()
+    assert not generation.logprobs[~generation.mask].any()
 
 
 def test_logits_are_for_generated_positions_and_on_request(model):
     assert minirl.generate(model, PROMPTS, max_new_tokens=3).logits is None
-    made = minirl.generate(model, PROMPTS[:1], max_new_tokens=3, temperature=0.5, return_logits=True)
-    own = model(torch.tensor([PROMPTS[0] + made.completions()[0]])).logits[:, -4:-1]
-    torch.testing.assert_close(made.logits, own, rtol=0, atol=2e-5)
+    generation = minirl.generate(model, PROMPTS[:1], max_new_tokens=3, temperature=0.5, return_logits=True)
+    own = model(torch.tensor([PROMPTS[0] + generation.completions()[0]])).logits[:, -4:-1]
+    torch.testing.assert_close(generation.logits, own, rtol=0, atol=2e-5)
 
 
 def test_a_prompt_is_prefilled_once_and_ended_rows_are_dropped(model):
     minirl.generate(model, PROMPTS, max_new_tokens=1)
     fed = []
     with model.get_input_embeddings().register_forward_hook(lambda module, args, out: fed.append(args[0].numel())):
-        made = minirl.generate(model, PROMPTS * 3, max_new_tokens=12, stop_token_ids=range(90))
+        generation = minirl.generate(model, PROMPTS * 3, max_new_tokens=12, stop_token_ids=range(90))
     assert fed[0] == sum(map(len, PROMPTS))
-    assert sum(fed[1:]) == made.mask.sum() - 21
+    assert sum(fed[1:]) == generation.mask.sum() - 21
 
 
 def test_long_prompts_are_prefilled_in_pieces(model, monkeypatch):
@@ -98,9 +102,9 @@ def test_a_cache_that_is_wrong_is_not_used(monkeypatch, capsys, model):
     expected = minirl.generate(model, PROMPTS, max_new_tokens=5, stop_token_ids=range(50))
     step = PackedDecoder.step
     monkeypatch.setattr(PackedDecoder, "step", lambda self, tokens: step(self, tokens + 1))
-    made = minirl.generate(make_model(), PROMPTS, max_new_tokens=5, stop_token_ids=range(50))
+    generation = minirl.generate(make_model(), PROMPTS, max_new_tokens=5, stop_token_ids=range(50))
     assert "using no cache to sample" in capsys.readouterr().err
-    assert torch.equal(made.tokens, expected.tokens)
+    assert torch.equal(generation.tokens, expected.tokens)
 
 
 def test_the_model_is_left_as_it_was():

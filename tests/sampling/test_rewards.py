@@ -9,9 +9,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from minirl import InputError, MinirlError
 from minirl.core.example import Example
 from minirl.core.runtime import Runtime
+from minirl.core.sizes import Size
 from minirl.models.pretrained import ModelSource
-from minirl.sampling.rewards import Completion, ModelReward, exact_answer, final_number
-from minirl.training.learner import Size
+from minirl.sampling.answers import exact_answer, final_number
+from minirl.sampling.completer import Completion
+from minirl.sampling.model_reward import ModelReward
 from tests import toys
 from tests.toy_tokenizers import make_tokenizer
 
@@ -19,9 +21,8 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 
 def load(folder, label=None):
-    return ModelReward(
-        ModelSource(str(folder), "rewards.r.model"), label, torch.float32, Runtime("cpu"), Size("size", 50)
-    )
+    source, runtime = ModelSource(str(folder), "rewards.r.model"), Runtime("cpu")
+    return ModelReward(source, label, torch.float32, runtime, Size("size", 50, runtime.device))
 
 
 def own(folder, ids):

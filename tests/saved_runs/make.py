@@ -27,8 +27,8 @@ def anonymous(member):
 
 
 def main():
-    archive = Path(__file__).resolve().with_name(f"format-{checkpoint.FORMAT}.tar.xz")
-    launch.write_report = lambda runs, out: None
+    archive = Path(__file__).resolve().with_name(f"format-{checkpoints.FORMAT}.tar.xz")
+    toys.without_report().start()
     # Saved paths are absolute. These must hold wherever the archive is unpacked.
     minirl.config._portable = lambda value, rule: value
     launch.build.ModelSource.location = property(lambda source: source.name)

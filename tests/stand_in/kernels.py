@@ -64,6 +64,11 @@ def wide_mm(left, right, out_dtype):
     return (left.float() @ right.float()).to(out_dtype)
 
 
+def wide_addmm(addend, left, right, out_dtype, *, beta=1, alpha=1, out):
+    """For TRL's side of the benchmark."""
+    return out.copy_(beta * addend + alpha * wide_mm(left, right, out_dtype))
+
+
 def _attention(q, k, v, mask=None, dropout=0.0, causal=False, *, scale=None, enable_gqa=False):
     """torch's choice of kernel. The math kernel is many launches, and holds every score."""
     grouped, backends = q.shape[-3] != k.shape[-3], torch.backends.cuda
@@ -83,6 +88,7 @@ def install_on_host():
     register("aten::_flash_attention_forward", flash_forward, "CPU")
     register("aten::_flash_attention_backward", flash_backward, "CPU")
     register("aten::mm.dtype", wide_mm, "CPU")
+    register("aten::addmm.dtype_out", wide_addmm, "CPU")
 
 
 def install():

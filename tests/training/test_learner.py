@@ -1,23 +1,25 @@
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from minirl import MinirlError
-from minirl.config.settings import OptimizerSettings
+from minirl.config.settings import Config, ModelSettings, OptimizerSettings, TrainSettings
 from minirl.core.batch import Batch
 from minirl.core.example import Example
 from minirl.core.runtime import Runtime
 from minirl.training.learner import Learner
-from minirl.training.optimizer import Optimizer, schedule
+from minirl.training.optimizer import ParameterGroup, schedule
 from tests.toys import random_batch
 
 
 def make_learner(weight, tokens=1000, precision="fp32", **settings):
     settings = OptimizerSettings(**{"name": "torch.optim.SGD", "lr": 1.0, "max_grad_norm": None} | settings)
-    learner = Learner(Runtime("cpu", precision), settings)
-    learner.optimizer, learner.size.value = Optimizer(settings, [({"w": weight}, settings.lr)], seed=0), tokens
-    return learner
+    config = Config(recipe="", model=ModelSettings(name=""), data=None, train=TrainSettings(micro_batch_tokens=tokens))
+    models = SimpleNamespace(close=lambda: [ParameterGroup({"w": weight}, settings.lr)], padded=False)
+    return Learner(Runtime("cpu", precision), replace(config, optimizer=settings), models)
 
 
 @pytest.mark.parametrize("tokens", [1, 1000])

@@ -1,6 +1,5 @@
-"""Each memory lever leaves the result as it was, or still learns, and resumes exactly."""
+"""Each memory setting leaves the result as it was, or still learns, and resumes exactly."""
 
-import contextlib
 import json
 import math
 import weakref
@@ -9,10 +8,10 @@ import pytest
 import torch
 import transformers
 
-from minirl import InputError, config
+from minirl import InputError
 from minirl.cli import main
 from minirl.core.runtime import Runtime
-from minirl.sampling.engine import SamplingParams, sample, uniforms
+from minirl.sampling.engine import SamplingParams, uniforms
 from minirl.training import launch
 from tests import toys
 from tests.toys import RECIPES, assert_same_curve, assert_same_run, lines
@@ -33,39 +32,28 @@ LOSSY = {
 }
 
 
-@pytest.fixture
-def assembled(toy, tmp_path):
-    with contextlib.ExitStack() as stack:
-
-        def assemble(name, *overrides):
-            job = config.load(toys.config(toy, name, tmp_path), overrides)
-            return launch.assemble(job, Runtime("cpu", job.config.model.precision), stack)
-
-        yield assemble
-
-
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
-@pytest.mark.parametrize("lever", LOSSY)
-def test_a_lossy_lever_still_learns_and_resumes_exactly(train, lever):
-    straight = train("dpo", *LOSSY[lever], "train.steps=9", out="straight")
+@pytest.mark.parametrize("setting", LOSSY)
+def test_a_lossy_setting_still_learns_and_resumes_exactly(train, setting):
+    straight = train("dpo", *LOSSY[setting], "train.steps=9", out="straight")
     assert lines(straight)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert straight.metrics["loss"] < 0.55
-    train("dpo", *LOSSY[lever], "train.steps=4")
-    assert_same_run(train("dpo", *LOSSY[lever], "train.steps=9"), straight)
+    train("dpo", *LOSSY[setting], "train.steps=4")
+    assert_same_run(train("dpo", *LOSSY[setting], "train.steps=9"), straight)
 
 
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
 @pytest.mark.parametrize("recipe", ["ppo", "dpo"])
 @pytest.mark.parametrize(
-    "lever", ["model.activation_checkpointing=true", "optimizer.in_backward=true", "optimizer.name=paged_adamw"]
+    "setting", ["model.activation_checkpointing=true", "optimizer.in_backward=true", "optimizer.name=paged_adamw"]
 )
-def test_a_lossless_lever_changes_nothing_and_resumes_exactly(train, tmp_path, recipe, lever):
+def test_a_lossless_setting_changes_nothing_and_resumes_exactly(train, tmp_path, recipe, setting):
     model = toys.save_model(tmp_path / "model", "gpt2")  # with dropout, and its head tied to its embedding
     common = f"model.name={model}", "optimizer.max_grad_norm=null", "train.steps=3"
-    straight = train(recipe, *common, lever, out="straight")
+    straight = train(recipe, *common, setting, out="straight")
     assert_same_curve(straight, train(recipe, *common, out="plain"))
-    train(recipe, *common, lever, "train.steps=1")
-    assert_same_run(train(recipe, *common, lever), straight)
+    train(recipe, *common, setting, "train.steps=1")
+    assert_same_run(train(recipe, *common, setting), straight)
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
@@ -81,8 +69,8 @@ def test_lora_resumes_exactly_from_adapters_alone(train, recipe, quantize):
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
-def test_one_copy_of_the_base_serves_policy_reference_and_critic(assembled, quantize):
-    _, recipe = assembled("ppo", *LORA, "ppo.critic.mode=separate", f"model.quantize={quantize}")
+def test_one_copy_of_the_base_serves_policy_reference_and_critic(assemble, quantize):
+    recipe = assemble("ppo", *LORA, "ppo.critic.mode=separate", f"model.quantize={quantize}").recipe
     policy, reference, critic = (
         {name: p.data_ptr() for name, p in network.model.named_parameters()}
         for network in (recipe.policy, recipe.reference, recipe.critic)
@@ -126,9 +114,9 @@ def test_export_merges_the_adapters(train, toy, tmp_path):
     assert main(["export", str(run.output_dir), str(tmp_path / "out")]) == 2
 
 
-def test_activation_checkpointing_takes_effect(assembled):
+def test_activation_checkpointing_takes_effect(assemble):
     def saved(*overrides):
-        policy, sizes = assembled("sft", *overrides)[1].policy, []
+        policy, sizes = assemble("sft", *overrides).recipe.policy, []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
             policy.logprobs(toys.random_batch(0, [2] * 20))
         return sum(sizes)
@@ -136,8 +124,8 @@ def test_activation_checkpointing_takes_effect(assembled):
     assert saved("model.activation_checkpointing=true") < saved() / 4
 
 
-def test_frozen_models_are_held_in_bf16(assembled, train):
-    _, recipe = assembled("ppo", "model.frozen_precision=bf16")
+def test_frozen_models_are_held_in_bf16(assemble, train):
+    recipe = assemble("ppo", "model.frozen_precision=bf16").recipe
     assert (recipe.policy.model.dtype, recipe.reference.model.dtype) == (torch.float32, torch.bfloat16)
     assert recipe.reference.model.model.rotary_emb.inv_freq.dtype == torch.float32
     assert abs(lines(train("ppo", "model.frozen_precision=bf16"))[0]["kl"]) < 0.2
@@ -173,28 +161,30 @@ def test_a_model_taught_a_chat_template_stops_at_its_terminator(train, tmp_path,
 
 
 @pytest.mark.parametrize("family", ["phi", "lfm2"])  # packed, and padded with a cache of its own
-@pytest.mark.parametrize("lever", ["bf16", "bf16-mixed", "fp16-mixed", "frozen"])
-def test_large_logits_keep_their_log_probs_in_half_precision(assembled, tmp_path, capsys, family, lever):
+@pytest.mark.parametrize("setting", ["bf16", "bf16-mixed", "fp16-mixed", "frozen"])
+def test_large_logits_keep_their_log_probs_in_half_precision(assemble, tmp_path, capsys, family, setting):
     folder = toys.save_model(tmp_path / "offset", family)
-    policy = assembled("sft", f"model.name={folder}", *LOSSY[lever])[1].policy
+    policy = assemble("sft", f"model.name={folder}", *LOSSY[setting]).recipe.policy
     head, batch = policy.model.get_output_embeddings(), toys.random_batch()
     prompts = [example.prompt for example in batch.examples]
 
     def results(offset):
         head.bias = torch.nn.Parameter(head.weight.new_full((len(head.weight),), offset))  # it changes no probability
-        return policy.logprobs(batch), sample(policy, prompts, uniforms(4, 5, 0), SamplingParams(5), 4).logprobs
+        return policy.logprobs(batch), toys.engine(policy, 4).generate(
+            prompts, uniforms(4, 5, 0), SamplingParams(5)
+        ).logprobs
 
     torch.testing.assert_close(results(1000), results(0), rtol=0, atol=3e-4)
     assert "warning" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("offset", "lever", "warns"), [(1000, "bf16", True), (50, "bf16", False), (1000, "", False)])
-def test_large_logits_from_a_models_own_head_get_a_warning(assembled, tmp_path, capsys, offset, lever, warns):
+@pytest.mark.parametrize(("offset", "setting", "warns"), [(1000, "bf16", True), (50, "bf16", False), (1000, "", False)])
+def test_large_logits_from_a_models_own_head_get_a_warning(assemble, tmp_path, capsys, offset, setting, warns):
     folder = toys.save_model(tmp_path / "offset", "bert", is_decoder=True, pad_token_id=0)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     torch.nn.init.constant_(model.get_output_embeddings().bias, offset)
     model.save_pretrained(folder)
-    assembled("sft", f"model.name={folder}", *LOSSY.get(lever, []))
+    assemble("sft", f"model.name={folder}", *LOSSY.get(setting, []))
     assert ("rounds too coarsely" in capsys.readouterr().err) == warns
 
 
@@ -207,9 +197,10 @@ def test_a_finished_run_has_let_go_of_its_weights(train, monkeypatch):
     models, assemble = [], launch.assemble
 
     def watched(*args):
-        run, recipe = assemble(*args)
+        trainer = assemble(*args)
+        recipe = trainer.recipe
         models.extend(weakref.ref(policy.model.get_input_embeddings()) for policy in (recipe.policy, recipe.reference))
-        return run, recipe
+        return trainer
 
     monkeypatch.setattr(launch, "assemble", watched)
     train("ppo")

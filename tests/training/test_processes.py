@@ -30,8 +30,8 @@ CASES = {recipe: (recipe, []) for recipe in RECIPES} | {
 }
 RESUMED = ["ppo", "sharded-dpo", "sharded-lora"]
 WORKER = """
-import json, sys, minirl, minirl.launch
-minirl.launch.write_report = lambda runs, out: None
+import json, sys, minirl, tests.toys
+tests.toys.without_report().start()
 for config, overrides in json.load(open(sys.argv[1])):
     minirl.run(config, overrides)
 """

@@ -14,8 +14,9 @@ import minirl
 from minirl import InputError, MinirlError
 from minirl.cli import main
 from minirl.models.policy import Policy
+from minirl.recipe import Uses
 from minirl.recipes.ppo import Recipe as PPO
-from minirl.training import loop
+from minirl.training.trainer import Trainer
 from tests import toys
 from tests.toys import assert_same_curve, assert_same_run, lines
 
@@ -33,14 +34,14 @@ def at_step(monkeypatch):
     """`at_step(n, action)` calls `action` once, as step n begins."""
 
     def install(step, action):
-        take, pending = loop.take_step, [action]
+        take, pending = Trainer.step, [action]
 
-        def taking(run, *args):
-            if run.step == step and pending:
+        def taking(trainer):
+            if trainer.progress.step + 1 == step and pending:
                 pending.pop()()
-            return take(run, *args)
+            return take(trainer)
 
-        monkeypatch.setattr(loop, "take_step", taking)
+        monkeypatch.setattr(Trainer, "step", taking)
 
     return install
 
@@ -280,7 +281,7 @@ def test_a_failed_evaluation_loses_no_step_and_is_made_up_for(train, toy, tmp_pa
 
 
 def test_half_an_update_is_never_saved(train, tmp_path, monkeypatch, at_step):
-    at_step(3, lambda: monkeypatch.setattr("minirl.training.optimizer.Optimizer._step_widened", None))
+    at_step(3, lambda: monkeypatch.setattr("minirl.training.optimizer.Optimizer._step_in_float32", None))
     with pytest.raises(TypeError):
         train("sft", "model.precision=bf16", "train.steps=4")
     assert not (tmp_path / "run/checkpoints").exists()
@@ -315,3 +316,20 @@ def test_other_files_beside_the_weights_do_not_count_and_margins_do(train, tmp_p
     assert go(1.0, 2).step == 2
     with pytest.raises(InputError, match=r"data\.path"):
         go(2, 3)
+
+
+def test_a_run_that_lists_no_columns_goes_on_with_the_fingerprint_that_it_has(train, tmp_path, monkeypatch):
+    def go(margin, *overrides, out="run"):
+        rows = toys.write_rows(tmp_path / "rows.jsonl", [row | {"margin": margin} for row in toys.pairs()])
+        return train("dpo", f"data.path={rows}", *overrides, out=out)
+
+    describe = Trainer.description
+    with monkeypatch.context() as patch:
+        patch.setattr("minirl.recipes.dpo.uses", lambda settings: Uses(columns=("margin",)), raising=False)
+        patch.setattr(Trainer, "description", lambda self: {k: v for k, v in describe(self).items() if k != "columns"})
+        go(1)
+    assert [go(1, f"train.steps={steps}").step for steps in (3, 4)] == [3, 4]
+    with pytest.raises(InputError, match=r"data\.path"):
+        go(2, "train.steps=5")
+    go(1, out="new")
+    assert go(2, "train.steps=3", out="new").step == 3  # dpo does not read margins

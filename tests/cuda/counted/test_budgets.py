@@ -1,16 +1,10 @@
 """Counts of work at the shape of Qwen2.5-1.5B. docs/gpu.md has today's, and the budgets are a tenth above them."""
 
-import contextlib
-
 import pytest
 
-from minirl import config
 from minirl.core.batch import Batch
 from minirl.core.example import Example
-from minirl.core.runtime import Runtime
-from minirl.sampling.engine import SamplingParams, sample, uniforms
-from minirl.training import launch
-from minirl.training.loop import take_step
+from minirl.sampling.engine import SamplingParams, uniforms
 from tests import real_shapes, toys
 from tests.stand_in.card import configured, counting
 
@@ -24,11 +18,6 @@ BUDGETS = {
 }
 
 
-def assemble(world, recipe, tmp_path, *overrides):
-    job = config.load(toys.config(world, recipe, tmp_path), ["device=cuda", *overrides])
-    return launch.assemble(job, Runtime.of(job.config), contextlib.ExitStack())
-
-
 def counted(work, *args):
     with counting() as counts:
         work(*args)
@@ -40,22 +29,16 @@ def pairs(rows, length=1024):
 
 
 @pytest.mark.parametrize("case", BUDGETS)
-def test_a_micro_batch_and_a_decoded_token(case, toy, tmp_path, weightless):
+def test_a_micro_batch_and_a_decoded_token(case, assemble, tmp_path, weightless):
     overrides, launches, gigabytes, kernels = BUDGETS[case]
     model = real_shapes.save_zeros(tmp_path / "model", "Qwen2.5-1.5B")
     common = f"model.name={model}", "train.micro_batch_tokens=16384"
-    _, recipe = assemble(toy, "sft", tmp_path, *common, "model.activation_checkpointing=true", *overrides)
+    recipe = assemble("sft", "device=cuda", *common, "model.activation_checkpointing=true", *overrides).recipe
     recipe.step(pairs(2, 256))
-    recipe.policy.compiles_sampling = True
+    engine = toys.engine(recipe.policy, 128, compiled=True)
 
     def decode(tokens, rows=128):
-        sample(
-            recipe.policy,
-            [[1] * 100] * rows,
-            uniforms(rows, tokens, 0),
-            SamplingParams(tokens, stop_token_ids=[5]),
-            rows,
-        )
+        engine.generate([[1] * 100] * rows, uniforms(rows, tokens, 0), SamplingParams(tokens, stop_token_ids=[5]))
 
     decode(2)
     one, two = counted(recipe.step, pairs(16)), counted(recipe.step, pairs(32))
@@ -86,21 +69,21 @@ def test_a_micro_batch_and_a_decoded_token(case, toy, tmp_path, weightless):
         *((recipe, [], 21) for recipe in toys.ONLINE),
     ],
 )
-def test_a_steps_waits_do_not_grow_with_its_micro_batches(toy, tmp_path, recipe, overrides, budget):
-    run, recipe = assemble(toy, recipe, tmp_path, "train.micro_batch_tokens=1000", *overrides)
-    batch, run.step = Batch(run.data.take(range(8)), "cuda"), 1
-    for reference in run.references:
+def test_a_steps_waits_do_not_grow_with_its_micro_batches(assemble, recipe, overrides, budget):
+    trainer = assemble(recipe, "device=cuda", "train.micro_batch_tokens=1000", *overrides)
+    batch = Batch(trainer.data.take(range(8)), "cuda")
+    for reference in trainer.references:
         reference.prepare([batch], 1)
-    take_step(run, recipe, batch, 0.0)
-    whole = counted(take_step, run, recipe, batch, 0.0)
-    run.learner.size.value = 1
-    assert counted(take_step, run, recipe, batch, 0.0).syncs == whole.syncs
+    trainer.step(batch, 0.0)
+    whole = counted(trainer.step, batch, 0.0)
+    trainer.learner.size.value = 1
+    assert counted(trainer.step, batch, 0.0).syncs == whole.syncs
     assert whole.syncs.total() <= budget, whole.syncs
 
 
-def test_a_vocabulary_of_odd_size_keeps_its_products_aligned(toy, tmp_path, weightless):
+def test_a_vocabulary_of_odd_size_keeps_its_products_aligned(assemble, tmp_path, weightless):
     model = real_shapes.save_zeros(tmp_path / "model", "Qwen2.5-0.5B", vocab_size=50257, num_hidden_layers=1)
-    _, recipe = assemble(toy, "sft", tmp_path, f"model.name={model}")
+    recipe = assemble("sft", "device=cuda", f"model.name={model}").recipe
     assert all("81)" in product or "(81," in product for product in counted(recipe.step, pairs(3, 200)).unaligned)
 
 

@@ -1,6 +1,5 @@
 """Each GPU config at its models' real shapes, on its worst rows, against its card."""
 
-import contextlib
 import gc
 import json
 import re
@@ -13,7 +12,8 @@ from minirl.cli import main, tune
 from minirl.core.batch import Batch
 from minirl.core.runtime import Runtime
 from minirl.training import launch, probe
-from minirl.training.loop import take_step
+from minirl.training.estimate import Estimator
+from minirl.training.trainer import runtime_for
 from tests import real_shapes, toys
 from tests.stand_in.card import card, counting
 
@@ -47,15 +47,16 @@ def at_real_shape(name, folder, shape=None):
 
 def peak_of_two_steps(name, overrides):
     job = config.load(name, overrides)
-    with contextlib.ExitStack() as stack:
-        run, recipe = launch.assemble(job, Runtime.of(job.config), stack)
-        batch = Batch(run.data.take(range(job.config.train.batch_size)), "cuda")
-        assert run.data.lengths.min() >= 0.98 * (run.max_length - job.online * job.config.rollout.max_new_tokens)
-        batches = [Batch(batch.examples[:2], "cuda"), batch]  # the first only brings the optimizer's state
-        for reference in run.references:
-            reference.prepare(batches, 2)
-        for run.step, batch in enumerate(batches, 1):
-            metrics = take_step(run, recipe, batch, 1.0)
+    trainer = launch.assemble(job, runtime_for(job.config))
+    batch = Batch(trainer.data.take(range(job.config.train.batch_size)), "cuda")
+    assert trainer.data.lengths.min() >= 0.98 * (trainer.max_length - job.online * job.config.rollout.max_new_tokens)
+    batches = [Batch(batch.examples[:2], "cuda"), batch]  # the first only brings the optimizer's state
+    for reference in trainer.references:
+        reference.prepare(batches, 2)
+    for batch in batches:
+        metrics = trainer.step(batch, 1.0)
+    estimate = Estimator(job, "cuda", trainer.runtime.precision).footprint().total
+    assert estimate == pytest.approx(probe.held_bytes(trainer), rel=0.04)
     assert metrics.get("cut_fraction", 1) == 1
     assert "skipped" not in metrics
     return torch.cuda.max_memory_allocated()
@@ -71,8 +72,7 @@ def test_a_gpu_config_fits_its_card_and_tune_takes_it(name, tmp_path, weightless
     assert "using" not in said.err
 
     def in_this_process(job, request, runtime):
-        with contextlib.ExitStack() as stack:
-            yield from probe.measure(json.loads(json.dumps(request | {"config": job.tree()})), tmp_path, stack)
+        yield from probe.measure(json.loads(json.dumps(request | {"config": job.tree()})), tmp_path)
 
     gc.collect()
     torch.cuda.reset_peak_memory_stats()

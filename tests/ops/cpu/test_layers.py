@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 from minirl.ops import linear_logprobs
 from minirl.ops.cpu.accumulation import accumulating_in_place
 from minirl.ops.cpu.layers import embedding, rms_norm, swiglu
-from minirl.ops.matmul import linear
+from minirl.ops.cpu.products import linear
 
 
 def check(ours, formula, *inputs):
@@ -80,7 +80,7 @@ class TestSummingInPlace:
         for ids in torch.randint(11, (3, 9)):
             (table[ids] @ mix.T @ table.T).log_softmax(-1)[range(9), ids.roll(1)].sum().backward()
             loss = self.loss(ids, *weights, checkpointed=checkpointed, chunk_size=chunk_size)
-            with accumulating_in_place():
+            with accumulating_in_place(weights):
                 loss.backward()
         assert all(grad is None for grad in passed)
         for ours, theirs in zip(weights, (table, mix), strict=True):
@@ -91,7 +91,7 @@ class TestSummingInPlace:
         expected = torch.autograd.grad(self.loss(torch.arange(9), *weights), weights)
         table.register_hook(lambda grad: -grad)
         mix.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad))
-        with accumulating_in_place():
+        with accumulating_in_place(weights):
             self.loss(torch.arange(9), *weights).backward()
         assert_close([-table.grad, *seen], list(expected))
 
@@ -100,12 +100,12 @@ class TestSummingInPlace:
         loss = linear_logprobs(linear(x, frozen[1]), frozen[0], torch.arange(9)).sum()
         for weight in weights:
             weight.requires_grad_()
-        with accumulating_in_place():
+        with accumulating_in_place(weights):
             loss.backward()
         assert [weight.grad for weight in weights] == [None, None]
 
     def test_ends_with_its_block_even_on_an_error(self, weights):
-        with pytest.raises(ZeroDivisionError), accumulating_in_place():
+        with pytest.raises(ZeroDivisionError), accumulating_in_place(weights):
             raise ZeroDivisionError
         grads = torch.autograd.grad(self.loss(torch.arange(9), *weights), weights)
         assert all(grad.any() for grad in grads)
@@ -114,7 +114,7 @@ class TestSummingInPlace:
     def test_a_computed_weight_passes_its_gradient_on_and_a_frozen_one_gets_none(self, weights):
         table, mix = weights[0].detach(), weights[1]
         (expected,) = torch.autograd.grad(self.loss(torch.arange(9), table, mix.T), mix)
-        with accumulating_in_place():
+        with accumulating_in_place(weights):
             self.loss(torch.arange(9), table, mix.T).backward()
         assert table.grad is None
         assert torch.equal(mix.grad, expected)

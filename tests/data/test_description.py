@@ -4,17 +4,18 @@ import re
 
 import pytest
 
-from minirl.cli.check import check
+from minirl.cli.check import describe
 from minirl.config.settings import DataSettings
+from minirl.data.pipeline import divide, prepare
 from tests.data.chat import assistant, user
 
 
 @pytest.fixture
 def report(write, tokenizer, capsys):
     def report(rows, kind, max_length=512, reserve=0, **settings):
-        check(
-            DataSettings(path=write(rows), **settings), kind, tokenizer, max_length=max_length, reserve=reserve, seed=0
-        )
+        settings = DataSettings(path=write(rows), **settings)
+        parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve, columns=())
+        describe(parts, divide(parts, settings, 0), tokenizer, max_length - reserve)
         return re.sub(" +", " ", capsys.readouterr().out)
 
     return report
