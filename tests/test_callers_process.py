@@ -34,6 +34,7 @@ def process():
 
 @pytest.fixture
 def own_accelerator():
+    AcceleratorState._reset_state(reset_partial_state=True)
     yield Accelerator(cpu=True, mixed_precision="bf16")
     AcceleratorState._reset_state(reset_partial_state=True)
 

@@ -26,10 +26,12 @@ def test_no_two_files_or_classes_share_a_name():
 
 
 def test_the_framework_knows_no_recipe_by_name():
-    names = set(toys.RECIPES) - {"reward"}  # which is also a model's folder and a metric
+    names = set(toys.RECIPES) - {"reward"}  # which is also a model's folder and a metric. `ops` names losses
     for path, tree in trees("minirl").items():
         strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-        assert not names & {text.split(".")[0] for text in strings if isinstance(text, str)}, path
+        assert "ops" in path.parts or not names & {text.split(".")[0] for text in strings if isinstance(text, str)}, (
+            path
+        )
 
 
 def test_no_test_or_script_patches_minirl_by_assignment():

@@ -35,6 +35,7 @@ def test_a_run_ends_with_an_offline_page_in_which_text_stays_text(train, tmp_pat
     assert all(source.startswith("data:") for source in images.values())
 
 
+@pytest.mark.with_report
 def test_several_runs_are_overlaid_with_their_differences(train, tmp_path):
     runs = [str(train("sft", f"optimizer.lr={lr}", out=name).output_dir) for name, lr in (("a", 0.25), ("b", 0.125))]
     with (tmp_path / "b/metrics.jsonl").open("a") as log:
@@ -57,7 +58,7 @@ OFFLINE = {"loss": 0.6, "logps/chosen": -105, "reference_logps/chosen": -100, "r
         (ONLINE, {"cut_fraction": 0.9}, "rollout.max_new_tokens"),
         (ONLINE | {"sampler_gap": 0.03}, {"sampler_gap": 0.3}, "nats a token from training's"),
         (ONLINE, {"equal_group_fraction": 1.0}, "Raise group_size"),
-        (OFFLINE, {"logps/chosen": -170}, "add `sft`"),
+        (OFFLINE, {"logps/chosen": -170}, "add an SFT term"),
         (OFFLINE, {"loss": 0.2, "eval/loss": 0.8}, "evaluation is getting worse"),
         ({"reward": 1.0, "eval/reward": 1.0}, {"reward": 2.0, "eval/reward": 0.5}, "evaluation is getting worse"),
     ],

@@ -55,7 +55,7 @@ def test_losses_with_distribution_matching(sides, embeddings):
     recipe = bco.Recipe.__new__(bco.Recipe)
     recipe.settings = bco.Settings(embedding_model="given", **bounds)
     recipe.run = SimpleNamespace(state={"prompt_classifier": coefficients.tolist()})
-    recipe.embedder = lambda texts: prompts[list(map(int, texts))]
+    recipe.embedder = lambda examples: prompts[[int(example.source) for example in examples]]
     examples = [Example([0], [[0]], label=label, source=str(n)) for n, label in enumerate(labels.tolist())]
     weights = recipe.weights(Batch(examples))
     assert_close(weights[~labels].aminmax()[:], torch.tensor([0.3, 2.0]).unbind())

@@ -42,9 +42,9 @@ def test_curves(sides, monkeypatch, settings, options):
     rollouts, rollout, epochs = [], Sampler.rollout, settings.get("epochs", 1)
 
     def recorded(*args, **keywords):
-        generation = rollout(*args, **keywords)
-        rollouts.append([ids for example in generation.batch.examples for ids in example.completions])
-        return generation
+        made = rollout(*args, **keywords)
+        rollouts.append([ids for example in made.batch.examples for ids in example.completions])
+        return made
 
     monkeypatch.setattr(Sampler, "rollout", recorded)
     ours = sides.ours(
