@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from minirl import config
-from minirl.config.loader import Job
+from minirl.config import Job
 from minirl.core import console
 from minirl.core.errors import InputError, MinirlError
 from minirl.core.runtime import Runtime

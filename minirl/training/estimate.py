@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from minirl.config.loader import Job
+from minirl.config import Job
 from minirl.config.settings import Config
 from minirl.models import build
 from minirl.models.pretrained import ModelSource
