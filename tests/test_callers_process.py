@@ -60,6 +60,16 @@ def test_a_run_changes_nothing(train, tmp_path, own_accelerator, monkeypatch, fa
     assert process() == before
 
 
+def test_each_run_gets_the_neighbours_of_its_own_reward_file(train, tmp_path):
+    for value in 1, 2:
+        (folder := tmp_path / f"project{value}").mkdir()
+        (folder / "helper.py").write_text(f"VALUE = {value}")
+        (folder / "mine.py").write_text("import helper\ndef reward(prompts): return [helper.VALUE] * len(prompts)")
+        run = train("grpo", f"rewards.low.function={folder}/mine.py:reward", "train.steps=1", out=f"run{value}")
+        assert run.metrics["reward/low"] == value
+    assert "helper" not in sys.modules
+
+
 def test_generate_changes_nothing():
     model, before = toys.make_model(), process()
     minirl.generate(model, [[1, 2]], max_new_tokens=2)

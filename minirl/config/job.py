@@ -56,7 +56,9 @@ class Job:
 
     @property
     def uses(self) -> Uses:
-        return self.module.uses(self.settings) if hasattr(self.module, "uses") else Uses()
+        if callable(declare := getattr(self.module, "uses", None)):
+            return declare(self.settings)
+        return Uses(columns=("margin",) if self.rows == "pairs" else ())  # saved runs' fingerprints rest on this
 
     def _tree(self, leaf: Any) -> dict[str, Any]:
         tree = schema.to_tree(self.config, leaf) | {self.name: schema.to_tree(self.settings, leaf)}

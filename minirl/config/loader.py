@@ -98,7 +98,7 @@ def _recipe(recipe: Any) -> tuple[ModuleType, str]:
 def _setting_named(value: Any) -> str:
     """For a name that is a recipe's setting and no recipe, as a loss may be."""
     for recipe in shipped_recipes():
-        for key, (_, rule, _) in schema.keys(_recipe(recipe)[0].Settings, f"{recipe}."):
-            if f"`{value}`" in rule.doc:
+        for key, (kind, rule, _) in schema.keys(_recipe(recipe)[0].Settings, f"{recipe}."):
+            if str in schema.union_members(kind) and not rule.path and f"`{value}`" in rule.doc:
                 return f", which is recipe={recipe} {key}={value}"
     return ""

@@ -89,7 +89,7 @@ def find(cls: Any, path: Iterable[str]) -> Key:
 
 
 def union_members(kind: Any) -> tuple[Any, ...]:
-    """Or the type alone, if it is no union."""
+    """The members of a union, or the type alone if it is no union."""
     return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
 
 

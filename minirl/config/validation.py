@@ -12,7 +12,7 @@ import typing
 from decimal import Decimal
 from typing import Annotated, Any, Literal, NotRequired, Union
 
-from pydantic import AfterValidator, BeforeValidator, Field, Tag, TypeAdapter, ValidationError, with_config
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, Tag, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from minirl.config import schema
@@ -21,6 +21,8 @@ from minirl.core.errors import InputError
 
 _DECIMAL: TypeAdapter = TypeAdapter(Annotated[Decimal, Field(gt=-1e308, lt=1e308)])
 _MEMBER = Tag("|")  # what stands for a union's member in an error's location
+_UNION_ORDER = {Literal: 0, types.NoneType: 1, dict: 2, list: 3}  # and then the others, as they are declared
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 _NAMES = {
     bool: "true or false",
@@ -50,7 +52,7 @@ def _section(cls: Any) -> Any:
     hints |= {name: NotRequired[hints[name]] for name, key in keys.items() if key.default is not dataclasses.MISSING}
     inner = {name: None for name, key in keys.items() if dataclasses.is_dataclass(key.kind)}
     return Annotated[
-        with_config(extra="forbid", arbitrary_types_allowed=True)(TypedDict(cls.__name__, hints)),  # type: ignore[operator]
+        with_config(extra="forbid")(TypedDict(cls.__name__, hints)),  # type: ignore[operator]
         BeforeValidator(lambda tree: inner | (tree or {}) if isinstance(tree, dict | None) else tree),
         AfterValidator(lambda values: cls(**values)),
     ]
@@ -63,7 +65,7 @@ def _annotation(kind: Any, rule: Rule) -> Any:
     if dataclasses.is_dataclass(kind):
         return _section(kind)
     if len(members) > 1:
-        ordered = sorted(members, key=lambda k: (k is not types.NoneType, typing.get_origin(k) is None))
+        ordered = sorted(members, key=lambda k: _UNION_ORDER.get(typing.get_origin(k) or k, len(_UNION_ORDER)))
         union = Union[tuple(Annotated[_annotation(k, rule), _MEMBER] for k in ordered)]  # type: ignore[valid-type]  # noqa: UP007
         return Annotated[union, Field(union_mode="left_to_right")]
     if origin is dict:
@@ -72,17 +74,18 @@ def _annotation(kind: Any, rule: Rule) -> Any:
         return Annotated[
             kind, Field(ge=rule.least, gt=rule.above, le=rule.most, lt=rule.below), BeforeValidator(_number)
         ]
+    if kind is bool:
+        return Annotated[StrictBool, BeforeValidator(lambda value: _BOOLEANS.get(_keyword(str(value)), value))]
     if origin is list:
         kind = list[_annotation(item, rule)]  # type: ignore[misc]
     spellings = {
-        Any: _guess,
         Literal: _keyword,
-        bool: _keyword,
         types.NoneType: lambda value: None if _keyword(value) in ("none", "null") and not rule.text else value,
         str: lambda value: _text(value, rule),
         list: lambda value: value if isinstance(value, list | dict) else [] if value is None else [value],
     }
-    return Annotated[kind, BeforeValidator(spellings.get(origin or kind, lambda value: value))]
+    spelling = spellings.get(origin or kind)
+    return Annotated[kind if spelling else Any, BeforeValidator(spelling or _guess)]
 
 
 def _keyword(value: Any) -> Any:
@@ -123,7 +126,7 @@ def _guess(value: Any) -> Any:
 
 
 def _bound(error: Any) -> str:
-    return "".join(f"{_BOUNDS[name]} {bound}" for name, bound in error.get("ctx", {}).items() if name in _BOUNDS)
+    return "".join(f"{_BOUNDS[name]} {bound:g}" for name, bound in error.get("ctx", {}).items() if name in _BOUNDS)
 
 
 def _message(cls: Any, error: Any) -> str:

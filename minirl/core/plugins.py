@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import importlib.machinery
+import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator
@@ -18,14 +20,18 @@ _PREFIX = "minirl_user_"  # of the names under which users' files are imported
 
 @contextlib.contextmanager
 def temporary_imports() -> Iterator[None]:
-    """Afterwards, `sys.path` is as it was and the users' files that were imported are forgotten."""
+    """Afterwards, `sys.path` is as it was and the users' files and their neighbours are no longer imported."""
     path, modules = list(sys.path), set(sys.modules)
     try:
         yield
     finally:
+        folders = [entry for entry in sys.path if entry not in path]
+        neighbours = {found.name for found in pkgutil.iter_modules(folders)}
         sys.path[:] = path
-        for name in [name for name in set(sys.modules) - modules if name.startswith(_PREFIX)]:
-            del sys.modules[name]
+        for name in set(sys.modules) - modules:
+            top = name.partition(".")[0]
+            if top.startswith(_PREFIX) or (top in neighbours and importlib.machinery.PathFinder.find_spec(top) is None):
+                del sys.modules[name]
 
 
 def module(name: str, key: str) -> ModuleType:

@@ -52,5 +52,8 @@ class Size:
         return {"asked": self._chosen_for, "used": self.value}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Otherwise `auto` chooses now, since it expects the optimizer's state not to be in memory yet."""
+        """Takes the saved size if the setting and the device are the same.
+
+        If they are not, `auto` chooses at once, because it assumes that the optimizer's state is not loaded yet.
+        """
         self.value = state["used"] if state["asked"] == self._chosen_for else self.value

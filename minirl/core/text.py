@@ -1,25 +1,24 @@
 """Text files, in any of the encodings that the manual lists, gzipped or not."""
 
 import gzip
-import math
 from pathlib import Path
 from typing import IO, Any
 
 import charset_normalizer
 
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# charset-normalizer takes UTF-8 at once below this much noise, provided that it may try ASCII too. At its default
+# limit, which is higher, Windows-1252 can outscore valid UTF-8 that is rich in symbols.
+MAX_NOISE = 0.1
 
 
 def find_encoding(path: Path) -> str:
     with _opener(path)(path, "rb") as file:
-        data = file.read()
-    matches = charset_normalizer.from_bytes(
-        data, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    # The library ranks by likeness to prose, and code or formulas in valid UTF-8 can lose by that measure.
-    match = max(matches, key=lambda match: match.encoding == "utf_8" and b"\0" not in data, default=None)
-    if match is None or (match.encoding == "cp1252" and match.chaos >= 1):
-        raise UnicodeError("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252")
+        match = charset_normalizer.from_fp(
+            file, threshold=MAX_NOISE, cp_isolation=ENCODINGS, preemptive_behaviour=False
+        ).best()
+    if match is None:
+        raise UnicodeError("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252, or it mixes several encodings")
     return match.encoding
 
 

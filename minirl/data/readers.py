@@ -17,6 +17,7 @@ from minirl.data.tables import read_table
 
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 
+_GUESSES = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16", "utf_16_be": "UTF-16"}  # no byte order mark confirms these
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff\x1a]")  # files joined end to end keep their marks of start and end
 
 
@@ -34,7 +35,8 @@ def read_file(path: Path, names: Collection[str], encoding: str | None = None) -
             yield from _columnar(path)
             return
         found = encoding or find_encoding(path)
-        notes = ("not UTF-8, read as Windows-1252. data.encoding names another",) * (found == "cp1252" != encoding)
+        guess = None if encoding else _GUESSES.get(found)
+        notes = (f"not UTF-8, read as {guess}. data.encoding names another",) if guess else ()
         reopen = partial(open_text, path, found)
         with reopen() as stream:
             if suffix == ".txt":

@@ -67,7 +67,7 @@ def add_end_tokens(model: Any, ends: list[int]) -> None:
 
 
 def frozen_copy(of: Policy, source: ModelSource, settings: ModelSettings, runtime: Runtime) -> Policy:
-    """Of a policy that has not been trained yet."""
+    """A copy that never trains. The policy must still have its starting weights."""
     adapted = lora.has_adapters(of.model)
     model = of.copy_model(None if adapted else frozen_dtype(settings, runtime.precision, reference=True))
     if adapted and source.base is None:  # new adapters add nothing yet

@@ -18,6 +18,8 @@ class FunctionReward:
     def __init__(self, reference: str, key: str, rows: Rows) -> None:
         columns = {name for example in rows.take(range(min(len(rows), 1000))) for name in example.columns}
         self.key, self.columns = key, columns
+        if reference not in BUILT_IN and reference.isidentifier():
+            raise InputError(f"{key} must be {', '.join(BUILT_IN)}, file.py:name or module:name, not {reference!r}")
         self.function = BUILT_IN.get(reference) or plugins.attribute(reference, key)
         parameters = inspect.signature(self.function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,13 +38,12 @@ def run(config: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str] 
     return result
 
 
-def assemble(job: Job, runtime: Runtime, columns: Sequence[str] | None = None) -> Trainer:
-    columns = job.uses.columns if columns is None else columns
-    return Trainer(job, runtime, lambda trainer: job.module.Recipe(Run(trainer), job.settings), columns)
+def assemble(job: Job, runtime: Runtime) -> Trainer:
+    return Trainer(job, runtime, lambda trainer: job.module.Recipe(Run(trainer), job.settings))
 
 
-def say_paths(trainer: Trainer) -> None:
-    """The self-checks have said why a faster one was refused."""
+def log_paths(trainer: Trainer) -> None:
+    """One line for each model, with the fast paths that it uses. A self-check that refuses one prints its own line."""
     for name, paths in trainer.paths().items():
         console.note(f"{name}: {', '.join(paths)}")
     if trainer.runtime.device.type == "cuda" and not trainer.config.model.compile:
@@ -75,7 +74,7 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     if saved:
         resuming.check_settings(job, saved, folder)
     console.note(f"loading {config.model.name}")
-    trainer = assemble(job, runtime, resuming.fingerprinted_columns(job, saved) if saved else None)
+    trainer = assemble(job, runtime)
     if saved:
         resuming.check_contents(trainer, saved, folder)
     state = saved if checkpoint and saved else {}
@@ -83,7 +82,7 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
         f"{job.name}: to step {trainer.order.steps}, in batches of {min(config.train.batch_size, len(trainer.data))}, "
         f"on {runtime.device}{f' x {runtime.world}' if runtime.world > 1 else ''} in {runtime.precision}"
     )
-    say_paths(trainer)
+    log_paths(trainer)
     if state:
         trainer.load_sizes(state)
     trainer.score_references()

@@ -175,7 +175,7 @@ def measure(request: dict[str, Any], scratch: Path) -> Iterator[dict[str, Any]]:
         torch.cuda.set_per_process_memory_fraction(min(1.0, request["limit"] / torch.cuda.mem_get_info()[1]))
     console.note(f"loading {job.config.model.name}")
     trainer = launch.assemble(job, runtime)
-    launch.say_paths(trainer)
+    launch.log_paths(trainer)
     trainer.learner.size.value = request["first_micro_batch"]
     console.note("taking one update on the longest rows")
     probe = Probe(trainer, scratch)

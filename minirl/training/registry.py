@@ -8,7 +8,7 @@ from minirl.config.settings import Config
 from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.runtime import Runtime
-from minirl.core.seeds import seed_globals
+from minirl.core.seeds import preserved_globals, seed_globals
 from minirl.core.sizes import Size
 from minirl.data import Renderer
 from minirl.models import build, sharding
@@ -30,7 +30,10 @@ class Trained(NamedTuple):
 
 
 class ModelRegistry:
-    """Each model is ready to run when it is returned, and is the same whatever was asked for before it."""
+    """Each model is ready to run when it is returned, and is the same whatever was asked for before it.
+
+    For that reason only the policy's new weights advance the global generators.
+    """
 
     def __init__(self, config: Config, runtime: Runtime, tokenizer: Any, max_length: int, *, chat: bool) -> None:
         self._config, self._runtime, self._tokenizer, self._max_length = config, runtime, tokenizer, max_length
@@ -59,7 +62,6 @@ class ModelRegistry:
 
     def add_policy(self) -> Policy:
         config = self._config
-        seed_globals(self._runtime.device, config.seed)
         policy = build.policy(self._start, self._tokenizer, config.model, self._runtime, config.rollout.temperature)
         self._after_policy = torch.get_rng_state()
         if self._chat:
@@ -68,9 +70,10 @@ class ModelRegistry:
         return policy
 
     def add_reward_model(self) -> Scorer:
-        seed_globals(self._runtime.device, self._config.seed)
         ending = Renderer(self._tokenizer).ending if self._chat else ()
-        scorer = build.classifier(self._start, self._tokenizer, self._config.model, self._runtime, ending)
+        with preserved_globals(self._runtime.device):
+            seed_globals(self._runtime.device, self._config.seed)
+            scorer = build.classifier(self._start, self._tokenizer, self._config.model, self._runtime, ending)
         self._train("reward", self._wrapped(scorer, trains=True), self._start)
         return scorer
 
@@ -83,12 +86,14 @@ class ModelRegistry:
         if start is None:
             critic = build.critic_like(policy)
         else:
-            torch.set_rng_state(self._after_policy)  # new adapters are drawn on the CPU
-            critic = build.critic(start, policy, self._max_length, self._config.model, self._runtime)
+            with preserved_globals(self._runtime.device):
+                torch.set_rng_state(self._after_policy)  # new adapters are drawn on the CPU
+                critic = build.critic(start, policy, self._max_length, self._config.model, self._runtime)
         self._train("value", self._wrapped(critic, trains=True), start, lr)
         return critic
 
     def add_frozen_copy(self, policy: Policy) -> Policy:
+        self.require_open("frozen")
         copy = self._wrapped(build.frozen_copy(policy, self._start, self._config.model, self._runtime), trains=False)
         self.frozen["reference" if "reference" not in self.frozen else f"reference {len(self.frozen) + 1}"] = copy
         return copy
@@ -107,6 +112,11 @@ class ModelRegistry:
         self.fingerprints[source.key] = source.fingerprint()
         return reward
 
+    def require_open(self, name: str) -> None:
+        """Once training has begun, the optimizer takes no more weights, and the starting ones are gone."""
+        if self._closed:
+            raise InputError(f"recipe: it asks for a {name} model after training has begun. Ask for it in __init__")
+
     def _wrapped(self, network: N, *, trains: bool) -> N:
         settings = self._config.model
         if settings.compile and not self.trained:
@@ -117,8 +127,7 @@ class ModelRegistry:
     def _train(
         self, name: str, model: Network | ScalarHead, source: ModelSource | None, lr: float | None = None
     ) -> None:
-        if self._closed:
-            raise InputError(f"recipe: it asks for a {name} model after training has begun. Ask for it in __init__")
+        self.require_open(name)
         if name in self.trained:
             raise InputError(f"recipe: a run has one {name} model")
         added = self.trained | {name: Trained(model, self._config.optimizer.lr if lr is None else lr)}

@@ -29,11 +29,6 @@ def check_contents(trainer: Trainer, saved: dict[str, Any], folder: RunFolder) -
         raise InputError(f"train.steps: {folder.path} is at step {step}, beyond the {trainer.order.steps} asked for")
 
 
-def fingerprinted_columns(job: Job, saved: dict[str, Any]) -> list[str]:
-    """In a run that lists none, one column counted for all pairs, whatever the recipe."""
-    return saved.get("columns", ["margin"] if job.rows == "pairs" else [])
-
-
 def _refuse(folder: RunFolder, changes: list[str]) -> None:
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
@@ -76,12 +76,9 @@ class Progress:
 class Trainer:
     """The data, the recipe and its models, as they are before step 1."""
 
-    def __init__(
-        self, job: Job, runtime: Runtime, make_recipe: Callable[["Trainer"], Recipe], columns: Sequence[str]
-    ) -> None:
-        """`columns` count towards the data's fingerprint."""
+    def __init__(self, job: Job, runtime: Runtime, make_recipe: Callable[["Trainer"], Recipe]) -> None:
         config = job.config
-        self.job, self.config, self.runtime, self._columns = job, config, runtime, list(columns)
+        self.job, self.config, self.runtime = job, config, runtime
         optimizer_class(config.optimizer.name)  # a wrong name should not wait for the weights
         if config.optimizer.in_backward and runtime.world > 1:
             raise InputError("optimizer.in_backward would step before the processes have added up their gradients")
@@ -89,7 +86,9 @@ class Trainer:
             raise InputError("model.shard needs several processes. Start them with torchrun")
         self.tokenizer, self.max_length = tokenizer_and_length(config)
         options = {"max_length": self.max_length, "reserve": config.rollout.max_new_tokens, "seed": config.seed}
-        self.data, self.eval_data = data.load(config.data, job.rows, self.tokenizer, columns=columns, **options)
+        self.data, self.eval_data = data.load(
+            config.data, job.rows, self.tokenizer, columns=job.uses.columns, **options
+        )
         self.chat = not isinstance(self.data.take([0])[0].source, str)
         self.versions = {"minirl": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
 
@@ -121,6 +120,7 @@ class Trainer:
         return self._engines[policy]
 
     def add_reference(self, policy: Policy, also: Callable[[Batch], Batch] | None) -> Reference:
+        self.models.require_open("reference")
         numerics = self.runtime.precision, self.runtime.device.type, self.config.model.quantize, policy.model.dtype
         identity = f"{self.models.fingerprints['model.name']} {numerics} {policy.temperature} {self.versions}"
         self.references.append(Reference(policy, self.learner, identity, also))
@@ -160,7 +160,6 @@ class Trainer:
             "config": self.job.tree(),
             "identity": {"data.path": self.data.fingerprint} | self.models.fingerprints | functions,
             "chat": self.chat,
-            "columns": self._columns,
         }
 
     def batch(self, step: int) -> Batch:

@@ -1,4 +1,5 @@
 import ast
+import json
 import re
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import pytest
 import minirl
 import minirl.recipe
 from minirl import config
+from minirl.training import launch
 from minirl.training.estimate import Estimator
+from minirl.training.trainer import runtime_for
 from tests import toys
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -53,26 +56,73 @@ ASKS = [
     "self.sampler = run.sampler(self.policy)",
     "self.reference = run.frozen_copy(self.policy)",
     'self.critic = run.critic(self.policy, "separate", start=run.source(run.config.model.name, "critic"))',
-    "self.cached = run.reference(self.policy); torch.rand(3)",
+    "self.cached = run.reference(self.policy)",
 ]
 
 
 def test_the_order_in_which_a_recipe_asks_does_not_matter(toy, tmp_path, fresh_cache):
     source, runs = (DOCS.parent / "recipes/ppo.py").read_text(), []
     start, end = source.index("self.sampler = "), source.index('run.state["kl_coef"] = settings')
-    for name, asks, before in ("forward", ASKS, ""), ("backward", ASKS[::-1], "torch.rand(3); "):
-        text = source[:start] + "".join(f"{ask}\n        " for ask in asks) + source[end:]
-        (tmp_path / f"{name}.py").write_text(text.replace("self.policy = ", f"{before}self.policy = "))
+    for name, asks in ("forward", ASKS), ("backward", ASKS[::-1]):
+        noting_draws = "".join(
+            f"{ask}\n        run.state['draws'].append(torch.rand(1).item())\n        " for ask in asks
+        )
+        text = f"{source[:start]}run.state['draws'] = []\n        {noting_draws}{source[end:]}"
+        (tmp_path / f"{name}.py").write_text(text)
         overrides = f"recipe={tmp_path}/{name}.py", "model.lora.rank=4", "train.steps=3"
         runs.append(minirl.run(toys.config(toy, "ppo", tmp_path / name), overrides))
     toys.assert_same_run(*runs)
     assert len(list((fresh_cache / "reference").iterdir())) == 1
+    states = [json.loads((run.output_dir / "checkpoints/step-000003/state.json").read_text()) for run in runs]
+    assert states[0]["recipe"]["draws"] == states[1]["recipe"]["draws"]
+    assert len(set(states[0]["recipe"]["draws"])) == len(ASKS)
 
 
-def test_a_model_that_is_asked_for_too_late_to_be_trained_is_refused(assemble):
-    run = assemble("kto").recipe.run
-    with pytest.raises(minirl.InputError, match="value model after training has begun"):
-        run.critic(run._models.policy, "separate")
+@pytest.mark.parametrize("ask", ["policy", "reward_model"])
+def test_asking_for_a_model_does_not_start_the_recipes_random_numbers_again(toy, tmp_path, ask):
+    (tmp_path / "mine.py").write_text(f"""
+import dataclasses, random, torch
+ROWS, uses = "pairs", ["a name of the recipe's own"]
+Settings = dataclasses.make_dataclass("Settings", [])
+class Recipe:
+    def __init__(self, run, settings):
+        self.draws = [random.random(), torch.rand(1).item()]
+        run.{ask}()
+        self.draws += [random.random(), torch.rand(1).item()]
+""")
+    job = config.load(toys.config(toy, "sft", tmp_path / "run"), [f"recipe={tmp_path}/mine.py", "sft=null"])
+    assert len(set(launch.assemble(job, runtime_for(job.config)).recipe.draws)) == 4
+
+
+@pytest.mark.parametrize("ask", ["critic", "frozen_copy", "reference"])
+def test_a_model_that_is_asked_for_after_training_has_begun_is_refused(assemble, ask):
+    recipe = assemble("kto").recipe
+    with pytest.raises(minirl.InputError, match="model after training has begun"):
+        getattr(recipe.run, ask)(recipe.policy, *["separate"] * (ask == "critic"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        ('Literal["none", "all"] | None', "none", "none"),
+        ('Literal["none", "all"] | None', "null", None),
+        ("bool | str", "y", "y"),
+        ("bool | str", "Yes", True),
+        ("str | list[str]", "a", ["a"]),
+        ("int | float", "2.5", 2.5),
+        ("SupportsIndex | None", "null", None),
+        ('TypedDict("Options", {"a": int}) | None', "null", None),
+    ],
+)
+def test_a_recipes_own_setting_is_read_as_its_type(tmp_path, kind, text, expected):
+    (tmp_path / "mine.py").write_text(f"""
+import dataclasses
+from typing import *
+ROWS, Recipe = "pairs", None
+Settings = dataclasses.make_dataclass("Settings", [("x", {kind}, None)])
+""")
+    tree = {"recipe": f"{tmp_path}/mine.py", "model.name": "m", "data.path": "d"}
+    assert repr(config.load(tree, [f"mine.x={text}"]).settings.x) == repr(expected)
 
 
 @pytest.mark.parametrize(

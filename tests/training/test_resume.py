@@ -14,7 +14,6 @@ import minirl
 from minirl import InputError, MinirlError
 from minirl.cli import main
 from minirl.models.policy import Policy
-from minirl.recipe import Uses
 from minirl.recipes.ppo import Recipe as PPO
 from minirl.training.trainer import Trainer
 from tests import toys
@@ -304,32 +303,16 @@ class Counting(torch.optim.Optimizer):
     assert_same_run(train("sft", name), train("sft", name, out="straight"))
 
 
-def test_other_files_beside_the_weights_do_not_count_and_margins_do(train, tmp_path):
+@pytest.mark.parametrize("recipe", ["reward", "dpo"], ids=["declared", "by default"])
+def test_other_files_beside_the_weights_do_not_count_and_margins_do(train, tmp_path, recipe):
     model = toys.save_model(tmp_path / "model")
 
     def go(margin, steps):
         rows = toys.write_rows(tmp_path / "rows.jsonl", [row | {"margin": margin} for row in toys.pairs()])
-        return train("reward", f"model.name={model}", f"data.path={rows}", f"train.steps={steps}")
+        return train(recipe, f"model.name={model}", f"data.path={rows}", f"train.steps={steps}")
 
     go(1, 1)
     (model / "consolidated.safetensors").write_text("the same weights for another library")
     assert go(1.0, 2).step == 2
     with pytest.raises(InputError, match=r"data\.path"):
         go(2, 3)
-
-
-def test_a_run_that_lists_no_columns_goes_on_with_the_fingerprint_that_it_has(train, tmp_path, monkeypatch):
-    def go(margin, *overrides, out="run"):
-        rows = toys.write_rows(tmp_path / "rows.jsonl", [row | {"margin": margin} for row in toys.pairs()])
-        return train("dpo", f"data.path={rows}", *overrides, out=out)
-
-    describe = Trainer.description
-    with monkeypatch.context() as patch:
-        patch.setattr("minirl.recipes.dpo.uses", lambda settings: Uses(columns=("margin",)), raising=False)
-        patch.setattr(Trainer, "description", lambda self: {k: v for k, v in describe(self).items() if k != "columns"})
-        go(1)
-    assert [go(1, f"train.steps={steps}").step for steps in (3, 4)] == [3, 4]
-    with pytest.raises(InputError, match=r"data\.path"):
-        go(2, "train.steps=5")
-    go(1, out="new")
-    assert go(2, "train.steps=3", out="new").step == 3  # dpo does not read margins
