@@ -13,7 +13,7 @@ from minirl.config import load
 from minirl.core.batch import Batch
 from minirl.core.example import Example
 from minirl.core.paths import shipped_configs, shipped_recipes
-from minirl.core.sizes import Size
+from minirl.core.sizes import BatchSize
 from minirl.sampling.engine import Engine
 from minirl.training import launch
 from minirl.training.trainer import runtime_for
@@ -179,7 +179,7 @@ def assemble(world, recipe, output_dir, *overrides):
 
 
 def engine(policy, batch_size, **options):
-    return Engine(policy, Size("batch_size", batch_size, policy.model.device), **options)
+    return Engine(policy, BatchSize("batch_size", batch_size, policy.model.device), **options)
 
 
 def without_report():

@@ -10,7 +10,7 @@ from minirl import config
 from minirl.core import console
 from minirl.core.example import Example
 from minirl.data.pipeline import PreparedSource, Splits, divide, prepare, template_hint
-from minirl.data.records import fold
+from minirl.data.records import normalise_name
 from minirl.sampling.function_reward import FunctionReward
 from minirl.training.early_stopping import EarlyStopping
 from minirl.training.optimizer import optimizer_class
@@ -59,8 +59,8 @@ def _describe_source(part: PreparedSource, limit: int) -> None:
     console.show(head, "bold")
     for line in reasons:
         console.show(line, "yellow")
-    if spare := dict.fromkeys(map(fold, part.rows.take([0])[0].columns)):
-        console.show(f"  other columns: {', '.join(spare)}")
+    if extra := dict.fromkeys(map(normalise_name, part.rows.take([0])[0].columns)):
+        console.show(f"  other columns: {', '.join(extra)}")
 
     sizes = {name: np.repeat(list(map(int, seen)), list(seen.values())) for name, seen in part.counts.sizes.items()}
     differences = sizes.pop("difference", None)

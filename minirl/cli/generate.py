@@ -11,7 +11,7 @@ from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.example import Content, Example
 from minirl.core.runtime import Runtime, tune_allocators
-from minirl.core.sizes import Size
+from minirl.core.sizes import BatchSize
 from minirl.data import Renderer
 from minirl.models import build
 from minirl.models.pretrained import ModelSource, context_length
@@ -65,7 +65,7 @@ def main(args: argparse.Namespace) -> None:
     for when, source in sources.items():
         engine = Engine(
             build.policy(source, tokenizer, _settings(source, record), runtime),
-            Size("the batch size", 32, runtime.device),
+            BatchSize("the batch size", 32, runtime.device),
         )
         if record and when == "before" and source.fingerprint() != record["identity"]["model.name"]:
             console.warn(f"{source.name} has changed since the run started from it")

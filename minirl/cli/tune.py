@@ -19,12 +19,12 @@ from minirl.config import Job
 from minirl.core import console
 from minirl.core.errors import InputError, MinirlError
 from minirl.core.runtime import Runtime
-from minirl.training.estimate import Estimator
 from minirl.training.memory import GB, HEADROOM
 from minirl.training.trainer import runtime_for
+from minirl.tuning.estimate import Estimator
 
 SAME_SPEED = 0.97  # sizes this close to the fastest differ by noise, so the smallest of them is taken
-PROBE = [sys.executable, "-m", "minirl.training.probe"]
+WORKER = [sys.executable, "-m", "minirl.tuning.worker"]
 TOKENS = [2**n for n in range(8, 18)]
 LEAST_ON_CUDA = 1024  # tokens
 SEQUENCES = [2**n for n in range(3, 12)]
@@ -40,7 +40,7 @@ def parse_size(text: str) -> float:
 def main(args: argparse.Namespace) -> None:
     job = config.load(args.config, args.overrides)
     runtime = runtime_for(job.config)
-    if runtime.world > 1:
+    if runtime.world_size > 1:
         raise InputError("run `minirl tune` as one process: the sizes that it finds are per process")
     limit = runtime.free_memory() if args.memory_limit is None else parse_size(args.memory_limit)
     _estimate(Estimator(job, runtime.device.type, runtime.precision), limit)
@@ -54,7 +54,7 @@ def main(args: argparse.Namespace) -> None:
     # Only CUDA can forget its peak and survive running out, so elsewhere each key gets a process of its own.
     for share in [series] if cuda else [{key: sizes} for key, sizes in series.items()]:
         request = {"series": share, "limit": limit, "first_micro_batch": tokens[0]}
-        with contextlib.closing(_probe(job, request, runtime)) as results:
+        with contextlib.closing(_run_worker(job, request, runtime)) as results:
             chosen |= {key: _choose(key, results, limit) for key in share}
     console.show(" ".join(f"{key}={value}" for key, value in chosen.items()))
 
@@ -73,15 +73,15 @@ def _estimate(estimator: Estimator, limit: float) -> None:
         raise MinirlError(f"the models do not fit with room for activations. {advice}")
 
 
-def _probe(job: Job, request: dict[str, Any], runtime: Runtime) -> Generator[dict[str, Any], None, None]:
-    """Results from the smallest size up, as they come. What the probe is doing goes straight to standard error."""
+def _run_worker(job: Job, request: dict[str, Any], runtime: Runtime) -> Generator[dict[str, Any], None, None]:
+    """Results from the smallest size up, as they come. What the worker is doing goes straight to standard error."""
     tree = job.tree()
     tree["model"]["shard"] = False
     with tempfile.TemporaryDirectory() as folder:
         path, results = Path(folder, "request.json"), Path(folder, "results.jsonl")
         path.write_text(json.dumps(request | {"config": tree}))
         results.touch()
-        with subprocess.Popen([*PROBE, path], stdout=subprocess.DEVNULL) as process:
+        with subprocess.Popen([*WORKER, path], stdout=subprocess.DEVNULL) as process:
             try:
                 seen, running = 0, True
                 while running:
@@ -97,7 +97,7 @@ def _probe(job: Job, request: dict[str, Any], runtime: Runtime) -> Generator[dic
             finally:
                 process.kill()
         if process.returncode > 0 and sys.platform != "win32":
-            raise MinirlError("a probe failed with the error above")
+            raise MinirlError("the measuring process failed with the error above")
         yield {"end": "killed for memory"}
 
 

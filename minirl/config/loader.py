@@ -36,12 +36,12 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str]
         pairs = [(key, value) for key, value in pairs if key != "recipe"]
     module, section = _recipe(recipe)
     own = section, module.Settings, dataclasses.field(kw_only=True)
-    whole = dataclasses.make_dataclass("Whole", [own], bases=(Config,), frozen=True)
-    tree = resolve(whole, tree, pairs)
+    root = dataclasses.make_dataclass("Root", [own], bases=(Config,), frozen=True)
+    tree = resolve(root, tree, pairs)
     for key in set(shipped_recipes()) - {section} | (set() if module.ROWS == "prompts" else set(ONLINE_SECTIONS)):
         if tree.pop(key, None) is not None:
             raise InputError(f"{key} does not apply to the {section} recipe. Remove it, or override it with {key}=null")
-    built = validation.build(whole, tree)
+    built = validation.build(root, tree)
     config = Config(**{key: getattr(built, key) for key in schema.fields(Config)})
     if "lr" not in (tree.get("optimizer") or {}):
         lr = getattr(module, "LR", config.optimizer.lr) * (LORA_LR_FACTOR if config.model.lora.rank else 1)

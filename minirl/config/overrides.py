@@ -21,13 +21,13 @@ def split_override(override: str) -> tuple[str, str]:
     return key, value
 
 
-def _shield(value: Any, whole: type, path: list[str]) -> Any:
+def _escape(value: Any, root: type, path: list[str]) -> Any:
     """Free text as bytes, in which OmegaConf sees no `${...}`."""
     if isinstance(value, Mapping):
-        return {str(name): _shield(item, whole, [*path, str(name)]) for name, item in value.items()}
+        return {str(name): _escape(item, root, [*path, str(name)]) for name, item in value.items()}
     if isinstance(value, list):
-        return [_shield(item, whole, path) for item in value]
-    key, rule = ".".join(path), schema.find(whole, path).rule
+        return [_escape(item, root, path) for item in value]
+    key, rule = ".".join(path), schema.find(root, path).rule
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if callable(value):
         raise InputError(f"{key} must be given by name, as in file.py:function, so that the run can be resumed")
@@ -38,27 +38,27 @@ def _shield(value: Any, whole: type, path: list[str]) -> Any:
     return value if value is None or type(value) in (bool, int, float) else str(value)
 
 
-def _unshield(value: Any) -> Any:
+def _unescape(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _unshield(item) for key, item in value.items()}
+        return {key: _unescape(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_unshield(item) for item in value]
+        return [_unescape(item) for item in value]
     return value.decode(errors="surrogatepass") if isinstance(value, bytes) else value
 
 
-def resolve(whole: type, tree: dict[str, Any], overrides: list[tuple[str, str]]) -> dict[str, Any]:
+def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, str]]) -> dict[str, Any]:
     """`tree` with the overrides applied and `${other.key}` filled in."""
     try:
-        merged = OmegaConf.create(_shield(tree, whole, []))
+        merged = OmegaConf.create(_escape(tree, root, []))
         for key, text in overrides:
-            kind = schema.find(whole, key.split(".")).kind
+            kind = schema.find(root, key.split(".")).kind
             section = dataclasses.is_dataclass(kind)
             holds_more = section or kind is Any or schema.item_type(kind, list) or schema.item_type(kind, dict)
             value: Any = None if text in ("", "null") else text
             if holds_more and text.startswith(("[", "{")):
                 value = parse_yaml(text, f"the override of {key}")
-            OmegaConf.update(merged, key, _shield(value, whole, key.split(".")), merge=section)
-        return _unshield(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True))
+            OmegaConf.update(merged, key, _escape(value, root, key.split(".")), merge=section)
+        return _unescape(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         missing = "Missing mandatory value" in str(error)
         raise InputError(f"{error.full_key}: {'give it a value' if missing else first_line(error)}") from error

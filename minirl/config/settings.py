@@ -153,7 +153,9 @@ class RolloutSettings:
 class RewardSettings:
     model: str | None = setting(None, "A sequence classifier: hub name, folder, or a run's `reward/`.", path=True)
     label: str | None = setting(None, "For a model with several outputs, the class whose log-odds is the reward.")
-    function: str | None = setting(None, "`file.py:name`, `module:name`, or the built-in `exact_answer`.", path=True)
+    function: str | None = setting(
+        None, "`file.py:name`, `module:name`, or a built-in such as `exact_answer`.", path=True
+    )
     weight: float = setting(1.0, "Its weight in the sum.")
 
 

@@ -34,8 +34,8 @@ class Runtime:
             raise InputError("model.precision: bf16-mixed needs macOS 14 or later")
         self.precision = precision
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32  # of the weights that train
-        self.rank, self.world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        self.device = torch.device(kind) if self.world == 1 else _join_processes(kind)
+        self.rank, self.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.device = torch.device(kind) if self.world_size == 1 else _join_processes(kind)
         self._seconds: dict[str, float] = defaultdict(float)
 
     def autocast(self) -> contextlib.AbstractContextManager:
@@ -50,17 +50,17 @@ class Runtime:
         if self.device.type == "mps":  # it keeps memory for every shape that it has met, and each step brings new ones
             torch.mps.empty_cache()
 
-    def gather(self, items: list[T]) -> list[T]:
+    def all_gather(self, items: list[T]) -> list[T]:
         """Every process's `items`, one list after another."""
-        if self.world == 1:
+        if self.world_size == 1:
             return items
-        lists: list[list[T]] = [[]] * self.world
+        lists: list[list[T]] = [[]] * self.world_size
         torch.distributed.all_gather_object(lists, items)
         return [item for each in lists for item in each]
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """`tensor` summed over the processes, in place."""
-        if self.world > 1:
+        if self.world_size > 1:
             torch.distributed.all_reduce(tensor)
         return tensor
 

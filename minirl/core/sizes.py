@@ -14,7 +14,7 @@ from minirl.core.runtime import is_out_of_memory
 T = TypeVar("T")
 
 
-class Size:
+class BatchSize:
     """The value of the config key `key`. Where `auto` was asked for, it is chosen when it is first needed."""
 
     def __init__(self, key: str, asked: int | str, device: torch.device, auto: Callable[[], int] = lambda: 1) -> None:
@@ -25,7 +25,7 @@ class Size:
     def value(self) -> int:
         return self._asked if isinstance(self._asked, int) else self._auto()
 
-    def fit(self, work: Callable[[], T], largest: int, smallest: int) -> T:
+    def retry_on_oom(self, work: Callable[[], T], largest: int, smallest: int) -> T:
         """Do `work`, and after running out of memory do it again at half the size, to the same result.
 
         In one piece the work would have the size `largest`, and it cannot be cut below `smallest`.

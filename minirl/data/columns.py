@@ -8,7 +8,7 @@ from minirl.config.settings import DataSettings
 from minirl.core.errors import InputError
 from minirl.core.example import Content, Message, RowKind
 from minirl.data import turns
-from minirl.data.records import fold
+from minirl.data.records import normalise_name
 from minirl.data.turns import messages_of, structured, text_of, turn
 
 COLUMNS = frozenset(
@@ -45,21 +45,23 @@ class Row:
 def column_names(settings: DataSettings) -> frozenset[str]:
     """Every column that could be read under these settings."""
     fields = _FIELD.findall(settings.prompt_template or "")
-    return COLUMNS | {fold(name) for name in (*settings.columns.values(), *fields) if name}
+    return COLUMNS | {normalise_name(name) for name in (*settings.columns.values(), *fields) if name}
 
 
 class _Columns:
-    """A record under the user's mapping. It remembers what was read: that names the layout, and the rest is spare."""
+    """A record under the user's mapping. It remembers what was read: that names the layout, and the rest is extra."""
 
     def __init__(self, values: dict[str, Any], settings: DataSettings) -> None:
         self.values = values
         self.folded: dict[str, Any] = {}
         for name, value in values.items():
-            if fold(name) in self.folded and fold(name) in column_names(settings):
-                raise InputError(f"two columns are both named {fold(name)!r}, but for case or spaces")
-            self.folded[fold(name)] = value
-        self.mapped = {fold(ours): self._named(name, "data.columns") for ours, name in settings.columns.items()}
-        self.renamed = {fold(name) for name in settings.columns.values()}
+            if normalise_name(name) in self.folded and normalise_name(name) in column_names(settings):
+                raise InputError(f"two columns are both named {normalise_name(name)!r}, but for case or spaces")
+            self.folded[normalise_name(name)] = value
+        self.mapped = {
+            normalise_name(ours): self._named(name, "data.columns") for ours, name in settings.columns.items()
+        }
+        self.renamed = {normalise_name(name) for name in settings.columns.values()}
         self.given = {name: value for name, value in self.folded.items() if name not in self.renamed} | self.mapped
         if settings.prompt_template is not None:
             self.given["prompt"] = _FIELD.sub(self._fill, settings.prompt_template)
@@ -68,14 +70,14 @@ class _Columns:
         self.used: set[str] = set()
 
     def _named(self, name: str, key: str) -> Any:
-        if fold(name) not in self.folded:
+        if normalise_name(name) not in self.folded:
             raise InputError(f"{key} names the column {name!r}, but the row has {self.listing()}")
-        return self.folded[fold(name)]
+        return self.folded[normalise_name(name)]
 
     def _fill(self, match: re.Match[str]) -> str:
         if not match[1]:
             return match[0][0]
-        name = fold(match[1])
+        name = normalise_name(match[1])
         value = self.mapped[name] if name in self.mapped else self._named(match[1], "data.prompt_template")
         return str(value) if isinstance(value, float) else text_of(value, f"`{match[1]}`")
 
@@ -100,10 +102,10 @@ class _Columns:
             return messages_of(value, f"`{name}`")
         return text_of(value, f"`{name}`")
 
-    def spare(self, kind: RowKind) -> dict[str, Any]:
+    def extra(self, kind: RowKind) -> dict[str, Any]:
         gone = ({"prompt"} if kind == "prompts" else self.used) - self.renamed
         both = self.folded | self.values
-        return {name: value for name, value in both.items() if fold(name) not in gone} | self.mapped
+        return {name: value for name, value in both.items() if normalise_name(name) not in gone} | self.mapped
 
 
 def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> Row:
@@ -157,7 +159,7 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> 
         if unread := [name for name in ("system", "tools") if columns.given.get(name)]:
             row.notes.append(f"with `{unread[0]}`, which plain text does not use (see data.as_chat)")
     row.layout = f"{'/'.join(columns.layout)}, {'plain' if isinstance(row.prompt, str) else 'chat'}"
-    row.columns = columns.spare(kind)
+    row.columns = columns.extra(kind)
     if isinstance(row.prompt, list) and "tools" in columns.given:
         row.columns["tools"] = row.options.get("tools")  # parsed, so that a reward model's template can take them
     return row

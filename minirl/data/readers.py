@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from minirl.core.errors import InputError, first_line
 from minirl.core.text import find_encoding, open_text
-from minirl.data.records import TOO_DEEP, Record, checked_lines, fold
+from minirl.data.records import TOO_DEEP, Record, checked_lines, normalise_name
 from minirl.data.tables import read_table
 
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
@@ -104,9 +104,9 @@ def _text(stream: IO[str], path: Path) -> Iterator[Record]:
 def _json(stream: IO[str], path: Path, names: Collection[str]) -> Iterator[Record]:
     for where, value in _json_values(stream, path):
         rows = [(where, value)]
-        if isinstance(value, dict) and not any(fold(key) in names for key in value):
+        if isinstance(value, dict) and not any(normalise_name(key) in names for key in value):
             lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-            if len(lists) == 1 and any(fold(key) in names for key in lists[0][0]):  # as in {"data": [...]}
+            if len(lists) == 1 and any(normalise_name(key) in names for key in lists[0][0]):  # as in {"data": [...]}
                 rows = [(f"{path}, row {number}", row) for number, row in enumerate(lists[0], 1)]
         for where, row in rows:
             if not isinstance(row, dict | str):

@@ -24,7 +24,7 @@ class Record(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def fold(name: str) -> str:
+def normalise_name(name: str) -> str:
     """A column's name without the differences that people do not mean: ` Preferred Output` is `preferred_output`."""
     return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip()).lower()
 

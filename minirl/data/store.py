@@ -16,7 +16,7 @@ from minirl.core import files, paths
 from minirl.core.errors import MinirlError
 from minirl.core.example import Example, RowKind
 from minirl.data.preparation import Prepared, RowCounts
-from minirl.data.records import fold
+from minirl.data.records import normalise_name
 
 
 class Rows:
@@ -110,8 +110,10 @@ def _stored(prepared: Prepared, kind: RowKind, columns: Sequence[str]) -> dict[s
     tokens = {name: getattr(example, name) for name in ("prompt", "completions", "trained", "label")}
     content = list(tokens.values())
     if kind == "prompts":  # reward functions read these. Columnar formats cannot tell a null from a missing key
-        spare = {(fold(name), _canonical(value)) for name, value in example.columns.items() if value is not None}
-        content += [example.source, sorted(spare)]
+        extra = {
+            (normalise_name(name), _canonical(value)) for name, value in example.columns.items() if value is not None
+        }
+        content += [example.source, sorted(extra)]
     declared = ("" if (value := example.columns.get(name)) is None else str(value) for name in columns)
     if values := "\0".join(value.removesuffix(".0") for value in declared).rstrip("\0"):
         content.append(values)

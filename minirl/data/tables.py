@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from minirl.core.errors import InputError
-from minirl.data.records import MAX_CHARACTERS, TOO_LARGE, Record, checked_lines, fold
+from minirl.data.records import MAX_CHARACTERS, TOO_LARGE, Record, checked_lines, normalise_name
 
 HEADER_WITHIN = 20  # rows
 _MESSAGE_CELL = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']\s*:""")
@@ -36,7 +36,7 @@ def read_table(reopen: Callable[[], IO[str]], path: Path, names: Collection[str]
 
     # The header is the early row that names the most columns, under whichever delimiter makes it so.
     candidates = [
-        (len({fold(cell.strip(' "')) for cell in cells}.intersection(names)), line, delimiter, cells)
+        (len({normalise_name(cell.strip(' "')) for cell in cells}.intersection(names)), line, delimiter, cells)
         for delimiter in (_ONE_COLUMN, ",", ";", "\t", "|")
         for line, cells in islice(rows(delimiter=delimiter), HEADER_WITHIN)
     ]
@@ -54,7 +54,7 @@ def read_table(reopen: Callable[[], IO[str]], path: Path, names: Collection[str]
         dialect["skipinitialspace"] = True
         notes.append("read without the spaces after delimiters, since the header has them too")
     header = [name.strip(' "') for name in header]
-    folded = [fold(name) for name in header]
+    folded = [normalise_name(name) for name in header]
     if twice := [name for name, count in Counter(folded).items() if name and count > 1]:
         raise InputError(f"{path}, line {start}: the header names {twice[0]!r} twice")
     if delimiter == "\t":
@@ -66,7 +66,9 @@ def read_table(reopen: Callable[[], IO[str]], path: Path, names: Collection[str]
 
     skipped = False
     for line, cells in rows(**dialect):
-        if line <= start or all(fold(cell) == name for cell, name in zip_longest(cells, folded, fillvalue="")):
+        if line <= start or all(
+            normalise_name(cell) == name for cell, name in zip_longest(cells, folded, fillvalue="")
+        ):
             skipped |= line != start
             continue
         where, after = f"{path}, line {line}", ["after skipped lines (a title, or the header again)"] * skipped

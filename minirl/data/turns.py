@@ -7,7 +7,7 @@ from typing import Any
 
 from minirl.core.errors import InputError
 from minirl.core.example import Message
-from minirl.data.records import MAX_TURNS, TOO_DEEP, check_limits, fold
+from minirl.data.records import MAX_TURNS, TOO_DEEP, check_limits, normalise_name
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
@@ -61,7 +61,7 @@ def messages_of(value: Any, what: str) -> list[Message]:
 def _message(item: Any, what: str) -> Message:
     if not isinstance(item, dict):
         raise InputError(f"{what} must be an object with a role and content, not {item!r:.60}")
-    rest = {fold(str(key)): value for key, value in item.items()}
+    rest = {normalise_name(str(key)): value for key, value in item.items()}
     speaker = str(rest.pop("role", rest.pop("from", ""))).strip().lower()
     if speaker not in ROLES:
         raise InputError(f"{what} has the role {speaker!r}, not one of system, user, assistant and tool")

@@ -38,7 +38,7 @@ class Decoder:
     def start(self) -> NextToken:
         # The layout reads the place that predicts a completion's first token, and does not feed that token.
         layout = self.policy.layout(Batch([Example(prompt, [[0]]) for prompt in self.prompts], self.device))
-        return self.policy.next_token(layout.inputs, layout.read)
+        return self.policy.next_token(layout.inputs, layout.gather)
 
     def step(self, tokens: Tensor) -> NextToken:
         self.prompts = [[*prompt, token] for prompt, token in zip(self.prompts, tokens.tolist(), strict=True)]
@@ -129,7 +129,7 @@ class PackedDecoder(Decoder):
             offset += size
         self.layer = 0
         self.prefill: tuple[Packed, Tensor] | None = layout, to_device(np.concatenate(places, 1), self.device)
-        return self.policy.next_token(layout.inputs | {"minirl_layout": self}, layout.read)
+        return self.policy.next_token(layout.inputs | {"minirl_layout": self}, layout.gather)
 
     def step(self, tokens: Tensor) -> NextToken:
         output = self._feed(tokens)

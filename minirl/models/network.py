@@ -14,7 +14,7 @@ from minirl.core.batch import Batch
 from minirl.models import lora, selfcheck, wrapping
 from minirl.models.packing import FlashPacked, Layout
 from minirl.models.pretrained import quiet_transformers, save_model, without_hub_kernels
-from minirl.models.sharding import assign, whole
+from minirl.models.sharding import assign, unsharded
 from minirl.models.wrapping import Compiled
 
 Autocast = Callable[[], contextlib.AbstractContextManager]
@@ -91,7 +91,7 @@ class Network:
         """Results that pass through all that is compiled."""
         layout = self.layout(batch)
         with torch.no_grad():
-            results = {"hidden states": layout.read(self.hidden(layout.inputs))}
+            results = {"hidden states": layout.gather(self.hidden(layout.inputs))}
         # Every layer lies between the first one's weights and the output.
         first = next(iter(wrapping.layers(self.model, "model.compile")))
         if weights := [p for p in first.parameters() if p.requires_grad]:
@@ -102,7 +102,7 @@ class Network:
 
     def _probe_loss(self, batch: Batch) -> Tensor:
         layout = self.layout(batch)
-        return layout.read(self.hidden(layout.inputs))[:, 0].float().mean()
+        return layout.gather(self.hidden(layout.inputs))[:, 0].float().mean()
 
     def paths(self) -> list[str]:
         """The ways of computing that are in use."""
@@ -124,7 +124,9 @@ class Network:
     def save(self, folder: Path | None) -> None:
         """Every process calls it, to gather sharded weights. The one that is given a `folder` writes."""
         adapted = lora.has_adapters(self.model)
-        state = whole(Network.named_parameters(self) if adapted else self.model.state_dict(), keep=folder is not None)
+        state = unsharded(
+            Network.named_parameters(self) if adapted else self.model.state_dict(), keep=folder is not None
+        )
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
             with quiet_transformers():

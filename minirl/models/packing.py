@@ -48,10 +48,10 @@ class Layout:
         """Sets `inputs`. Returns for each completion the places of its prompt's last token and of its own."""
         raise NotImplementedError
 
-    def read(self, output: Tensor) -> Tensor:
+    def gather(self, output: Tensor) -> Tensor:
         return output.flatten(0, 1).index_select(0, self._reads)
 
-    def spread(self, values: Tensor) -> Tensor:
+    def scatter(self, values: Tensor) -> Tensor:
         """One value per token read, as [N, T]."""
         shape = len(self.batch.index), self.batch.width
         return values.new_zeros(shape[0] * shape[1]).index_copy(0, self._slots, values).view(shape)

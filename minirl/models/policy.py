@@ -68,24 +68,24 @@ class Policy(Network):
     def logprobs(self, batch: Batch) -> Tensor:
         """[N, T]: the log-prob of each token of each completion."""
         layout = self.layout(batch)
-        return layout.spread(self._score(layout, entropy=False)[0])
+        return layout.scatter(self._score(layout, entropy=False)[0])
 
     def outputs(self, batch: Batch) -> PolicyOutput:
         """The log-probs, with the entropy at each token and a shared critic's values."""
         layout = self.layout(batch)
         logps, entropy, hidden = self._score(layout, entropy=True)
-        values = None if self.value_head is None else layout.spread(self.value_head(hidden))
-        return PolicyOutput(layout.spread(logps), layout.spread(entropy), values)
+        values = None if self.value_head is None else layout.scatter(self.value_head(hidden))
+        return PolicyOutput(layout.scatter(logps), layout.scatter(entropy), values)
 
     def _score(self, layout: Any, *, entropy: bool) -> tuple[Tensor, Any, Tensor]:
         if self.logit_transform is None:
-            logits, hidden = self.next_token(layout.inputs, layout.read)
+            logits, hidden = self.next_token(layout.inputs, layout.gather)
             logits = logits / self.temperature
             entropies = (
                 torch.distributions.Categorical(logits=logits, validate_args=False).entropy() if entropy else None
             )
             return ops.selective_log_softmax(logits, layout.targets), entropies, hidden
-        hidden, head = layout.read(self.hidden(layout.inputs)), self.model.get_output_embeddings()
+        hidden, head = layout.gather(self.hidden(layout.inputs)), self.model.get_output_embeddings()
         options = {
             "bias": head.bias,
             "temperature": self.temperature,
@@ -155,7 +155,7 @@ class Policy(Network):
     def logit_size(self) -> float:
         """How far from 0 the likeliest token's logit typically is. Softmax ignores that, but rounding does not."""
         layout = self.layout(selfcheck.probe(self.model))
-        return float(self.next_token(layout.inputs, layout.read).logits.amax(-1).abs().median())
+        return float(self.next_token(layout.inputs, layout.gather).logits.amax(-1).abs().median())
 
     def _probe_results(self, batch: Batch) -> dict[str, Tensor]:
         with torch.no_grad():

@@ -129,7 +129,7 @@ def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
         return embedded[-1].clone()
 
     with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(watch):
-        ours = layout.read(_hidden(model, layout.inputs | {"minirl_layout": recorder}))
+        ours = layout.gather(_hidden(model, layout.inputs | {"minirl_layout": recorder}))
         if not recorder.windows:
             raise Unsupported("does not use transformers' attention interface")
         # A gradient shows a leak between rows exactly, however small it is and whatever the precision.
@@ -141,7 +141,7 @@ def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
     nearest = min(own, key=lambda states: float((states - ours.detach()).norm().nan_to_num(torch.inf)))
     expect_close(ours.detach(), nearest, model, "gives other results when rows are packed")
     with torch.no_grad():  # some devices then take another kernel
-        scored = layout.read(_hidden(model, layout.inputs))
+        scored = layout.gather(_hidden(model, layout.inputs))
     expect_close(scored, ours.detach(), model, "gives other results when rows are packed and no gradient is taken")
     return gradient
 

@@ -27,7 +27,7 @@ def local(tensor: Any) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def whole(state: Mapping[str, Any], *, keep: bool) -> dict[str, Any]:
+def unsharded(state: Mapping[str, Any], *, keep: bool) -> dict[str, Any]:
     """`state` with its shards gathered on the host. Every process takes part, and only one need `keep` the result."""
     gathered = ((name, x.detach().full_tensor() if is_sharded(x) else x, is_sharded(x)) for name, x in state.items())
     return {name: x.cpu() if moved else x for name, x, moved in gathered if keep}

@@ -61,10 +61,12 @@ class Checkpoints:
             files.remove_folder(path.with_suffix(".damaged"))
             path.rename(path.with_suffix(".damaged"))
 
-    def save(self, step: int, parts: Mapping[str, Callable[[Path | None], None]], state: dict, *, writes: bool) -> None:
-        """Each part saves itself into the folder of its name. Every process calls this; one `writes`."""
+    def save(
+        self, step: int, parts: Mapping[str, Callable[[Path | None], None]], state: dict, *, is_main: bool
+    ) -> None:
+        """Each part saves itself into the folder of its name. Every process calls this; the main one writes."""
         try:
-            with files.write_sealed(self.path(step)) if writes else contextlib.nullcontext() as folder:
+            with files.write_sealed(self.path(step)) if is_main else contextlib.nullcontext() as folder:
                 for name, save in parts.items():
                     save(None if folder is None else folder / name)
                 if folder is not None:
@@ -78,7 +80,7 @@ class Checkpoints:
                 "If the disk is full, make room and run the same command again"
             ) from error
 
-    def prune(self, keep: int, spare: int | None) -> None:
+    def prune(self, keep: int, best_step: int | None) -> None:
         for step in self.steps()[:-keep]:
-            if step != spare:
+            if step != best_step:
                 files.remove_folder(self.path(step))

@@ -12,7 +12,7 @@ from torch import Tensor
 from minirl.core import seeds
 from minirl.core.batch import to_device
 from minirl.core.errors import MinirlError
-from minirl.core.sizes import Size
+from minirl.core.sizes import BatchSize
 from minirl.models import selfcheck
 from minirl.models.decoders import Decoder, GraphDecoder, PackedDecoder, StockDecoder, check_decoder
 from minirl.models.graphs import CaptureFailed
@@ -54,7 +54,7 @@ def uniforms(rows: int, new_tokens: int, *seed: int) -> Tensor:
     return torch.from_numpy(seeds.generator(*seed).random_sample((rows, new_tokens))).float()
 
 
-def draw_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
+def sample_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     """Inverse-CDF sampling: tokens [B] and their log-probs."""
     logps = (logits if params.temperature == 1 else logits / params.temperature).log_softmax(-1)
     probs = logps.exp()
@@ -92,32 +92,32 @@ def _decode(decoder: Decoder, draws: Tensor, params: SamplingParams) -> Generati
     values = None if policy.value_head is None else torch.zeros_like(logps)
     logits = logps.new_zeros(*shape, output.logits.shape[-1]) if params.return_logits else None
     rows, ends, seen = list(range(len(prompts))), {}, 0
-    live, draws = to_device(rows, device), to_device(draws, device, draws.dtype)
+    active, draws = to_device(rows, device), to_device(draws, device, draws.dtype)
     every = STOP_CHECK_INTERVALS.get(device.type, 8)
     for t in range(params.max_new_tokens):
-        drawn, logps[live, t] = draw_tokens(output.logits, draws[live, t], params)
-        tokens[live, t] = drawn
+        sampled, logps[active, t] = sample_tokens(output.logits, draws[active, t], params)
+        tokens[active, t] = sampled
         if values is not None and policy.value_head is not None:
-            values[live, t] = policy.value_head(output.hidden)
+            values[active, t] = policy.value_head(output.hidden)
         if logits is not None:
-            logits[live, t] = output.logits
+            logits[active, t] = output.logits
         last = t + 1 == params.max_new_tokens
         if (params.stop or params.stop_token_ids) and (last or (t + 1) % every == 0):
-            for row, so_far in zip(rows, tokens[live, : t + 1].tolist(), strict=True):
+            for row, so_far in zip(rows, tokens[active, : t + 1].tolist(), strict=True):
                 if (end := _stop_length(so_far, seen, params)) is not None:
                     ends[row] = end
-            seen, going = t + 1, [slot for slot, row in enumerate(rows) if row not in ends]
-            if not going:
+            seen, unfinished = t + 1, [slot for slot, row in enumerate(rows) if row not in ends]
+            if not unfinished:
                 break
-            if len(going) < len(rows) and not last:
+            if len(unfinished) < len(rows) and not last:
                 # Rows from the back fill the gaps, so that as little of the cache as possible moves.
-                spare = (slot for slot in going if slot >= len(going))
-                slots = [next(spare) if rows[slot] in ends else slot for slot in range(len(going))]
+                movable = (slot for slot in unfinished if slot >= len(unfinished))
+                slots = [next(movable) if rows[slot] in ends else slot for slot in range(len(unfinished))]
                 decoder.keep(slots)
-                rows, drawn = [rows[slot] for slot in slots], drawn[to_device(slots, device)]
-                live = to_device(rows, device)
+                rows, sampled = [rows[slot] for slot in slots], sampled[to_device(slots, device)]
+                active = to_device(rows, device)
         if not last:
-            output = decoder.step(drawn)
+            output = decoder.step(sampled)
     lengths = to_device([ends.get(row, params.max_new_tokens) for row in range(len(prompts))], device)
     mask = torch.arange(params.max_new_tokens, device=device) < lengths[:, None]
     return Generation(
@@ -134,7 +134,7 @@ class Engine:
     """Samples from a policy, by the fastest decoder that passes its check."""
 
     def __init__(
-        self, policy: Policy, batch_size: Size, *, compiled: bool = False, decoder: type[Decoder] | None = None
+        self, policy: Policy, batch_size: BatchSize, *, compiled: bool = False, decoder: type[Decoder] | None = None
     ) -> None:
         """With `compiled`, compiled layers serve the decode step too. `decoder` is one that was proved before."""
         self.policy, self.batch_size, self.compiled = policy, batch_size, compiled and policy.compiled is not None
@@ -164,7 +164,7 @@ class Engine:
             with self.policy.sampling(compiled=self.compiled):
                 return [self._decode_batch([prompts[row] for row in rows], draws[rows], params) for rows in groups]
 
-        pieces = self.batch_size.fit(work, len(prompts), 1)
+        pieces = self.batch_size.retry_on_oom(work, len(prompts), 1)
         back = to_device(order, self.policy.model.device).argsort()
         columns = ([getattr(piece, field.name) for piece in pieces] for field in fields(Generation))
         generation = Generation(*(None if column[0] is None else torch.cat(column)[back] for column in columns))  # type: ignore[arg-type]

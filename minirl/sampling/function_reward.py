@@ -8,7 +8,7 @@ from typing import Any
 from minirl.core import plugins
 from minirl.core.errors import InputError, MinirlError
 from minirl.data import Rows
-from minirl.sampling.answers import BUILT_IN
+from minirl.sampling.builtin_rewards import BUILTIN_REWARDS
 from minirl.sampling.completer import Completion
 
 
@@ -18,9 +18,11 @@ class FunctionReward:
     def __init__(self, reference: str, key: str, rows: Rows) -> None:
         columns = {name for example in rows.take(range(min(len(rows), 1000))) for name in example.columns}
         self.key, self.columns = key, columns
-        if reference not in BUILT_IN and reference.isidentifier():
-            raise InputError(f"{key} must be {', '.join(BUILT_IN)}, file.py:name or module:name, not {reference!r}")
-        self.function = BUILT_IN.get(reference) or plugins.attribute(reference, key)
+        if reference not in BUILTIN_REWARDS and reference.isidentifier():
+            raise InputError(
+                f"{key} must be {', '.join(BUILTIN_REWARDS)}, file.py:name or module:name, not {reference!r}"
+            )
+        self.function = BUILTIN_REWARDS.get(reference) or plugins.attribute(reference, key)
         parameters = inspect.signature(self.function).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self.accepted = None if any(p.kind is p.VAR_KEYWORD for p in parameters) else {p.name for p in named}

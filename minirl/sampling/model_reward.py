@@ -9,7 +9,7 @@ from minirl.core.batch import Batch
 from minirl.core.errors import InputError
 from minirl.core.example import Example, as_text
 from minirl.core.runtime import Runtime
-from minirl.core.sizes import Size
+from minirl.core.sizes import BatchSize
 from minirl.data import Renderer
 from minirl.models import build, fast_layers, selfcheck
 from minirl.models.attention import use_attention
@@ -23,7 +23,7 @@ class ModelReward:
     """Scores prompt and completion together, as text rendered anew for the model's own tokenizer."""
 
     def __init__(
-        self, source: ModelSource, label: str | None, dtype: torch.dtype, runtime: Runtime, size: Size
+        self, source: ModelSource, label: str | None, dtype: torch.dtype, runtime: Runtime, size: BatchSize
     ) -> None:
         self.runtime, self.size = runtime, size
         self.model, self.tokenizer = build.frozen_classifier(source, dtype, runtime.device), source.tokenizer()
@@ -99,7 +99,7 @@ class ModelReward:
                 scores[part.index] = self.scorer.scores(part) if self.scorer else self._own(part)
             return scores.tolist()
 
-        return self.size.fit(work, batch.tokens(padded=padded), max(len(e.prompt) + 1 for e in batch.examples))
+        return self.size.retry_on_oom(work, batch.tokens(padded=padded), max(len(e.prompt) + 1 for e in batch.examples))
 
 
 def _column(config: Any, label: str | None, source: ModelSource) -> int:

@@ -65,9 +65,9 @@ class Sampler:
         """`group_size` completions for each prompt. The same step always draws the same random numbers."""
         runtime, settings = self._runtime, self._settings
         draws = uniforms(len(prompts) * group_size, settings.max_new_tokens, *self._seed())
-        own = [n for n in range(len(draws)) if n // group_size % runtime.world == runtime.rank]
+        own = [n for n in range(len(draws)) if n // group_size % runtime.world_size == runtime.rank]
         examples = [prompts.examples[n // group_size] for n in own]
-        gathered = runtime.gather(list(zip(own, self._outcomes(examples, draws[own]) if own else [], strict=True)))
+        gathered = runtime.all_gather(list(zip(own, self._outcomes(examples, draws[own]) if own else [], strict=True)))
         outcomes = [outcome for _, outcome in sorted(gathered)]
 
         groups = (outcomes[start : start + group_size] for start in range(0, len(outcomes), group_size))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from minirl.core.sizes import Size
+from minirl.core.sizes import BatchSize
 from minirl.models.attention import NAME, use_attention
 from minirl.models.decoders import Decoder
 from minirl.models.fast_layers import use_fast_layers
@@ -59,7 +59,7 @@ def _borrowed(model: Any, batch_size: int) -> Iterator[Engine]:
         policy = proved.policy.with_model(model) if proved.policy else Policy(model, None, name, contextlib.nullcontext)
         if not policy.layout.padded:
             use_attention(model, NAME)
-        engine = Engine(policy, Size("batch_size", batch_size, model.device), decoder=proved.decoder)
+        engine = Engine(policy, BatchSize("batch_size", batch_size, model.device), decoder=proved.decoder)
         proved.policy, proved.decoder = policy.with_model(None), engine.decoder
         yield engine
 

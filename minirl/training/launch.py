@@ -70,7 +70,7 @@ def train(job: Job) -> RunResult:
 
 def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     config, first = job.config, runtime.rank == 0
-    checkpoint, saved = runtime.gather([folder.find_start(config.resume)] if first else [])[0]
+    checkpoint, saved = runtime.all_gather([folder.find_start(config.resume)] if first else [])[0]
     if saved:
         resuming.check_settings(job, saved, folder)
     console.note(f"loading {config.model.name}")
@@ -80,7 +80,7 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     state = saved if checkpoint and saved else {}
     console.note(
         f"{job.name}: to step {trainer.order.steps}, in batches of {min(config.train.batch_size, len(trainer.data))}, "
-        f"on {runtime.device}{f' x {runtime.world}' if runtime.world > 1 else ''} in {runtime.precision}"
+        f"on {runtime.device}{f' x {runtime.world_size}' if runtime.world_size > 1 else ''} in {runtime.precision}"
     )
     log_paths(trainer)
     if state:
@@ -104,7 +104,7 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
             monitor.tracker.log_samples(trainer.progress.step, compared)
     if first:
         publish(trainer, folder, compared)
-    runtime.gather([None])  # no process returns before the models are there
+    runtime.all_gather([None])  # no process returns before the models are there
     return RunResult(folder.path, trainer.progress.step, trainer.progress.metrics)
 
 

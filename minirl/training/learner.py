@@ -16,7 +16,7 @@ from minirl.core import console
 from minirl.core.batch import Batch, Metrics
 from minirl.core.errors import Diverged, MinirlError, OutOfMemory
 from minirl.core.runtime import Runtime, is_out_of_memory
-from minirl.core.sizes import Size
+from minirl.core.sizes import BatchSize
 from minirl.models.sharding import is_sharded, local
 from minirl.ops.cpu.accumulation import accumulating_in_place
 from minirl.training import memory
@@ -38,7 +38,7 @@ class Learner:
     def __init__(self, runtime: Runtime, config: Config, models: ModelRegistry) -> None:
         self.runtime, self.settings, self.sharded = runtime, config.optimizer, config.model.shard
         self._config, self._models = config, models
-        self.size = Size(
+        self.size = BatchSize(
             "train.micro_batch_tokens",
             config.train.micro_batch_tokens,
             runtime.device,
@@ -78,32 +78,32 @@ class Learner:
 
     def accumulate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
         """The passes of a `step`, which leave this process's gradients in the weights' `grad`."""
-        return self._average(self._fit(batch, per, lambda parts: self._backward(batch, parts, loss, per)))
+        return self._average(self._on_micro_batches(batch, per, lambda parts: self._backward(batch, parts, loss, per)))
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
         """What `step` would report, with no update."""
-        return self._average(self._fit(batch, per, lambda parts: self._run(batch, parts, loss, per)))
+        return self._average(self._on_micro_batches(batch, per, lambda parts: self._run(batch, parts, loss, per)))
 
     @torch.no_grad()
     def score(self, batch: Batch, function: Callable[[Batch], Tensor], *, per: Per = "completion") -> Tensor:
         """`function(batch)`, a tensor with one entry per completion, computed in micro-batches with no gradient."""
 
         def work(parts: list[tuple[Batch, bool]]) -> list[tuple[Tensor, Tensor]]:
-            results = [(part.index, function(part), real) for part, real in parts]
-            return [(index, result) for index, result, real in results if real]
+            results = [(part.index, function(part), counted) for part, counted in parts]
+            return [(index, result) for index, result, counted in results if counted]
 
         with self.runtime.phase("score"):
-            pieces = self._fit(batch, per, work)
-            if self.runtime.world > 1:
-                pieces = self.runtime.gather([(index.cpu(), result.cpu()) for index, result in pieces])
+            pieces = self._on_micro_batches(batch, per, work)
+            if self.runtime.world_size > 1:
+                pieces = self.runtime.all_gather([(index.cpu(), result.cpu()) for index, result in pieces])
             index, result = (torch.cat(column).to(batch.device) for column in zip(*pieces, strict=True))
             return result[index.argsort()[batch.index.argsort().argsort()]]
 
-    def _fit(self, batch: Batch, per: Per, work: Callable[[list[tuple[Batch, bool]]], T]) -> T:
+    def _on_micro_batches(self, batch: Batch, per: Per, work: Callable[[list[tuple[Batch, bool]]], T]) -> T:
         """`work` on this process's micro-batches, each with whether it counts."""
         by_size = sorted(range(len(batch)), key=lambda row: -batch.rows([row]).tokens())
-        share = batch.rows(by_size[self.runtime.rank :: self.runtime.world])
+        share = batch.rows(by_size[self.runtime.rank :: self.runtime.world_size])
 
         def split(tokens: int) -> list[Batch]:
             return share.split(tokens, whole_rows=per == "row", padded=self._models.padded)
@@ -111,11 +111,13 @@ class Learner:
         if self.sharded:
             # Sharded layers are gathered in each pass, so all processes must make as many, and none can start again.
             parts = split(self.size.value)
-            spare = max(self.runtime.gather([len(parts)])) - len(parts)
-            return work([(part, True) for part in parts] + [(batch.rows(by_size[-1:]), False)] * spare)
+            dummies = max(self.runtime.all_gather([len(parts)])) - len(parts)
+            return work([(part, True) for part in parts] + [(batch.rows(by_size[-1:]), False)] * dummies)
         smallest = max((part.tokens(padded=self._models.padded) for part in split(1)), default=1)
         largest = share.tokens(padded=self._models.padded)
-        return self.size.fit(lambda: work([(part, True) for part in split(self.size.value)]), largest, smallest)
+        return self.size.retry_on_oom(
+            lambda: work([(part, True) for part in split(self.size.value)]), largest, smallest
+        )
 
     def _backward(self, batch: Batch, parts: list[tuple[Batch, bool]], loss: LossFunction, per: Per) -> dict:
         self.optimizer.zero_grad()
@@ -126,23 +128,23 @@ class Learner:
         """For the loss and each metric: its sum and its count."""
         count: Any = {"row": len(batch), "completion": len(batch.index), "token": batch.lengths.sum()}[per]
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
-        for part, real in parts:
+        for part, counted in parts:
             losses, metrics = loss(part)
             shape = {"row": (len(part),), "completion": part.index.shape, "token": part.mask.shape}[per]
             if losses.shape != shape:
                 raise MinirlError(f"a loss per {per} must have shape {tuple(shape)}, not {tuple(losses.shape)}")
             if torch.is_grad_enabled():
                 with accumulating_in_place(() if self.sharded else self.optimizer.parameters.values()):
-                    (_total(losses, part)[0] * (real * self._scale) / count).backward()
+                    (_total(losses, part)[0] * (counted * self._scale) / count).backward()
             for name, values in ({"loss": losses} | metrics).items():
-                sums[name] += _total(values.detach(), part) * real
+                sums[name] += _total(values.detach(), part) * counted
         return sums
 
     def _average(self, sums: dict[str, Tensor]) -> Metrics:
         """A metric with no values, such as that of a class that is absent, is left out."""
         own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)) if sums else {}
         totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for name, (total, count) in self.runtime.gather(list(own.items())):
+        for name, (total, count) in self.runtime.all_gather(list(own.items())):
             totals[name][0] += total
             totals[name][1] += count
         return {name: total / count for name, (total, count) in totals.items() if count}
@@ -167,20 +169,22 @@ class Learner:
         """Summed over the processes."""
         parameters = list(self.optimizer.parameters.values())
         used = {i for i, p in enumerate(parameters) if p.grad is not None}
-        for parameter in (parameters[i] for i in sorted(set(self.runtime.gather(list(used))))):
+        for parameter in (parameters[i] for i in sorted(set(self.runtime.all_gather(list(used))))):
             if is_sharded(parameter):
                 assert parameter.grad is not None
-                yield parameter.grad.mul_(self.runtime.world)  # FSDP has averaged it
+                yield parameter.grad.mul_(self.runtime.world_size)  # FSDP has averaged it
             else:
                 own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = self.runtime.total(own)
+                parameter.grad = self.runtime.all_reduce(own)
                 yield parameter.grad
 
     def _norm(self) -> float:
         gradients, device = list(self._gradients()), self.runtime.device
         squares = _squares([grad for grad in gradients if not is_sharded(grad)], device)
         if self.sharded:
-            squares += self.runtime.total(_squares([local(grad) for grad in gradients if is_sharded(grad)], device))
+            squares += self.runtime.all_reduce(
+                _squares([local(grad) for grad in gradients if is_sharded(grad)], device)
+            )
         return math.sqrt(squares)
 
     def _clip_and_step(self, loss: float, norm: float) -> None:

@@ -19,7 +19,7 @@ class Loop:
     def __init__(self, trainer: Trainer, folder: RunFolder, monitor: Monitor | None, saved_step: int) -> None:
         """Only the first process has a `monitor`. `saved_step` is that of the folder's newest checkpoint."""
         self.trainer, self.folder, self.monitor, self.saved_step = trainer, folder, monitor, saved_step
-        self.config, self.writes = trainer.config, trainer.runtime.rank == 0
+        self.config, self.is_main = trainer.config, trainer.runtime.rank == 0
         self.description = trainer.description()
 
     def train(self, *, evaluation_due: bool) -> None:
@@ -32,9 +32,12 @@ class Loop:
             if progress.step == 0 or evaluation_due:
                 self._evaluate()
             while (step := progress.step + 1) <= steps and not stopping.out_of_patience:
-                if stop := trainer.runtime.gather(received[:1]):
+                if stop := trainer.runtime.all_gather(received[:1]):
                     self._interrupt(stop[0])
-                with profiled(config.profile, step - first, step, self.folder.path, self.writes), self._rescuing():
+                with (
+                    profiled(config.profile, step - first, step, self.folder.path, self.is_main),
+                    self._saving_on_error(),
+                ):
                     metrics = trainer.step()
                 self._log(metrics)
                 if step % config.eval.every == 0 or step == steps:
@@ -48,7 +51,7 @@ class Loop:
 
     def _evaluate(self) -> None:
         if self.trainer.eval_data is not None:
-            with self._rescuing(evaluation_due=True):
+            with self._saving_on_error(evaluation_due=True):
                 metrics = self.trainer.evaluate()
             self.trainer.early_stopping.observe(self.trainer.progress.step, metrics)
             self._log(metrics)
@@ -59,28 +62,28 @@ class Loop:
             self.monitor.log({"step": self.trainer.progress.step} | metrics, samples)
 
     def _save(self, state: dict[str, Any], *, evaluation_due: bool = False) -> None:
-        if self.writes:
+        if self.is_main:
             self.folder.sync_logs()
         parts = {name: part.save for name, part in self.trainer.tensor_parts().items()}
         record = self.description | state | {"evaluation_due": evaluation_due}
-        self.folder.checkpoints.save(state["step"], parts, record, writes=self.writes)
+        self.folder.checkpoints.save(state["step"], parts, record, is_main=self.is_main)
         self.saved_step = state["step"]
         self._prune()
 
     def _prune(self) -> None:
-        if self.writes:
+        if self.is_main:
             self.folder.checkpoints.prune(self.config.checkpoint.keep, self.trainer.early_stopping.best_step)
 
     @contextlib.contextmanager
-    def _rescuing(self, *, evaluation_due: bool = False) -> Iterator[None]:
+    def _saving_on_error(self, *, evaluation_due: bool = False) -> Iterator[None]:
         """If the work fails before a weight has moved, as when a reward function raises, the steps so far are saved."""
         trainer = self.trainer
-        state, changes = trainer.state_dict(), trainer.optimizer.changes
+        state, version = trainer.state_dict(), trainer.optimizer.version
         try:
             yield
         except Exception as error:
-            intact = trainer.optimizer.changes == changes and not isinstance(error, Diverged)
-            if intact and state["step"] > self.saved_step and trainer.runtime.world == 1:
+            intact = trainer.optimizer.version == version and not isinstance(error, Diverged)
+            if intact and state["step"] > self.saved_step and trainer.runtime.world_size == 1:
                 self._save(state, evaluation_due=evaluation_due)
                 console.note(f"step {state['step']} is saved, and the same command continues from it")
             raise

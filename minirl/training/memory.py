@@ -26,12 +26,14 @@ class Footprint(NamedTuple):
         return sum(self)
 
 
-def trained_footprint(count: float, largest: float, width: int, settings: OptimizerSettings, device: str) -> Footprint:
-    """For `count` trained numbers of `width` bytes, of which `largest` are in one tensor."""
-    state = 2 + 8 / 256 if "8bit" in settings.name.lower() else 2 * width if settings.name == "adamw" else 8
+def trained_footprint(
+    count: float, largest: float, itemsize: int, settings: OptimizerSettings, device: str
+) -> Footprint:
+    """For `count` trained numbers of `itemsize` bytes, of which `largest` are in one tensor."""
+    state = 2 + 8 / 256 if "8bit" in settings.name.lower() else 2 * itemsize if settings.name == "adamw" else 8
     if settings.name.startswith("paged_") and device == "cuda":
         state = 0  # it is paged out to the host's memory
-    return Footprint(count * width, (largest if settings.in_backward else count) * width, count * state)
+    return Footprint(count * itemsize, (largest if settings.in_backward else count) * itemsize, count * state)
 
 
 class ModelShape(NamedTuple):
@@ -62,16 +64,16 @@ def _power_of_two(room: float, each: float, most: int) -> int:
 def _room(networks: Sequence[Network], config: Config, runtime: Runtime) -> float:
     """Half of what gradients and the optimizer's state will leave. If that is too much, running out halves it."""
     weights = [p for network in networks for p in network.named_parameters().values()]
-    counts = [p.numel() / (runtime.world if is_sharded(p) else 1) for p in weights]
-    width = max((p.element_size() for p in weights), default=0)
-    coming = trained_footprint(sum(counts), max(counts, default=0), width, config.optimizer, runtime.device.type)
+    counts = [p.numel() / (runtime.world_size if is_sharded(p) else 1) for p in weights]
+    itemsize = max((p.element_size() for p in weights), default=0)
+    coming = trained_footprint(sum(counts), max(counts, default=0), itemsize, config.optimizer, runtime.device.type)
     free = runtime.free_memory()
     return max(free - coming.gradients - coming.optimizer, free / 8) / 2
 
 
 def auto_micro_batch_tokens(networks: Sequence[Network], config: Config, runtime: Runtime) -> int:
     """As many as fit, up to where the matrix products stop getting faster."""
-    width, per_token = 4 if runtime.precision == "fp32" else 2, 1
+    itemsize, per_token = 4 if runtime.precision == "fp32" else 2, 1
     for network in networks:
         shape = ModelShape.of(network.model.config)
         layer = 12 * shape.hidden + 4 * shape.intermediate  # what a gated transformer layer keeps for backward
@@ -79,7 +81,7 @@ def auto_micro_batch_tokens(networks: Sequence[Network], config: Config, runtime
             shape.layers * shape.hidden + 2 * layer if config.model.activation_checkpointing else shape.layers * layer
         )
         own_logits = isinstance(network, Policy) and network.logit_transform is None
-        per_token += width * kept + 16 * shape.vocab * own_logits
+        per_token += itemsize * kept + 16 * shape.vocab * own_logits
     return _power_of_two(_room(networks, config, runtime), per_token, 512 if runtime.device.type == "cpu" else 16384)
 
 

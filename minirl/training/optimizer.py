@@ -15,7 +15,7 @@ from minirl.core import plugins
 from minirl.core.errors import InputError, first_line
 from minirl.core.files import digest
 from minirl.models.pretrained import require_bitsandbytes
-from minirl.models.sharding import is_sharded, shaped_like, whole
+from minirl.models.sharding import is_sharded, shaped_like, unsharded
 from minirl.training.rounding import fused_rounding, round_bits, round_stochastically
 
 BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW32bit", "paged_adamw_8bit": "PagedAdamW8bit"}
@@ -60,15 +60,15 @@ class Optimizer:
         self, settings: OptimizerSettings, models: list[ParameterGroup], seed: int, *, compiled: bool = False
     ) -> None:
         self.parameters = {name: p for named, _ in models for name, p in named.items()}
-        self.seed, self.count = seed, 0  # updates so far
-        self.changes = 0  # rises before anything changes, so that a caller can tell whether all is as it was
+        self.seed, self.num_updates = seed, 0  # updates so far
+        self.version = 0  # rises before anything changes, so that a caller can tell whether all is as it was
         groups: list[dict[str, Any]] = []
         for named, lr in models:
             for decays, sharded in ((True, False), (False, False), (True, True), (False, True)):
                 members = [p for p in named.values() if (p.dim() > 1, is_sharded(p)) == (decays, sharded)]
                 if members:
                     groups.append({"params": members, "lr": lr, "weight_decay": settings.weight_decay * decays})
-        self.peaks = [group["lr"] for group in groups]
+        self.peak_lrs = [group["lr"] for group in groups]
         self.bf16_moments = settings.name == "adamw"  # other optimizers choose their state's precision themselves
         options = ({"fused": True} if settings.name == "adamw" else {}) | settings.args
         options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
@@ -88,11 +88,11 @@ class Optimizer:
             parameter.register_hook(functools.partial(_accumulate, weakref.ref(parameter), self._rounded))
 
     def scale_rates(self, scale: float) -> None:
-        for group, peak in zip(self.inner.param_groups, self.peaks, strict=True):
+        for group, peak in zip(self.inner.param_groups, self.peak_lrs, strict=True):
             group["lr"] = group["lr"].fill_(peak * scale) if isinstance(group["lr"], Tensor) else peak * scale
 
     def end_update(self) -> None:
-        self.count, self.changes = self.count + 1, self.changes + 1
+        self.num_updates, self.version = self.num_updates + 1, self.version + 1
 
     def zero_grad(self) -> None:
         self._reseed("gradients")
@@ -101,12 +101,12 @@ class Optimizer:
 
     def _reseed(self, purpose: str) -> None:
         """The same numbers on every process and after every resume, with nothing to save."""
-        self._generator.manual_seed(int(digest(f"{self.seed} {self.count} {purpose}".encode())[:15], 16))
+        self._generator.manual_seed(int(digest(f"{self.seed} {self.num_updates} {purpose}".encode())[:15], 16))
 
     @torch.no_grad()
     def step(self, among: Iterable[nn.Parameter] | None = None) -> None:
         """Update the parameters that have a gradient, and free it."""
-        self.changes += 1
+        self.version += 1
         ready = [p for p in (self.parameters.values() if among is None else among) if p.grad is not None]
         bf16 = {p: p.grad for p in ready if p.dtype == torch.bfloat16}
         for parameter in bf16:
@@ -134,7 +134,7 @@ class Optimizer:
     def save(self, folder: Path | None) -> None:
         """By the parameters' names, and whole, so that it loads under any sharding."""
         state = {
-            name: whole(self.inner.state.get(p, {}), keep=folder is not None) for name, p in self.parameters.items()
+            name: unsharded(self.inner.state.get(p, {}), keep=folder is not None) for name, p in self.parameters.items()
         }
         # Some optimizers keep running values in their groups.
         plain = int | float | Tensor
@@ -147,14 +147,14 @@ class Optimizer:
             folder.mkdir(parents=True, exist_ok=True)
             try:
                 with (folder / FILE).open("wb") as file:
-                    torch.save({"count": self.count, "state": state, "groups": groups}, file)
+                    torch.save({"count": self.num_updates, "state": state, "groups": groups}, file)
             except RuntimeError as error:  # torch fails again as it closes the archive, and hides the cause
                 raise error.__context__ or error from None
 
     def load(self, folder: Path) -> None:
         # Not load_state_dict, which would round every state to its parameter's precision.
         saved = torch.load(folder / FILE, map_location="cpu", weights_only=True)
-        self.count = saved["count"]
+        self.num_updates = saved["count"]
         for group in self.inner.param_groups:
             group.update(saved["groups"][self._names[group["params"][0]]])
             for parameter in group["params"]:

@@ -12,9 +12,9 @@ from minirl.core import console
 
 
 @contextlib.contextmanager
-def profiled(settings: ProfileSettings, nth: int, step: int, folder: Path, writes: bool) -> Iterator[None]:
+def profiled(settings: ProfileSettings, nth: int, step: int, folder: Path, is_main: bool) -> Iterator[None]:
     """Around `step`, the `nth` since this start. Each recorded step gets a Chrome trace and a table."""
-    if not writes or not settings.skip < nth <= settings.skip + settings.steps:
+    if not is_main or not settings.skip < nth <= settings.skip + settings.steps:
         yield
         return
     cuda = torch.cuda.is_initialized()

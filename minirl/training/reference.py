@@ -90,7 +90,7 @@ class Reference:
 
     def _score(self, batch: Batch, cache: LogprobCache) -> int:
         missing = [row for row, e in enumerate(batch.examples) if any(cache.get(key) is None for key in _keys(e))]
-        if not (missing := sorted(set(self._learner.runtime.gather(missing)))):
+        if not (missing := sorted(set(self._learner.runtime.all_gather(missing)))):
             return 0
         part = batch.rows(missing)
         logps = self._learner.score(part, self._policy.logprobs, per="row").cpu().numpy()

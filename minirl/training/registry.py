@@ -9,7 +9,7 @@ from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.runtime import Runtime
 from minirl.core.seeds import preserved_globals, seed_globals
-from minirl.core.sizes import Size
+from minirl.core.sizes import BatchSize
 from minirl.data import Renderer
 from minirl.models import build, sharding
 from minirl.models.embedder import Embedder
@@ -103,7 +103,7 @@ class ModelRegistry:
         self.fingerprints[source.key] = source.fingerprint()
         return embedder
 
-    def add_reward(self, source: ModelSource, label: str | None, micro_batch: Size) -> ModelReward:
+    def add_reward(self, source: ModelSource, label: str | None, micro_batch: BatchSize) -> ModelReward:
         dtype = build.frozen_dtype(self._config.model, self._runtime.precision)
         name = source.key.removesuffix(".model")
         reward = self.rewards[name] = ModelReward(source, label, dtype, self._runtime, micro_batch)

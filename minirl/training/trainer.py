@@ -18,7 +18,7 @@ from minirl.core.batch import Batch, Metrics
 from minirl.core.errors import InputError, MinirlError
 from minirl.core.runtime import Runtime
 from minirl.core.seeds import Stream, seed_globals
-from minirl.core.sizes import Size
+from minirl.core.sizes import BatchSize
 from minirl.models.policy import Policy
 from minirl.models.pretrained import ModelSource, context_length
 from minirl.sampling.engine import Engine
@@ -80,9 +80,9 @@ class Trainer:
         config = job.config
         self.job, self.config, self.runtime = job, config, runtime
         optimizer_class(config.optimizer.name)  # a wrong name should not wait for the weights
-        if config.optimizer.in_backward and runtime.world > 1:
+        if config.optimizer.in_backward and runtime.world_size > 1:
             raise InputError("optimizer.in_backward would step before the processes have added up their gradients")
-        if config.model.shard and runtime.world == 1:
+        if config.model.shard and runtime.world_size == 1:
             raise InputError("model.shard needs several processes. Start them with torchrun")
         self.tokenizer, self.max_length = tokenizer_and_length(config)
         options = {"max_length": self.max_length, "reserve": config.rollout.max_new_tokens, "seed": config.seed}
@@ -96,7 +96,7 @@ class Trainer:
         self.early_stopping = EarlyStopping(config.eval, self.eval_data)
         self.models = ModelRegistry(config, runtime, self.tokenizer, self.max_length, chat=self.chat)
         self.learner = Learner(runtime, config, self.models)
-        self.rollout_size = Size(
+        self.rollout_size = BatchSize(
             "rollout.batch_size", config.rollout.batch_size, runtime.device, self._auto_rollout_size
         )
         self.references: list[Reference] = []

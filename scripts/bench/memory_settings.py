@@ -37,8 +37,8 @@ def measure(overrides: list[str]) -> None:
     from minirl import config
     from minirl.core.runtime import tune_allocators
     from minirl.training import launch
-    from minirl.training.estimate import Estimator
     from minirl.training.trainer import runtime_for
+    from minirl.tuning.estimate import Estimator
 
     job = config.load({"recipe": "dpo"}, overrides)
     tune_allocators()

@@ -5,8 +5,8 @@ import yaml
 
 from minirl import InputError, config
 from minirl.cli import main, tune
-from minirl.training import probe
-from minirl.training.estimate import Estimator
+from minirl.tuning import worker
+from minirl.tuning.estimate import Estimator
 from tests import toys
 
 
@@ -28,7 +28,7 @@ def test_tune_ends_with_overrides_and_changes_nothing(path, tmp_path, fresh_cach
     assert main(["run", path, *out[-1].split()]) == 0
 
 
-def test_a_killed_probe_ends_the_search_and_the_fastest_with_headroom_wins(path, monkeypatch, capsys):
+def test_a_killed_worker_ends_the_search_and_the_fastest_with_headroom_wins(path, monkeypatch, capsys):
     script = """
 import json, os, pathlib, sys
 results = [(256, 100, 1e9), (512, 199, 2e9), (1024, 200, 3e9), (2048, 900, 7.5e9)]
@@ -36,15 +36,15 @@ lines = [json.dumps(dict(size=a, speed=b, peak=c, held=1)) + "\\n" for a, b, c i
 pathlib.Path(sys.argv[1]).with_name("results.jsonl").write_text("".join(lines))
 os.kill(os.getpid(), 9)
 """
-    monkeypatch.setattr(tune, "PROBE", [sys.executable, "-c", script])
+    monkeypatch.setattr(tune, "WORKER", [sys.executable, "-c", script])
     assert main(["tune", path, "--memory-limit=8GB"]) == 0
     out = capsys.readouterr().out
     assert "4096  killed for memory" in out
     assert out.splitlines()[-1] == "train.micro_batch_tokens=512"
 
 
-def test_a_probe_is_held_to_the_limit(path, monkeypatch, capsys):
-    monkeypatch.setattr(tune, "PROBE", [sys.executable, "-c", "import time; x = b'x' * 10**8; time.sleep(60)"])
+def test_a_worker_is_held_to_the_limit(path, monkeypatch, capsys):
+    monkeypatch.setattr(tune, "WORKER", [sys.executable, "-c", "import time; x = b'x' * 10**8; time.sleep(60)"])
     assert main(["tune", path, "--memory-limit=50MB"]) == 1
     assert "no train.micro_batch_tokens fits" in capsys.readouterr().err
 
@@ -74,11 +74,11 @@ def test_a_model_that_is_too_large_gets_settings_that_fit_without_loading_weight
         ("grpo", ["optimizer.in_backward=true", "optimizer.max_grad_norm=null"]),
     ],
 )
-def test_the_estimate_is_what_a_probe_holds(toy, tmp_path, recipe, overrides):
+def test_the_estimate_is_what_a_worker_holds(toy, tmp_path, recipe, overrides):
     job = config.load(toys.config(toy, recipe, tmp_path), overrides)
     key = "rollout.batch_size" if job.online else "train.micro_batch_tokens"
     request = {"config": job.tree(), "series": {key: [8]}, "limit": 1e9, "first_micro_batch": 256}
-    held = next(probe.measure(request, tmp_path))["held"]
+    held = next(worker.measure(request, tmp_path))["held"]
     assert Estimator(job, "cpu", "fp32").footprint().total == pytest.approx(held, rel=0.02)
 
 

@@ -11,7 +11,7 @@ import minirl
 from minirl import config
 from minirl.core.paths import shipped_configs
 from minirl.models.pretrained import ModelSource
-from minirl.training.estimate import Estimator
+from minirl.tuning.estimate import Estimator
 from tests import real_shapes, toys
 
 

@@ -18,7 +18,7 @@ from minirl.core.errors import InputError
 from minirl.data import readers
 from minirl.data.columns import COLUMNS
 from minirl.data.preparation import Preparer, read_rows
-from minirl.data.records import MAX_CHARACTERS, fold
+from minirl.data.records import MAX_CHARACTERS, normalise_name
 from minirl.data.rendering import Renderer
 from minirl.data.sources import DataSource
 from tests.data.chat import assistant, user
@@ -59,7 +59,9 @@ def read(name, content, encoding=None):
 
 
 def values(name, content, encoding=None):
-    return [{fold(key): value for key, value in record.values.items()} for record in read(name, content, encoding)]
+    return [
+        {normalise_name(key): value for key, value in record.values.items()} for record in read(name, content, encoding)
+    ]
 
 
 TEXTS = {

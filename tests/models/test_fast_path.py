@@ -78,8 +78,8 @@ def test_a_shared_prompt_is_fed_once_and_only_scored_tokens_are_read():
     layout = packing.Packed(Batch([example]))
     assert layout.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5, 6, 8]]
     assert layout.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 5, 4]]
-    assert layout.read(layout.inputs["input_ids"]).tolist() == [4, 6, 4, 8]
-    assert layout.spread(layout.targets).tolist() == [[5, 0, 7], [8, 9, 0]]
+    assert layout.gather(layout.inputs["input_ids"]).tolist() == [4, 6, 4, 8]
+    assert layout.scatter(layout.targets).tolist() == [[5, 0, 7], [8, 9, 0]]
 
 
 def test_logits_changed_in_an_undeclared_way_fall_back_to_the_models_own(capsys):

@@ -9,8 +9,8 @@ import minirl
 import minirl.recipe
 from minirl import config
 from minirl.training import launch
-from minirl.training.estimate import Estimator
 from minirl.training.trainer import runtime_for
+from minirl.tuning.estimate import Estimator
 from tests import toys
 
 DOCS = Path(__file__).parents[2] / "docs"

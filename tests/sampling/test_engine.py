@@ -17,7 +17,7 @@ def model():
 
 def draw(logits, uniform, **options):
     uniform = torch.as_tensor(uniform)
-    return engine.draw_tokens(
+    return engine.sample_tokens(
         torch.tensor([logits]).expand(len(uniform), -1), uniform, engine.SamplingParams(1, **options)
     )
 

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from minirl import InputError, MinirlError
 from minirl.core.example import Example
 from minirl.core.runtime import Runtime
-from minirl.core.sizes import Size
+from minirl.core.sizes import BatchSize
 from minirl.models.pretrained import ModelSource
-from minirl.sampling.answers import exact_answer, final_number
+from minirl.sampling.builtin_rewards import exact_answer, final_number
 from minirl.sampling.completer import Completion
 from minirl.sampling.model_reward import ModelReward
 from tests import toys
@@ -22,7 +22,7 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 def load(folder, label=None):
     source, runtime = ModelSource(str(folder), "rewards.r.model"), Runtime("cpu")
-    return ModelReward(source, label, torch.float32, runtime, Size("size", 50, runtime.device))
+    return ModelReward(source, label, torch.float32, runtime, BatchSize("size", 50, runtime.device))
 
 
 def own(folder, ids):

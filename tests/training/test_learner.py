@@ -103,7 +103,7 @@ def test_short_rows_fill_the_room_that_long_ones_leave():
 def test_bf16_weights_keep_small_updates(name):
     weight = torch.nn.Parameter(torch.full((64, 64), 0.02, dtype=torch.bfloat16))
     start, optimizer = weight.float().mean().item(), make_learner(weight, name=name, lr=1e-6).optimizer
-    for optimizer.count in range(1000):
+    for optimizer.num_updates in range(1000):
         weight.grad = torch.ones_like(weight)
         optimizer.step()
     assert weight.dtype == torch.bfloat16

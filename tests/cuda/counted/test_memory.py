@@ -11,9 +11,10 @@ from minirl import config
 from minirl.cli import main, tune
 from minirl.core.batch import Batch
 from minirl.core.runtime import Runtime
-from minirl.training import launch, probe
-from minirl.training.estimate import Estimator
+from minirl.training import launch
 from minirl.training.trainer import runtime_for
+from minirl.tuning import worker
+from minirl.tuning.estimate import Estimator
 from tests import real_shapes, toys
 from tests.stand_in.card import card, counting
 
@@ -56,7 +57,7 @@ def peak_of_two_steps(name, overrides):
     for batch in batches:
         metrics = trainer.step(batch, 1.0)
     estimate = Estimator(job, "cuda", trainer.runtime.precision).footprint().total
-    assert estimate == pytest.approx(probe.held_bytes(trainer), rel=0.04)
+    assert estimate == pytest.approx(worker.held_bytes(trainer), rel=0.04)
     assert metrics.get("cut_fraction", 1) == 1
     assert "skipped" not in metrics
     return torch.cuda.max_memory_allocated()
@@ -72,11 +73,11 @@ def test_a_gpu_config_fits_its_card_and_tune_takes_it(name, tmp_path, weightless
     assert "using" not in said.err
 
     def in_this_process(job, request, runtime):
-        yield from probe.measure(json.loads(json.dumps(request | {"config": job.tree()})), tmp_path)
+        yield from worker.measure(json.loads(json.dumps(request | {"config": job.tree()})), tmp_path)
 
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    monkeypatch.setattr(tune, "_probe", in_this_process)
+    monkeypatch.setattr(tune, "_run_worker", in_this_process)
     products, traffic = RATES[card.memory]
     with counting() as counts:
 

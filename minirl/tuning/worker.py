@@ -1,4 +1,4 @@
-"""The process in which `minirl tune` measures, so that being killed for memory ends only a probe.
+"""The process in which `minirl tune` measures, so that being killed for memory ends only this one.
 
 Whole steps at every size would take most of an hour on a GPU. So the recipe takes one small update, and each size is
 measured on two micro-batches of that update's loss, or on a few tokens at the end of the longest rollout.
@@ -28,7 +28,7 @@ from minirl.core.batch import Batch, to_device
 from minirl.core.errors import MinirlError, OutOfMemory
 from minirl.core.runtime import is_out_of_memory, tune_allocators
 from minirl.models.decoders import prefill_tokens
-from minirl.sampling.engine import Engine, Generation, SamplingParams, draw_tokens
+from minirl.sampling.engine import Engine, Generation, SamplingParams, sample_tokens
 from minirl.training import launch
 from minirl.training.learner import LossFunction, Per
 from minirl.training.memory import HEADROOM
@@ -59,7 +59,7 @@ class _Update(Exception):
     per: Per
 
 
-class Probe:
+class Trial:
     """A run that has taken one update on its longest rows, at a rate of 0, and so holds the optimizer's state."""
 
     def __init__(self, trainer: Trainer, scratch: Path) -> None:
@@ -135,7 +135,7 @@ class Probe:
             times = [self.clock()]
             output = decoder.start()
             for step in range(steps):
-                tokens, _ = draw_tokens(output.logits, torch.full((rows,), 0.5, device=device), params)
+                tokens, _ = sample_tokens(output.logits, torch.full((rows,), 0.5, device=device), params)
                 output = decoder.step(tokens) if step + 1 < steps else output
                 times.append(self.clock())
         return rows / statistics.median(np.diff(times)), rows >= self.rows * self.group
@@ -178,10 +178,10 @@ def measure(request: dict[str, Any], scratch: Path) -> Iterator[dict[str, Any]]:
     launch.log_paths(trainer)
     trainer.learner.size.value = request["first_micro_batch"]
     console.note("taking one update on the longest rows")
-    probe = Probe(trainer, scratch)
+    trial = Trial(trainer, scratch)
     works: dict[str, Callable] = {
-        trainer.learner.size.key: probe.micro_batches,
-        trainer.rollout_size.key: probe.sequences,
+        trainer.learner.size.key: trial.micro_batches,
+        trainer.rollout_size.key: trial.sequences,
     }
     for key, sizes in request["series"].items():
         yield from _search(trainer, works[key], sizes, HEADROOM * request["limit"])

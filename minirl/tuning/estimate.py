@@ -69,22 +69,23 @@ class Estimator:
     def footprint(self, config: Config | None = None) -> Footprint:
         model, optimizer = (config or self.config).model, (config or self.config).optimizer
         precision = self.precision if model.precision == "auto" else model.precision
-        width, frozen_width = 2 if precision == "bf16" else 4, build.frozen_dtype(model, precision).itemsize
-        frozen: float = sum(each.size for each in self.rewards) * frozen_width
+        itemsize, frozen_itemsize = 2 if precision == "bf16" else 4, build.frozen_dtype(model, precision).itemsize
+        frozen: float = sum(each.size for each in self.rewards) * frozen_itemsize
         if model.lora.rank:
-            width, adapters = 4, [each.adapters(model.lora.rank, model.lora.targets) for each in self.trained]
+            itemsize, adapters = 4, [each.adapters(model.lora.rank, model.lora.targets) for each in self.trained]
             count, largest = sum(adapters), 0
             frozen += (
-                sum(each.size for each in self.loaded) * frozen_width + self.uses.frozen_copy * adapters[0] * width
+                sum(each.size for each in self.loaded) * frozen_itemsize
+                + self.uses.frozen_copy * adapters[0] * itemsize
             )
             if model.quantize == "nf4":
-                frozen -= sum(each.in_linears() for each in self.loaded) * (frozen_width - NF4_BYTES)
+                frozen -= sum(each.in_linears() for each in self.loaded) * (frozen_itemsize - NF4_BYTES)
         else:
             count, largest = sum(each.size for each in self.trained), max(each.largest for each in self.trained)
             frozen += (
                 self.uses.frozen_copy * self.start.size * build.frozen_dtype(model, precision, reference=True).itemsize
             )
-        trained = trained_footprint(count, largest, width, optimizer, self.device)
+        trained = trained_footprint(count, largest, itemsize, optimizer, self.device)
         return trained._replace(weights=trained.weights + frozen)
 
     def remedies(self) -> Iterator[tuple[list[str], Footprint]]:

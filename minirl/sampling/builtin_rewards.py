@@ -28,4 +28,4 @@ def exact_answer(completions: list[Content], answer: list[Any]) -> list[float | 
     return rewards
 
 
-BUILT_IN = {"exact_answer": exact_answer}  # by the name that `rewards.NAME.function` takes
+BUILTIN_REWARDS = {"exact_answer": exact_answer}  # by the name that `rewards.NAME.function` takes
