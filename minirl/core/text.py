@@ -6,16 +6,15 @@ from typing import IO, Any
 
 import charset_normalizer
 
+# With ASCII among them, charset-normalizer takes clean UTF-8 at once, before another reading can outscore it.
 ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-# charset-normalizer takes UTF-8 at once below this much noise, provided that it may try ASCII too. At its default
-# limit, which is higher, Windows-1252 can outscore valid UTF-8 that is rich in symbols.
-MAX_NOISE = 0.1
 
 
 def find_encoding(path: Path) -> str:
+    """The whole file must decode. Only its start is scored, since a sample that begins inside a word looks broken."""
     with _opener(path)(path, "rb") as file:
         match = charset_normalizer.from_fp(
-            file, threshold=MAX_NOISE, cp_isolation=ENCODINGS, preemptive_behaviour=False
+            file, steps=1, chunk_size=4096, cp_isolation=ENCODINGS, preemptive_behaviour=False
         ).best()
     if match is None:
         raise UnicodeError("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252, or it mixes several encodings")

@@ -124,6 +124,16 @@ def test_utf_8_that_is_rich_in_symbols_is_not_taken_for_another_encoding(texts, 
     assert values("a.jsonl", lines(rows)) == rows
 
 
+WESTERN = ["Café: the third season", "Où est passé l\u2019été ?", "Schöne Grüße aus Köln!", "¿Qué pasó? ¡Sí, señor!"]
+
+
+@seeded
+@given(st.lists(st.sampled_from(WESTERN), min_size=1, max_size=3), st.integers(1, 100), st.sampled_from(list(SAVES)))
+def test_western_languages_are_read_at_any_length(texts, copies, how):
+    rows = [{"prompt": text, "completion": f" is good, or so say {n}."} for n, text in enumerate(texts * copies)]
+    assert values("a.csv", SAVES[how](table(rows))) == rows
+
+
 def test_plain_text_is_one_row_a_line():
     assert values("a.txt", "one, two\r\n\r\n 007\u2028x\n") == [{"text": "one, two"}, {"text": " 007\u2028x"}]
 
