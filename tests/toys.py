@@ -14,6 +14,7 @@ from minirl.core.batch import Batch
 from minirl.core.example import Example
 from minirl.core.paths import shipped_configs, shipped_recipes
 from minirl.core.sizes import BatchSize
+from minirl.models.pretrained import without_hub_kernels
 from minirl.sampling.engine import Engine
 from minirl.training import launch
 from minirl.training.trainer import runtime_for
@@ -72,7 +73,8 @@ def make_model(family="llama", *, seed=0, kind="AutoModelForCausalLM", **changes
     options = _SHAPE | FAMILIES.get(family, {})
     options = {k: v for k, v in options.items() if v is not None or k.endswith("_id")} | changes
     torch.manual_seed(seed)
-    return getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(family, **options)).eval()
+    with without_hub_kernels():
+        return getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(family, **options)).eval()
 
 
 def save_model(folder, family="llama", *, tokenizer=None, **changes):

@@ -87,8 +87,9 @@ def test_a_vocabulary_of_odd_size_keeps_its_products_aligned(assemble, tmp_path,
     assert all("81)" in product or "(81," in product for product in counted(recipe.step, pairs(3, 200)).unaligned)
 
 
-def test_a_card_without_bf16_scales_fp16_and_avoids_the_math_kernel(train, capsys):
-    with configured(capability=(7, 5)), counting() as counts:
+def test_a_card_without_bf16_scales_fp16_and_avoids_the_math_kernel(train, assemble, capsys):
+    with configured(capability=(7, 5)):
+        counts = counted(assemble("grpo", "device=cuda", "model.lora.rank=4").step)  # self-checks use eager attention
         run = train("grpo", "device=cuda", "model.lora.rank=4")
         in_backward = "optimizer.in_backward=true", "optimizer.max_grad_norm=null"
         assert "loss_scale" not in train("sft", "device=cuda", *in_backward, out="fp32").metrics
@@ -97,7 +98,8 @@ def test_a_card_without_bf16_scales_fp16_and_avoids_the_math_kernel(train, capsy
     assert "because it is on a card older than Ampere" in said
     assert "sampling by CUDA graph" in said
     assert run.metrics["loss_scale"] > 1
-    assert counts.launches["_scaled_dot_product_flash_attention_for_cpu"] > 20 * counts.launches["_softmax"]
+    assert counts.launches["_scaled_dot_product_flash_attention_for_cpu"] > 0
+    assert not [name for name in counts.launches if name in ("_softmax", "_safe_softmax")]
 
 
 def test_loading_fetches_no_kernel(train, tmp_path, monkeypatch):
