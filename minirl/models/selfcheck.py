@@ -84,7 +84,7 @@ def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
         use_attention(model, attention)
         with torch.no_grad():
             own.append(torch.cat([_hidden(model, pad([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows]))
-    if not any(states.isfinite().all() for states in own):
+    if not any(states.abs().max().isfinite() for states in own):
         advice = "In half precision it may overflow: set model.precision=fp32" if is_half(model) else "It is damaged"
         raise InputError(f"{name} gives hidden states that are not finite. {advice}")
     use_attention(model, NAME)

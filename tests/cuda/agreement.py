@@ -2,6 +2,7 @@
 
 import torch
 
+from minirl import config
 from tests import stand_in, toys
 
 # A token's log-prob is off by a few hundredths in bf16, and these are means of such numbers or of functions of them.
@@ -11,10 +12,13 @@ _COMPARED = "loss", "entropy", "logps/chosen", "logps/rejected"
 def assert_agrees(half, exact):
     """Online runs need the `same_rollouts` fixture."""
     ours, theirs = toys.lines(half), toys.lines(exact)
+    temperature = config.load(exact.output_dir).config.rollout.temperature
     assert len(ours) == len(theirs) > 0
     for line, expected in zip(ours, theirs, strict=True):
         assert "skipped" not in line
-        assert max(line.get("sampler_gap", 0), expected.get("sampler_gap", 0)) < 0.05
+        assert line.get("sampler_gap", 0) < 0.05
+        # There the samples are the other run's, so the gap is the error of half precision, divided by the temperature.
+        assert expected.get("sampler_gap", 0) * temperature < 0.05
         names = [name for name in _COMPARED if name in expected]
         torch.testing.assert_close({k: line[k] for k in names}, {k: expected[k] for k in names}, rtol=0.05, atol=0.02)
         torch.testing.assert_close(line["grad_norm"], expected["grad_norm"], rtol=0.1, atol=0)

@@ -9,6 +9,9 @@ import minirl
 from tests import toys
 
 STEPS, BATCH, LR = 6, 4, 1e-3
+# At Adam's usual 1e-8, a gradient that is only rounding noise moves its weight by the full rate, and the sides drift
+# apart by an amount that depends on the processor.
+EPSILON = 1e-6
 PAIRS = toys.pairs(8)  # three epochs, so that the rows come back to a model that has learnt from them
 LABELLED = [
     {"prompt": pair["prompt"], "completion": pair["chosen" if label else "rejected"], "label": label}
@@ -32,7 +35,7 @@ class Sides:
             "model": {"name": self.model(recipe)},
             "data": {"path": str(toys.write_rows(self.folder / "rows.jsonl", rows)), "shuffle": False},
             "train": {"steps": STEPS, "batch_size": BATCH, "micro_batch_tokens": 100},
-            "optimizer": {"lr": LR},
+            "optimizer": {"lr": LR, "args": {"eps": EPSILON}},
             "eval": {"samples": 0},
         }
         return toys.lines(minirl.run(tree | ({recipe: settings} if settings else {}) | sections))
@@ -48,6 +51,7 @@ class Sides:
             "per_device_train_batch_size": BATCH,
             "train_sampling_strategy": "sequential",
             "learning_rate": LR,
+            "adam_epsilon": EPSILON,
             "lr_scheduler_type": "constant",
             "logging_steps": 1,
             "report_to": "none",

@@ -89,7 +89,7 @@ def test_launches_bytes_and_products_eager_and_fused():
 
 
 def test_shapes_alone_fill_the_card_and_not_the_host():
-    with configured(shapes_only=True, memory=80e9):
+    with configured(shapes_only=True, memory=79e9):
         start = allocated.value
         weights = torch.ones(100_000, 100_000, device="cuda")
         assert allocated.value - start == 40e9
