@@ -45,7 +45,9 @@ def held_bytes(trainer: Trainer) -> int:
     trained = list(optimizer.parameters.values())
     states = [x for state in optimizer.inner.state.values() for x in state.values() if torch.is_tensor(x)]
     states = [x for x in states if not getattr(x, "is_paged", False)]  # that is paged out to the host's memory
-    tensors = [*(p for holder in holders for p in holder.model.parameters()), *trained, *states]
+    weights = [p for holder in holders for p in holder.model.parameters()]
+    scales = [p.quant_state.absmax for p in weights if getattr(p, "quant_state", None)]  # those of 4-bit weights
+    tensors = [*weights, *scales, *trained, *states]
     gradients = (max if trainer.config.optimizer.in_backward else sum)(p.nbytes for p in trained)
     return gradients + sum({x.data_ptr(): x.nbytes for x in tensors}.values())
 

@@ -109,9 +109,12 @@ def _patch_bitsandbytes(module):
     def paged(*shape, dtype, device):
         """Managed memory, which makes way for everything else and so counts for nothing."""
         meta = torch.empty(shape, dtype=dtype, device="meta")
-        return allocate(blank(meta.nbytes, dtype, meta.shape, meta.stride()), False)
+        buffer = allocate(blank(meta.nbytes, dtype, meta.shape, meta.stride()), False)
+        buffer.is_paged = True
+        return buffer
 
     module.functional.get_paged = paged
+    module.functional.prefetch_tensor = lambda tensor, to_cpu=False: None
     module.functional.fill = lambda tensor, value: card.shapes_only or on_host(tensor).fill_(value)
     operators.install("bitsandbytes")
 
