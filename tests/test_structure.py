@@ -40,7 +40,8 @@ def test_no_test_or_script_patches_minirl_by_assignment():
         imports = (n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and (n.module or "").startswith("minirl"))
         ours = {"minirl", *(alias.asname or alias.name for node in imports for alias in node.names)}
         stores = [n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)]
-        assert not [n.lineno for n in stores if isinstance(n.value, ast.Name) and n.value.id in ours], path
+        targets = {ast.unparse(n) for n in stores} - {"console.out.quiet", "console.err.quiet"}  # rich's own switch
+        assert not [target for target in targets if target.partition(".")[0] in ours], path
 
 
 def test_the_patch_that_skips_reports_takes_effect(train):

@@ -9,10 +9,10 @@ import shutil
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import minirl
 from minirl.outputs import checkpoints
-from minirl.training import launch
 from tests import toys
 
 RUNS = {recipe: (recipe, []) for recipe in toys.RECIPES} | {
@@ -30,8 +30,8 @@ def main():
     archive = Path(__file__).resolve().with_name(f"format-{checkpoints.FORMAT}.tar.xz")
     toys.without_report().start()
     # Saved paths are absolute. These must hold wherever the archive is unpacked.
-    minirl.config._portable = lambda value, rule: value
-    launch.build.ModelSource.location = property(lambda source: source.name)
+    mock.patch("minirl.config.job.portable", lambda value, rule: value).start()
+    mock.patch("minirl.models.pretrained.ModelSource.location", property(lambda source: source.name)).start()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         toys.make_world(Path())
