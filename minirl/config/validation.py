@@ -126,7 +126,7 @@ def _guess(value: Any) -> Any:
 
 
 def _bound(error: Any) -> str:
-    return "".join(f"{_BOUNDS[name]} {bound:g}" for name, bound in error.get("ctx", {}).items() if name in _BOUNDS)
+    return "".join(f"{_BOUNDS[name]} {bound:.15g}" for name, bound in error.get("ctx", {}).items() if name in _BOUNDS)
 
 
 def _message(cls: Any, error: Any) -> str:

@@ -94,6 +94,7 @@ def test_a_file_as_people_save_it_is_the_same_config(load, text, encoding):
         ("optimizer.lr=nan", "optimizer.lr must be a number"),
         ("optimizer.lr=0,001", "optimizer.lr must be a number"),
         ("optimizer.lr=-1", "optimizer.lr must be at least 0, not -1"),
+        ("seed=99999999999", "seed must be below 4294967296,"),
         ("optimizer.lr=", "optimizer.lr must be a number, not empty"),
         ("optimizer.lr", "an override looks like"),
         ("train.steps=1.5", "train.steps must be a whole number"),
