@@ -29,11 +29,20 @@ class LogprobCache:
         folder.mkdir(parents=True, exist_ok=True)
         self.flush()
 
+    def __contains__(self, key: int) -> bool:
+        return key in self.pending or self._locate(key) is not None
+
     def get(self, key: int) -> np.ndarray | None:
+        if (found := self._locate(key)) is None:
+            return self.pending.get(key)
+        shard, start, stop = found
+        return np.fromfile(shard / "logprobs", "<f4", stop - start, offset=4 * start)
+
+    def _locate(self, key: int) -> tuple[Path, int, int] | None:
         for shard, (keys, starts) in self._shards.items():
             if (i := keys.searchsorted(np.uint64(key))) < len(keys) and keys[i] == key:
-                return np.fromfile(shard / "logprobs", "<f4", starts[i + 1] - starts[i], offset=4 * starts[i])
-        return self.pending.get(key)
+                return shard, starts[i], starts[i + 1]
+        return None
 
     def flush(self) -> None:
         """Take in other processes' shards, and write what is pending and in none of them as a new one."""
@@ -41,7 +50,7 @@ class LogprobCache:
             files.remove_leftovers(self.folder)
             self._read_shards()
             pending, self.pending = self.pending, {}
-            if keys := sorted(key for key in pending if self.get(key) is None):
+            if keys := sorted(key for key in pending if key not in self):
                 with files.write_sealed(self.folder / files.digest(repr(keys).encode())) as shard:
                     starts = np.cumsum([0, *(len(pending[key]) for key in keys)])
                     np.savez(shard / "index.npz", keys=np.array(keys, np.uint64), starts=starts)
@@ -89,7 +98,7 @@ class Reference:
         console.note(f"reference: scored {scored:,} rows" if scored else "reference: all rows were in the cache")
 
     def _score(self, batch: Batch, cache: LogprobCache) -> int:
-        missing = [row for row, e in enumerate(batch.examples) if any(cache.get(key) is None for key in _keys(e))]
+        missing = [row for row, e in enumerate(batch.examples) if any(key not in cache for key in _keys(e))]
         if not (missing := sorted(set(self._learner.runtime.all_gather(missing)))):
             return 0
         part = batch.rows(missing)
