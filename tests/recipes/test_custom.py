@@ -8,8 +8,6 @@ import pytest
 import minirl
 import minirl.recipe
 from minirl import config
-from minirl.training import launch
-from minirl.training.trainer import runtime_for
 from minirl.tuning.estimate import Estimator
 from tests import toys
 
@@ -79,7 +77,7 @@ def test_the_order_in_which_a_recipe_asks_does_not_matter(toy, tmp_path, fresh_c
 
 
 @pytest.mark.parametrize("ask", ["policy", "reward_model"])
-def test_asking_for_a_model_does_not_start_the_recipes_random_numbers_again(toy, tmp_path, ask):
+def test_asking_for_a_model_does_not_start_the_recipes_random_numbers_again(assemble, tmp_path, ask):
     (tmp_path / "mine.py").write_text(f"""
 import dataclasses, random, torch
 ROWS, uses = "pairs", ["a name of the recipe's own"]
@@ -90,8 +88,7 @@ class Recipe:
         run.{ask}()
         self.draws += [random.random(), torch.rand(1).item()]
 """)
-    job = config.load(toys.config(toy, "sft", tmp_path / "run"), [f"recipe={tmp_path}/mine.py", "sft=null"])
-    assert len(set(launch.assemble(job, runtime_for(job.config)).recipe.draws)) == 4
+    assert len(set(assemble("sft", f"recipe={tmp_path}/mine.py", "sft=null").recipe.draws)) == 4
 
 
 @pytest.mark.parametrize("ask", ["critic", "frozen_copy", "reference"])
