@@ -23,6 +23,15 @@ THOUGHT = (
     "{% if loop.last %}{% set thought = parts[0].replace('<think>', '') if parts[1:] else '' %}"
     "{{ '<think>\n' + thought.strip() + '\n</think>\n\n' }}{% endif %}{{ parts[-1].lstrip() }}{% endif %}"
 )
+# A tool's result stays inside the model's turn, as in Gemma 4.
+INLINE = (
+    "{% for m in messages %}{% if m.role != 'tool' %}{% set next = loop.nextitem.role if loop.nextitem else '' %}"
+    "{% if loop.first or loop.previtem.role != 'tool' %}{{ open(m.role) }}{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}"
+    "{% if next == 'tool' %}<|start_header_id|>{{ loop.nextitem.content }}<|end_header_id|>"
+    "{% else %}{{ '<|start_header_id|>' if m.tool_calls else close }}{% endif %}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role != 'tool' %}{{ open('assistant') }}{% endif %}"
+)
 
 
 def _template(head, content):
@@ -35,6 +44,7 @@ TEMPLATES = {
     "chatml": _template(CHATML, "{{ m.content }}"),
     "llama3": _template(LLAMA3, "{{ m.content | trim }}"),
     "thinking": _template(CHATML, THOUGHT),
+    "inline": CHATML + TOOLS + INLINE,
 }
 
 

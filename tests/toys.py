@@ -66,12 +66,30 @@ FAMILIES = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
     "qwen3_5_text": _LINEAR | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"]},
+    "gemma4_text": _SLIDING
+    | {"global_head_dim": 16, "vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 4}
+    | {"pad_token_id": 0},
+    "olmo3": {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 4}
+    | {"mamba_chunk_size": 16, "num_local_experts": 4, "shared_intermediate_size": 16, "logits_scaling": 4.0},
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
+# Families that ship with an image encoder: the family of the text part, and the encoder's shape.
+WITH_VISION = {
+    "gemma3": ("gemma3_text", _VISION | {"image_size": 32}),
+    "gemma4": ("gemma4_text", _VISION | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4}),
+    "mistral3": ("mistral", _VISION | {"model_type": "pixtral", "image_size": 8}),
+    "qwen3_5": ("qwen3_5_text", _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}),
 }
 
 
 def make_model(family="llama", *, seed=0, kind="AutoModelForCausalLM", **changes):
-    options = _SHAPE | FAMILIES.get(family, {})
+    text, vision = WITH_VISION.get(family, (family, None))
+    options = _SHAPE | FAMILIES.get(text, {})
     options = {k: v for k, v in options.items() if v is not None or k.endswith("_id")} | changes
+    if vision:
+        kind = "AutoModelForImageTextToText"
+        options = {"text_config": options | {"model_type": text}, "vision_config": dict(vision)}
     torch.manual_seed(seed)
     with without_hub_kernels():
         return getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(family, **options)).eval()
@@ -80,6 +98,18 @@ def make_model(family="llama", *, seed=0, kind="AutoModelForCausalLM", **changes
 def save_model(folder, family="llama", *, tokenizer=None, **changes):
     tokenizer = tokenizer or make_tokenizer()
     make_model(family, **{"eos_token_id": tokenizer.eos_token_id} | changes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_base_model(folder, family="llama", **changes):
+    """A model that has never seen a chat: it has no template, and its rows for the template's tokens are all alike."""
+    tokenizer = make_tokenizer(template=None)
+    model = make_model(family, **{"eos_token_id": tokenizer.eos_token_id} | changes)
+    unseen = [id for id in tokenizer.added_tokens_decoder if id != tokenizer.eos_token_id]
+    for layer in model.get_input_embeddings(), model.get_output_embeddings():
+        layer.weight.data[unseen] = layer.weight.data.mean(0)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 

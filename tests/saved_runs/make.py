@@ -14,12 +14,47 @@ from unittest import mock
 import minirl
 from minirl.outputs import checkpoints
 from tests import toys
+from tests.data.chat import assistant, system, user
+from tests.toy_tokenizers import TEMPLATES
 
 RUNS = {recipe: (recipe, []) for recipe in toys.RECIPES} | {
     "ppo-separate": ("ppo", ["ppo.critic.mode=separate", "ppo.kl_target=0.1", "ppo.kl_horizon=8", "ppo.epochs=2"]),
     "ppo-lora": ("ppo", ["ppo.critic.mode=separate", "model.lora.rank=2", "data.as_chat=true"]),
     "reward-lora": ("reward", ["model.lora.rank=2", "data.as_chat=true"]),
 }
+_CHATS, _CALLS = ["data.path=chats.jsonl", "data.max_length=96"], ["data.path=calls.jsonl", "data.max_length=256"]
+# What format 1 read or trained otherwise than later ones do. format-1-mended.tar.xz has these as 9a5e07d saved them.
+MENDED = {
+    "truncated-chat": ("dpo", _CHATS),
+    "truncated-prompts": ("grpo", _CHATS),
+    "string-arguments": ("sft", _CALLS),
+    "inline-results": ("sft", [*_CALLS, "data.chat_template=inline.jinja"]),
+    "lora-on-base": ("sft", ["model.name=base", "model.lora.rank=2", "data.as_chat=true", "data.chat_template=model"]),
+    "qwen3.5": ("sft", ["model.name=qwen3_5"]),
+    "qwen3.5-lora": ("dpo", ["model.name=qwen3_5", "model.lora.rank=2"]),
+    "gemma3-lora": ("sft", ["model.name=gemma3", "model.lora.rank=2"]),
+}
+_SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+_SMALL |= {"tie_word_embeddings": True}
+
+
+def make_world():
+    toys.make_world(Path())
+    toys.save_model("model", **_SMALL, num_hidden_layers=1)
+    toys.save_base_model("base", **_SMALL, num_hidden_layers=1)
+    for family in "qwen3_5", "gemma3":
+        toys.save_model(family, family, **_SMALL)
+    Path("inline.jinja").write_text(TEMPLATES["inline"])
+    chats, calls = [], []
+    for n, pair in enumerate(toys.pairs(12)):
+        earlier = [user(f"Turn {n}"), assistant("Noted")] * (n % 4)
+        reply = {side: [assistant(pair[side] * 4)] for side in ("chosen", "rejected")}
+        chats.append({"prompt": [system("Be kind"), *earlier, user(pair["prompt"])], **reply})
+        arguments = [f'{{"port": "Leith {n}"}}', {"due": None, "id": n}, {"id": n}][n % 3]
+        call = assistant("", tool_calls=[{"type": "function", "function": {"name": "find", "arguments": arguments}}])
+        calls.append({"messages": [user(pair["prompt"]), call, {"role": "tool", "content": "7"}, assistant("Seven")]})
+    toys.write_rows("chats.jsonl", chats)
+    toys.write_rows("calls.jsonl", calls)
 
 
 def anonymous(member):
@@ -34,18 +69,9 @@ def main():
     mock.patch("minirl.models.pretrained.ModelSource.location", property(lambda source: source.name)).start()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        toys.make_world(Path())
-        toys.save_model(
-            "model",
-            hidden_size=8,
-            intermediate_size=8,
-            num_attention_heads=2,
-            num_key_value_heads=1,
-            num_hidden_layers=1,
-            tie_word_embeddings=True,
-        )
+        make_world()
         expected = {}
-        for name, (recipe, overrides) in RUNS.items():
+        for name, (recipe, overrides) in (RUNS | MENDED).items():
             minirl.run(toys.config(Path(), recipe, name), [*overrides, "optimizer.lr=0.01", "data.eval_fraction=0.2"])
             shutil.copytree(name, "further")
             steps = toys.lines(minirl.run("further/config.yaml", ["train.steps=4"]))
