@@ -36,7 +36,8 @@ from safetensors import safe_open
 
 import minirl
 from minirl import cli
-from minirl.models.pretrained import import_bitsandbytes, without_hub_kernels
+from minirl.models.pretrained import without_hub_kernels
+from minirl.models.quantization import import_bitsandbytes
 from scripts.tiny_families import FAMILIES, auto_class, save_tiny
 from tests import toys
 

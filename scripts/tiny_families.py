@@ -29,7 +29,8 @@ LIMITS = {
     r"sliding_window(_size)?|attention_(chunk|window)_size": 12,
     r"(mamba_)?chunk_size|\w*(d_state|state_size)|linear_\w*head_dim": 16,
     r"\w*(intermediate_size\w*|ffn_dim|ffn_hidden_size|lora_rank)|d_ff|dff|dim_ff|d_inner|mlp_dim": 32,
-    r"\w*(_hidden_size|_hidden_dim|_channels|projection_dim|per_layer_input|expert_dim)|output_dim|mm_embed_dim|output_proj_dims": 32,
+    r"\w*(_hidden_size|_hidden_dim|_channels|projection_dim|per_layer_input|expert_dim)": 32,
+    r"output_dim|mm_embed_dim|output_proj_dims": 32,
     r"max_position_embeddings|n_positions|position_embedding_size|codebook_size|num_embeddings": 1024,
 }
 # Settings that replace the shrunk ones, by the `model_type` of a config or of a part of one.

@@ -9,26 +9,34 @@ import numpy as np
 from minirl import config
 from minirl.core import console
 from minirl.core.example import Example
-from minirl.data.pipeline import PreparedSource, Splits, divide, prepare, template_hint
+from minirl.core.pins import Pins
+from minirl.data.pipeline import PreparedSource, Splits, divide, prepare
 from minirl.data.records import normalise_name
+from minirl.models import vetting
+from minirl.models.pretrained import ModelSource
 from minirl.sampling.function_reward import FunctionReward
 from minirl.training.early_stopping import EarlyStopping
 from minirl.training.optimizer import optimizer_class
-from minirl.training.trainer import tokenizer_and_length
+from minirl.training.tokenizing import Tokenizing
 
 PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
 SHOWN_ROWS = 3
-SHOWN_CHARACTERS = 400
+SHOWN_TOKENS = 120
 
 
 def main(args: argparse.Namespace) -> None:
     job = config.load(args.config, args.overrides)
     settings, reserve = job.config, job.config.rollout.max_new_tokens
     optimizer_class(settings.optimizer.name)
-    tokenizer, length = tokenizer_and_length(settings)
+    start = ModelSource.start(settings.model, Pins())
+    vetting.check_all(start, settings.model, job.uses)
+    tokenizing = Tokenizing(settings, start)
+    tokenizer, length = tokenizing.tokenizer, tokenizing.max_length
     parts = prepare(settings.data, job.rows, tokenizer, max_length=length, reserve=reserve, columns=job.uses.columns)
     splits = divide(parts, settings.data, settings.seed)
     describe(parts, splits, tokenizer, length - reserve * job.online)
+    if (tokens := tokenizing.use(splits)).largest >= (known := vetting.embeddings(start)):
+        console.show(f"\nThe model has embeddings for {known:,} tokens. They will grow to {tokens.size:,}", "yellow")
     EarlyStopping(settings.eval, splits.eval)
     for name, reward in settings.rewards.items():
         if reward.function:
@@ -36,10 +44,10 @@ def main(args: argparse.Namespace) -> None:
 
 
 def describe(parts: list[PreparedSource], splits: Splits, tokenizer: Any, limit: int) -> None:
-    train, held_out = splits
+    train, held_out = splits.train, splits.eval
     for part in parts:
         _describe_source(part, limit)
-    for line in template_hint(train, tokenizer):
+    for line in dict.fromkeys(line for part in parts for line in part.hints(tokenizer)):
         console.show(line.strip(), "yellow")
 
     console.show(f"Training rows: {len(train):,}", "bold")
@@ -48,10 +56,13 @@ def describe(parts: list[PreparedSource], splits: Splits, tokenizer: Any, limit:
         console.show(f"Evaluation rows: {len(held_out):,}", "bold")
         console.show(f"  with a prompt that is also trained on: {_share(shared.sum(), len(shared))}")
 
-    indices = np.unique(np.linspace(0, len(train) - 1, SHOWN_ROWS).astype(int))
-    for origin, example in zip(train.column("origin")[indices], train.take(indices.tolist()), strict=True):
-        console.show(f"\nRow {origin}", "bold")
-        _show_example(example, tokenizer)
+    trained = [part for part in splits.parts if not part.held_out]
+    for part in trained:
+        indices = np.unique(np.linspace(0, len(part.rows) - 1, SHOWN_ROWS).astype(int))
+        rows = dict(zip(part.rows.column("origin")[indices], part.rows.take(indices.tolist()), strict=True))
+        for origin, example in rows.items():
+            console.show(f"\nRow {origin}" + f" of {part.name}" * (len(trained) > 1), "bold")
+            _show_example(example, tokenizer)
 
 
 def _describe_source(part: PreparedSource, limit: int) -> None:
@@ -88,15 +99,23 @@ def _share(count: int, total: int) -> str:
     return f"{count:,} of {total:,} ({count / total:.1%})"
 
 
+def _spelt(ids: list[int], tokenizer: Any) -> str:
+    """Text is quoted, so that white space shows and none of it can pass for an added token or for one of our labels."""
+    added, pieces = tokenizer.added_tokens_decoder, []
+    for is_token, run in groupby(ids, key=lambda id: id in added and added[id].content.strip() != ""):
+        if is_token:
+            pieces += [repr(added[id].content)[1:-1] for id in run]
+        else:
+            pieces.append(repr(tokenizer.decode(list(run), clean_up_tokenization_spaces=False)))
+    return " ".join(pieces)
+
+
 def _show_example(example: Example, tokenizer: Any) -> None:
     def show(ids: list[int], trained: bool) -> None:
-        text = tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-        # Quoted and on one line, so that white space shows and no text can pass for one of our labels.
-        half = SHOWN_CHARACTERS // 2
-        quoted = repr(text) if len(text) <= SHOWN_CHARACTERS else f"{text[:half]!r} ... {text[-half:]!r}"
-        console.show(
-            f"    {'TRAINED' if trained else 'context'} {len(ids):>5}  {quoted}", "green" if trained else "dim"
-        )
+        half = SHOWN_TOKENS // 2
+        ends = [ids] if len(ids) <= SHOWN_TOKENS else [ids[:half], ids[-half:]]
+        text = " ... ".join(_spelt(each, tokenizer) for each in ends)
+        console.show(f"    {'TRAINED' if trained else 'context'} {len(ids):>5}  {text}", "green" if trained else "dim")
 
     console.show("  prompt")
     show(example.prompt, trained=False)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from minirl.core import console, files
 from minirl.core.errors import InputError
+from minirl.core.pins import Pins
 from minirl.outputs.run_folder import trained_model
 
 
@@ -21,13 +22,13 @@ def _export(run: Path, destination: Path, *, trust_remote_code: bool) -> None:
     from minirl.models import build
     from minirl.models.pretrained import ModelSource
 
-    source = ModelSource(str(model.resolve()), "RUN", trust_remote_code)
+    source = ModelSource(str(model.resolve()), "RUN", trust_remote_code, pins=Pins.of(record))
     try:
         with files.write_folder(destination.resolve()) as folder:
             if source.base is None:
                 shutil.copytree(model, folder, dirs_exist_ok=True)
                 return
-            start = ModelSource(record["config"]["model"]["name"], "the run's model.name", trust_remote_code)
+            start = ModelSource.start_of(record, trust_remote_code)
             build.merge(source, folder)
             if start.fingerprint() != record["identity"]["model.name"]:
                 raise InputError(f"{start.name} has changed since the adapters were trained on it")

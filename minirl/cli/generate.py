@@ -10,11 +10,14 @@ from minirl.config.settings import LoraSettings, ModelSettings, RolloutSettings
 from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.example import Content, Example
+from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime, tune_allocators
 from minirl.core.sizes import BatchSize
 from minirl.data import Renderer
-from minirl.models import build
+from minirl.data.turns import turn
+from minirl.models import build, families
 from minirl.models.pretrained import ModelSource, context_length
+from minirl.models.vocabulary import TokenUse
 from minirl.outputs import checkpoints
 from minirl.outputs.run_folder import is_run, trained_model
 from minirl.sampling.completer import Completer
@@ -29,6 +32,14 @@ def _settings(source: ModelSource, record: dict[str, Any] | None) -> ModelSettin
     return ModelSettings(name=source.name, quantize="nf4", lora=LoraSettings(rank=trained["lora"]["rank"]))
 
 
+def _examples(prompts: list[str], tokenizer: Any, data: dict[str, Any], *, chat: bool) -> list[Example]:
+    """Rendered as the run's `data` was."""
+    renderer, options = Renderer(tokenizer, data.get("special_tokens", "text")), data.get("chat_template_kwargs", {})
+    opening = [turn("system", data["system"])] if data.get("system") else []
+    contents: list[Content] = [[*opening, turn("user", prompt)] if chat else prompt for prompt in prompts]
+    return [Example(renderer.prompt(content, **options), source=content) for content in contents]
+
+
 def main(args: argparse.Namespace) -> None:
     name, prompts, chat, trust_remote_code = args.model, args.prompts, args.chat, args.trust_remote_code
     max_new_tokens, temperature, seed = args.max_new_tokens, args.temperature, args.seed
@@ -39,19 +50,19 @@ def main(args: argparse.Namespace) -> None:
     if is_run(path) or (path / checkpoints.STATE).is_file():
         trained, record = trained_model(path)
         sources = {
-            "before": ModelSource(record["config"]["model"]["name"], "the run's model.name", trust_remote_code),
-            "after": ModelSource(str(trained.resolve()), "MODEL_OR_RUN", trust_remote_code),
+            "before": ModelSource.start_of(record, trust_remote_code),
+            "after": ModelSource(str(trained.resolve()), "MODEL_OR_RUN", trust_remote_code, pins=Pins.of(record)),
         }
     *_, last = sources.values()
-    if build.is_classifier(last):
+    if families.is_classifier(last):
         raise InputError(f"{name} is a reward model, which scores text and cannot write any")
     tokenizer, context = last.tokenizer(), context_length(last.config())
     if chat is None:
         chat = record["chat"] if record else bool(tokenizer.chat_template)
     if chat and not tokenizer.chat_template:
         raise InputError(f"--chat: {name} has no chat template")
-    contents: list[Content] = [[{"role": "user", "content": prompt}] if chat else prompt for prompt in prompts]
-    examples = [Example(Renderer(tokenizer).prompt(content), source=content) for content in contents]
+    examples = _examples(prompts, tokenizer, record["config"]["data"] if record else {}, chat=chat)
+    tokens = TokenUse(max(id for example in examples for id in example.prompt), len(tokenizer))
     if context is not None and max(len(example.prompt) for example in examples) + max_new_tokens > context:
         raise InputError(f"the prompt and --max-new-tokens are more than the model's {context} tokens")
 
@@ -64,7 +75,7 @@ def main(args: argparse.Namespace) -> None:
     draws, columns = uniforms(len(prompts), max_new_tokens, seed), []
     for when, source in sources.items():
         engine = Engine(
-            build.policy(source, tokenizer, _settings(source, record), runtime),
+            build.policy(source, tokenizer, _settings(source, record), runtime, tokens=tokens),
             BatchSize("the batch size", 32, runtime.device),
         )
         if record and when == "before" and source.fingerprint() != record["identity"]["model.name"]:

@@ -55,7 +55,8 @@ def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, str]]) 
             section = dataclasses.is_dataclass(kind)
             holds_more = section or kind is Any or schema.item_type(kind, list) or schema.item_type(kind, dict)
             value: Any = None if text in ("", "null") else text
-            if holds_more and text.startswith(("[", "{")):
+            is_glob = str in schema.union_members(kind) and not text.rstrip().endswith(("]", "}"))  # as [ab].jsonl
+            if holds_more and text.startswith(("[", "{")) and not is_glob:
                 value = parse_yaml(text, f"the override of {key}")
             OmegaConf.update(merged, key, _escape(value, root, key.split(".")), merge=section)
         return _unescape(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True))

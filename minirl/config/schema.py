@@ -81,6 +81,10 @@ def find(cls: Any, path: Iterable[str]) -> Key:
     """The key at `path` under a dataclass. One that does not exist is taken for free text."""
     key = Key(cls, Rule())
     for name in path:
+        if dataclasses.is_dataclass(entry := entry_type(key.kind)):  # its index may or may not be in the path
+            key = Key(entry, key.rule)
+            if name.isdigit():
+                continue
         if dataclasses.is_dataclass(key.kind):
             key = fields(key.kind).get(name, Key(Any, Rule(text=True)))
         else:
@@ -102,12 +106,19 @@ def item_type(kind: Any, container: type) -> Any:
     return next((typing.get_args(k)[-1] for k in union_members(kind) if typing.get_origin(k) is container), None)
 
 
+def entry_type(kind: Any) -> Any:
+    """The dataclass that the items of a list may be."""
+    return next(filter(dataclasses.is_dataclass, union_members(item_type(kind, list))), None)
+
+
 def to_tree(settings: Any, leaf: Callable[[Any, Rule], Any], rule: Rule | None = None) -> Any:
-    """A dataclass instance as nested dicts, with `leaf` applied to each key's value."""
+    """A dataclass instance as nested dicts, with `leaf` applied to each key's value. It gives `...` for none."""
     if dataclasses.is_dataclass(settings):
         return {name: to_tree(getattr(settings, name), leaf, key.rule) for name, key in fields(type(settings)).items()}
     if isinstance(settings, dict) and any(map(dataclasses.is_dataclass, settings.values())):
         return {name: to_tree(item, leaf) for name, item in settings.items()}
+    if isinstance(settings, list) and rule and rule.path:
+        return [to_tree(item, leaf, rule) for item in settings] if leaf(settings, rule) is not ... else ...
     return leaf(settings, rule or Rule())
 
 

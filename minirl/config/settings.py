@@ -1,6 +1,6 @@
 """The config sections that recipes share. A recipe's own section is declared in its file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from minirl.config.schema import REQUIRED, setting
@@ -21,6 +21,10 @@ class LoraSettings:
 @dataclass(frozen=True)
 class ModelSettings:
     name: str = setting(REQUIRED, "Hub name, folder, or an earlier run's `policy/`.", path=True)
+    revision: str | None = setting(
+        None, "A branch, tag or commit on the hub. The commit is recorded, and a resume uses it.", maths=False
+    )
+    add_tokens: list[str] = setting([], "Tokens to add to the vocabulary. They train under LoRA too.", text=True)
     precision: Literal["auto", "fp32", "bf16-mixed", "bf16", "fp16-mixed"] = setting(
         "auto", "`auto` is `bf16-mixed` on CUDA, `fp16-mixed` on a card without bf16, and `fp32` elsewhere."
     )
@@ -35,18 +39,51 @@ class ModelSettings:
     trust_remote_code: bool = setting(False, "Allow models that bring their own Python code.", maths=False)
 
 
+Overlong = Literal["truncate", "drop", "error", "split"]
+SpecialTokens = Literal["text", "tokens"]
+
+
+def _own(**rule: Any) -> Any:
+    return setting(None, "", **rule)
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    """One of several sources. A key that it leaves out is as in `data`."""
+
+    path: str = setting(REQUIRED, "File, folder, glob, hub name, or `bundled:NAME`.", path=True)
+    weight: float = setting(1.0, "How many times an epoch has each of its rows.", above=0, most=1000)
+    subset: str | None = _own()
+    split: str | None = _own()
+    limit: int | None = _own(least=1)
+    encoding: str | None = _own()
+    columns: dict[str, str] | None = _own(text=True)
+    prompt_template: str | None = _own(text=True)
+    as_chat: bool | None = _own()
+    system: str | None = _own(text=True)
+    chat_template_kwargs: dict[str, Any] | None = _own(text=True)
+    special_tokens: SpecialTokens | None = _own()
+    overlong: Overlong | None = _own()
+
+
 @dataclass(frozen=True)
 class DataSettings:
-    path: str = setting(REQUIRED, "File, folder, glob, hub name, or `bundled:NAME`.", path=True)
+    path: str | list[str | SourceSettings] = setting(
+        REQUIRED,
+        "File, folder, glob, hub name, or `bundled:NAME`; or a [list of sources](data.md#several-sources).",
+        path=True,
+    )
     subset: str | None = setting(None, "The subset of a hub data set.", maths=False)
     split: str | None = setting(
         None, "The split to train on, where the data has splits. Default: `train`.", maths=False
     )
-    eval_path: str | None = setting(None, "Held-out data, in any form that `path` takes.", path=True)
+    eval_path: str | list[str | SourceSettings] | None = setting(
+        None, "Held-out data, in any form that `path` takes.", path=True
+    )
     eval_split: str | None = setting(None, "The split of `eval_path`, or else of `path`, to evaluate on.", maths=False)
     eval_fraction: float = setting(0.0, "Or hold this share of the rows out, split by prompt.", least=0, below=1)
     eval_limit: int | None = setting(None, "Evaluate on the first N held-out rows.", least=1, maths=False)
-    limit: int | None = setting(None, "Read only the first N rows of `path`.", least=1)
+    limit: int | None = setting(None, "Read only the first N rows of each source in `path`.", least=1)
     encoding: str | None = setting(
         None, "The text files' encoding, as `cp1250`. Default: found from their contents.", maths=False
     )
@@ -55,11 +92,18 @@ class DataSettings:
         None, "Builds the prompt from columns, as `'Q: {question}'`.", maths=False, text=True
     )
     as_chat: bool = setting(False, "Treat plain strings as user and assistant turns, under the chat template.")
+    system: str | None = setting(None, "A system turn for conversations that have none.", text=True)
+    chat_template_kwargs: dict[str, Any] = setting(
+        {}, "Options for the template, as `{enable_thinking: false}`. A row's own column wins.", text=True
+    )
+    special_tokens: SpecialTokens = setting("text", "What a special token's spelling in the data is read as.")
     chat_template: str | None = setting(
         None, "A Jinja file, or a model whose chat template to use. Default: the model's own.", path=True
     )
     max_length: int = setting(1024, "Most tokens in a prompt and one completion together.", least=2)
-    overlong: Literal["truncate", "drop", "error"] = setting("truncate", "What happens to a longer row.")
+    overlong: Overlong = setting(
+        "truncate", "What happens to a longer row. `split` makes several rows of running text, and truncates others."
+    )
     shuffle: bool = setting(True, "Draw a new order of rows for each epoch.")
 
     def __post_init__(self) -> None:
@@ -67,6 +111,17 @@ class DataSettings:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise InputError(f"data.encoding: there is no text encoding named {self.encoding}") from None
+        if [] in (self.path, self.eval_path):
+            raise InputError(f"data.{'eval_path' if self.path else 'path'} is an empty list")
+
+    def sources(self, key: Literal["path", "eval_path"] = "path") -> list[tuple[SourceSettings, "DataSettings"]]:
+        """Each source under `key`, and these settings with its own keys in place."""
+        given = getattr(self, key) or []
+        entries = [
+            SourceSettings(path=e) if isinstance(e, str) else e for e in (given if isinstance(given, list) else [given])
+        ]
+        own = [{k: v for k, v in vars(entry).items() if v is not None and k != "weight"} for entry in entries]
+        return [(entry, replace(self, **keys)) for entry, keys in zip(entries, own, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -88,7 +143,12 @@ class OptimizerSettings:
     max_grad_norm: float | None = setting(1.0, "Clip the gradient to this norm. `null` does not clip.", above=0)
     schedule: Literal["constant", "linear", "cosine"] = setting("constant", "How the rate decays after warm-up.")
     warmup_steps: int = setting(0, "Steps over which the rate rises to its peak.", least=0)
+    warmup_ratio: float = setting(0.0, "Or that many as a share of all steps, rounded up.", least=0, most=1)
     in_backward: bool = setting(False, "Update each weight as soon as its gradient is ready.", maths=False)
+
+    def __post_init__(self) -> None:
+        if self.warmup_steps and self.warmup_ratio:
+            raise InputError("set optimizer.warmup_steps or optimizer.warmup_ratio, and leave the other at 0")
 
 
 @dataclass(frozen=True)

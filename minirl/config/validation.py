@@ -66,6 +66,8 @@ def _annotation(kind: Any, rule: Rule) -> Any:
         return _section(kind)
     if len(members) > 1:
         ordered = sorted(members, key=lambda k: _UNION_ORDER.get(typing.get_origin(k) or k, len(_UNION_ORDER)))
+        if rule.path and str in members:  # one path stays text, and is not made a list of one
+            ordered.sort(key=lambda k: typing.get_origin(k) is list)
         union = Union[tuple(Annotated[_annotation(k, rule), _MEMBER] for k in ordered)]  # type: ignore[valid-type]  # noqa: UP007
         return Annotated[union, Field(union_mode="left_to_right")]
     if origin is dict:
@@ -151,7 +153,8 @@ def _message(cls: Any, error: Any) -> str:
 def _suggestion(cls: Any, path: list[str]) -> str:
     """The nearest key in the same section, or else one of the same name in another."""
     *section, name = path
-    siblings = list(schema.fields(schema.find(cls, section).kind))
+    kind = schema.find(cls, section).kind
+    siblings = list(schema.fields(schema.entry_type(kind) or kind))
 
     def similar(cutoff: float) -> list[str]:
         return [".".join([*section, match]) for match in difflib.get_close_matches(name.lower(), siblings, 1, cutoff)]

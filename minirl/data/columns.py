@@ -25,6 +25,9 @@ NEEDS = {
     "pairs": "`chosen` and `rejected`",
     "labelled": "`label` beside `prompt` and `completion` or `messages`, or else `chosen` and `rejected`",
 }
+_MEDIA = re.compile(r"(image|video|audio)s?(_(url|path)s?)?")
+_MEDIA_FILE = re.compile(r"\A(data|https?):|\.(png|jpe?g|webp|gif|bmp|tiff?|mp[34]|mov|avi|webm|wav|flac|ogg)\Z", re.I)
+_MEDIA_MARK = re.compile(r"<\|?(image|img|video|audio)|\[IMG\]")
 _FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
 
 
@@ -40,6 +43,7 @@ class Row:
     columns: dict[str, Any] = field(default_factory=dict)
     document: bool = False  # the reply is running text that answers nothing
     notes: list[str] = field(default_factory=list)
+    refusal: str | None = None  # why it would be wrong to train on it as it was read
 
 
 def column_names(settings: DataSettings) -> frozenset[str]:
@@ -149,17 +153,25 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> 
             row.prompt, row.replies = (prompt, []) if unanswered else turns.split_turns([prompt])
         else:
             row.prompt, row.replies = _conversation(prompt, row)
+            answered = all(reply[0]["role"] == "assistant" for reply in row.replies if reply)
+            if "prompt" in columns.layout and row.prompt and row.prompt == prompt and answered:
+                _mark_prefill(row.prompt)
         if kind == "completions" and row.label is None and (whole or names in (["output"], ["text"])):
             _imitate_every_turn(row)
-        _add_context(row, columns)
+        _add_context(row, columns, settings)
+        if turns.has_filled_arguments(values):
+            row.notes.append("with null tool arguments left out, since Arrow cannot tell them from missing ones")
     else:
         row.prompt, row.replies = turns.split_text(row.replies) if prompt is None else (prompt, row.replies)
         if prompt and len(row.replies) == 2 and all(reply[: len(prompt)] == prompt for reply in row.replies):
             row.notes.append("with replies that both repeat the prompt")
-        if unread := [name for name in ("system", "tools") if columns.given.get(name)]:
+        unread = [name for name in ("system", "tools") if columns.given.get(name)]
+        if unread := unread + [f"data.{key}" for key in ("system", "chat_template_kwargs") if getattr(settings, key)]:
             row.notes.append(f"with `{unread[0]}`, which plain text does not use (see data.as_chat)")
     row.layout = f"{'/'.join(columns.layout)}, {'plain' if isinstance(row.prompt, str) else 'chat'}"
     row.columns = columns.extra(kind)
+    if name := _media(row, columns):
+        row.refusal = f"the row has `{name}`, and minirl trains on text alone. If the text stands without it, remove it"
     if isinstance(row.prompt, list) and "tools" in columns.given:
         row.columns["tools"] = row.options.get("tools")  # parsed, so that a reward model's template can take them
     return row
@@ -187,10 +199,7 @@ def _prompt(columns: _Columns, replies: list[str], kind: RowKind) -> tuple[Conte
     if conversation and not (replies and columns.first("prompt")):
         return columns.content(conversation), True
     if columns.first("prompt"):
-        prompt = columns.content("prompt")
-        if prompt and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            raise InputError("`prompt` ends with an assistant turn. Move that turn to the reply, or use `messages`")
-        return prompt, False
+        return columns.content("prompt"), False
     if columns.first("instruction"):
         parts = [text_of(columns.take("instruction"), "`instruction`"), columns.optional("input")]
         asked = "\n".join(text_of(part, "`input`") for part in parts if part not in (None, ""))
@@ -238,7 +247,15 @@ def _imitate_every_turn(row: Row) -> None:
     row.prompt, row.replies = row.prompt[:first], [row.prompt[first:] + row.replies[0]]
 
 
-def _add_context(row: Row, columns: _Columns) -> None:
+def _mark_prefill(prompt: list[Message]) -> None:
+    """A `prompt` that ends in the assistant's turn has begun the reply."""
+    if prompt[-1]["role"] == "assistant":
+        if "tool_calls" in prompt[-1]:
+            raise InputError("`prompt` ends with a tool call, which cannot be continued. Add its result, or move it")
+        prompt[-1] |= {"prefix": True}
+
+
+def _add_context(row: Row, columns: _Columns, settings: DataSettings) -> None:
     assert isinstance(row.prompt, list)
     if system := columns.optional("system"):
         opening = turn("system", text_of(system, "`system`"))
@@ -246,12 +263,27 @@ def _add_context(row: Row, columns: _Columns) -> None:
             row.prompt = [opening, *row.prompt]
         elif row.prompt[0]["content"].strip() != opening["content"].strip():
             raise InputError("`system` differs from the conversation's own system turn")
-    row.options = structured(columns.given.get("chat_template_kwargs"), "`chat_template_kwargs`") or {}
+    if settings.system and row.prompt and row.prompt[0]["role"] not in turns.SYSTEM:
+        row.prompt = [turn("system", settings.system), *row.prompt]
+    options = structured(columns.given.get("chat_template_kwargs"), "`chat_template_kwargs`") or {}
     tools = structured(columns.given.get("tools"), "`tools`") or []
-    if not isinstance(row.options, dict) or not isinstance(tools, list):
+    if not isinstance(options, dict) or not isinstance(tools, list):
         raise InputError("`tools` must be a list, and `chat_template_kwargs` an object")
-    if tools:
-        row.options["tools"] = tools
+    row.options = settings.chat_template_kwargs | turns.without_nulls(options)
+    if tools:  # in a JSON schema, these are the keys that can be null
+        row.options["tools"] = turns.without_nulls(tools, lambda mapping, key: key not in ("default", "const"))
+
+
+def _media(row: Row, columns: _Columns) -> str | None:
+    """The column or key that holds images, video or sound. Its name is not enough: `image` may be a container's."""
+    parts = [row.prompt, *row.replies]
+    for holder in [columns.given, *(each for part in parts if isinstance(part, list) for each in part)]:
+        for name in filter(_MEDIA.fullmatch, holder):
+            items = [item for item in (holder[name] if isinstance(holder[name], list) else [holder[name]]) if item]
+            files = any(not isinstance(item, str | int) or _MEDIA_FILE.search(str(item)) for item in items)
+            if files or (items and (holder is not columns.given or _MEDIA_MARK.search(str(parts)))):
+                return name
+    return None
 
 
 def _label(value: Any) -> bool:

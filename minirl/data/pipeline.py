@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minirl.config.settings import DataSettings
-from minirl.core import console, paths, text
-from minirl.core.errors import InputError, first_line
+from minirl.config.settings import DataSettings, SourceSettings
+from minirl.core import console, text
+from minirl.core.errors import InputError
 from minirl.core.example import RowKind
 from minirl.core.files import digest_file
+from minirl.core.pins import Pins
 from minirl.data import sources, store
-from minirl.data.preparation import Preparer, RowCounts
+from minirl.data.counts import RowCounts
+from minirl.data.format1 import Format1Preparer
+from minirl.data.preparation import Preparer
 from minirl.data.rendering import Renderer
 from minirl.data.store import Rows
 
-
-class Splits(NamedTuple):
-    train: Rows
-    eval: Rows | None
+_READING = [name for name in SourceSettings.__annotations__ if name not in ("path", "weight", "subset", "split")]
 
 
 class PreparedSource(NamedTuple):
@@ -30,17 +30,43 @@ class PreparedSource(NamedTuple):
     name: str
     rows: Rows
     counts: RowCounts
+    settings: DataSettings  # with the source's own keys
+    weight: float
+    held_out: bool
+
+    @property
+    def chat(self) -> bool:
+        return not isinstance(self.rows.take([0])[0].source, str)
 
     def lines(self) -> list[str]:
         kept = len(np.unique(self.rows.column("origin")))
         head = f"{self.name}: {self.counts.read:,} rows read ({self.counts.layout}), {kept:,} kept"
-        return [head + (f", giving {len(self.rows):,} labelled rows" * (kept != len(self.rows))), *self.counts.lines()]
+        if kept != len(self.rows):
+            head += f", giving {len(self.rows):,} {'labelled ' * (self.rows.labels is not None)}rows"
+        return [head + f", at weight {self.weight:g}" * (self.weight != 1), *self.counts.lines()]
 
-
-def template_hint(rows: Rows, tokenizer: Any) -> list[str]:
-    if tokenizer.chat_template and isinstance(rows.take([0])[0].source, str):
+    def hints(self, tokenizer: Any) -> list[str]:
+        if self.chat or not tokenizer.chat_template or self.settings.special_tokens == "tokens":
+            return []
         return ["  the rows are plain text, so the model's chat template is not used. data.as_chat=true applies it"]
-    return []
+
+
+class Splits(NamedTuple):
+    train: Rows
+    eval: Rows | None
+    parts: list[PreparedSource]  # each with its rows among `train` or, if it is held out, among `eval`
+
+    @property
+    def chat(self) -> bool:
+        return any(part.chat for part in self.parts if not part.held_out)
+
+    @property
+    def marked_up(self) -> bool:
+        """Whether the model is to learn a template's tokens, from turns or from text that has them already."""
+        return self.chat or any(part.settings.special_tokens == "tokens" for part in self.parts if not part.held_out)
+
+    def added_tokens(self) -> set[int]:
+        return {id for part in self.parts if not part.held_out for id in part.counts.added}
 
 
 def load(
@@ -52,15 +78,15 @@ def load(
     reserve: int = 0,
     seed: int = 0,
     columns: Sequence[str] = (),
+    pins: Pins | None = None,
 ) -> Splits:
     """The data as a recipe of this kind needs it. `reserve` is the room to leave after a prompt, for generation.
 
-    `columns` count towards the fingerprint. Gives `tokenizer` the chat template that the settings name, and reports
-    what was dropped or truncated.
+    `columns` count towards the fingerprint. Reports what was dropped or truncated.
     """
-    parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve, columns=columns)
+    parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve, columns=columns, pins=pins)
     for part in parts:
-        console.note("\n".join(part.lines() + template_hint(part.rows, tokenizer)))
+        console.note("\n".join(part.lines() + part.hints(tokenizer)))
     data = divide(parts, settings, seed)
     if settings.eval_fraction and data.eval:
         console.note(f"  {len(data.train):,} to train on, {len(data.eval):,} to evaluate on")
@@ -68,95 +94,101 @@ def load(
 
 
 def prepare(
-    settings: DataSettings, kind: RowKind, tokenizer: Any, *, max_length: int, reserve: int, columns: Sequence[str]
+    settings: DataSettings,
+    kind: RowKind,
+    tokenizer: Any,
+    *,
+    max_length: int,
+    reserve: int,
+    columns: Sequence[str],
+    pins: Pins | None = None,
 ) -> list[PreparedSource]:
-    """The training source, and the evaluation source if there is one."""
-    reserve = reserve if kind == "prompts" else 0
+    """The training sources, and then those for evaluation."""
+    reserve, pins = reserve if kind == "prompts" else 0, pins or Pins()
     if reserve >= max_length:
         raise InputError(
             f"rollout.max_new_tokens ({reserve}) leaves no room for a prompt within {max_length} tokens, "
             "the lower of data.max_length and the model's context"
         )
-    wanted = [(sources.find(settings.path, settings.subset, settings.split), settings)]
-    if settings.eval_path is not None or settings.eval_split is not None:
-        if settings.eval_fraction:
-            raise InputError("set data.eval_fraction, or data.eval_path and data.eval_split, but not both")
-        path = settings.path if settings.eval_path is None else settings.eval_path
-        subset = settings.subset if path == settings.path else None
-        held_out = sources.find(path, subset, settings.eval_split, held_out=True)
-        wanted.append((held_out, replace(settings, limit=settings.eval_limit)))
-    if settings.chat_template is not None:
-        tokenizer.chat_template = _chat_template(settings.chat_template)
-    renderer = Renderer(tokenizer)
+    wanted = [(entry, own, False) for entry, own in settings.sources()] + [
+        (*each, True) for each in _held_out(settings)
+    ]
+    found = [sources.find(e.path, own.subset, own.split, held_out=held, pins=pins) for e, own, held in wanted]
     code = [
         [digest_file(file) for file in [*sorted(Path(__file__).parent.glob("*.py")), Path(text.__file__)]],
-        [version("tokenizers"), version("transformers")],
-        [renderer.digest, tokenizer.chat_template, tokenizer.special_tokens_map],
+        [version("tokenizers"), version("transformers"), pins.format_1],
+        [Renderer(tokenizer).digest, tokenizer.chat_template, tokenizer.special_tokens_map],
     ]
 
     parts = []
-    for source, own in wanted:
-        preparer = Preparer(own, kind, renderer, max_length, reserve)
-        reading = [
-            own.limit,
-            own.columns,
-            own.prompt_template,
-            own.as_chat,
-            own.overlong,
-            own.encoding,
-            max_length,
-            reserve,
-        ]
+    for source, (entry, own, held_out) in zip(found, wanted, strict=True):
+        renderer = Renderer(tokenizer, own.special_tokens)
+        preparer = (Format1Preparer if pins.format_1 else Preparer)(own, kind, renderer, max_length, reserve)
+        key = [source.identity(), [getattr(own, name) for name in _READING], max_length, reserve, code]
         examples = console.track(preparer.examples(source), "Tokenising", None)
-        part = PreparedSource(
-            source.name, *store.cached([source.identity(), reading, code], kind, columns, examples, preparer.counts)
-        )
-        if not part.counts.read:
+        rows, counts = store.cached(key, kind, columns, examples, preparer.counts)
+        if not counts.read:
             raise InputError(f"{source.name} has no rows")
-        if not part.rows:
-            raise InputError(
-                "\n".join([f"{source.name}: no row is left of {part.counts.read:,}", *part.counts.lines()])
-            )
-        parts.append(part)
+        if not rows:
+            raise InputError("\n".join([f"{source.name}: no row is left of {counts.read:,}", *counts.lines()]))
+        parts.append(PreparedSource(source.name, rows, counts, own, entry.weight, held_out))
     return parts
 
 
+def _held_out(settings: DataSettings) -> list[tuple[SourceSettings, DataSettings]]:
+    """The sources that `eval_path` or `eval_split` names. A `limit` or `split` in `path` is not theirs."""
+    if settings.eval_path is None and settings.eval_split is None:
+        return []
+    if settings.eval_fraction:
+        raise InputError("set data.eval_fraction, or data.eval_path and data.eval_split, but not both")
+    theirs = {"split": settings.eval_split, "limit": settings.eval_limit}
+    if settings.eval_path is None:
+        return [(replace(entry, weight=1.0), replace(own, **theirs)) for entry, own in settings.sources()]  # type: ignore[arg-type]
+    subset = settings.subset if settings.eval_path == settings.path else None
+    return replace(settings, subset=subset, **theirs).sources("eval_path")  # type: ignore[arg-type]
+
+
 def divide(parts: list[PreparedSource], settings: DataSettings, seed: int) -> Splits:
-    rows = parts[0].rows
-    if not settings.eval_fraction:
-        return Splits(rows, parts[1].rows if len(parts) > 1 else None)
-    keys, key_of, sizes = np.unique(rows.column("split_key"), return_inverse=True, return_counts=True)
+    """Rows are held out before they are weighted, so that no copy of one is trained on."""
+    if settings.eval_fraction:
+        parts = _hold_out(parts, settings, seed)
+    parts = [part._replace(rows=_weighted(part, seed)) for part in parts]
+    train, held_out = ([part.rows for part in parts if part.held_out == held] for held in (False, True))
+    return Splits(Rows.concatenated(train), Rows.concatenated(held_out) if held_out else None, parts)
+
+
+def _ranked(keys: np.ndarray, seed: int) -> np.ndarray:
+    """A random order. By a hash, where a shuffle would depend on numpy's version and on the order of the file."""
+    return np.argsort(np.fromiter((store.row_hash([seed, int(key)]) for key in keys), np.uint64), kind="stable")
+
+
+def _hold_out(parts: list[PreparedSource], settings: DataSettings, seed: int) -> list[PreparedSource]:
+    every = np.concatenate([part.rows.column("split_key") for part in parts])
+    keys, sizes = np.unique(every, return_counts=True)
     if len(keys) < 2:
         raise InputError(
-            f"data.eval_fraction splits by prompt, but the {len(rows):,} rows kept of {parts[0].name} have only one"
+            f"data.eval_fraction splits by prompt, but the {len(every):,} rows kept of {parts[0].name} have only one"
         )
-    # A hash, where a shuffle would depend on numpy's version and on the order of the file.
-    ranks = np.fromiter((store.row_hash([seed, int(key)]) for key in keys), np.uint64, len(keys))
-    order = np.argsort(ranks, kind="stable")
-    count = np.searchsorted(sizes[order].cumsum(), round(settings.eval_fraction * len(rows))) + 1
-    held = np.isin(key_of, order[: min(int(count), len(keys) - 1)])
-    origins = rows.column("origin")
-    first = np.unique(origins[held])[: settings.eval_limit]
-    return Splits(rows.select(~held), rows.select(np.isin(origins, first)))
+    order = _ranked(keys, seed)
+    count = np.searchsorted(sizes[order].cumsum(), round(settings.eval_fraction * len(every))) + 1
+    chosen, divided = keys[order[: min(int(count), len(keys) - 1)]], []
+    for part in parts:
+        held, origins = np.isin(part.rows.column("split_key"), chosen), part.rows.column("origin")
+        first = np.isin(origins, np.unique(origins[held])[: settings.eval_limit])
+        divided += [
+            part._replace(rows=part.rows.select(~held)),
+            part._replace(rows=part.rows.select(first), weight=1.0, held_out=True),
+        ]
+    return [part for part in divided if part.rows]
 
 
-def _chat_template(name: str) -> Any:
-    path = Path(paths.locate(name))
-    if "{{" in name or "{%" in name:
-        raise InputError("data.chat_template takes a file or a model's name. Save the template as a .jinja file")
-    if path.is_file():
-        try:
-            return text.read_text(path)
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"data.chat_template: cannot read {name}: {first_line(error)}") from error
-    if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
-        raise InputError(f"data.chat_template: there is no file {name}")
-    from transformers import AutoTokenizer
-
-    try:
-        template = AutoTokenizer.from_pretrained(paths.locate(name), trust_remote_code=False).chat_template
-    except Exception as error:  # the hub client, the network and the loaders each have errors of their own
-        raise InputError(f"data.chat_template: {name} is neither a file nor a model: {first_line(error)}") from error
-    if not template:
-        raise InputError(f"data.chat_template: {name} has no chat template")
-    return template
+def _weighted(part: PreparedSource, seed: int) -> Rows:
+    """Each row as many times as the weight's whole part, and a share of the rows once more."""
+    rows = part.rows
+    if part.weight == 1:
+        return rows
+    if not (total := round(part.weight * len(rows))):
+        raise InputError(f"{part.name}: a weight of {part.weight:g} leaves none of its {len(rows):,} rows")
+    times, more = divmod(total, len(rows))
+    some = np.sort(_ranked(rows.column("digest"), seed)[:more])
+    return rows.select(np.concatenate([np.tile(np.arange(len(rows)), times), some]))

@@ -2,56 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from typing import Any, ClassVar, NamedTuple
 
 from minirl.config.settings import DataSettings
 from minirl.core.errors import InputError
-from minirl.core.example import Content, Example, RowKind
+from minirl.core.example import Content, Example, Message, RowKind
+from minirl.data import truncation
 from minirl.data.columns import Row, column_names, normalise
+from minirl.data.counts import RowCounts
 from minirl.data.records import check_limits
-from minirl.data.rendering import Renderer, Tokens, is_reply
+from minirl.data.rendering import Renderer, Tokens, joined
 from minirl.data.sources import DataSource
-
-
-@dataclass
-class RowCounts:
-    """Source rows by what became of them. It is cached as JSON, so all its keys are strings."""
-
-    layout: str = ""
-    read: int = 0
-    reasons: dict[str, int] = field(default_factory=dict)
-    first: dict[str, int] = field(default_factory=dict)  # each reason's first row
-    sizes: dict[str, dict[str, int]] = field(default_factory=dict)  # histograms of lengths before truncation
-
-    def add(self, reason: str) -> None:
-        self.reasons[reason] = self.reasons.get(reason, 0) + 1
-        self.first.setdefault(reason, self.read)
-
-    def measure(self, tokens: Tokens) -> None:
-        lengths = [len(completion) for completion in tokens.completions]
-        sizes = {"prompt": len(tokens.prompt)}
-        if lengths:
-            sizes |= {"completion": max(lengths), "together": len(tokens.prompt) + max(lengths)}
-        if len(lengths) == 2:
-            sizes["difference"] = lengths[0] - lengths[1]
-        for name, size in sizes.items():
-            histogram = self.sizes.setdefault(name, {})
-            histogram[str(size)] = histogram.get(str(size), 0) + 1
-
-    def lines(self) -> list[str]:
-        lines = [
-            f"  {self.reasons[reason]:,} {reason} (first: row {row})" for reason, row in sorted(self.first.items())
-        ]
-        long = any(reason.endswith(" tokens") or "truncat" in reason for reason in self.reasons)
-        return lines + ["  a higher data.max_length keeps more, up to the model's context"] * long
+from minirl.data.template import parsed_arguments
+from minirl.data.turns import calls_of, is_prefill, is_reply
 
 
 class Prepared(NamedTuple):
     example: Example
     origin: int  # the source row's number
     split_key: Content  # rows that share it stay on one side of an evaluation split
+    fingerprinted: Example | None = None  # what the data's fingerprint takes in the place of `example`
+
+
+def trained_on(example: Example) -> dict[str, Any]:
+    return {name: getattr(example, name) for name in ("prompt", "completions", "trained", "label")}
 
 
 class _Dropped(Exception):
@@ -66,13 +42,20 @@ def _at(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from error
 
 
-def read_rows(source: DataSource, kind: RowKind, settings: DataSettings) -> Iterator[tuple[str, Row]]:
+def read_rows(
+    source: DataSource, kind: RowKind, settings: DataSettings, *, strict: bool = True
+) -> Iterator[tuple[str, Row]]:
     """The source's first `settings.limit` rows in normal form, each with its place."""
     layout = None
     for record in islice(source.records(column_names(settings), settings.encoding), settings.limit):
         with _at(record.where):
             check_limits(record.values)
+            if strict and record.refusal:
+                raise InputError(record.refusal)
             row = normalise(record.values, kind, settings)
+            row.refusal = row.refusal or record.refusal
+            if strict and row.refusal:
+                raise InputError(row.refusal)
             # Otherwise a row that lacks its prompt would pass as a pair whose prompt is implicit.
             if row.layout != (layout := layout or row.layout):
                 raise InputError(f"the row's layout is ({row.layout}), but earlier rows have ({layout})")
@@ -89,24 +72,34 @@ class Preparer:
     reserve: int
     counts: RowCounts = field(default_factory=RowCounts)
 
+    strict: ClassVar[bool] = True
+
     def examples(self, source: DataSource) -> Iterator[Prepared]:
-        for where, row in read_rows(source, self.kind, self.settings):
+        added: set[int] = set()
+        for where, row in read_rows(source, self.kind, self.settings, strict=self.strict):
             self.counts.read += 1
             self.counts.layout = row.layout
-            try:
-                with _at(where):
-                    tokens = self._tokenise(row)
-                    self.counts.measure(tokens)
-                    tokens = self._fit(tokens)
-                    notes = self._notes(row)
-            except _Dropped as reason:
-                self.counts.add(f"dropped: {reason}")
-                continue
-            for note in notes:
-                self.counts.add(note)
-            split_key = row.prompt or (row.replies[0] if row.replies else "")
-            for example in self._examples(row, tokens):
-                yield Prepared(example, self.counts.read, split_key)
+            with _at(where):
+                prepared = self.prepare(row)
+            for example, *_ in prepared:
+                ids = set(chain(example.prompt, *example.completions))
+                added |= ids & self.renderer.added
+                self.counts.largest = max(self.counts.largest, *ids)
+            yield from prepared
+        self.counts.added = sorted(added)
+
+    def prepare(self, row: Row) -> list[Prepared]:
+        try:
+            tokens = self._tokenise(row)
+            self.counts.measure(tokens)
+            pieces = self._fit(row, tokens)
+        except _Dropped as reason:
+            self.counts.add(f"dropped: {reason}")
+            return []
+        for note in self._notes(row):
+            self.counts.add(note)
+        split_key = row.prompt or (row.replies[0] if row.replies else "")
+        return [Prepared(each, self.counts.read, split_key) for piece in pieces for each in self._examples(row, piece)]
 
     def _tokenise(self, row: Row) -> Tokens:
         if self.kind == "prompts":
@@ -127,36 +120,64 @@ class Preparer:
             raise _Dropped("chosen and rejected are identical")
         return tokens
 
-    def _fit(self, tokens: Tokens) -> Tokens:
-        prompt, limit = tokens.prompt, self.max_length
-        longest = max(map(len, tokens.completions), default=self.reserve)
-        if len(prompt) + longest <= limit:
-            return tokens
-        if self.settings.overlong == "error":
+    def _longest(self, tokens: Tokens) -> int:
+        return max(map(len, tokens.completions), default=self.reserve)
+
+    def _fit(self, row: Row, tokens: Tokens) -> list[Tokens]:
+        limit, longest, overlong = self.max_length, self._longest(tokens), self.settings.overlong
+        size = len(tokens.prompt) + longest
+        if size <= limit:
+            return [tokens]
+        if overlong == "error":
             raise InputError(
-                f"{len(prompt):,} tokens of prompt and {longest:,} of completion are more than the limit of {limit:,}. "
-                "Raise data.max_length, or set data.overlong to truncate or drop"
+                f"{len(tokens.prompt):,} tokens of prompt and {longest:,} of completion are more than the limit of "
+                f"{limit:,}. Raise data.max_length, or set data.overlong to truncate, split or drop"
             )
-        if self.settings.overlong == "drop":
+        if row.document and self.kind == "completions":
+            if overlong == "split":
+                self.counts.add("split into several rows")
+                return list(truncation.windows(tokens, limit, self.renderer.bos))
+            self.counts.cut += size if overlong == "drop" else size - limit
+        if overlong == "drop":
             raise _Dropped(f"longer than {limit:,} tokens")
-        if len(prompt) >= limit:
-            raise _Dropped(f"the prompt alone fills {limit:,} tokens")
 
         # A completion cut short still teaches something; one without its question does not.
         share = min(max(limit // 4, 2), limit - 1) if tokens.completions else 0
-        room = min(len(prompt), max(limit - longest, share))
-        head = prompt[:1] if prompt[0] == self.renderer.bos and room > 1 else []
-        masks = [mask[: limit - room] for mask in tokens.trained]
-        if not all(map(any, masks)):
+        short, lost = self._shorten(row, tokens, max(limit - longest, share), share)
+        cut = truncation.without_last_tokens(short, limit)
+        if not all(cut.completions):
             raise _Dropped("no trained token is left after truncation")
-        masks = [mask[: len(mask) - mask[::-1].index(True)] for mask in masks]
-        completions = [ids[: len(mask)] for ids, mask in zip(tokens.completions, masks, strict=True)]
-        cut = Tokens(head + prompt[len(prompt) - room + len(head) :], completions, masks)
         if _identical(cut):
             raise _Dropped("chosen and rejected are identical after truncation")
-        parts = {"the prompt's start": room < len(prompt), "the completion's end": longest > limit - room}
-        self.counts.add(f"truncated: {' and '.join(part for part, lost in parts.items() if lost)}")
-        return cut
+        lost += ["the completion's end"] * (cut.completions != short.completions)
+        self.counts.add(f"truncated: {' and '.join(lost)}")
+        return [cut]
+
+    def _shorten(self, row: Row, tokens: Tokens, room: int, share: int) -> tuple[Tokens, list[str]]:
+        """With a prompt that is nearer to `room` tokens, and what it lost. Its own words keep `share` tokens."""
+        if isinstance(row.prompt, str) or len(tokens.prompt) <= room:
+            return self._shorten_text(tokens, room)
+
+        def size(prompt: list[Message]) -> int:
+            return len(self.renderer.prompt(prompt, **row.options))
+
+        if not row.prompt:
+            return tokens, []
+        room -= len(tokens.prompt) - size(row.prompt)  # a template may open this reply otherwise than a sampled one
+        recent = truncation.without_old_turns(row.prompt, size, room)
+        if size(recent) >= self.max_length:
+            raise _Dropped(f"the prompt alone fills {self.max_length:,} tokens")
+        prompt = truncation.without_first_words(recent, size, room, max(share, 1), self.renderer)
+        short = self._tokenise(replace(row, prompt=prompt))
+        if len(short.prompt) + (1 if short.completions else self.reserve) > self.max_length:
+            raise _Dropped(f"the system turn and the template's markup leave no room within {self.max_length:,} tokens")
+        return short, ["the oldest turns"] * (recent != row.prompt) + ["the start of a turn"] * (prompt != recent)
+
+    def _shorten_text(self, tokens: Tokens, room: int) -> tuple[Tokens, list[str]]:
+        if len(tokens.prompt) >= self.max_length:
+            raise _Dropped(f"the prompt alone fills {self.max_length:,} tokens")
+        lost = ["the prompt's start"] * (room < len(tokens.prompt))
+        return truncation.without_first_tokens(tokens, room, self.renderer.bos), lost
 
     def _notes(self, row: Row) -> list[str]:
         """What is trained on as it stands, but may not be what the user meant."""
@@ -164,16 +185,20 @@ class Preparer:
         asked = [row.prompt] if isinstance(row.prompt, str) else [each["content"] for each in row.prompt[-1:]]
         if not any(asked) and not row.document:
             notes.append("with an empty prompt")
-        if self.kind == "prompts" and row.prompt[-1:] == " ":
+        continued = isinstance(row.prompt, str) or is_prefill(row.prompt)
+        if self.kind == "prompts" and continued and asked[0].endswith(" "):
             notes.append("with a prompt that ends in a space, which most models continue badly")
         if any(map(_is_empty, row.replies)):
             notes.append("with an empty reply")
         if any(map(self.renderer.spells_special, [row.prompt, *row.replies])):
-            notes.append("with a special token's spelling, kept as text")
+            notes.append("with a special token's spelling, kept as text. data.special_tokens=tokens reads it as one")
         if isinstance(row.prompt, list):
-            sides = row.replies or [[]]
-            lost = dict.fromkeys(what for side in sides for what in self.renderer.omits(row.prompt + side, row.options))
+            sides = [joined(row.prompt, side) for side in row.replies or [[]]]
+            lost = dict.fromkeys(what for side in sides for what in self.renderer.omits(side, row.options))
             notes += [f"with {what} that the chat template leaves out" for what in lost]
+            arguments = (call.get("arguments") for side in sides for each in side for call in calls_of(each))
+            if any(isinstance(given, str) and parsed_arguments(given) is None for given in arguments):
+                notes.append("with tool arguments that are no JSON object, given to the template as text")
         return notes
 
     def _examples(self, row: Row, tokens: Tokens) -> Iterator[Example]:

@@ -12,12 +12,16 @@ from typing import IO, Any
 
 from minirl.core.errors import InputError, first_line
 from minirl.core.text import find_encoding, open_text
-from minirl.data.records import TOO_DEEP, Record, checked_lines, normalise_name
+from minirl.data.records import TOO_DEEP, Record, Struct, checked_lines, normalise_name
 from minirl.data.tables import read_table
 
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 
 _GUESSES = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16", "utf_16_be": "UTF-16"}  # no byte order mark confirms these
+_ARRAYS = (
+    "the file's rows are arrays, whose items have no names. Write each row as an object, as "
+    '{"prompt": ..., "completion": ...} or {"messages": [...]}. A file that is one array of texts must end in .json'
+)
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff\x1a]")  # files joined end to end keep their marks of start and end
 
 
@@ -61,14 +65,15 @@ def numbered(batches: Iterable[Any], name: object) -> Iterator[Record]:
     def decoded(value: Any, type: Any) -> Any:
         # `datasets` stores values of mixed shape, such as messages with and without tool calls, as JSON strings.
         if isinstance(value, dict) and pa.types.is_struct(type):
-            return {key: decoded(item, type.field(key).type) for key, item in value.items()}
+            return Struct({key: decoded(item, type.field(key).type) for key, item in value.items()})
         if isinstance(value, list) and hasattr(type, "value_type"):
             return [decoded(item, type.value_type) for item in value]
         return json.loads(value) if value is not None and isinstance(type, pa.JsonType) else value
 
     def rows(batch: Any) -> list[dict[str, Any]]:
         type = pa.struct(batch.schema)
-        return decoded(batch.to_pylist(), pa.list_(type)) if "arrow.json" in str(type) else batch.to_pylist()
+        nested = re.search(r"arrow\.json|.struct<", str(type))
+        return decoded(batch.to_pylist(), pa.list_(type)) if nested else batch.to_pylist()
 
     pieces = (batch.slice(start, 256) for batch in batches for start in range(0, len(batch), 256))
     for number, row in enumerate(chain.from_iterable(map(rows, pieces)), 1):
@@ -102,7 +107,7 @@ def _text(stream: IO[str], path: Path) -> Iterator[Record]:
 
 
 def _json(stream: IO[str], path: Path, names: Collection[str]) -> Iterator[Record]:
-    for where, value in _json_values(stream, path):
+    for where, value, in_line in _json_values(stream, path):
         rows = [(where, value)]
         if isinstance(value, dict) and not any(normalise_name(key) in names for key in value):
             lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
@@ -110,8 +115,12 @@ def _json(stream: IO[str], path: Path, names: Collection[str]) -> Iterator[Recor
                 rows = [(f"{path}, row {number}", row) for number, row in enumerate(lists[0], 1)]
         for where, row in rows:
             if not isinstance(row, dict | str):
-                raise InputError(f"{where}: a row must be a JSON object or a string, not {json.dumps(row)[:40]}")
-            yield Record(where, row if isinstance(row, dict) else {"text": row})
+                cause = f"a row must be a JSON object or a string, not {json.dumps(row)[:40]}"
+                raise InputError(f"{where}: {_ARRAYS if in_line else cause}")
+            is_item = in_line and (
+                isinstance(row, str) or {"role", "content"} <= set(row) or {"from", "value"} <= set(row)
+            )
+            yield Record(where, row if isinstance(row, dict) else {"text": row}, refusal=_ARRAYS if is_item else None)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -121,15 +130,19 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _json_values(stream: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
-    """Top-level values, or the items of top-level arrays. JSON Lines is held in memory one line at a time."""
-    decode, row, in_array = json.JSONDecoder(object_pairs_hook=_unique).raw_decode, 1, False
+def _json_values(stream: IO[str], path: Path) -> Iterator[tuple[str, Any, bool]]:
+    """Top-level values, or the items of top-level arrays, each with whether its array is one line of JSON Lines.
+
+    JSON Lines is held in memory one line at a time.
+    """
+    decode, row, in_array, in_line = json.JSONDecoder(object_pairs_hook=_unique).raw_decode, 1, False, False
     for line, text in enumerate(stream, 1):
         start = end = 0
         while found := _NEXT_VALUE.search(text, end):
             line, start = line + text.count("\n", start, found.start()), found.start()
             if found[0] == ("]" if in_array else "["):
                 end, in_array = start + 1, not in_array
+                in_line = in_array and (row > 1 or format_of(path) != ".json") and text.rstrip(" ,\n").endswith("]")
                 continue
             where = f"{path}, row {row}" + (f" (line {line})" if line != row else "")
             try:
@@ -145,7 +158,7 @@ def _json_values(stream: IO[str], path: Path) -> Iterator[tuple[str, Any]]:
                 raise InputError(f"{where}: {TOO_DEEP}") from None
             except ValueError as error:
                 raise InputError(f"{where}: {first_line(error)}") from None
-            yield where, value
+            yield where, value, in_line
             row += 1
     if in_array:
         raise InputError(f"{path}, row {row}: the file ends before its closing ], so it was cut short")

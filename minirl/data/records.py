@@ -21,6 +21,11 @@ class Record(NamedTuple):
     where: str  # the file and row, for messages
     values: dict[str, Any]
     notes: tuple[str, ...] = ()  # what the reader had to decide, to be counted and reported
+    refusal: str | None = None  # why the row is not what it seems
+
+
+class Struct(dict):
+    """An object from an Arrow struct, in which a null cannot be told from a missing key."""
 
 
 @lru_cache(maxsize=256)

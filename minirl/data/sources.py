@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirl.core import paths
-from minirl.core.errors import InputError, first_line
+from minirl.core import hub, paths
+from minirl.core.errors import InputError
 from minirl.core.files import digest_file
+from minirl.core.pins import Pins
 from minirl.data.readers import SUFFIXES, format_of, numbered, read_file
 from minirl.data.records import Record
 
@@ -41,7 +42,9 @@ class DataSource:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}") from error
 
 
-def find(path: str, subset: str | None = None, split: str | None = None, *, held_out: bool = False) -> DataSource:
+def find(
+    path: str, subset: str | None = None, split: str | None = None, *, held_out: bool = False, pins: Pins | None = None
+) -> DataSource:
     """Without `split`, data that has splits gives `train`, or if `held_out` its validation or test split."""
     if not path.strip():
         raise InputError("the data path is empty")
@@ -62,9 +65,9 @@ def find(path: str, subset: str | None = None, split: str | None = None, *, held
     import datasets
 
     try:
-        dataset = datasets.load_dataset(path, subset, split=split)
+        dataset = datasets.load_dataset(path, subset, split=split, revision=hub.dataset_commit(path, pins or Pins()))
     except Exception as error:  # the hub client, the network and the builders each have errors of their own
-        raise InputError(f"{missing}, and it did not load from the hub: {first_line(error)}") from error
+        raise InputError(f"{missing}, and it did not load from the hub: {hub.cause(error)}") from error
     if split is None:
         split = _default_split(path, list(dataset), held_out)
         dataset = dataset[split]

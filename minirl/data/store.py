@@ -15,7 +15,8 @@ from filelock import FileLock
 from minirl.core import files, paths
 from minirl.core.errors import MinirlError
 from minirl.core.example import Example, RowKind
-from minirl.data.preparation import Prepared, RowCounts
+from minirl.data.counts import RowCounts
+from minirl.data.preparation import Prepared, trained_on
 from minirl.data.records import normalise_name
 
 
@@ -34,7 +35,17 @@ class Rows:
         fields = zip(*(batch[name] for name in ("prompt", "completions", "trained", "label", "context")), strict=True)
         return [Example(*tokens, **json.loads(context)) for *tokens, context in fields]
 
+    @classmethod
+    def concatenated(cls, parts: Sequence["Rows"]) -> "Rows":
+        import datasets
+
+        starts = np.cumsum([0, *(len(part._dataset) for part in parts[:-1])])
+        positions = np.concatenate([part._positions + start for part, start in zip(parts, starts, strict=True)])
+        whole = datasets.concatenate_datasets([part._dataset for part in parts]) if parts[1:] else parts[0]._dataset
+        return cls(whole, parts[0]._kind, positions)
+
     def select(self, keep: np.ndarray) -> "Rows":
+        """By a mask, or by indices, which may repeat."""
         return Rows(self._dataset, self._kind, self._positions[keep])
 
     def column(self, name: str) -> np.ndarray:
@@ -54,6 +65,11 @@ class Rows:
     def fingerprint(self) -> str:
         """A hash of what is trained on, in order. Checkpoints hold it, so its definition must not change."""
         return files.digest(self.column("digest").astype("<u8").tobytes())
+
+    @cached_property
+    def context_fingerprint(self) -> str:
+        """Likewise, of all else that a recipe can read in a row."""
+        return files.digest(self.column("context_digest").astype("<u8").tobytes())
 
 
 def row_hash(value: Any) -> int:
@@ -98,6 +114,7 @@ def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
             "origin": pa.int64(),
             "split_key": pa.uint64(),
             "digest": pa.uint64(),
+            "context_digest": pa.uint64(),
         }
     )
     with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
@@ -107,20 +124,25 @@ def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
 
 def _stored(prepared: Prepared, kind: RowKind, columns: Sequence[str]) -> dict[str, Any]:
     example = prepared.example
-    tokens = {name: getattr(example, name) for name in ("prompt", "completions", "trained", "label")}
-    content = list(tokens.values())
-    if kind == "prompts":  # reward functions read these. Columnar formats cannot tell a null from a missing key
-        extra = {
-            (normalise_name(name), _canonical(value)) for name, value in example.columns.items() if value is not None
-        }
-        content += [example.source, sorted(extra)]
-    declared = ("" if (value := example.columns.get(name)) is None else str(value) for name in columns)
-    if values := "\0".join(value.removesuffix(".0") for value in declared).rstrip("\0"):
-        content.append(values)
-    return tokens | {
+    return trained_on(example) | {
         "context": json.dumps({"source": example.source, "columns": example.columns}, default=str),
         "length": len(example.prompt) + sum(map(len, example.completions)),
         "origin": prepared.origin,
         "split_key": row_hash(prepared.split_key),
-        "digest": row_hash(content),
+        "digest": _digest(prepared.fingerprinted or example, kind, columns),
+        "context_digest": row_hash(_context(example)),
     }
+
+
+def _context(example: Example) -> list[Any]:
+    """Columnar formats cannot tell a null from a missing key."""
+    extra = {(normalise_name(name), _canonical(value)) for name, value in example.columns.items() if value is not None}
+    return [example.source, sorted(extra)]
+
+
+def _digest(example: Example, kind: RowKind, columns: Sequence[str]) -> int:
+    content = [*trained_on(example).values(), *(_context(example) if kind == "prompts" else ())]  # rewards read that
+    declared = ("" if (value := example.columns.get(name)) is None else str(value) for name in columns)
+    if values := "\0".join(value.removesuffix(".0") for value in declared).rstrip("\0"):
+        content.append(values)
+    return row_hash(content)

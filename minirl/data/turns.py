@@ -2,18 +2,21 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from minirl.core.errors import InputError
 from minirl.core.example import Message
-from minirl.data.records import MAX_TURNS, TOO_DEEP, check_limits, normalise_name
+from minirl.data.records import MAX_TURNS, TOO_DEEP, Struct, check_limits, normalise_name
 
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "ipython"), "tool"),
     "human": "user",
 }
+SYSTEM = "system", "developer"
+REASONING = "reasoning_content", "reasoning", "thinking"  # the names under which a turn may hold it
+_TEXT_PARTS = "text", "input_text", "output_text"
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _REPLY = "\n\nAssistant:"
 
@@ -27,7 +30,7 @@ def text_of(value: Any, what: str) -> str:
 
 
 def structured(value: Any, what: str) -> Any:
-    """A value that some files hold as a JSON string, without the nulls that Arrow fills missing keys with."""
+    """A value that some files hold as a JSON string."""
     if isinstance(value, str):
         try:
             value = json.loads(value) if value.strip() else None
@@ -36,13 +39,51 @@ def structured(value: Any, what: str) -> Any:
         except ValueError as error:
             raise InputError(f"{what} is a string, and not valid JSON: {error}") from None
         check_limits(value)
-    return _without_nulls(value)
+    return without_nulls(value, lambda mapping, key: isinstance(mapping, Struct))
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any, is_filler: Callable[[dict, str], bool] = lambda mapping, key: True) -> Any:
+    """Arrow gives every row every key of a column, and fills in nulls. They stay in files that are exported from it."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        kept = {key: item for key, item in value.items() if item is not None or not is_filler(value, key)}
+        return {key: without_nulls(item, is_filler) for key, item in kept.items()}
+    return [without_nulls(item, is_filler) for item in value] if isinstance(value, list) else value
+
+
+def map_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    """With `change` applied to each call's name and arguments, which are in its `function` or in the call itself."""
+
+    def changed(call: Any) -> Any:
+        if not isinstance(call, dict):
+            return call
+        return call | {"function": change(call["function"])} if isinstance(call.get("function"), dict) else change(call)
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(changed, calls))} if isinstance(calls, list) else message
+
+
+def calls_of(message: Message) -> list[dict[str, Any]]:
+    """Each call's name and arguments."""
+    calls = [call for call in message.get("tool_calls") or () if isinstance(call, dict)]
+    return [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
+
+
+def has_filled_arguments(value: Any, inside: bool = False) -> bool:
+    """Whether a call's arguments have a null that Arrow may have filled in."""
+    if isinstance(value, dict):
+        filled = inside and isinstance(value, Struct) and None in value.values()
+        return filled or any(has_filled_arguments(item, inside or key == "arguments") for key, item in value.items())
+    return isinstance(value, list) and any(has_filled_arguments(item, inside) for item in value)
+
+
+def is_reply(message: Message) -> bool:
+    """Whether a turn is one to train on. OpenAI's format excludes a turn with `weight: 0`."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def is_prefill(messages: list[Message]) -> bool:
+    """Whether the last turn is the start of the assistant's, to be continued."""
+    return bool(messages) and messages[-1]["role"] == "assistant" and messages[-1].get("prefix") is True
 
 
 def turn(role: str, content: str) -> Message:
@@ -61,22 +102,50 @@ def messages_of(value: Any, what: str) -> list[Message]:
 def _message(item: Any, what: str) -> Message:
     if not isinstance(item, dict):
         raise InputError(f"{what} must be an object with a role and content, not {item!r:.60}")
-    rest = {normalise_name(str(key)): value for key, value in item.items()}
+    rest = {normalise_name(str(key)): value for key, value in item.items() if value is not None}
     speaker = str(rest.pop("role", rest.pop("from", ""))).strip().lower()
     if speaker not in ROLES:
         raise InputError(f"{what} has the role {speaker!r}, not one of system, user, assistant and tool")
-    content = rest.pop("content", rest.pop("value", "" if rest.get("tool_calls") else None))
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise InputError(f"{what} has a part that is not text")
-        content = "".join(part["text"] for part in content)
+    optional = any(rest.get(key) for key in ("tool_calls", *REASONING))
+    content = _content(rest.pop("content", rest.pop("value", "" if optional else None)), ROLES[speaker], what)
     if speaker == "function_call":
         calls = structured(content, what)
         calls = calls if isinstance(calls, list) else [calls]
         content, rest["tool_calls"] = "", [{"type": "function", "function": call} for call in calls]
     if not rest.get("tool_calls"):
         rest.pop("tool_calls", None)  # some templates ask only whether the key is there
-    return turn(ROLES[speaker], text_of(content, f"the content of {what}")) | rest
+    elif isinstance(calls := rest["tool_calls"], list):
+        rest["tool_calls"] = list(map(_call, calls))
+    return turn(ROLES[speaker], content) | rest
+
+
+def _call(call: Any) -> Any:
+    """Without nulls, apart from those among its arguments."""
+    if not isinstance(call, dict):
+        return call
+    return {key: _call(item) if key == "function" else item for key, item in call.items() if item is not None}
+
+
+def _content(content: Any, role: str, what: str) -> str:
+    single = isinstance(content, dict) and (role != "tool" or content.get("type") in _TEXT_PARTS)
+    parts = [content] if single else content if isinstance(content, list) else None
+    if parts is not None and None not in (texts := [_part_text(part) for part in parts]):
+        return "".join(map(str, texts))
+    media = any(
+        isinstance(part, dict) and re.search("image|video|audio", str(part.get("type"))) for part in parts or ()
+    )
+    if role == "tool" and not media and isinstance(content, dict | list | float | bool):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if parts is not None:
+        raise InputError(f"{what} has a part that is not text. minirl trains on text alone")
+    return text_of(content, f"the content of {what}")
+
+
+def _part_text(part: Any) -> str | None:
+    if not isinstance(part, dict):
+        return None
+    keys = ("text", "value", "content") if part.get("type") in _TEXT_PARTS else ("text",)
+    return next((part[key] for key in keys if isinstance(part.get(key), str)), None)
 
 
 def is_transcript(text: str) -> bool:

@@ -1,6 +1,6 @@
 """From settings to policies and scorers that are ready to run."""
 
-import json
+import copy
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,17 +8,21 @@ from typing import Any
 
 import torch
 
-from minirl.config.settings import LoraSettings, ModelSettings
+from minirl.config.settings import ModelSettings
 from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.runtime import AUTOCAST, Runtime
-from minirl.models import fast_layers, lora, scalar_head
+from minirl.models import families, loading, lora, scalar_head, vocabulary
+from minirl.models.families import BACKBONE, CLASSIFIER, is_classifier
+from minirl.models.network import Network
 from minirl.models.policy import Policy
-from minirl.models.pretrained import ADAPTER_CONFIG, ModelSource, context_length, quiet_transformers, save_model
+from minirl.models.pretrained import GENERATION_CONFIG, HEAD, ModelSource, context_length
+from minirl.models.saving import save_model
 from minirl.models.scorer import Scorer
+from minirl.models.vocabulary import TokenUse
 
-CAUSAL, CLASSIFIER, BACKBONE = "AutoModelForCausalLM", "AutoModelForSequenceClassification", "AutoModel"
 _COARSE_LOGITS = 128  # from here on, neighbouring bf16 numbers are a whole nat apart
+_AS_IT_IS = TokenUse()
 
 
 def frozen_dtype(settings: ModelSettings, precision: str, *, reference: bool = False) -> torch.dtype:
@@ -27,29 +31,23 @@ def frozen_dtype(settings: ModelSettings, precision: str, *, reference: bool = F
     return AUTOCAST.get(precision, torch.bfloat16) if half else torch.float32
 
 
-def is_classifier(source: ModelSource) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in source.config().architectures or ())
-
-
-def _trainable(source: ModelSource, kind: str, settings: ModelSettings, runtime: Runtime, **options: Any) -> Any:
+def _trainable(
+    source: ModelSource, kind: str, settings: ModelSettings, runtime: Runtime, tokens: TokenUse, **options: Any
+) -> loading.Loaded:
     dtype = frozen_dtype(settings, runtime.precision) if settings.lora.rank else runtime.dtype
-    model, missing = source.weights(kind, dtype, runtime.device, nf4=settings.quantize == "nf4", **options)
-    if lacking := sorted(name for name in missing if not name.startswith("score.")):
-        raise InputError(f"{source.key}: {source.name} has no weights for {lacking[0]}, so it is not a model to train")
-    if settings.quantize == "nf4" and lora.has_fused_experts(model):
-        console.warn(f"model.quantize: bitsandbytes leaves the experts of {source.name} as they are")
-    model = lora.adapt(model, source, settings.lora)
-    fast_layers.use_fast_layers(model, source.name, gradients=True)
-    return model
+    return loading.trainable(source, kind, settings, dtype, runtime.device, tokens, **options)
 
 
 def policy(
-    source: ModelSource, tokenizer: Any, settings: ModelSettings, runtime: Runtime, temperature: float = 1.0
+    source: ModelSource,
+    tokenizer: Any,
+    settings: ModelSettings,
+    runtime: Runtime,
+    temperature: float = 1.0,
+    tokens: TokenUse = _AS_IT_IS,
 ) -> Policy:
-    if is_classifier(source):
-        raise InputError(f"{source.key}: {source.name} is a sequence classifier, not a causal language model")
-    model, files = _trainable(source, CAUSAL, settings, runtime), source.processor_files()
-    loaded = Policy(model, tokenizer, source.name, runtime.autocast, temperature=temperature, processor_files=files)
+    model, _, extras = _trainable(source, families.language_model(source), settings, runtime, tokens)
+    loaded = Policy(model, tokenizer, source.name, runtime.autocast, temperature=temperature, extras=extras)
     if loaded.logit_transform is None and loaded.is_half() and (size := loaded.logit_size()) >= _COARSE_LOGITS:
         console.warn(
             f"{source.name} has logits of about {size:,.0f}, which its own head rounds too coarsely in half "
@@ -81,82 +79,104 @@ def critic_like(of: Policy) -> Scorer:
     return Scorer(model, of.tokenizer, of.name, of.autocast, layout=of.layout)
 
 
-def critic(source: ModelSource, of: Policy, max_length: int, settings: ModelSettings, runtime: Runtime) -> Scorer:
+def critic(
+    source: ModelSource, of: Policy, max_length: int, settings: ModelSettings, runtime: Runtime, tokens: TokenUse
+) -> Scorer:
     """A critic values the policy's tokens one by one, so it must read them as the policy does."""
+    loading.check_quantization(source, settings)
     tokenizer, context = source.tokenizer(), context_length(source.config())
     templates = tokenizer.chat_template, of.tokenizer.chat_template
-    if tokenizer.get_vocab() != of.tokenizer.get_vocab():
+    differences = tokenizer.get_vocab().items() ^ of.tokenizer.get_vocab().items()
+    if any(token not in settings.add_tokens for token, _ in differences):
         raise InputError(f"{source.key}: {source.name} has another vocabulary than the policy")
     if all(templates) and templates[0] != templates[1]:
         raise InputError(f"{source.key}: {source.name} has another chat template than the policy")
     if context is not None and context < max_length:
         raise InputError(f"{source.key}: {source.name} takes {context} tokens, and data.max_length is {max_length}")
     if is_classifier(source):
-        return classifier(source, of.tokenizer, settings, runtime)
-    model = _trainable(source, CAUSAL if source.base else BACKBONE, settings, runtime)
-    return _scorer(model, source, of.tokenizer, runtime)
+        return classifier(source, of.tokenizer, settings, runtime, tokens)
+    # An adapter's names, and the text part of an image-text model, are those of the whole class.
+    whole = source.base or (families.class_name(source.config(), families.IMAGE_TEXT) and not source.pins.format_1)
+    kind = families.language_model(source) if whole else BACKBONE
+    return _scorer(_trainable(source, kind, settings, runtime, tokens), source, of.tokenizer, runtime)
 
 
-def _scorer(model: Any, source: ModelSource, tokenizer: Any, runtime: Runtime, ending: Sequence[int] = ()) -> Scorer:
-    scorer = Scorer(model, tokenizer, source.name, runtime.autocast, ending=ending)
-    if (source.folder / scalar_head.FILE).exists():  # an earlier run's
+def _scorer(
+    loaded: loading.Loaded, source: ModelSource, tokenizer: Any, runtime: Runtime, ending: Sequence[int] = ()
+) -> Scorer:
+    scorer = Scorer(loaded.model, tokenizer, source.name, runtime.autocast, ending=ending, extras=loaded.extras)
+    if source.companion(HEAD):  # an earlier run's
         with source.reading("the head"):
             scorer.head.load(source.folder)
     return scorer
 
 
 def classifier(
-    source: ModelSource, tokenizer: Any, settings: ModelSettings, runtime: Runtime, ending: Sequence[int] = ()
+    source: ModelSource,
+    tokenizer: Any,
+    settings: ModelSettings,
+    runtime: Runtime,
+    tokens: TokenUse,
+    ending: Sequence[int] = (),
 ) -> Scorer:
     """A scorer that transformers can load again as a sequence classifier."""
-    if is_classifier(source) and (labels := source.config().num_labels) != 1:
-        raise InputError(f"{source.key}: {source.name} has {labels} outputs, and a model to train must have one")
-    model = _trainable(source, CLASSIFIER, settings, runtime, num_labels=1)
-    if not isinstance(getattr(model, "score", None), torch.nn.Linear):
-        raise InputError(f"{source.key}: {source.name} is not a causal model with a linear `score` head")
+    loaded = _trainable(source, families.classifier(source), settings, runtime, tokens, num_labels=1)
+    families.require_score(loaded.model, source)
     if settings.lora.rank:
-        model.score.float().requires_grad_(True)
-    mark_padding(model, tokenizer)
-    return _scorer(model, source, tokenizer, runtime, ending)
+        loaded.model.score.float().requires_grad_(True)
+    mark_padding(loaded.model, tokenizer)
+    return _scorer(loaded, source, tokenizer, runtime, ending)
 
 
 def mark_padding(model: Any, tokenizer: Any) -> None:
     """transformers reads a score at the last token that is not padding. Ours is at the end token, so that is none."""
-    distinct = tokenizer.pad_token_id != tokenizer.eos_token_id and str(tokenizer.pad_token) not in str(
+    pad = tokenizer.pad_token_id
+    distinct = pad not in (None, tokenizer.eos_token_id) and str(tokenizer.pad_token) not in str(
         tokenizer.chat_template
     )
-    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id if distinct else None
+    model.config.get_text_config().pad_token_id = pad if distinct and pad < vocabulary.size(model) else None
 
 
-def frozen_classifier(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
+def frozen_classifier(source: ModelSource, dtype: torch.dtype, device: torch.device) -> loading.Loaded:
     """A trained sequence classifier, with its adapters merged if it has some."""
-    options: dict[str, Any] = {} if is_classifier(source) else {"num_labels": 1}
-    model, missing = source.weights(CLASSIFIER, dtype, device, **options)
-    model = lora.adapt(model, source, LoraSettings())
-    if source.base and (source.folder / scalar_head.FILE).exists() and hasattr(model, "score"):
+    options: dict[str, Any] = {} if families.has_classifier_weights(source) else {"num_labels": 1}
+    model, missing, extras = loading.plain(source, CLASSIFIER, dtype, device, **options)
+    if source.base and source.companion(HEAD) and hasattr(model, "score"):
         with source.reading("the head"):
             scalar_head.ScalarHead(model.score).load(source.folder)
         mark_padding(model, source.tokenizer())
         missing = {name for name in missing if not name.startswith("score.")}
     elif source.base:  # peft keeps a trained head inside the adapter
-        kept = json.loads((source.folder / ADAPTER_CONFIG).read_text("utf-8")).get("modules_to_save") or ()
+        kept = source.adapter_config.get("modules_to_save") or ()
         missing = {name for name in missing if name.split(".")[0] not in kept}
     if missing:
         raise InputError(
             f"{source.key}: {source.name} has no trained weights for {min(missing)}, so its scores would be random"
         )
-    return model.requires_grad_(False)
+    return loading.Loaded(model.requires_grad_(False), missing, extras)
 
 
 def merge(source: ModelSource, destination: Path) -> None:
     """Write the adapter `source` and its base as one stock model. In float32, since bf16 rounds small changes away."""
     cpu = torch.device("cpu")
-    if (source.folder / scalar_head.FILE).exists():
-        model = frozen_classifier(source, torch.float32, cpu)
+    if source.file(HEAD):
+        model, _, extras = frozen_classifier(source, torch.float32, cpu)
     else:
-        model = lora.adapt(source.weights(CAUSAL, torch.float32, cpu)[0], source, LoraSettings())
-    with quiet_transformers():
-        save_model(model, model.state_dict(), destination)
-        source.tokenizer().save_pretrained(destination)
-    for path in [*source.processor_files(), *source.folder.glob("generation_config.json")]:
+        model, _, extras = loading.plain(source, families.language_model(source), torch.float32, cpu)
+    save_model(model, model.state_dict() | extras.tensors, destination)
+    source.tokenizer().save_pretrained(destination)
+    extras.write_files(destination)
+    if path := source.file(GENERATION_CONFIG):
         shutil.copyfile(path, destination / path.name)
+
+
+def merge_from_memory(scorer: Network, destination: Path) -> None:
+    """As `merge`, for a model that is neither quantised nor sharded. What became of its files does not matter."""
+    weights = {
+        id(p): torch.nn.Parameter(p.detach().to("cpu", torch.float32, copy=True)) for p in scorer.model.parameters()
+    }
+    model = copy.deepcopy(scorer.model, weights).cpu()
+    lora.merge_in_place(model)
+    save_model(model, model.state_dict(), destination)
+    scorer.tokenizer.save_pretrained(destination)
+    scorer.extras.write_files(destination)

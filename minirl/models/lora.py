@@ -1,121 +1,188 @@
 """LoRA through peft. The adapters live inside the transformers model, with no wrapper around it."""
 
-import copy
+import contextlib
+import re
 import warnings
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 from minirl.config.settings import LoraSettings
+from minirl.core import console
 from minirl.core.errors import InputError, first_line
-from minirl.models.pretrained import ModelSource, import_bitsandbytes
+from minirl.models import families, token_rows
+from minirl.models.adapter_files import SavedAdapter
+from minirl.models.pretrained import ModelSource
+from minirl.models.quantization import import_bitsandbytes
 
-_WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
+_PLAIN = ".lora_A.weight", ".lora_B.weight"
 
 
-def adapt(model: Any, source: ModelSource, settings: LoraSettings) -> Any:
-    """Put adapters into `model`: those of `source` if it is one, and else new ones. With rank 0, merge or do nothing.
-
-    Returns the model, whose `peft_config` tells that it has adapters.
-    """
-    base = source.base
-    if base is None and not settings.rank:
-        return model
+@contextlib.contextmanager
+def _peft() -> Iterator[Any]:
     import_bitsandbytes()
     import peft
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out|You have passed exclude_modules")  # both are as meant
-        if base is not None:
-            with source.reading("the adapter"):
-                wrapped = peft.PeftModel.from_pretrained(model, source.location, is_trainable=True)
-            if not settings.rank:
-                merged = wrapped.merge_and_unload().requires_grad_(True)
-                vars(merged).pop("peft_config", None)
-                return merged.eval()
-            for name, parameter in model.named_parameters():
-                if parameter.requires_grad and not name.endswith(("lora_A.default.weight", "lora_B.default.weight")):
-                    raise InputError(
-                        f"{source.key}: the adapter trains {name}, and only plain LoRA can be continued. "
-                        "With model.lora.rank=0 it is merged first"
-                    )
-            _check_continues(wrapped.peft_config["default"], settings, source)
-        else:
-            _check_targets(model, settings.targets)
-            config = peft.LoraConfig(
-                r=settings.rank,
-                lora_alpha=settings.alpha or 2 * settings.rank,
-                target_modules=settings.targets or _default_targets(model),
-                exclude_modules=["score"] if hasattr(model, "score") and not settings.targets else None,
-            )
-            try:
-                wrapped = peft.get_peft_model(model, config)
-            except ValueError as error:
-                raise InputError(f"model.lora: {first_line(error)}") from error
-    model.peft_config = wrapped.peft_config
-    model.peft_config["default"].base_model_name_or_path = (base or source).location
+    with warnings.catch_warnings():  # all are as meant
+        warnings.filterwarnings(
+            "ignore", "fan_in_fan_out|You have passed exclude_modules|The PEFT config's `base_model"
+        )
+        yield peft
+
+
+def read(source: ModelSource, model: Any) -> SavedAdapter | None:
+    if source.base is None:
+        return None
+    with _peft():
+        return SavedAdapter(source, model)
+
+
+def add(model: Any, source: ModelSource, settings: LoraSettings) -> None:
+    """New adapters, which add nothing yet. `peft_config` on the model tells that it has some."""
+    with _peft() as peft:
+        targets = _targets(model, settings.targets, text_only=not source.pins.format_1)
+        config = peft.LoraConfig(
+            r=settings.rank,
+            lora_alpha=settings.alpha or 2 * settings.rank,
+            target_modules=targets,
+            exclude_modules=["score"] if hasattr(model, "score") and targets == "all-linear" else None,
+        )
+        try:
+            _keep(model, peft.get_peft_model(model, config), source)
+        except ValueError as error:
+            raise InputError(f"model.lora: {first_line(error)}") from error
+
+
+def resume(model: Any, source: ModelSource, saved: SavedAdapter, settings: LoraSettings) -> None:
+    """The adapters of `source`, to train on. Its token rows are left to the caller."""
+    others = [name for name in saved.weights if not name.endswith(_PLAIN) and not source.pins.format_1]
+    _check_continues(model, saved, settings, source)
+    wrapped = _wrapped(model, source, saved)
+    trained = (name.replace(".default", "") for name, weight in model.named_parameters() if weight.requires_grad)
+    if others := [name for name in trained if not name.endswith(_PLAIN)] + others:
+        raise InputError(
+            f"{source.key}: the adapter trains {others[0]}, and only plain LoRA can be continued. "
+            "With model.lora.rank=0 it is merged first"
+        )
+    assert source.base is not None
+    _keep(model, wrapped, source.base)
+
+
+def merged(model: Any, source: ModelSource, saved: SavedAdapter) -> Any:
+    for layer, (ids, rows) in saved.rows.items():
+        token_rows.assign(model.get_submodule(layer), ids, rows)
+    wrapped = _wrapped(model, source, saved)
+    with source.reading("the adapter"):
+        model = wrapped.merge_and_unload().requires_grad_(True)
+    vars(model).pop("peft_config", None)
     return model.eval()
+
+
+def merge_in_place(model: Any) -> None:
+    """For a model that is about to be saved, and not run again."""
+    for name, layer in _adapted_layers(model).items():
+        layer.merge()
+        model.set_submodule(name, layer.get_base_layer())
+    token_rows.merge(model)
+    del model.peft_config
+
+
+def _wrapped(model: Any, source: ModelSource, saved: SavedAdapter) -> Any:
+    config, layers = saved.config, dict(model.named_modules())
+    config.inference_mode = False
+    if config.task_type != "SEQ_CLS" or model.get_output_embeddings() is not None:
+        config.task_type = None
+    # A short name could match layers of another part too, or a whole name those of another class.
+    whole_names = saved.layers and saved.layers <= set(layers) and not getattr(config, "target_parameters", None)
+    if whole_names and not source.pins.format_1:
+        config.target_modules, config.exclude_modules = saved.layers, None
+        config.layers_to_transform = config.layers_pattern = None
+    with _peft() as peft, source.reading("the adapter"):
+        wrapped = peft.get_peft_model(model, config)
+        unplaced = saved.load_into(wrapped)
+    lacking = [a[:-8] + "B.weight" for a in saved.weights if a.endswith(_PLAIN[0])]
+    lacking += [b[:-8] + "A.weight" for b in saved.weights if b.endswith(_PLAIN[1])]
+    if not saved.weights or (lacking := [name for name in lacking if name not in saved.weights]):
+        raise InputError(f"{source.key}: the adapter {source.name} lacks {lacking[0] if lacking else 'weights'}")
+    if unplaced:
+        cause = f"{len(unplaced):,} tensors of the adapter {source.name} match nothing in {type(model).__name__}"
+        if not source.pins.format_1:
+            raise InputError(f"{source.key}: {cause}, such as {unplaced[0]}. Was it made for another model?")
+        console.warn(f"{cause}. This run began without them, and goes on so. A new run would load them or stop")
+    return wrapped
+
+
+def _keep(model: Any, wrapped: Any, base: ModelSource) -> None:
+    model.peft_config = wrapped.peft_config
+    config = model.peft_config["default"]
+    config.base_model_name_or_path, config.revision = base.location, base.commit
+    model.eval()
 
 
 def has_fused_experts(model: Any) -> bool:
     return any(p.dim() == 3 and "expert" in name for name, p in model.named_parameters())
 
 
-def _default_targets(model: Any) -> str | list[str]:
+def _targets(model: Any, wanted: list[str], *, text_only: bool) -> str | list[str]:
     """peft would adapt fused experts by building a second copy of them in every pass, so they are left alone."""
-    if not has_fused_experts(model):
-        return "all-linear"
-    attentions = (module for module in model.modules() if "Attention" in type(module).__name__)
-    return sorted({name for m in attentions for name, child in m.named_children() if isinstance(child, nn.Linear)})
+    from transformers.pytorch_utils import Conv1D
 
-
-def _check_targets(model: Any, targets: list[str]) -> None:
-    head = [model.get_output_embeddings(), getattr(model, "score", None), model.get_input_embeddings()]
-    for target in targets:
-        found = [module for name, module in model.named_modules() if f".{name}".endswith(f".{target}")]
-        if not found:
-            raise InputError(f"model.lora.targets: the model has no layer named {target}")
-        if any(module is end for module in found for end in head):
+    every = dict(model.named_modules())
+    layers = families.text_modules(model) if text_only else every
+    ends = [model.get_output_embeddings(), getattr(model, "score", None), model.get_input_embeddings()]
+    for target in wanted:
+        if not (found := _matching(layers, [target])):
+            raise InputError(f"model.lora.targets: the model has no layer named {target} that text passes through")
+        if any(layers[name] is end for name in found for end in ends):
             raise InputError(f"model.lora.targets: {target} is the embedding or the head, which take no adapters")
+    if not wanted and has_fused_experts(model):
+        attentions = (module for module in layers.values() if "Attention" in type(module).__name__)
+        wanted = sorted(
+            {name for m in attentions for name, child in m.named_children() if isinstance(child, nn.Linear)}
+        )
+    if len(layers) == len(every):
+        return wanted or "all-linear"
+    linear = [name for name, m in layers.items() if isinstance(m, nn.Linear | Conv1D) and all(m is not e for e in ends)]
+    # As a pattern, since peft shortens a long list of names to their endings, which other parts have too.
+    names = _matching(layers, wanted) if wanted else linear
+    return "|".join(sorted({re.sub(r"(?<=\\\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in names}))
 
 
-def _check_continues(config: Any, settings: LoraSettings, source: ModelSource) -> None:
-    own = {"rank": config.r, "alpha": config.lora_alpha, "targets": sorted(config.target_modules)}
-    for key, wanted in {"rank": settings.rank, "alpha": settings.alpha, "targets": sorted(settings.targets)}.items():
-        if wanted and wanted != own[key]:
-            raise InputError(
-                f"model.lora.{key}: {source.name} is an adapter with {key} {own[key]}, and training continues it. "
-                "For new adapters on top of it, merge it first with `minirl export`"
-            )
+def _matching(layers: dict[str, Any], targets: list[str]) -> set[str]:
+    return {name for name in layers if any(f".{name}".endswith(f".{target}") for target in targets)}
+
+
+def _check_continues(model: Any, saved: SavedAdapter, settings: LoraSettings, source: ModelSource) -> None:
+    config, text = saved.config, families.text_modules(model)
+    if config.peft_type != "LORA":
+        return
+    own = {
+        "rank": config.r,
+        "alpha": config.lora_alpha,
+        "targets": sorted({n.rpartition(".")[2] for n in saved.layers}),
+    }
+    same = {"rank": settings.rank == config.r, "alpha": settings.alpha in (None, config.lora_alpha)}
+    same["targets"] = set(settings.targets) in (set(), set(config.target_modules or ())) or (
+        _matching(text, settings.targets) == saved.layers & set(text)
+    )
+    for key in (key for key in own if not same[key]):
+        raise InputError(
+            f"model.lora.{key}: {source.name} is an adapter with {key} {own[key]}, and training continues it. "
+            "For new adapters on top of it, merge it first with `minirl export`"
+        )
 
 
 def has_adapters(model: Any) -> bool:
     return "peft_config" in vars(model)
 
 
-def save_adapters(model: Any, state: dict[str, Any], folder: Path) -> None:
-    import peft
+def _adapted_layers(model: Any) -> dict[str, Any]:
+    from peft.tuners.tuners_utils import BaseTunerLayer
 
-    config = copy.deepcopy(model.peft_config["default"])
-    config.target_modules, config.inference_mode = sorted(config.target_modules), True
-    config.save_pretrained(folder)
-    if getattr(model, "generation_config", None) is not None:
-        model.generation_config.to_json_file(folder / "generation_config.json")
-    weights = peft.get_peft_model_state_dict(model, state_dict=state, save_embedding_layers=False)
-    save_file({_PREFIX + name: x.contiguous() for name, x in weights.items()}, folder / _WEIGHTS, {"format": "pt"})
-
-
-def saved_adapters(folder: Path) -> dict[str, Any]:
-    """The weights in `folder`, under the names that they have in the model."""
-    weights = load_file(folder / _WEIGHTS)
-    return {name.removeprefix(_PREFIX).removesuffix(".weight") + ".default.weight": x for name, x in weights.items()}
+    return {name: module for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
 
 
 def switch_off(model: Any) -> None:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    for module in model.modules():
-        if isinstance(module, BaseTunerLayer):
-            module.enable_adapters(False)
+    for layer in _adapted_layers(model).values():
+        layer.enable_adapters(False)

@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from minirl.core.batch import Batch
-from minirl.models import lora, selfcheck, wrapping
+from minirl.models import adapter_files, lora, selfcheck, wrapping
 from minirl.models.packing import FlashPacked, Layout
-from minirl.models.pretrained import quiet_transformers, save_model, without_hub_kernels
+from minirl.models.pretrained import quiet_transformers, without_hub_kernels
+from minirl.models.saving import Extras, save_model
 from minirl.models.sharding import assign, unsharded
 from minirl.models.wrapping import Compiled
 
@@ -29,11 +29,11 @@ class Network:
         autocast: Autocast,
         *,
         layout: type[Layout] | None = None,
-        processor_files: Sequence[Path] = (),
+        extras: Extras | None = None,
     ) -> None:
-        """`layout` is for a copy of a model that has proved one already. `processor_files` are saved as they are."""
+        """`layout` is for a copy of a model that has proved one already."""
         self.model, self.tokenizer, self.name, self.autocast = model, tokenizer, name, autocast
-        self.processor_files = processor_files
+        self.extras = extras or Extras()
         self.compiled: Compiled = None
         if layout is None:
             with autocast(), quiet_transformers():
@@ -124,23 +124,21 @@ class Network:
     def save(self, folder: Path | None) -> None:
         """Every process calls it, to gather sharded weights. The one that is given a `folder` writes."""
         adapted = lora.has_adapters(self.model)
-        state = unsharded(
-            Network.named_parameters(self) if adapted else self.model.state_dict(), keep=folder is not None
-        )
+        adapters = {name: p for name, p in self.model.named_parameters() if adapter_files.is_adapter_weight(name)}
+        state = unsharded(adapters if adapted else self.model.state_dict(), keep=folder is not None)
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
             with quiet_transformers():
                 if adapted:
-                    lora.save_adapters(self.model, state, folder)
+                    adapter_files.save(self.model, state, folder)
                 else:
-                    save_model(self.model, state, folder)
+                    save_model(self.model, state | self.extras.tensors, folder)
                 self.tokenizer.save_pretrained(folder)
-            for path in self.processor_files:
-                shutil.copyfile(path, folder / path.name)
+            self.extras.write_files(folder)
 
     def _saved(self, folder: Path) -> dict[str, Tensor]:
         if lora.has_adapters(self.model):
-            return lora.saved_adapters(folder)
+            return adapter_files.load(folder)
         # Through transformers, since names and shapes on disk can differ from those in memory.
         with quiet_transformers(), without_hub_kernels():
             options = {"config": copy.deepcopy(self.model.config), "attn_implementation": "eager", "use_kernels": False}

@@ -2,9 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +11,12 @@ from torch import Tensor
 
 from minirl import ops
 from minirl.core.batch import Batch
-from minirl.models import selfcheck
+from minirl.models import selfcheck, token_rows
 from minirl.models.network import Autocast, Network
 from minirl.models.pretrained import quiet_transformers
+from minirl.models.saving import Extras
 from minirl.models.scalar_head import ScalarHead
+from minirl.ops.logprobs import WithRows
 from minirl.ops.matmul import operand_dtype, wide_product
 
 
@@ -41,9 +42,9 @@ class Policy(Network):
         autocast: Autocast,
         *,
         temperature: float = 1.0,
-        processor_files: Sequence[Path] = (),
+        extras: Extras | None = None,
     ) -> None:
-        super().__init__(model, tokenizer, name, autocast, processor_files=processor_files)
+        super().__init__(model, tokenizer, name, autocast, extras=extras)
         self.temperature = temperature
         self.value_head: ScalarHead | None = None
         self._head_weight: Tensor | None = None  # while sampling
@@ -86,6 +87,8 @@ class Policy(Network):
             )
             return ops.selective_log_softmax(logits, layout.targets), entropies, hidden
         hidden, head = layout.gather(self.hidden(layout.inputs)), self.model.get_output_embeddings()
+        own = token_rows.of(head)
+        weight = head.weight if own is None else WithRows(head.weight, own.ids, own.index, own.rows)
         options = {
             "bias": head.bias,
             "temperature": self.temperature,
@@ -94,8 +97,8 @@ class Policy(Network):
         }
         with self.autocast():
             if entropy:
-                return *ops.linear_logprobs(hidden, head.weight, layout.targets, return_entropy=True, **options), hidden
-            return ops.linear_logprobs(hidden, head.weight, layout.targets, **options), None, hidden
+                return *ops.linear_logprobs(hidden, weight, layout.targets, return_entropy=True, **options), hidden
+            return ops.linear_logprobs(hidden, weight, layout.targets, **options), None, hidden
 
     def next_token(self, inputs: dict[str, Any], read: Callable[[Tensor], Tensor]) -> NextToken:
         """The logits and hidden states at the places that `read` picks."""
@@ -112,7 +115,12 @@ class Policy(Network):
         head = self.model.get_output_embeddings()
         weight = self._head_operand() if self._head_weight is None else self._head_weight
         with torch.autocast(hidden.device.type, enabled=False):
-            return self.logit_transform(wide_product(hidden.to(weight.dtype), weight, head.bias))
+            hidden = hidden.to(weight.dtype)
+            raw = wide_product(hidden, weight, head.bias)
+            if (own := token_rows.of(head)) is not None:
+                bias = None if head.bias is None else head.bias[own.index]
+                raw.index_copy_(1, own.index, wide_product(hidden, own.rows.detach().to(weight.dtype), bias))
+            return self.logit_transform(raw)
 
     def _head_operand(self) -> Tensor:
         weight = self.model.get_output_embeddings().weight.detach()

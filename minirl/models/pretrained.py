@@ -1,27 +1,31 @@
 """From a model's name to its config, tokenizer and weights, with one clear message where that fails."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import re
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
-from minirl.core.errors import InputError, first_line
+from minirl.config.settings import ModelSettings
+from minirl.core import hub
+from minirl.core.errors import InputError
 from minirl.core.files import digest, digest_file
+from minirl.core.pins import Pins
 from minirl.core.runtime import is_out_of_memory
+from minirl.models import quantization
 
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG, GENERATION_CONFIG, HEAD = "adapter_config.json", "generation_config.json", "head.safetensors"
 _WEIGHTS = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+_TOKENIZER = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
 
 
 @contextlib.contextmanager
@@ -51,11 +55,24 @@ def without_hub_kernels() -> contextlib.AbstractContextManager:
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model's name, and the config key that gave it."""
+    """A model's name, and the config key that gave it. All its files on the hub come from one commit."""
 
     name: str
     key: str
     trust_remote_code: bool = False
+    revision: str | None = None
+    pins: Pins = field(default_factory=Pins, compare=False)
+    _fetched: dict[str, Path | None] = field(default_factory=dict, init=False, compare=False)
+
+    @classmethod
+    def start(cls, settings: ModelSettings, pins: Pins) -> "ModelSource":
+        return cls(settings.name, "model.name", settings.trust_remote_code, settings.revision, pins)
+
+    @classmethod
+    def start_of(cls, record: dict[str, Any], trust_remote_code: bool) -> "ModelSource":
+        """The model that a saved run started from."""
+        model = record["config"]["model"]
+        return cls(model["name"], "the run's model.name", trust_remote_code, model.get("revision"), Pins.of(record))
 
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -67,143 +84,149 @@ class ModelSource:
         except Exception as error:  # the hub, safetensors and transformers each raise kinds of their own
             if is_out_of_memory(error):
                 raise
-            if "trust_remote_code" in str(error):
+            if "contains custom code" in str(error):
                 raise InputError(
                     f"{self.key}: {self.name} brings its own Python code. Set model.trust_remote_code=true to run it"
                 ) from error
-            raise InputError(f"{self.key}: cannot load {what} of {self.name}: {first_line(error)}") from error
+            raise InputError(f"{self.key}: cannot load {what} of {self.name}: {hub.cause(error)}") from error
 
-    @property
-    def folder(self) -> Path:
-        """Where its files are. For a hub model, only those fetched so far."""
-        from transformers.utils import cached_file
-
-        path = Path(self.name).expanduser()
-        if path.is_dir():
-            if not (path / "config.json").exists() and not (path / ADAPTER_CONFIG).exists():
-                inner = [str(path / part) for part in ("policy", "reward") if (path / part).is_dir()]
-                hint = f". Did you mean {inner[0]}?" if inner else ""
-                raise InputError(f"{self.key}: {self.name} holds no config.json, so it is not a model's folder{hint}")
-            return path
+    @cached_property
+    def on_hub(self) -> bool:
+        if Path(self.name).expanduser().is_dir():
+            if self.revision is not None:
+                raise InputError(f"model.revision is for a model on the hub, and {self.name} is a folder")
+            return False
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name) or self.name.startswith("runs/"):
             raise InputError(f"{self.key}: there is no folder {self.name}")
-        failure = None
-        for name in "config.json", ADAPTER_CONFIG:
+        return True
+
+    def file(self, name: str) -> Path | None:
+        """One of its files, fetched if need be. transformers would take a refusal by the hub for a missing file."""
+        if not self.on_hub:
+            return path if (path := Path(self.name).expanduser() / name).exists() else None
+        if name not in self._fetched:
             try:
-                return Path(cached_file(self.name, name)).parent
-            except Exception as error:
-                failure = failure or error
-        assert failure is not None
-        raise InputError(
-            f"{self.key}: {self.name} is not a folder here, and the hub did not give a model of that name "
-            f"({first_line(failure)})"
-        ) from failure
+                self._fetched[name] = hub.fetch(self.name, name, self.revision, self.pins)
+            except Exception as error:  # the network's errors have no common base
+                what = f"{self.name} at {self.revision}" if self.revision else self.name
+                raise InputError(
+                    f"{self.key}: {what} is not a folder here, and its {name} cannot be fetched: {hub.cause(error)}"
+                ) from error
+        return self._fetched[name]
+
+    def companion(self, name: str) -> Path | None:
+        """A file that format 1 read only if it was in the cache already. The runs that began then keep to that."""
+        if self.pins.format_1:
+            return path if (path := self.folder / name).exists() else None
+        return self.file(name)
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where its files are. For a hub model, only those fetched so far."""
+        with contextlib.suppress(InputError):  # without a network, the cache does not know that an adapter has none
+            if found := self.file("config.json"):
+                return found.parent
+        with contextlib.suppress(InputError):
+            if found := self.file(ADAPTER_CONFIG):
+                return found.parent
+        self.file("config.json")
+        if self.on_hub:
+            raise InputError(f"{self.key}: {self.name} is not a folder here, and the hub has no config.json for it")
+        inner = [str(path) for part in ("policy", "reward") if (path := self.file(part))]
+        hint = f". Did you mean {inner[0]}?" if inner else ""
+        raise InputError(f"{self.key}: {self.name} holds no config.json, so it is not a model's folder{hint}")
 
     @property
     def location(self) -> str:
         """The name as it holds from any working directory."""
-        path = Path(self.name).expanduser()
-        return str(path.resolve()) if path.is_dir() else self.name
+        return self.name if self.on_hub else str(self.folder.resolve())
 
     @property
+    def commit(self) -> str | None:
+        return self.folder.name if self.on_hub else None
+
+    @cached_property
+    def adapter_config(self) -> dict[str, Any]:
+        """Empty unless this is a LoRA adapter."""
+        with self.reading("the adapter config"):
+            path = self.file(ADAPTER_CONFIG) if self.folder else None
+            return json.loads(path.read_bytes()) if path else {}
+
+    @cached_property
     def base(self) -> "ModelSource | None":
         """If this is a LoRA adapter, the model that it adapts."""
-        if not (path := self.folder / ADAPTER_CONFIG).exists():
+        if not (config := self.adapter_config):
             return None
-        with self.reading("the adapter config"):
-            name = json.loads(path.read_text("utf-8"))["base_model_name_or_path"]
-        return ModelSource(name, f"{self.key} (the base of the adapter {self.name})", self.trust_remote_code)
+        if not isinstance(name := config.get("base_model_name_or_path"), str):
+            raise InputError(f"{self.key}: the adapter {self.name} has no base_model_name_or_path in its config")
+        revision = None if Path(name).expanduser().is_dir() else config.get("revision")
+        key = f"{self.key} (the base of the adapter {self.name})"
+        return ModelSource(name, key, self.trust_remote_code, revision, self.pins)
+
+    def _load(self, what: str, loader: Any, **options: Any) -> Any:
+        with self.reading(what):
+            return loader.from_pretrained(
+                self.location, revision=self.commit, trust_remote_code=self.trust_remote_code, **options
+            )
 
     def config(self) -> Any:
         import transformers
 
-        if base := self.base:
-            return base.config()
-        with self.reading("the config"):
-            return transformers.AutoConfig.from_pretrained(self.location, trust_remote_code=self.trust_remote_code)
+        return self.base.config() if self.base else self._load("the config", transformers.AutoConfig)
 
     def tokenizer(self) -> Any:
         import transformers
 
-        if (base := self.base) and not (self.folder / "tokenizer_config.json").exists():
-            return base.tokenizer()
-        with self.reading("the tokenizer"):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.location, trust_remote_code=self.trust_remote_code
-            )
+        if self.base and not self.companion(_TOKENIZER[0]):
+            return self.base.tokenizer()
+        for name in _TOKENIZER:
+            self.file(name)
+        tokenizer = self._load("the tokenizer", transformers.AutoTokenizer)
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # without files, transformers makes an empty one
             raise InputError(f"{self.key}: {self.name} has no tokenizer files")
+        if not tokenizer.chat_template and not self.pins.format_1 and (path := self.file("chat_template.json")):
+            with self.reading("the chat template"):  # an image-text model may keep it with its processor
+                tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
         return tokenizer
+
+    def weight_files(self) -> list[Path]:
+        """Only those that transformers reads: whether a repository's others are here depends on who fetched it."""
+        names = _ADAPTER_WEIGHTS if self.base else _WEIGHTS
+        if (main := next(filter(None, map(self.file, names)), None)) is None:
+            raise InputError(f"{self.key}: {self.name} has no weights: there is no {names[0]}")
+        with self.reading("the weights"):
+            parts = json.loads(main.read_bytes())["weight_map"].values() if main.suffix == ".json" else [main.name]
+        return [main.parent / name for name in sorted(set(parts))]
 
     def weights(
         self, auto_class: str, dtype: torch.dtype, device: torch.device, *, nf4: bool = False, **options: Any
-    ) -> tuple[Any, set[str]]:
-        """The base model in `eval()` mode, so with every dropout off, and the weights that its files lack."""
+    ) -> tuple[Any, dict[str, Any]]:
+        """The base model in `eval()` mode, so with every dropout off, and transformers' report on loading it."""
         import transformers
 
         if base := self.base:
             return base.weights(auto_class, dtype, device, nf4=nf4, **options)
-        if nf4:
-            require_bitsandbytes("model.quantize")
-            options["quantization_config"] = transformers.BitsAndBytesConfig(
-                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-            )
+        self.weight_files()
+        self.file(GENERATION_CONFIG)
+        options |= quantization.loading_options(self.config(), dtype, nf4=nf4)
+        options |= {"dtype": dtype, "device_map": {"": device}, "output_loading_info": True, "use_kernels": False}
         # transformers' loading threads crash when they convert weights on MPS.
         serial = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-        with self.reading("the weights"), serial if device.type == "mps" else contextlib.nullcontext():
-            model, report = getattr(transformers, auto_class).from_pretrained(
-                self.location,
-                dtype=dtype,
-                device_map={"": device},
-                trust_remote_code=self.trust_remote_code,
-                output_loading_info=True,
-                use_kernels=False,
-                **options,
-            )
+        with serial if device.type == "mps" else contextlib.nullcontext():
+            model, report = self._load("the weights", getattr(transformers, auto_class), **options)
         if getattr(model.config, "rescale_every", 0):  # RWKV would halve weights in place, and we would save them so
             model.config.rescale_every = 0
-        for module in model.modules():
-            # In eval() mode on such a CPU, bitsandbytes would repack its weights for a kernel that has no backward.
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
-        return model.eval(), set(report["missing_keys"])
-
-    def processor_files(self) -> list[Path]:
-        """The files that a model with an image encoder needs beside its tokenizer."""
-        from transformers.utils import cached_file
-
-        if not hasattr(self.config(), "vision_config"):
-            return []
-        found = []
-        for name in "preprocessor_config.json", "processor_config.json":
-            with contextlib.suppress(OSError):  # a model has one or both
-                found.append(cached_file(self.location, name))
-        return [Path(path) for path in found if path]
+        quantization.make_trainable_through(model, dtype)
+        if device.type == "cpu":  # they may still be mapped from their files, which anyone can overwrite
+            for tensor in chain(model.parameters(), model.buffers(), quantization.scales(model)):
+                tensor.data = tensor.data.clone()
+        return model.eval(), report
 
     def fingerprint(self) -> str:
         """Changes with the config and the weights, and not with where they are. Call it once they are loaded."""
-        folder, base = self.folder, self.base
-        # Only what transformers reads: whether a repository's other files are here depends on who fetched it.
-        main = next(folder / name for name in (_ADAPTER_WEIGHTS if base else _WEIGHTS) if (folder / name).exists())
-        names = json.loads(main.read_bytes())["weight_map"].values() if main.suffix == ".json" else [main.name]
-        files = [folder / name for name in sorted({*names, "head.safetensors"}) if (folder / name).exists()]
-        own = [digest_file(path) for path in [folder / (ADAPTER_CONFIG if base else "config.json"), *files]]
-        return digest(" ".join([*own, base.fingerprint() if base else ""]).encode())
-
-
-def save_model(model: Any, state: dict[str, torch.Tensor], folder: Path) -> None:
-    # transformers refuses to save generation settings that it loads without complaint, such as top_k without
-    # do_sample. They are the user's, so they are written as they came.
-    generation = getattr(model, "generation_config", None)
-    if generation is None:
-        model.save_pretrained(folder, state_dict=state)
-        return
-    model.generation_config = type(generation)()
-    try:
-        model.save_pretrained(folder, state_dict=state)
-    finally:
-        model.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json")
+        files = sorted(filter(None, [*self.weight_files(), self.companion(HEAD)]))
+        own = [digest_file(path) for path in [self.folder / (ADAPTER_CONFIG if self.base else "config.json"), *files]]
+        return digest(" ".join([*own, self.base.fingerprint() if self.base else ""]).encode())
 
 
 def context_length(config: Any) -> int | None:
@@ -213,26 +236,3 @@ def context_length(config: Any) -> int | None:
     if not isinstance(limit, int) or limit < 1:
         return None
     return limit - 2 if "roberta" in config.model_type else limit  # RoBERTa counts positions from 2
-
-
-def import_bitsandbytes() -> Any:
-    """The module, or None if it is not installed. Call this before importing peft, which imports it too.
-
-    On some CPUs its import asks the hub for an inference kernel. minirl never runs that, and asks for nothing unbidden.
-    """
-    if importlib.util.find_spec("bitsandbytes") is None:
-        return None
-    real = sys.modules.get("kernels")
-    sys.modules["kernels"] = SimpleNamespace(get_kernel=lambda *_, **__: SimpleNamespace(gemm_4bit_forward=None))  # type: ignore[assignment]
-    try:
-        return importlib.import_module("bitsandbytes")
-    finally:
-        del sys.modules["kernels"]
-        if real is not None:
-            sys.modules["kernels"] = real
-
-
-def require_bitsandbytes(key: str) -> Any:
-    if (module := import_bitsandbytes()) is None:
-        raise InputError(f"{key} needs bitsandbytes: pip install bitsandbytes")
-    return module

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-FILE = "head.safetensors"
+from minirl.models.pretrained import HEAD
 
 
 class ScalarHead:
@@ -32,7 +32,7 @@ class ScalarHead:
     def save(self, folder: Path | None) -> None:
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-            save_file(self.linear.state_dict(), folder / FILE)
+            save_file(self.linear.state_dict(), folder / HEAD)
 
     def load(self, folder: Path) -> None:
-        self.linear.load_state_dict(load_file(folder / FILE))
+        self.linear.load_state_dict(load_file(folder / HEAD))

@@ -13,8 +13,9 @@ from minirl.core.example import Example
 from minirl.models import lora
 from minirl.models.network import Autocast, Network
 from minirl.models.packing import Layout
-from minirl.models.pretrained import context_length
-from minirl.models.scalar_head import FILE, ScalarHead
+from minirl.models.pretrained import HEAD, context_length
+from minirl.models.saving import Extras
+from minirl.models.scalar_head import ScalarHead
 
 
 class Scorer(Network):
@@ -29,9 +30,10 @@ class Scorer(Network):
         *,
         layout: type[Layout] | None = None,
         ending: Sequence[int] = (),
+        extras: Extras | None = None,
     ) -> None:
         """For chat, `ending` is a turn's terminator and what the template puts after it."""
-        super().__init__(model, tokenizer, name, autocast, layout=layout)
+        super().__init__(model, tokenizer, name, autocast, layout=layout, extras=extras)
         self.ending = ending
         self.native = isinstance(getattr(model, "score", None), nn.Linear)
         self.head = ScalarHead(model.score) if self.native else ScalarHead.zero(self.width(), model.device)
@@ -54,7 +56,7 @@ class Scorer(Network):
         whole = [
             [*c, *self.ending[1:]] if c[-1] == self.ending[0] and len(c) <= room else c for c in example.completions
         ]
-        return Example(example.prompt, whole)
+        return example if isinstance(example.source, str) and example.source else Example(example.prompt, whole)
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return super().named_parameters() | self.head.named_parameters()
@@ -65,5 +67,5 @@ class Scorer(Network):
             self.head.save(folder)
 
     def _saved(self, folder: Path) -> dict[str, Tensor]:
-        head = load_file(folder / FILE) if (folder / FILE).exists() else {}
+        head = load_file(folder / HEAD) if (folder / HEAD).exists() else {}
         return super()._saved(folder) | {f"score.{name}": x for name, x in head.items()}

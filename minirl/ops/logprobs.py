@@ -4,8 +4,9 @@ Autograd over a loop of chunks would save every chunk for backward. These functi
 and compute each chunk again, unless all of them together are small.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -154,6 +155,28 @@ def _kernel(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
     return fusion.compiled(function) if compiled else function
 
 
+class WithRows(NamedTuple):
+    """A frozen head in which `rows` [n, H] stand in for those at `ids`, which rise."""
+
+    weight: Tensor
+    ids: list[int]
+    device_ids: Tensor
+    rows: Tensor
+
+    def within(self, vocab: slice) -> tuple[slice, Tensor]:
+        """Those of the rows that lie in a block of the vocabulary, and their places in it."""
+        some = slice(bisect_left(self.ids, vocab.start), bisect_left(self.ids, vocab.stop))
+        return some, self.device_ids[some] - vocab.start
+
+
+def _block(weight: Tensor, vocab: slice, dtype: torch.dtype, own: WithRows | None) -> Tensor:
+    block = weight[vocab].to(dtype)
+    if own is None:
+        return block
+    some, places = own.within(vocab)
+    return block.index_copy(0, places, own.rows[some].to(dtype)) if len(places) else block
+
+
 class _LinearLogprobs(torch.autograd.Function):
     """Works on tiles of tokens x vocabulary, so that each block of the weight's gradient is written once."""
 
@@ -163,6 +186,8 @@ class _LinearLogprobs(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        own_rows: Tensor | None,  # those of `own`, where autograd sees them
+        own: WithRows | None,
         targets: Tensor,
         transform: _Transform,
         with_entropy: bool,
@@ -175,7 +200,7 @@ class _LinearLogprobs(torch.autograd.Function):
         mass, moment, picked = torch.zeros_like(top), torch.zeros_like(top), torch.full_like(top, torch.nan)
         sums, ctx.kept = _kernel(_tile_sums, compiled), {}
         for vocab in tiles[1] if len(hidden) else ():
-            w, b = weight[vocab].to(hidden.dtype), None if bias is None else bias[vocab]
+            w, b = _block(weight, vocab, hidden.dtype, own), None if bias is None else bias[vocab]
             column, in_block = _target_columns(targets, vocab)
             pieces = []
             for rows in tiles[0]:
@@ -198,7 +223,7 @@ class _LinearLogprobs(torch.autograd.Function):
             compiled,
             hidden.device.type,
         )
-        ctx.weight = weight
+        ctx.weight, ctx.own = weight, own
         ctx.set_materialize_grads(False)
         return (picked - top - log_mass)[:, 0], entropy[:, 0]
 
@@ -218,10 +243,12 @@ class _LinearLogprobs(torch.autograd.Function):
         total = grad_buffer(ctx.weight) if ctx.needs_input_grad[1] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and total is None else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        grad_rows = sums.new_zeros(ctx.own.rows.shape) if ctx.needs_input_grad[3] else None
         for vocab in ctx.tiles[1]:
-            w, b = weight[vocab].to(hidden.dtype), None if bias is None else bias[vocab]
+            w, b = _block(weight, vocab, hidden.dtype, ctx.own), None if bias is None else bias[vocab]
             column, in_block = _target_columns(targets, vocab)
             sum_w, sum_b = None, sums.new_zeros(())
+            some, places = (None, ()) if grad_rows is None else ctx.own.within(vocab)
             if ctx.needs_input_grad[1]:
                 sum_w = sums.new_zeros(w.shape) if total is None else total[vocab]
             for rows in ctx.tiles[0]:
@@ -234,26 +261,33 @@ class _LinearLogprobs(torch.autograd.Function):
                     add_product(grad_hidden[rows], grad, w.T)
                 if sum_w is not None:
                     add_product(sum_w, grad.T, hidden[rows].T)
+                if grad_rows is not None and len(places):
+                    add_product(grad_rows[some], grad[:, places].T, hidden[rows].T)
                 if grad_bias is not None:
                     sum_b = sum_b + grad.sum(0, dtype=sums.dtype)
             if grad_weight is not None and sum_w is not None:
                 grad_weight[vocab] = sum_w
             if grad_bias is not None:
                 grad_bias[vocab] = sum_b
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, grad_rows, None, None, None, None, None, None, None
 
 
 @overload
 def linear_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, *, return_entropy: Literal[False] = False, **options: Any
+    hidden: Tensor,
+    weight: Tensor | WithRows,
+    targets: Tensor,
+    *,
+    return_entropy: Literal[False] = False,
+    **options: Any,
 ) -> Tensor: ...
 @overload
 def linear_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, *, return_entropy: Literal[True], **options: Any
+    hidden: Tensor, weight: Tensor | WithRows, targets: Tensor, *, return_entropy: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
 def linear_logprobs(  # type: ignore[misc]
     hidden: Tensor,
-    weight: Tensor,
+    weight: Tensor | WithRows,
     targets: Tensor,
     *,
     bias: Tensor | None = None,
@@ -276,13 +310,14 @@ def linear_logprobs(  # type: ignore[misc]
         raise ValueError(f"hidden {tuple(hidden.shape)} needs targets of shape {tuple(hidden.shape[:-1])}")
     if not temperature > 0:
         raise ValueError(f"temperature must be above 0, not {temperature}")
+    own, weight = (weight, weight.weight) if isinstance(weight, WithRows) else (None, weight)
     tokens = targets.numel()
     hidden = hidden.to(operand_dtype(hidden)).reshape(tokens, hidden.shape[-1])
     if chunk_size is None:
         tiles = _tiles(hidden, len(weight))
     else:
         tiles = _chunks(tokens, chunk_size), _chunks(len(weight), chunk_size)
-    flat = hidden, weight, bias, targets.reshape(tokens).long()
+    flat = hidden, weight, bias, None if own is None else own.rows, own, targets.reshape(tokens).long()
     keep = torch.is_grad_enabled() and chunk_size is None and tokens * len(weight) <= _KEPT
     with torch.autocast(hidden.device.type, enabled=False):
         logps, entropy = _LinearLogprobs.apply(

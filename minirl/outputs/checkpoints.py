@@ -11,13 +11,13 @@ from safetensors import SafetensorError
 from minirl.core import console, files
 from minirl.core.errors import InputError, MinirlError, first_line
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks `pins` and `columns`, and `Pins.of` reads it
 STATE = "state.json"
 
 
 def check_format(found: object, where: Path) -> None:
-    if found != FORMAT:
-        raise InputError(f"{where} has format {found}, and this minirl reads format {FORMAT}. Upgrade minirl")
+    if found not in (1, FORMAT):
+        raise InputError(f"{where} has format {found}, and this minirl reads formats up to {FORMAT}. Upgrade minirl")
 
 
 def read(folder: Path) -> dict[str, Any]:

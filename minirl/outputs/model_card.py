@@ -14,7 +14,9 @@ def _public(name: str) -> str:
 
 
 def model_card(part: str, config: dict[str, Any], step: int, rows: int, metrics: dict[str, float]) -> str:
-    base, recipe, data = _public(config["model"]["name"]), Path(config["recipe"]).stem, _public(config["data"]["path"])
+    base, recipe, given = _public(config["model"]["name"]), Path(config["recipe"]).stem, config["data"]["path"]
+    sources = given if isinstance(given, list) else [given]
+    data = "`, `".join(_public(each if isinstance(each, str) else each["path"]) for each in sources)
     header = {"tags": ["minirl", recipe]} | ({"base_model": base} if base == config["model"]["name"] else {})
     shown = {name: value for name, value in metrics.items() if name.startswith("eval/")} or {
         name: metrics[name] for name in ("loss", "reward", "kl", "rewards/accuracies") if name in metrics

@@ -22,7 +22,9 @@ class Comparison:
     ) -> None:
         new_tokens = min(settings.max_new_tokens, max_length - 1)
         distinct = {tuple(example.prompt): example for example in data.take(range(min(len(data), 8 * count)))}
-        self._examples = [replace(e, prompt=e.prompt[new_tokens - max_length :]) for e in distinct.values()][:count]
+        whole = [e for e in distinct.values() if len(e.prompt) + new_tokens <= max_length]
+        cut = [replace(e, prompt=e.prompt[new_tokens - max_length :]) for e in distinct.values()]
+        self._examples = (whole or cut)[:count]
         self._completer = Completer(engine, replace(settings, max_new_tokens=new_tokens))
         self._draws = uniforms(len(self._examples), new_tokens, seed, 0, Stream.COMPARISON)
         self._before = self._texts()

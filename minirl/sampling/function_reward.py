@@ -5,6 +5,8 @@ import copy
 import inspect
 from typing import Any
 
+import numpy as np
+
 from minirl.core import plugins
 from minirl.core.errors import InputError, MinirlError
 from minirl.data import Rows
@@ -16,7 +18,9 @@ class FunctionReward:
     """Calls a function with the keywords that it accepts, as TRL does."""
 
     def __init__(self, reference: str, key: str, rows: Rows) -> None:
-        columns = {name for example in rows.take(range(min(len(rows), 1000))) for name in example.columns}
+        # Row numbers start again with each source, and sources differ in their columns.
+        starts = np.flatnonzero(np.diff(rows.column("origin")) <= 0)[:1000] + 1
+        columns = {name for each in rows.take([*range(min(len(rows), 1000)), *starts]) for name in each.columns}
         self.key, self.columns = key, columns
         if reference not in BUILTIN_REWARDS and reference.isidentifier():
             raise InputError(

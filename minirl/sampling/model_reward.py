@@ -7,11 +7,12 @@ from torch import Tensor
 
 from minirl.core.batch import Batch
 from minirl.core.errors import InputError
-from minirl.core.example import Example, as_text
+from minirl.core.example import Content, Example, Message, as_text
 from minirl.core.runtime import Runtime
 from minirl.core.sizes import BatchSize
 from minirl.data import Renderer
-from minirl.models import build, fast_layers, selfcheck
+from minirl.data.truncation import without_old_turns
+from minirl.models import build, fast_layers, selfcheck, vocabulary
 from minirl.models.attention import use_attention
 from minirl.models.packing import pad
 from minirl.models.pretrained import ModelSource, context_length
@@ -23,17 +24,23 @@ class ModelReward:
     """Scores prompt and completion together, as text rendered anew for the model's own tokenizer."""
 
     def __init__(
-        self, source: ModelSource, label: str | None, dtype: torch.dtype, runtime: Runtime, size: BatchSize
+        self,
+        source: ModelSource,
+        label: str | None,
+        dtype: torch.dtype,
+        runtime: Runtime,
+        size: BatchSize,
+        special_tokens: str = "text",
     ) -> None:
-        self.runtime, self.size = runtime, size
-        self.model, self.tokenizer = build.frozen_classifier(source, dtype, runtime.device), source.tokenizer()
+        self.source, self.runtime, self.size = source, runtime, size
+        self.model, self.tokenizer = build.frozen_classifier(source, dtype, runtime.device).model, source.tokenizer()
         fast_layers.use_fast_layers(self.model, source.name, gradients=False)
         config = self.model.config
         self.pad_id = config.get_text_config().pad_token_id
         self.context = context_length(config) or self.tokenizer.model_max_length
         self.column = _column(config, label, source)
         # Decoders have a `score` layer and are read at the end. Encoders bring special tokens of their own.
-        self.renderer = Renderer(self.tokenizer) if hasattr(self.model, "score") else None
+        self.renderer = Renderer(self.tokenizer, special_tokens) if hasattr(self.model, "score") else None
         self.scorer = self._fast_scorer(source.name) if self.renderer and config.num_labels == 1 else None
 
     @torch.no_grad()
@@ -63,6 +70,9 @@ class ModelReward:
             ids = start + ids[len(ids) - self.context + len(start) :]
         while len(ids) > 1 and ids[-1] == self.pad_id:
             ids = ids[:-1]
+        if max(ids) >= vocabulary.size(self.model):
+            token = self.tokenizer.convert_ids_to_tokens(max(ids))
+            raise InputError(f"{self.source.key}: {self.source.name} has no embedding for its own token {token}")
         return Example(ids[:-1], [ids[-1:]])
 
     def _render(self, completion: Completion) -> Example:
@@ -70,12 +80,24 @@ class ModelReward:
         if not (self.renderer and self.tokenizer.chat_template):
             prompt = as_text(prompt)
         if self.renderer:
-            prompt_ids, ids = self.renderer.sequence(prompt, text, completion.example.columns.get("tools"))
-            return self._example(prompt_ids, ids if isinstance(prompt, str) else ids + self.renderer.ending[1:])
+            return self._example(*self._sequence(self.renderer, prompt, text, completion.example.columns.get("tools")))
         self.tokenizer.truncation_side = "left"
         options = {"truncation": True, "max_length": self.context, "split_special_tokens": True}
         ids = self.tokenizer(f"{prompt}{text}", **options)["input_ids"]
         return Example(ids[:-1], [ids[-1:]])
+
+    def _sequence(self, renderer: Renderer, prompt: Content, text: str, tools: Any) -> tuple[list[int], list[int]]:
+        """A conversation that is longer than the context loses its oldest turns."""
+        if isinstance(prompt, str):
+            return renderer.sequence(prompt, text, tools)
+
+        def rendered(turns: list[Message]) -> tuple[list[int], list[int]]:
+            asked, answer = renderer.sequence(turns, text, tools)
+            return asked, answer + renderer.ending[1:]
+
+        if sum(map(len, whole := rendered(prompt))) <= self.context:
+            return whole
+        return rendered(without_old_turns(prompt, lambda turns: sum(map(len, rendered(turns))), self.context))
 
     def _own(self, batch: Batch) -> Tensor:
         rows = [e.prompt + e.completions[0] for e in batch.examples]

@@ -15,7 +15,7 @@ class DataOrder:
         self.per_epoch = math.ceil(rows / self.size)
         self.steps = config.train.steps or config.train.epochs * self.per_epoch
         self._seed = config.seed if config.data.shuffle else None
-        self._decays = config.optimizer.schedule != "constant"
+        self._stretches = config.optimizer.schedule != "constant" or config.optimizer.warmup_ratio > 0
         self._epoch, self._order = -1, np.arange(rows)
 
     def __getitem__(self, step: int) -> list[int]:
@@ -30,5 +30,5 @@ class DataOrder:
         return {"steps": self.steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.steps != state["steps"] and self._decays:
-            console.note(f"the schedule now decays over {self.steps} steps, not {state['steps']}, from here on")
+        if self.steps != state["steps"] and self._stretches:
+            console.note(f"the schedule now runs over {self.steps} steps, not {state['steps']}, from here on")

@@ -11,6 +11,7 @@ from typing import Any
 from minirl.config import Job, load
 from minirl.core import console, plugins, seeds
 from minirl.core.errors import MinirlError, OutOfMemory
+from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime, is_out_of_memory
 from minirl.outputs.monitor import Monitor
 from minirl.outputs.run_folder import RunFolder
@@ -38,8 +39,8 @@ def run(config: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str] 
     return result
 
 
-def assemble(job: Job, runtime: Runtime) -> Trainer:
-    return Trainer(job, runtime, lambda trainer: job.module.Recipe(Run(trainer), job.settings))
+def assemble(job: Job, runtime: Runtime, pins: Pins | None = None) -> Trainer:
+    return Trainer(job, runtime, pins or Pins(), lambda trainer: job.module.Recipe(Run(trainer), job.settings))
 
 
 def log_paths(trainer: Trainer) -> None:
@@ -74,7 +75,7 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     if saved:
         resuming.check_settings(job, saved, folder)
     console.note(f"loading {config.model.name}")
-    trainer = assemble(job, runtime)
+    trainer = assemble(job, runtime, Pins.of(saved))
     if saved:
         resuming.check_contents(trainer, saved, folder)
     state = saved if checkpoint and saved else {}

@@ -46,6 +46,8 @@ class ModelShape(NamedTuple):
     @classmethod
     def of(cls, config: Any) -> "ModelShape":
         config = config.get_text_config()
+        if getattr(config, "is_heterogeneous", False):  # its layers differ, and the last has full attention
+            config = config.per_layer_config[config.num_hidden_layers - 1]
 
         def get(name: str, default: int) -> int:
             value = getattr(config, name, None)

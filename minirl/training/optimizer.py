@@ -14,7 +14,7 @@ from minirl.config.settings import OptimizerSettings
 from minirl.core import plugins
 from minirl.core.errors import InputError, first_line
 from minirl.core.files import digest
-from minirl.models.pretrained import require_bitsandbytes
+from minirl.models.quantization import require_bitsandbytes
 from minirl.models.sharding import is_sharded, shaped_like, unsharded
 from minirl.training.rounding import fused_rounding, round_bits, round_stochastically
 
@@ -24,9 +24,10 @@ FILE = "state.pt"
 
 def schedule(settings: OptimizerSettings, step: int, steps: int) -> float:
     """The share of the peak rate at `step`, counted from 1. No step has a rate of 0."""
-    if step <= settings.warmup_steps:
-        return step / settings.warmup_steps
-    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
+    warmup = settings.warmup_steps or math.ceil(round(settings.warmup_ratio * steps, 6))  # 0.07 * 100 is above 7
+    if step <= warmup:
+        return step / warmup
+    progress = (step - 1 - warmup) / (steps - warmup)
     return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
         settings.schedule
     ]

@@ -1,6 +1,6 @@
 """The models of a run: those that train, those that are frozen, and the fingerprints of where they came from."""
 
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -10,8 +10,8 @@ from minirl.core.errors import InputError
 from minirl.core.runtime import Runtime
 from minirl.core.seeds import preserved_globals, seed_globals
 from minirl.core.sizes import BatchSize
-from minirl.data import Renderer
-from minirl.models import build, sharding
+from minirl.data import Renderer, Splits
+from minirl.models import build, families, sharding, token_rows
 from minirl.models.embedder import Embedder
 from minirl.models.network import Network
 from minirl.models.policy import Policy
@@ -20,6 +20,7 @@ from minirl.models.scalar_head import ScalarHead
 from minirl.models.scorer import Scorer
 from minirl.sampling.model_reward import ModelReward
 from minirl.training.optimizer import ParameterGroup
+from minirl.training.tokenizing import Tokenizing
 
 N = TypeVar("N", bound=Network)
 
@@ -35,10 +36,12 @@ class ModelRegistry:
     For that reason only the policy's new weights advance the global generators.
     """
 
-    def __init__(self, config: Config, runtime: Runtime, tokenizer: Any, max_length: int, *, chat: bool) -> None:
-        self._config, self._runtime, self._tokenizer, self._max_length = config, runtime, tokenizer, max_length
-        self._chat, self._closed = chat, False
-        self._start = self.source(config.model.name, "model.name")
+    def __init__(
+        self, config: Config, runtime: Runtime, start: ModelSource, tokenizing: Tokenizing, data: Splits
+    ) -> None:
+        self._config, self._runtime, self._start, self._data = config, runtime, start, data
+        self._tokenizer, self._max_length = tokenizing.tokenizer, tokenizing.max_length
+        self._tokens, self._closed = tokenizing.use(data), False
         self._after_policy = torch.get_rng_state()
         self.trained: dict[str, Trained] = {}  # by the folder that each is saved to
         self.frozen: dict[str, Network] = {}
@@ -46,7 +49,7 @@ class ModelRegistry:
         self.fingerprints: dict[str, str] = {}  # by the config key that named the model
 
     def source(self, name: str, key: str) -> ModelSource:
-        return ModelSource(name, key, self._config.model.trust_remote_code)
+        return ModelSource(name, key, self._config.model.trust_remote_code, pins=self._start.pins)
 
     @property
     def policy(self) -> Policy | None:
@@ -61,19 +64,21 @@ class ModelRegistry:
         return any(network.layout.padded for network in self.trained_networks.values())
 
     def add_policy(self) -> Policy:
-        config = self._config
-        policy = build.policy(self._start, self._tokenizer, config.model, self._runtime, config.rollout.temperature)
+        settings, temperature = self._config.model, self._config.rollout.temperature
+        policy = build.policy(self._start, self._tokenizer, settings, self._runtime, temperature, self._tokens)
         self._after_policy = torch.get_rng_state()
-        if self._chat:
+        if self._data.marked_up:
             build.add_end_tokens(policy.model, Renderer(self._tokenizer).end_ids)
         self._train("policy", self._wrapped(policy, trains=True), self._start)
         return policy
 
     def add_reward_model(self) -> Scorer:
-        ending = Renderer(self._tokenizer).ending if self._chat else ()
+        ending = Renderer(self._tokenizer).ending if self._data.chat else ()
         with preserved_globals(self._runtime.device):
             seed_globals(self._runtime.device, self._config.seed)
-            scorer = build.classifier(self._start, self._tokenizer, self._config.model, self._runtime, ending)
+            scorer = build.classifier(
+                self._start, self._tokenizer, self._config.model, self._runtime, self._tokens, ending
+            )
         self._train("reward", self._wrapped(scorer, trains=True), self._start)
         return scorer
 
@@ -88,7 +93,7 @@ class ModelRegistry:
         else:
             with preserved_globals(self._runtime.device):
                 torch.set_rng_state(self._after_policy)  # new adapters are drawn on the CPU
-                critic = build.critic(start, policy, self._max_length, self._config.model, self._runtime)
+                critic = build.critic(start, policy, self._max_length, self._config.model, self._runtime, self._tokens)
         self._train("value", self._wrapped(critic, trains=True), start, lr)
         return critic
 
@@ -106,7 +111,9 @@ class ModelRegistry:
     def add_reward(self, source: ModelSource, label: str | None, micro_batch: BatchSize) -> ModelReward:
         dtype = build.frozen_dtype(self._config.model, self._runtime.precision)
         name = source.key.removesuffix(".model")
-        reward = self.rewards[name] = ModelReward(source, label, dtype, self._runtime, micro_batch)
+        reward = self.rewards[name] = ModelReward(
+            source, label, dtype, self._runtime, micro_batch, self._config.data.special_tokens
+        )
         if reward.scorer:
             self.frozen[name] = self._wrapped(reward.scorer, trains=False)
         self.fingerprints[source.key] = source.fingerprint()
@@ -134,6 +141,18 @@ class ModelRegistry:
         self.trained = dict(sorted(added.items()))
         if source is not None:
             self.fingerprints[source.key] = source.fingerprint()
+        if source is not None and isinstance(model, Network):
+            self._describe(name, model, source)
+
+    def _describe(self, name: str, network: Network, source: ModelSource) -> None:
+        if source.pins.format_1 and families.class_name(source.config(), families.IMAGE_TEXT):
+            whole = families.decoder_path(network.model) is not None
+            how = "with its image part open to training" if whole else "without its image part"
+            console.note(f"{name}: it goes on {how}, as this run began. A new run keeps that part as it is")
+        if rows := token_rows.of(network.model.get_input_embeddings()):
+            names = " ".join(map(str, self._tokenizer.convert_ids_to_tokens(rows.ids[:8])))
+            more = f" and {len(rows.ids) - 8:,} more" * (len(rows.ids) > 8)
+            console.note(f"{name}: beside LoRA, the rows of these new or untrained tokens train: {names}{more}")
 
     def close(self) -> list[ParameterGroup]:
         """What the optimizer is to train. Sharding waits until now, since a sharded model cannot be copied."""

@@ -7,6 +7,7 @@ from typing import Any
 from minirl import config
 from minirl.config import Job
 from minirl.core.errors import InputError
+from minirl.core.paths import shipped_recipes
 from minirl.outputs.run_folder import RunFolder
 from minirl.training.trainer import Trainer
 
@@ -23,8 +24,18 @@ def check_settings(job: Job, saved: dict[str, Any], folder: RunFolder) -> None:
 
 def check_contents(trainer: Trainer, saved: dict[str, Any], folder: RunFolder) -> None:
     """The data and the models, by their fingerprints."""
-    was, now = saved["identity"], trainer.description()["identity"]
-    _refuse(folder, [f"{key}: not what it was" for key in was | now if was.get(key) != now.get(key)])
+    description = trainer.description()
+    was, now = saved["identity"], description["identity"]
+    changes = [f"{key}: not what it was" for key in was | now if was.get(key) != now.get(key)]
+    if "pins" not in saved and trainer.pins.commits and was.get("model.name") != now.get("model.name"):
+        changes.append(
+            "If the model has a new commit on the hub, set model.revision to the one that the run began with"
+        )
+    # A recipe of the user's own may read any column, whether or not it says so in `uses`.
+    own_recipe = trainer.config.recipe not in shipped_recipes()
+    if own_recipe and not changes and saved.get("columns", description["columns"]) != description["columns"]:
+        changes.append("data.path: a column that the recipe can read is not what it was")
+    _refuse(folder, changes)
     if (step := saved.get("step", 0)) > trainer.order.steps:
         raise InputError(f"train.steps: {folder.path} is at step {step}, beyond the {trainer.order.steps} asked for")
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 from collections.abc import Callable
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,14 +14,15 @@ import torch
 from minirl import __version__, data
 from minirl.config import Job
 from minirl.config.settings import Config
-from minirl.core import console
 from minirl.core.batch import Batch, Metrics
 from minirl.core.errors import InputError, MinirlError
+from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime
 from minirl.core.seeds import Stream, seed_globals
 from minirl.core.sizes import BatchSize
+from minirl.models import vetting
 from minirl.models.policy import Policy
-from minirl.models.pretrained import ModelSource, context_length
+from minirl.models.pretrained import ModelSource
 from minirl.sampling.engine import Engine
 from minirl.sampling.function_reward import FunctionReward
 from minirl.sampling.sampler import Reward, Sampler
@@ -31,6 +33,7 @@ from minirl.training.learner import Learner
 from minirl.training.optimizer import optimizer_class, schedule
 from minirl.training.reference import Reference
 from minirl.training.registry import ModelRegistry
+from minirl.training.tokenizing import Tokenizing
 
 
 class Recipe(Protocol):
@@ -40,16 +43,6 @@ class Recipe(Protocol):
 
 def runtime_for(config: Config) -> Runtime:
     return Runtime(config.device, config.model.precision, can_scale_loss=not config.optimizer.in_backward)
-
-
-def tokenizer_and_length(config: Config) -> tuple[Any, int]:
-    """The model's tokenizer, and `data.max_length` or the model's context if that is shorter."""
-    source = ModelSource(config.model.name, "model.name", config.model.trust_remote_code)
-    context, length = context_length(source.config()), config.data.max_length
-    if context is not None and context < length:
-        console.note(f"data.max_length is {length}, and {source.name} takes {context} tokens: using {context}")
-        length = context
-    return source.tokenizer(), length
 
 
 class Progress:
@@ -76,25 +69,26 @@ class Progress:
 class Trainer:
     """The data, the recipe and its models, as they are before step 1."""
 
-    def __init__(self, job: Job, runtime: Runtime, make_recipe: Callable[["Trainer"], Recipe]) -> None:
+    def __init__(self, job: Job, runtime: Runtime, pins: Pins, make_recipe: Callable[["Trainer"], Recipe]) -> None:
         config = job.config
-        self.job, self.config, self.runtime = job, config, runtime
+        self.job, self.config, self.runtime, self.pins = job, config, runtime, pins
         optimizer_class(config.optimizer.name)  # a wrong name should not wait for the weights
         if config.optimizer.in_backward and runtime.world_size > 1:
             raise InputError("optimizer.in_backward would step before the processes have added up their gradients")
         if config.model.shard and runtime.world_size == 1:
             raise InputError("model.shard needs several processes. Start them with torchrun")
-        self.tokenizer, self.max_length = tokenizer_and_length(config)
+        start = ModelSource.start(config.model, pins)
+        vetting.check_kind(start, config.model, job.uses)
+        tokenizing = Tokenizing(config, start)
+        self.tokenizer, self.max_length = tokenizing.tokenizer, tokenizing.max_length
         options = {"max_length": self.max_length, "reserve": config.rollout.max_new_tokens, "seed": config.seed}
-        self.data, self.eval_data = data.load(
-            config.data, job.rows, self.tokenizer, columns=job.uses.columns, **options
-        )
-        self.chat = not isinstance(self.data.take([0])[0].source, str)
+        splits = data.load(config.data, job.rows, self.tokenizer, columns=job.uses.columns, pins=pins, **options)
+        self.data, self.eval_data, self.chat = splits.train, splits.eval, splits.chat
         self.versions = {"minirl": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
 
         self.progress, self.order = Progress(), DataOrder(len(self.data), config)
         self.early_stopping = EarlyStopping(config.eval, self.eval_data)
-        self.models = ModelRegistry(config, runtime, self.tokenizer, self.max_length, chat=self.chat)
+        self.models = ModelRegistry(config, runtime, start, tokenizing, splits)
         self.learner = Learner(runtime, config, self.models)
         self.rollout_size = BatchSize(
             "rollout.batch_size", config.rollout.batch_size, runtime.device, self._auto_rollout_size
@@ -159,7 +153,9 @@ class Trainer:
             "versions": self.versions,
             "config": self.job.tree(),
             "identity": {"data.path": self.data.fingerprint} | self.models.fingerprints | functions,
+            "columns": self.data.context_fingerprint,
             "chat": self.chat,
+            "pins": asdict(self.pins),
         }
 
     def batch(self, step: int) -> Batch:

@@ -8,7 +8,8 @@ import torch
 
 from minirl.config import Job
 from minirl.config.settings import Config
-from minirl.models import build
+from minirl.core.pins import Pins
+from minirl.models import build, families, vetting
 from minirl.models.pretrained import ModelSource
 from minirl.training.memory import Footprint, trained_footprint
 
@@ -25,17 +26,14 @@ class ParameterCount(NamedTuple):
 
     @classmethod
     def of(cls, source: ModelSource, kind: str) -> "ParameterCount":
-        import transformers
         from transformers.pytorch_utils import Conv1D
 
-        with source.reading("the shape"), torch.device("meta"):
-            auto = getattr(transformers, kind)
-            model = auto.from_config(source.config(), trust_remote_code=source.trust_remote_code)
+        model = vetting.skeleton(source, kind)
         count, inner = (sum(p.numel() for p in m.parameters()) for m in (model, model.base_model))
         linears = {
             name: tuple(module.weight.shape)
-            for name, module in model.base_model.named_modules()
-            if isinstance(module, torch.nn.Linear | Conv1D)
+            for name, module in families.text_modules(model).items()
+            if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
         }
         return cls(count, count - inner, max(p.numel() for p in model.parameters()), linears)
 
@@ -58,13 +56,15 @@ class Estimator:
         def count(name: str, key: str, kind: str) -> ParameterCount:
             return ParameterCount.of(ModelSource(name, key, job.config.model.trust_remote_code), kind)
 
-        self.start = count(job.config.model.name, "model.name", build.CAUSAL)
+        start = ModelSource.start(job.config.model, Pins())
+        kind = families.CLASSIFIER if families.is_classifier(start) else families.language_model(start)
+        self.start = ParameterCount.of(start, kind)
         backbone, critic = self.start._replace(size=self.start.size - self.start.head), self.uses.critic
         self.loaded = [self.start] * self.uses.policy + [backbone] * self.uses.reward_model
-        self.loaded += [count(critic, "the critic", build.BACKBONE)] if isinstance(critic, str) else []
+        self.loaded += [count(critic, "the critic", families.BACKBONE)] if isinstance(critic, str) else []
         self.trained = self.loaded + [backbone] * (critic is True)  # under LoRA, that copy shares the policy's base
         rewards = job.config.rewards.items()
-        self.rewards = [count(r.model, f"rewards.{name}.model", build.CLASSIFIER) for name, r in rewards if r.model]
+        self.rewards = [count(r.model, f"rewards.{name}.model", families.CLASSIFIER) for name, r in rewards if r.model]
 
     def footprint(self, config: Config | None = None) -> Footprint:
         model, optimizer = (config or self.config).model, (config or self.config).optimizer

@@ -19,6 +19,7 @@ from tests import real_shapes, toys
 def test_a_gpu_config_states_its_estimate_and_leaves_room(name, monkeypatch):
     """tests/cuda/counted/test_memory.py holds the estimate against the tensors of a step."""
     monkeypatch.setattr(ModelSource, "config", lambda self: real_shapes.shape_config(self.name))
+    monkeypatch.setattr(ModelSource, "adapter_config", {})
     need = Estimator(config.load(name), "cuda", "bf16-mixed").footprint().total / 1e9
     assert f"Never run on that card. Estimated before activations: {need:.1f} GB" in shipped_configs()[name].read_text()
     assert need < 0.75 * int(re.search(r"(\d+)gb", name)[1])

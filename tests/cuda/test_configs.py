@@ -4,7 +4,7 @@ import pytest
 
 import minirl
 from minirl.core.paths import shipped_configs
-from minirl.models.pretrained import import_bitsandbytes
+from minirl.models.quantization import import_bitsandbytes
 from tests import toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
 

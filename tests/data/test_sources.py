@@ -87,13 +87,14 @@ def hub(monkeypatch):
     )
     asked = []
 
-    def load_dataset(path, name=None, split=None):
+    def load_dataset(path, name=None, split=None, revision=None):
         asked.append(path)
         if (path, name) != ("someone/prompts", "en"):
             raise datasets.exceptions.DatasetNotFoundError(f"Dataset '{path}' doesn't exist on the Hub\nmore")
         return splits[split] if split else splits
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr("minirl.core.hub.dataset_commit", lambda name, pins: None)
     return splits, asked
 
 

@@ -108,7 +108,7 @@ def test_more_steps_stretch_the_schedule_and_say_so(train, capsys):
     train("sft", "optimizer.schedule=linear")
     run = train("sft", "optimizer.schedule=linear", "train.steps=4")
     assert [line["lr"] for line in lines(run)] == pytest.approx([1e-3, 5e-4, 5e-4, 2.5e-4])
-    assert "decays over 4 steps, not 2" in capsys.readouterr().err
+    assert "runs over 4 steps, not 2" in capsys.readouterr().err
 
 
 def test_a_checkpoint_branches_into_a_new_folder_only(train):

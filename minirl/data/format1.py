@@ -1,0 +1,88 @@
+"""Rows of a run that began in format 1, which read some rows wrongly.
+
+Its fingerprint, its order of rows and its evaluation split rest on that reading, so it is kept here. The run goes on
+with the rows that it had, and each is trained on as it reads now.
+"""
+
+from bisect import bisect_right
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from minirl.core.errors import InputError
+from minirl.core.example import Message
+from minirl.data.columns import Row
+from minirl.data.counts import RowCounts
+from minirl.data.preparation import Prepared, Preparer, trained_on
+from minirl.data.rendering import Renderer, Side, Tokens
+from minirl.data.template import MARK, PROBE
+from minirl.data.turns import is_reply, shared_length, without_nulls
+
+
+class _FormerRenderer(Renderer):
+    def _turns(self, messages: list[Message]) -> list[Message]:
+        return self._escape([{key: value for key, value in each.items() if key != "prefix"} for each in messages])
+
+    def _chat_side(self, prompt: list[Message], reply: list[Message], options: dict[str, Any]) -> Side:
+        reply = [each | {"content": self._without_end(each["content"])} if is_reply(each) else each for each in reply]
+        messages = self._turns(prompt + reply)
+        wanted = [index for index in range(len(prompt), len(messages)) if is_reply(messages[index])]
+        messages = messages[: wanted[-1] + 1]
+        text = self.template.render(messages, options)
+        spans = [self._span(messages, index, text, options) for index in wanted]
+        encoding = self._encode(text)
+        ids, ends = encoding.ids, [end for _, end in encoding.offsets]
+        trained = [False] * len(ids)
+        for start, stop in spans:
+            first, last = bisect_right(ends, start), bisect_right(ends, stop)
+            closer = last
+            while closer < len(ids) and ids[closer] not in self.controls and not text[stop : ends[closer]].strip():
+                closer += 1
+            closed = closer < len(ids) and ids[closer] in self.controls
+            last = closer + 1 if closed else last
+            trained[first:last] = [True] * (last - first)
+        before = text[: spans[0][0]]
+        if closed:
+            return Side(ids[:last], trained[:last], before)
+        ids = self._encode(text[:stop]).ids
+        return Side([*ids, self.eos], [*trained[:first], *[True] * (len(ids) + 1 - first)], before)
+
+    def _span(self, messages: list[Message], index: int, text: str, options: dict[str, Any]) -> tuple[int, int]:
+        probe = self.template.render([*messages[:index], PROBE, *messages[index + 1 :]], options)
+        start = shared_length(text, probe)
+        if index and text.startswith(asking := self.template.render(messages[:index], options, asking=True)):
+            start = min(start, len(asking))
+        return start, max(start, len(text) - shared_length(text[::-1], probe.rpartition(MARK)[2][::-1]))
+
+
+class _FormerPreparer(Preparer):
+    def _shorten(self, row: Row, tokens: Tokens, room: int, share: int) -> tuple[Tokens, list[str]]:
+        return self._shorten_text(tokens, room)
+
+
+class Format1Preparer(Preparer):
+    strict = False  # rows that are refused now were trained on then
+
+    @cached_property
+    def _former(self) -> Preparer:
+        renderer = _FormerRenderer(self.renderer.tokenizer)
+        return _FormerPreparer(self.settings, self.kind, renderer, self.max_length, self.reserve, self.counts)
+
+    def prepare(self, row: Row) -> list[Prepared]:
+        then = replace(row, **{name: without_nulls(getattr(row, name)) for name in ("prompt", "replies", "options")})
+        if isinstance(row.prompt, list) and "tools" in row.columns:
+            then.columns = row.columns | {"tools": then.options.get("tools")}
+        former = self._former.prepare(then)
+        try:
+            mended = Preparer(
+                self.settings, self.kind, self.renderer, self.max_length, self.reserve, RowCounts()
+            ).prepare(row)
+        except InputError:
+            mended = []
+        if former and (row.refusal or len(mended) != len(former)):
+            self.counts.add("kept as this run began with them, though a new run would not take them")
+            return former
+        pairs = list(zip(former, mended, strict=False))
+        if any(trained_on(was.example) != trained_on(now.example) for was, now in pairs):
+            self.counts.add("now read differently than when this run began, since minirl has mended how it reads them")
+        return [was._replace(example=now.example, fingerprinted=was.example) for was, now in pairs]

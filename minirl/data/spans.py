@@ -1,0 +1,103 @@
+"""Where the assistant's turns lie in a rendered conversation."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from minirl.core.example import Message
+from minirl.data.template import MARK, PROBE, Options, Template
+from minirl.data.turns import shared_length
+
+
+class Span(NamedTuple):
+    """Characters that the model writes."""
+
+    start: int
+    stop: int
+    closed: bool  # they end in a token at which generation stops
+
+
+class SpanFinder:
+    """Changes one turn and sees what changes, which works for any template.
+
+    A template may render a turn differently once others follow, so the lengths of shorter conversations say little.
+    """
+
+    def __init__(self, template: Template, messages: list[Message], options: Options, controls: re.Pattern) -> None:
+        self.template, self.messages, self.options, self.controls = template, messages, options, controls
+        self.text = self._render(messages)
+
+    def _render(self, messages: list[Message], *, asking: bool = False) -> str:
+        return self.template.render(messages, self.options, asking=asking)
+
+    def _with(self, index: int, message: Message, resume: int | None = None) -> str:
+        """The text with `message` in the place of the turns from `index` up to `resume`."""
+        return self._render([*self.messages[:index], message, *self.messages[resume or index + 1 :]])
+
+    def after(self, index: int, marked: Message) -> int:
+        """Where the mark is that `marked` adds to a turn, or 0 if the template leaves that part out."""
+        text = self._with(index, marked)
+        return shared_length(self.text, text) if MARK in text else 0
+
+    def spans(self, index: int) -> Iterable[Span]:
+        messages, text = self.messages, self.text
+        message = messages[index]
+        if (result := self._result(index)) is None:
+            probe = self._with(index, PROBE)
+            yield self._span(self._start(index, probe), probe)
+            return
+        # Some templates write a result inside the model's turn, and some refuse one that follows no call. So the
+        # call's end is found by how it ends when it is the last turn.
+        asked = next((i for i in range(index, len(messages)) if messages[i]["role"] == "user"), len(messages))
+        start = self._start(index, self._with(index, PROBE, asked))
+        bare = {key: value for key, value in message.items() if key != "tool_responses"}
+        alone = SpanFinder(self.template, [*messages[:index], bare], self.options, self.controls)
+        last = alone._span(0, alone._with(index, PROBE))
+        call, window = alone.text[: last.stop], text[start:result]
+        size = bisect_left(range(1, len(call) + 1), True, key=lambda size: call[-size:] not in window)
+        stop = start + window.rfind(call[len(call) - size :]) + size
+        yield Span(start, stop, True) if last.closed else self._closed(start, stop)
+        if (said := message["content"].strip()) and said not in text[start:stop]:
+            probe = self._with(index, message | {"content": MARK})
+            if MARK in probe and (start := shared_length(text, probe)) > result:  # the text follows the results
+                yield self._span(start, probe)
+
+    def _result(self, index: int) -> int | None:
+        """Where the first result of a turn's calls begins, if the template shows one."""
+        message, following = self.messages[index], self.messages[index + 1 : index + 2]
+        if isinstance(results := message.get("tool_responses"), list) and results and isinstance(results[0], dict):
+            return self.after(index, message | {"tool_responses": [results[0] | {"response": MARK}]}) or None
+        if following and following[0]["role"] == "tool":
+            return self.after(index + 1, following[0] | {"content": MARK}) or None
+        return None
+
+    def _start(self, index: int, probe: str) -> int:
+        """The model writes all that follows the generation prompt."""
+        start = shared_length(self.text, probe)
+        if not index:
+            return start
+        asking = self._render(self.messages[:index], asking=True)
+        if self.text.startswith(asking):
+            return len(asking)
+        before = self._render(self.messages[:index])
+        header = asking[shared_length(before, asking) :]
+        place = self.text.rfind(header, 0, start) if header.strip() else -1
+        ours = place >= 0 and self.text.count(header, 0, place) == before.count(header)
+        return place + len(header) if ours else start
+
+    def _span(self, start: int, probe: str) -> Span:
+        text, after = self.text, probe.rpartition(MARK)[2]
+        span = self._closed(start, max(start, len(text) - shared_length(text[::-1], after[::-1])))
+        # A call may end in a token of its own, in the place of the usual terminator.
+        if not span.closed and self.controls.match(after.lstrip()) and not text[span.stop :].strip():
+            ends = [match.end() for match in self.controls.finditer(text, start)]
+            return span._replace(closed=span.stop in ends[-1:])
+        return span
+
+    def _closed(self, start: int, stop: int) -> Span:
+        """With the control token that comes next, white space aside, or that `stop` lies in."""
+        closer = next((match for match in self.controls.finditer(self.text, start) if match.end() > stop), None)
+        if closer is None or self.text[stop : closer.start()].strip():
+            return Span(start, stop, False)
+        return Span(start, closer.end(), True)

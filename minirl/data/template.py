@@ -1,0 +1,157 @@
+"""A chat template, found out by experiment: the forms that it takes, where it puts a reply, and what it leaves out."""
+
+import json
+import re
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property, lru_cache
+from typing import Any
+
+from minirl.core.errors import InputError, first_line
+from minirl.core.example import Message
+from minirl.data.turns import REASONING, is_prefill, map_calls, turn
+
+MARK = "\ufdd1"  # a Unicode noncharacter, which is set aside for a program's internal use
+PROBE = turn("assistant", MARK)  # stands in for a reply, to show where a template puts one
+_HELLO = turn("user", "Hello")
+
+Options = dict[str, Any]
+
+
+class Template:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    def render(self, messages: list[Message], options: Options, *, asking: bool = False) -> str:
+        """If `asking`, up to where the model goes on: in a new turn, or in a last one that is a prefill."""
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                "this is a conversation, but the model has no chat template. "
+                "Set data.chat_template to a Jinja file, or to a model whose template to use"
+            )
+        return self._apply(_in_parts(messages) if self._takes_parts else messages, options, asking)
+
+    def _apply(self, messages: list[Message], options: Options, asking: bool) -> str:
+        ending = {"continue_final_message" if is_prefill(messages) else "add_generation_prompt": asking}
+        try:
+            source = _undated(self.tokenizer.get_chat_template(tools=options.get("tools")))
+            return self.tokenizer.apply_chat_template(
+                messages, chat_template=source, tokenize=False, **ending, **options
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise InputError(f"the chat template failed: {first_line(error)}") from error
+
+    def _attempt(self, messages: list[Message], *, parts: bool | None = None) -> str:
+        """The text, or nothing if the template refuses."""
+        try:
+            return self._apply(
+                _in_parts(messages) if (self._takes_parts if parts is None else parts) else messages, {}, False
+            )
+        except InputError:
+            return ""
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Some templates of image-text models read only content that is a list of parts."""
+        probe = [turn("user", MARK), PROBE]
+        return self._attempt(probe, parts=True).count(MARK) > self._attempt(probe, parts=False).count(MARK)
+
+    @cached_property
+    def _takes_json(self) -> bool:
+        """Whether a call's arguments must be a JSON string. Most templates take an object, and write it themselves."""
+
+        def rendered(arguments: Any) -> str:
+            call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
+            return self._attempt([_HELLO, turn("assistant", "") | {"tool_calls": [call]}])
+
+        arguments = {"key": "Leith"}
+        as_object = rendered(arguments)
+        broken = "Leith" not in as_object or repr(arguments) in as_object
+        return broken and json.dumps(arguments) in rendered(json.dumps(arguments))
+
+    def adapted(self, messages: list[Message]) -> list[Message]:
+        """With the arguments of tool calls in the form that this template takes, whichever they came in."""
+
+        def adapt(function: dict[str, Any]) -> dict[str, Any]:
+            arguments = function.get("arguments")
+            if isinstance(arguments, str):
+                arguments = parsed_arguments(arguments)
+            if not isinstance(arguments, dict):
+                return function
+            return function | {
+                "arguments": json.dumps(arguments, ensure_ascii=False) if self._takes_json else arguments
+            }
+
+        return [map_calls(message, adapt) for message in messages]
+
+    def after_reply(self) -> str:
+        """What follows a last reply."""
+        if not self.tokenizer.chat_template:
+            return ""
+        text = self.render([_HELLO, PROBE], {})
+        if MARK not in text:
+            raise InputError("the chat template does not show the assistant's reply")
+        return text.rpartition(MARK)[2]
+
+    def markup(self) -> str:
+        """What surrounds the turns of a plain conversation, without what only its last reply gets."""
+        openings = [turn("user", " "), turn("assistant", " ")], [turn("system", " ")]
+        return "".join(self._attempt([*opening, turn("user", MARK)]).partition(MARK)[0] for opening in openings)
+
+    def omits(self, messages: list[Message], options: Options) -> list[str]:
+        """What the template leaves out without complaint. Each piece gets a numbered mark, to be looked for."""
+        pieces: list[str] = []
+
+        def marked(text: Any, what: str) -> Any:
+            if not isinstance(text, str) or not text.strip():
+                return text
+            pieces.append(what)
+            return f"{text}{MARK}{len(pieces) - 1}{MARK}"
+
+        def named(function: Any, what: str) -> Any:
+            if not isinstance(function, dict) or "name" not in function:
+                return function
+            return function | {"name": marked(function["name"], what)}
+
+        def message(each: Message, last: bool) -> Message:
+            role, thinking = each["role"], "reasoning" if last else "an earlier turn's reasoning"
+            thought, tag, said = (
+                each["content"].rpartition("</think>") if role == "assistant" else ("", "", each["content"])
+            )
+            thought = marked(thought, thinking) if thought.replace("<think>", "").strip() else thought
+            said = marked(said, "a reply's text" if role == "assistant" else f"a {role} turn")
+            each = each | {key: marked(each[key], thinking) for key in REASONING if key in each}
+            return map_calls(each | {"content": thought + tag + said}, lambda function: named(function, "tool calls"))
+
+        tools = [
+            tool | {"function": named(tool["function"], "tools")}
+            if isinstance(tool, dict) and "function" in tool
+            else named(tool, "tools")
+            for tool in options.get("tools") or ()
+        ]
+        conversation = [message(each, each is messages[-1]) for each in messages]
+        text = self.render(conversation, options | ({"tools": tools} if tools else {}))
+        shown = set(map(int, re.findall(rf"(?:{MARK}|\\ufdd1)(\d+)(?:{MARK}|\\ufdd1)", text)))
+        source = str(self.tokenizer.chat_template)
+        unknown = [f"the option {name}" for name in options if name != "tools" and name not in source]
+        return [*dict.fromkeys(what for number, what in enumerate(pieces) if number not in shown), *unknown]
+
+
+def parsed_arguments(text: str) -> dict[str, Any] | None:
+    """A call's arguments as OpenAI writes them, or None if they are no JSON object. A model may have written them."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
+            json.dumps(arguments, ensure_ascii=False).encode()  # fails on half of a character
+            return arguments
+    return None
+
+
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+
+
+@lru_cache(maxsize=8)
+def _undated(template: str) -> str:
+    """A template that prints today's date would change the data overnight, and the run could not be continued."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: repr(datetime(2025, 1, 1).strftime(match[2])), template)

@@ -1,0 +1,87 @@
+"""Weights in few bits: those that `model.quantize` makes, and checkpoints that come so."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minirl.core.errors import InputError
+
+BITSANDBYTES = "bitsandbytes"
+EXPANDED = "mxfp4", "fp8"  # their kernels have no backward, so they are dequantised as they are loaded
+
+
+def method(config: Any) -> str | None:
+    """How a checkpoint was quantised, if it was."""
+    saved = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+    if not saved:
+        return None
+    name = (saved if isinstance(saved, dict) else saved.to_dict()).get("quant_method", BITSANDBYTES)
+    return str(getattr(name, "value", name))
+
+
+def loading_options(config: Any, dtype: torch.dtype, *, nf4: bool) -> dict[str, Any]:
+    import transformers
+
+    if (saved := method(config)) in EXPANDED:
+        kind = transformers.Mxfp4Config if saved == "mxfp4" else transformers.FineGrainedFP8Config
+        return {"quantization_config": kind(dequantize=True)}
+    if nf4 or saved == BITSANDBYTES:
+        require_bitsandbytes("model.quantize" if nf4 else "a model that bitsandbytes has quantised")
+    if not nf4 or saved:
+        return {}
+    options = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+    return {"quantization_config": transformers.BitsAndBytesConfig(**options)}
+
+
+def make_trainable_through(model: Any, dtype: torch.dtype) -> None:
+    for module in model.modules():
+        # In eval() mode on such a CPU, bitsandbytes would repack its weights for a kernel that has no backward.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+        if type(module).__name__ == "Linear4bit":  # a checkpoint names the precision of whoever saved it
+            module.compute_dtype = dtype
+
+
+def scales(model: Any) -> Iterator[Tensor]:
+    """The tensors that bitsandbytes keeps beside its weights."""
+    for weight in model.parameters():
+        state = getattr(weight, "quant_state", None)
+        for holder in filter(None, [state, getattr(state, "state2", None)]):
+            yield from (value for value in vars(holder).values() if isinstance(value, Tensor))
+        if getattr(weight, "SCB", None) is not None:
+            yield weight.SCB
+
+
+def dequantized(model: Any, dtype: torch.dtype) -> Any:
+    """With plain weights, into which adapters can be merged."""
+    return model.dequantize(dtype).eval() if method(model.config) == BITSANDBYTES else model
+
+
+def import_bitsandbytes() -> Any:
+    """The module, or None if it is not installed. Call this before importing peft, which imports it too.
+
+    On some CPUs its import asks the hub for an inference kernel. minirl never runs that, and asks for nothing unbidden.
+    """
+    if importlib.util.find_spec("bitsandbytes") is None:
+        return None
+    real = sys.modules.get("kernels")
+    sys.modules["kernels"] = SimpleNamespace(get_kernel=lambda *_, **__: SimpleNamespace(gemm_4bit_forward=None))  # type: ignore[assignment]
+    try:
+        return importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if real is not None:
+            sys.modules["kernels"] = real
+
+
+def require_bitsandbytes(key: str) -> Any:
+    if (module := import_bitsandbytes()) is None:
+        raise InputError(f"{key} needs bitsandbytes: pip install bitsandbytes")
+    return module

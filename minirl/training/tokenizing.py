@@ -1,0 +1,89 @@
+"""A run's tokenizer: the model's own, with the chat template and the new tokens that the config names."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from minirl.config.settings import Config
+from minirl.core import console, paths, text
+from minirl.core.errors import InputError, first_line
+from minirl.core.pins import Pins
+from minirl.data import Renderer, Splits
+from minirl.data.template import Template
+from minirl.models.pretrained import ModelSource, context_length
+from minirl.models.vocabulary import TokenUse
+
+_LIKE_A_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,40}\]")
+
+
+class Tokenizing:
+    """`max_length` is `data.max_length`, or the model's context if that is shorter."""
+
+    def __init__(self, config: Config, source: ModelSource) -> None:
+        self._config, context, self.max_length = config, context_length(source.config()), config.data.max_length
+        if context is not None and context < self.max_length:
+            console.note(
+                f"data.max_length is {self.max_length}, and {source.name} takes {context} tokens: using {context}"
+            )
+            self.max_length = context
+        self.tokenizer = source.tokenizer()
+        self._first_template = config.data.chat_template is not None and not self.tokenizer.chat_template
+        if config.data.chat_template is not None:
+            self.tokenizer.chat_template = _chat_template(config.data.chat_template, source.pins)
+        self._added = _add_tokens(self.tokenizer, config.model.add_tokens)
+
+    def use(self, data: Splits) -> TokenUse:
+        """What the data asks of the model's embeddings."""
+        tokenizer, renderer = self.tokenizer, Renderer(self.tokenizer)
+        if data.chat:
+            self._warn_of_missing_tokens(renderer.template)
+        ends = renderer.end_ids if data.marked_up else [renderer.eos]
+        markup = {*data.added_tokens(), *ends} if data.marked_up else set()
+        new = set(self._added)
+        if self._first_template:  # a model that never had a template has seen only the tokens around a document
+            new |= (markup & {*renderer.controls}) - {renderer.eos, renderer.bos}
+        largest = max([*new, *ends, *(part.counts.largest for part in data.parts)])
+        return TokenUse(largest, len(tokenizer), frozenset(new), frozenset(markup))
+
+    def _warn_of_missing_tokens(self, template: Template) -> None:
+        """A model's own template may mark its turns with plain text, as the model has learned them."""
+        markup = template.after_reply() + (template.markup() if self._config.data.chat_template else "")
+        for known in sorted(self.tokenizer.get_added_vocab(), key=len, reverse=True):
+            markup = markup.replace(known, " ") if known.strip() else markup
+        spellings = dict.fromkeys(_LIKE_A_TOKEN.findall(markup))
+        if missing := [each for each in spellings if len(self.tokenizer.tokenize(each)) > 1]:
+            listed = ", ".join(f'"{each}"' for each in missing)
+            console.warn(
+                f"the chat template uses {', '.join(missing)}, which the model's vocabulary lacks and reads as plain "
+                f"text, so no turn can end in one. To make tokens of them, set model.add_tokens: [{listed}]"
+            )
+
+
+def _add_tokens(tokenizer: Any, spellings: list[str]) -> list[int]:
+    """Those that mark the template's turns are special, so that no text in the data can pass for one."""
+    from tokenizers import AddedToken
+
+    markup = Template(tokenizer).markup() if spellings and tokenizer.chat_template else ""
+    for spelling in spellings:
+        if not spelling or spellings.count(spelling) > 1:
+            raise InputError(f"model.add_tokens holds {f'{spelling!r} twice' if spelling else 'an empty string'}")
+    new = [each for each in spellings if tokenizer.tokenize(each) != [each]]
+    tokenizer.add_tokens([AddedToken(each, special=each in markup, normalized=False) for each in new])
+    return tokenizer.convert_tokens_to_ids(spellings)
+
+
+def _chat_template(name: str, pins: Pins) -> Any:
+    if "{{" in name or "{%" in name:
+        raise InputError("data.chat_template takes a file or a model's name. Save the template as a .jinja file")
+    path = Path(paths.locate(name))
+    if path.is_file():
+        try:
+            return text.read_text(path)
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"data.chat_template: cannot read {name}: {first_line(error)}") from error
+    if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
+        raise InputError(f"data.chat_template: there is no file {name}")
+    source = ModelSource(paths.locate(name), "data.chat_template", pins=pins)
+    if not (template := source.tokenizer().chat_template):
+        raise InputError(f"data.chat_template: {name} has no chat template")
+    return template
