@@ -41,7 +41,7 @@ from minirl.models.quantization import import_bitsandbytes
 from scripts.tiny_families import FAMILIES, auto_class, save_tiny
 from tests import toys
 
-TRAINS, REFUSED, NOT_BUILT, FAILED = "trains", "refused", "not built tiny", "FAILED"
+TRAINS, IN_FULL, REFUSED, NOT_BUILT, FAILED = "trains", "LoRA refused", "refused", "not built tiny", "FAILED"
 TOLERANCE = 1e-4
 SECONDS = 120
 ROWS = [
@@ -181,14 +181,15 @@ def trial(family: str, models: Path, scratch: Path) -> None:
         "eval": {"samples": 0},
     }
     config.write_text(json.dumps(settings))
-    with stage("check"):
-        status, message = command("check", config)
-        if status == 2:
-            raise Verdict(REFUSED, message.replace(str(start), "MODEL"))
-        assert status == 0, message
-    if fault:
-        raise Verdict(FAILED, f"check: it passes, and the model's own forward fails with {fault}")
     for rank in 0, 2:
+        with stage("check"):
+            status, message = command("check", config, f"model.lora.rank={rank}")
+            if status == 2:
+                assert command("run", config, f"model.lora.rank={rank}", f"output_dir={scratch}/run")[0] == 2, message
+                raise Verdict(IN_FULL if rank else REFUSED, message.replace(str(start), "MODEL"))
+            assert status == 0, message
+        if fault:
+            raise Verdict(FAILED, f"check: it passes, and the model's own forward fails with {fault}")
         train(family, start, config, before, rank=rank)
 
 
@@ -265,7 +266,7 @@ def main() -> int:
     print(f"\n{TRAINS}: {len(outcomes[TRAINS])}\n{REFUSED}: {len(outcomes[REFUSED])}")
     for cause, families in sorted(refusals.items(), key=lambda item: -len(item[1])):
         print(f"  {len(families)}: {cause}\n    {' '.join(families)}")
-    for outcome in NOT_BUILT, FAILED:
+    for outcome in IN_FULL, NOT_BUILT, FAILED:
         print(f"{outcome}: {len(outcomes[outcome])}\n    {' '.join(outcomes[outcome])}".rstrip())
     return 1 if outcomes[FAILED] else 0
 

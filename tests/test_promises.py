@@ -17,6 +17,7 @@ import torch
 
 import minirl
 from minirl import ops, recipe
+from minirl.cli import main
 from minirl.cli.parser import make_parser
 from minirl.config import schema
 from minirl.data import Rows
@@ -97,14 +98,39 @@ def test_the_current_format_has_its_archive():
     assert (HERE / f"saved_runs/format-{checkpoints.FORMAT}.tar.xz").is_file()
 
 
-@pytest.mark.parametrize("archive", sorted(HERE.glob("saved_runs/*.tar.xz")), ids=lambda path: path.name)
-def test_saved_runs_go_on_as_they_did(archive, tmp_path, monkeypatch):
+def unpacked(archive, folder):
+    """Each run's name, with its first four steps as the version that saved it took them."""
     with tarfile.open(archive) as tar:
-        tar.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    expected = json.loads(Path("expected.json").read_text())
+        tar.extractall(folder, filter="data")
+    expected = json.loads((folder / "expected.json").read_text())
     assert len(expected) >= 7
-    for name, steps in expected.items():
-        found = toys.lines(minirl.run(f"{name}/config.yaml", ["train.steps=4"]))
-        found = [{key: line[key] for key in step} for line, step in zip(found, steps, strict=True)]
-        torch.testing.assert_close(found, steps, rtol=1e-3, atol=1e-4, msg=lambda text: f"{name}: {text}")  # noqa: B023
+    return expected.items()
+
+
+def assert_steps(name, found, steps):
+    found = [{key: line[key] for key in step} for line, step in zip(found, steps, strict=True)]
+    torch.testing.assert_close(found, steps, rtol=1e-3, atol=1e-4, msg=lambda text: f"{name}: {text}")
+
+
+@pytest.mark.parametrize("archive", sorted(HERE.glob("saved_runs/format-?.tar.xz")), ids=lambda path: path.name)
+def test_saved_runs_go_on_as_they_did(archive, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, steps in unpacked(archive, tmp_path):
+        assert_steps(name, toys.lines(minirl.run(f"{name}/config.yaml", ["train.steps=4"])), steps)
+    assert "this run began" not in capsys.readouterr().err
+
+
+def test_runs_of_format_1_go_on_and_say_what_has_been_mended(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    kept = {"lora-on-base": "stay frozen", "qwen3.5": "without its image", "gemma3-lora": "open to training"}
+    kept["qwen3.5-lora"] = kept["qwen3.5"]
+    for name, steps in unpacked(HERE / "saved_runs/format-1-mended.tar.xz", tmp_path):
+        assert main(["export", name, f"{name}-export"]) == 0
+        for total in 3, 4:  # the second time from a checkpoint in today's format
+            found = toys.lines(minirl.run(f"{name}/config.yaml", [f"train.steps={total}"]))
+            assert kept.get(name, "now read differently") in capsys.readouterr().err, name
+        same = 4 if name in kept else 2
+        assert len(found) == 4
+        assert_steps(name, found[:same], steps[:same])
+        assert main(["generate", name, "Hello", "--max-new-tokens", "2"]) == 0
+        assert "has changed" not in capsys.readouterr().err

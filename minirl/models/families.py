@@ -11,6 +11,12 @@ from minirl.models.pretrained import ModelSource
 CAUSAL, IMAGE_TEXT = "AutoModelForCausalLM", "AutoModelForImageTextToText"
 CLASSIFIER, BACKBONE = "AutoModelForSequenceClassification", "AutoModel"
 _NOT_TEXT = re.compile("vision|visual|image|audio|speech|projector|connector|cross_?att")
+# What `scripts/family_sweep.py` has found, and neither a config nor a pass without weights would show.
+_UNFIT = {
+    "cpmant": "whose outputs depend on later tokens",
+    "prophetnet": "whose outputs depend on the length of the row",
+    "pi05": "which gives a robot's actions, and no text",
+}
 
 
 def class_name(config: Any, auto_class: str) -> str | None:
@@ -34,6 +40,10 @@ def language_model(source: ModelSource) -> str:
         raise InputError(
             f"{source.key}: {source.name} is of the type {config.model_type}, which is no causal language model"
         )
+    if cause := _UNFIT.get(config.model_type):
+        raise InputError(f"{source.key}: {source.name} is of the type {config.model_type}, {cause}")
+    if CAUSAL not in names and config.is_encoder_decoder:
+        raise InputError(f"{source.key}: {source.name} is an encoder-decoder model, and no causal language model")
     if CAUSAL in names and (source.pins.format_1 or names[CAUSAL] in (config.architectures or ())):
         return CAUSAL
     return next(iter(names))

@@ -23,18 +23,18 @@ class Loaded(NamedTuple):
 def check_quantization(source: ModelSource, settings: ModelSettings | None) -> None:
     """For a model that is to train under `settings`, or else to have an adapter merged into it."""
     method, name = quantization.method(source.config()), (source.base or source).name
-    if method not in (None, quantization.BITSANDBYTES, *quantization.EXPANDED):
+    if method not in (None, quantization.FOUR_BITS, *quantization.EXPANDED):
         raise InputError(
             f"{source.key}: {name} is quantised with {method}, which minirl cannot train or merge adapters into. "
             "Start from the unquantised model, with model.quantize=nf4 if it is too large"
         )
-    if settings and method == quantization.BITSANDBYTES and not settings.lora.rank and source.base is None:
+    if settings and method == quantization.FOUR_BITS and not settings.lora.rank and source.base is None:
         raise InputError(
             f"{source.key}: {name} is quantised with {method}, and such weights cannot train. Set model.lora.rank"
         )
     if settings and method in quantization.EXPANDED and settings.quantize != "none":
         raise InputError(f"model.quantize: {name} is quantised with {method} already")
-    if settings and method == quantization.BITSANDBYTES and settings.shard:
+    if settings and method == quantization.FOUR_BITS and settings.shard:
         raise InputError(f"model.shard: {name} is quantised with {method}, and such weights cannot be sharded")
 
 

@@ -25,9 +25,7 @@ def _peft() -> Iterator[Any]:
     import peft
 
     with warnings.catch_warnings():  # all are as meant
-        warnings.filterwarnings(
-            "ignore", "fan_in_fan_out|You have passed exclude_modules|The PEFT config's `base_model"
-        )
+        warnings.filterwarnings("ignore", "fan_in_fan_out|The PEFT config's `base_model")
         yield peft
 
 
@@ -41,17 +39,21 @@ def read(source: ModelSource, model: Any) -> SavedAdapter | None:
 def add(model: Any, source: ModelSource, settings: LoraSettings) -> None:
     """New adapters, which add nothing yet. `peft_config` on the model tells that it has some."""
     with _peft() as peft:
-        targets = _targets(model, settings.targets, text_only=not source.pins.format_1)
+        targets = _named(model, _targets(model, settings.targets, format_1=source.pins.format_1))
         config = peft.LoraConfig(
-            r=settings.rank,
-            lora_alpha=settings.alpha or 2 * settings.rank,
-            target_modules=targets,
-            exclude_modules=["score"] if hasattr(model, "score") and targets == "all-linear" else None,
+            r=settings.rank, lora_alpha=settings.alpha or 2 * settings.rank, target_modules=targets
         )
         try:
-            _keep(model, peft.get_peft_model(model, config), source)
+            wrapped = peft.get_peft_model(model, config)
         except ValueError as error:
             raise InputError(f"model.lora: {first_line(error)}") from error
+        own = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+        if peft.set_peft_model_state_dict(wrapped, own).unexpected_keys and not source.pins.format_1:
+            raise InputError(
+                f"model.lora: peft renames the adapters of {type(model).__name__} wrongly as it loads them, so they "
+                "could not be used again. Set model.lora.rank=0"
+            )
+    _keep(model, wrapped, source)
 
 
 def resume(model: Any, source: ModelSource, saved: SavedAdapter, settings: LoraSettings) -> None:
@@ -124,29 +126,48 @@ def has_fused_experts(model: Any) -> bool:
     return any(p.dim() == 3 and "expert" in name for name, p in model.named_parameters())
 
 
-def _targets(model: Any, wanted: list[str], *, text_only: bool) -> str | list[str]:
-    """peft would adapt fused experts by building a second copy of them in every pass, so they are left alone."""
+def _targets(model: Any, wanted: list[str], *, format_1: bool) -> set[str]:
+    """The whole names of the layers to adapt. Format 1 chose among those of the image part too."""
     from transformers.pytorch_utils import Conv1D
 
-    every = dict(model.named_modules())
-    layers = families.text_modules(model) if text_only else every
-    ends = [model.get_output_embeddings(), getattr(model, "score", None), model.get_input_embeddings()]
+    layers = dict(model.named_modules()) if format_1 else families.text_modules(model)
+    ends = {id(model.get_output_embeddings()), id(getattr(model, "score", None)), id(model.get_input_embeddings())}
     for target in wanted:
         if not (found := _matching(layers, [target])):
             raise InputError(f"model.lora.targets: the model has no layer named {target} that text passes through")
-        if any(layers[name] is end for name in found for end in ends):
+        if any(id(layers[name]) in ends for name in found):
             raise InputError(f"model.lora.targets: {target} is the embedding or the head, which take no adapters")
-    if not wanted and has_fused_experts(model):
-        attentions = (module for module in layers.values() if "Attention" in type(module).__name__)
-        wanted = sorted(
-            {name for m in attentions for name, child in m.named_children() if isinstance(child, nn.Linear)}
-        )
-    if len(layers) == len(every):
-        return wanted or "all-linear"
-    linear = [name for name, m in layers.items() if isinstance(m, nn.Linear | Conv1D) and all(m is not e for e in ends)]
-    # As a pattern, since peft shortens a long list of names to their endings, which other parts have too.
-    names = _matching(layers, wanted) if wanted else linear
-    return "|".join(sorted({re.sub(r"(?<=\\\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in names}))
+    if wanted:
+        return _matching(layers, wanted)
+
+    def owners(name: str) -> list[str]:
+        """The classes of a layer and of the modules around it, from the inside."""
+        return [type(model.get_submodule(name)).__name__, *(owners(name.rpartition(".")[0]) if name else ())]
+
+    linear = {n: owners(n) for n, m in layers.items() if isinstance(m, nn.Linear | Conv1D) and id(m) not in ends}
+    fused = has_fused_experts(model)  # peft would adapt those by building a second copy of them in every pass
+    if format_1:
+        inside = [name.rpartition(".")[2] for name, classes in linear.items() if "Attention" in classes[1]]
+        return _matching(linear, inside) if fused else set(linear)
+    return {
+        name
+        for name, (own, *around) in linear.items()
+        if "Grouped" not in own  # it is several matrices
+        and not (name.endswith((".out_proj", ".dt_proj")) and re.search("Mamba|Mixer", around[0]))  # never called
+        # In a mixture of experts, peft takes any `gate_proj` for the experts'.
+        and not (fused and (name.endswith(".gate_proj") or not re.search("Attention|DeltaNet", " ".join(around))))
+    }
+
+
+def _named(model: Any, layers: set[str]) -> str | list[str]:
+    """By their last names if no other layer has one, and else as a pattern: peft shortens a long list to those."""
+    endings = sorted({name.rpartition(".")[2] for name in layers})
+    every = dict(model.named_modules())
+    if _matching(every, endings) == layers:
+        return endings
+    pattern = "|".join(sorted({re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in layers}))
+    exact = set(filter(re.compile(pattern).fullmatch, every)) == layers
+    return pattern if exact else "|".join(sorted(map(re.escape, layers)))
 
 
 def _matching(layers: dict[str, Any], targets: list[str]) -> set[str]:

@@ -58,15 +58,23 @@ class Layout:
 
 
 class Padded(Layout):
-    """One sequence per completion, padded on the right, where no causal model can see it."""
+    """One sequence per completion, padded on the right, where no causal model can see it.
+
+    It needs no mask, and some models would take one for a sign of padding on the left.
+    """
 
     description, padded = "padded batches", True
 
     def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
         rows = [(prompt, own) for prompt, several in zip(prompts, completions, strict=True) for own in several]
-        self.inputs = pad([prompt + own for prompt, own in rows], self.device)
+        self.inputs = unmasked([prompt + own for prompt, own in rows], self.device)
         width = self.inputs["input_ids"].shape[1]
         return [list(range(n * width + len(p) - 1, n * width + len(p) + len(c))) for n, (p, c) in enumerate(rows)]
+
+
+def unmasked(rows: list[list[int]], device: torch.device) -> dict[str, Any]:
+    width = max(map(len, rows))
+    return {"input_ids": to_device([row + [0] * (width - len(row)) for row in rows], device)}
 
 
 def pad(rows: list[list[int]], device: torch.device, *, left: bool = False, fill: int = 0) -> dict[str, Any]:

@@ -53,6 +53,9 @@ class Policy(Network):
             reason = selfcheck.failure_of(lambda: selfcheck.check_head(model, self.layout, transform))
         selfcheck.report_fallback(self.name, reason, "its own logits")
         self.logit_transform = None if reason else transform  # None where only the model's own head is right
+        if reason:
+            with selfcheck.text_alone(name), quiet_transformers():
+                self.logit_size()
         self._cast_in_each_pass = self._find_casts() if model.device.type == "cuda" else []
 
     def with_model(self, model: Any) -> "Policy":

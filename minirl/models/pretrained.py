@@ -216,7 +216,7 @@ class ModelSource:
             model, report = self._load("the weights", getattr(transformers, auto_class), **options)
         if getattr(model.config, "rescale_every", 0):  # RWKV would halve weights in place, and we would save them so
             model.config.rescale_every = 0
-        quantization.make_trainable_through(model, dtype)
+        quantization.prepare(model, dtype)
         if device.type == "cpu":  # they may still be mapped from their files, which anyone can overwrite
             for tensor in chain(model.parameters(), model.buffers(), quantization.scales(model)):
                 tensor.data = tensor.data.clone()

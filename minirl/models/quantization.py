@@ -11,8 +11,9 @@ from torch import Tensor
 
 from minirl.core.errors import InputError
 
-BITSANDBYTES = "bitsandbytes"
-EXPANDED = "mxfp4", "fp8"  # their kernels have no backward, so they are dequantised as they are loaded
+FOUR_BITS, INT8 = "bitsandbytes", "LLM.int8"
+# Dequantised as they are loaded. Two have no backward, and under LLM.int8 a row's result depends on its batch.
+EXPANDED = "mxfp4", "fp8", INT8
 
 
 def method(config: Any) -> str | None:
@@ -22,17 +23,18 @@ def method(config: Any) -> str | None:
     )
     if not saved:
         return None
-    name = (saved if isinstance(saved, dict) else saved.to_dict()).get("quant_method", BITSANDBYTES)
-    return str(getattr(name, "value", name))
+    saved = saved if isinstance(saved, dict) else saved.to_dict()
+    name = saved.get("quant_method", FOUR_BITS)
+    return INT8 if saved.get("load_in_8bit") else str(getattr(name, "value", name))
 
 
 def loading_options(config: Any, dtype: torch.dtype, *, nf4: bool) -> dict[str, Any]:
     import transformers
 
-    if (saved := method(config)) in EXPANDED:
+    if (saved := method(config)) in ("mxfp4", "fp8"):
         kind = transformers.Mxfp4Config if saved == "mxfp4" else transformers.FineGrainedFP8Config
         return {"quantization_config": kind(dequantize=True)}
-    if nf4 or saved == BITSANDBYTES:
+    if nf4 or saved in (FOUR_BITS, INT8):
         require_bitsandbytes("model.quantize" if nf4 else "a model that bitsandbytes has quantised")
     if not nf4 or saved:
         return {}
@@ -40,7 +42,10 @@ def loading_options(config: Any, dtype: torch.dtype, *, nf4: bool) -> dict[str, 
     return {"quantization_config": transformers.BitsAndBytesConfig(**options)}
 
 
-def make_trainable_through(model: Any, dtype: torch.dtype) -> None:
+def prepare(model: Any, dtype: torch.dtype) -> None:
+    """Make a loaded model one that gradients pass through."""
+    if method(model.config) == INT8:
+        model.dequantize(dtype)
     for module in model.modules():
         # In eval() mode on such a CPU, bitsandbytes would repack its weights for a kernel that has no backward.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -55,13 +60,11 @@ def scales(model: Any) -> Iterator[Tensor]:
         state = getattr(weight, "quant_state", None)
         for holder in filter(None, [state, getattr(state, "state2", None)]):
             yield from (value for value in vars(holder).values() if isinstance(value, Tensor))
-        if getattr(weight, "SCB", None) is not None:
-            yield weight.SCB
 
 
 def dequantized(model: Any, dtype: torch.dtype) -> Any:
     """With plain weights, into which adapters can be merged."""
-    return model.dequantize(dtype).eval() if method(model.config) == BITSANDBYTES else model
+    return model.dequantize(dtype).eval() if method(model.config) == FOUR_BITS else model
 
 
 def import_bitsandbytes() -> Any:

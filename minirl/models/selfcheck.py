@@ -1,6 +1,7 @@
 """A fast path proves itself against the model's own forward at start-up, or is not used."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from minirl.core.errors import InputError, first_line
 from minirl.core.example import Example
 from minirl.core.runtime import is_out_of_memory
 from minirl.models.attention import NAME, AttentionOptions, Unsupported, use_attention
-from minirl.models.packing import FlashPacked, Layout, Packed, Padded, pad
+from minirl.models.packing import FlashPacked, Layout, Packed, Padded, unmasked
 
 
 class LogitTransform(NamedTuple):
@@ -72,6 +73,15 @@ def report_fallback(name: str, reason: str | None, fallback: str) -> None:
         console.note(f"{name}: using {fallback}, because it {reason}")
 
 
+@contextlib.contextmanager
+def text_alone(name: str) -> Iterator[None]:
+    """Around a model's own forward, which complains in these ways of an input that it lacks."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{name} does not run on text alone: {first_line(error)}") from error
+
+
 def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
     """The fastest layout that gives the model's own hidden states, and why it is not a faster one.
 
@@ -82,8 +92,10 @@ def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
     # Eager attention has every feature of every model, but in half precision it can be the less accurate one.
     for attention in dict.fromkeys(["eager", stock] if is_half(model) else ["eager"]):
         use_attention(model, attention)
-        with torch.no_grad():
-            own.append(torch.cat([_hidden(model, pad([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows]))
+        with torch.no_grad(), text_alone(name):
+            own.append(
+                torch.cat([_hidden(model, unmasked([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows])
+            )
     if not any(states.abs().max().isfinite() for states in own):
         advice = "In half precision it may overflow: set model.precision=fp32" if is_half(model) else "It is damaged"
         raise InputError(f"{name} gives hidden states that are not finite. {advice}")
@@ -98,7 +110,9 @@ def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
     for attention in dict.fromkeys([stock, "eager"]):
         use_attention(model, attention)
         with torch.no_grad():
-            one, other = (_hidden(model, pad([prompt + end], model.device)) for end in (completion, completion[::-1]))
+            one, other = (
+                _hidden(model, unmasked([prompt + end], model.device)) for end in (completion, rows[-1][1][:3])
+            )
         if failure_of(partial(expect_close, one[0, : len(prompt)], other[0, : len(prompt)], model, "")) is None:
             return Padded, reason
     raise InputError(f"{name} is not a causal model: its outputs depend on later tokens")

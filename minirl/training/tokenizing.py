@@ -10,6 +10,7 @@ from minirl.core.errors import InputError, first_line
 from minirl.core.pins import Pins
 from minirl.data import Renderer, Splits
 from minirl.data.template import Template
+from minirl.models import vetting
 from minirl.models.pretrained import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
 
@@ -26,7 +27,7 @@ class Tokenizing:
                 f"data.max_length is {self.max_length}, and {source.name} takes {context} tokens: using {context}"
             )
             self.max_length = context
-        self.tokenizer = source.tokenizer()
+        self._source, self.tokenizer = source, source.tokenizer()
         self._first_template = config.data.chat_template is not None and not self.tokenizer.chat_template
         if config.data.chat_template is not None:
             self.tokenizer.chat_template = _chat_template(config.data.chat_template, source.pins)
@@ -42,7 +43,13 @@ class Tokenizing:
         new = set(self._added)
         if self._first_template:  # a model that never had a template has seen only the tokens around a document
             new |= (markup & {*renderer.controls}) - {renderer.eos, renderer.bos}
-        largest = max([*new, *ends, *(part.counts.largest for part in data.parts)])
+        largest = max([*new, *ends, *(part.counts.largest for part in data.parts if not part.held_out)])
+        # Held-out rows may change between resumes, so the model's shape does not follow them.
+        if largest < vetting.embeddings(self._source) <= (held_out := max(p.counts.largest for p in data.parts)):
+            raise InputError(
+                f"the held-out rows have the token {tokenizer.convert_ids_to_tokens(held_out)}, for which "
+                f"{self._source.name} has no embedding. List it in model.add_tokens"
+            )
         return TokenUse(largest, len(tokenizer), frozenset(new), frozenset(markup))
 
     def _warn_of_missing_tokens(self, template: Template) -> None:

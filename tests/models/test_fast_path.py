@@ -17,7 +17,7 @@ from minirl.ops.cpu.accumulation import accumulating_in_place
 from tests.toy_tokenizers import make_tokenizer
 from tests.toys import FAMILIES, engine, make_model, own_logprobs, random_batch
 
-PADDED = {"bloom", "lfm2", "mamba", "qwen3_5_text"}
+PADDED = {"bloom", "granitemoehybrid", "lfm2", "mamba", "qwen3_5_text"}
 
 
 def policy_of(model):

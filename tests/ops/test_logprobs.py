@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from minirl.ops import linear_logprobs, selective_log_softmax
+from minirl.ops.logprobs import WithRows
 
 HALF = [torch.bfloat16, torch.float16]
 ATOL = {torch.float64: 1e-11, torch.float32: 2e-5}
@@ -322,3 +323,18 @@ def test_bf16_sums_near_minus_600_keep_a_margin_of_one(score):
     logits[:, 0, 1] = torch.tensor([0.6875, -1.109375])
     chosen, rejected = score(logits, torch.ones(2, 31, dtype=torch.long)).sum(-1).tolist()
     assert [chosen, rejected, chosen - rejected] == pytest.approx([-600.4, -601.4, 1.0], abs=0.02)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_rows_that_stand_in_for_a_frozen_heads_own(seed):
+    torch.manual_seed(seed)
+    hidden, weight, bias, targets = head_inputs(dtype=torch.float64)
+    ids = sorted({int(targets[0]), *random.Random(seed).sample(range(len(weight)), seed)})
+    rows = torch.randn(len(ids), weight.shape[1], dtype=torch.float64, requires_grad=True)
+    options = {"bias": bias, "temperature": 0.7, "softcap": [None, 3.0][seed % 2]}
+    head = WithRows(weight.detach(), ids, torch.tensor(ids), rows)
+    actual = linear_logprobs(hidden, head, targets, return_entropy=True, chunk_size=[None, 1, 5][seed % 3], **options)
+    expected = plain_head(hidden, weight.detach().index_copy(0, torch.tensor(ids), rows), targets, **options)
+    pull = [torch.randn_like(each) for each in expected]
+    found, wanted = (torch.autograd.grad(outputs, (hidden, rows, bias), pull) for outputs in (actual, expected))
+    assert_close((*actual, *found), (*expected, *wanted), rtol=0, atol=ATOL[torch.float64])

@@ -21,6 +21,8 @@ RUNS = {recipe: (recipe, []) for recipe in toys.RECIPES} | {
     "ppo-separate": ("ppo", ["ppo.critic.mode=separate", "ppo.kl_target=0.1", "ppo.kl_horizon=8", "ppo.epochs=2"]),
     "ppo-lora": ("ppo", ["ppo.critic.mode=separate", "model.lora.rank=2", "data.as_chat=true"]),
     "reward-lora": ("reward", ["model.lora.rank=2", "data.as_chat=true"]),
+    "new-tokens": ("sft", ["model.lora.rank=2", "model.add_tokens=[Review]"]),
+    "several-sources": ("dpo", ["data.path=[pairs.jsonl, {path: chats.jsonl, weight: 1.5}]", "data.system=Hello"]),
 }
 _CHATS, _CALLS = ["data.path=chats.jsonl", "data.max_length=96"], ["data.path=calls.jsonl", "data.max_length=256"]
 # What format 1 read or trained otherwise than later ones do. format-1-mended.tar.xz has these as 9a5e07d saved them.

@@ -123,6 +123,17 @@ def test_schedules(kind, expected):
     assert [schedule(settings, step, 6) for step in range(1, 7)] == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.parametrize(("ratio", "steps", "warmup"), [(0.07, 100, 7), (0.1, 25, 3), (0.01, 5, 1), (1, 4, 4)])
+def test_a_warm_up_ratio_is_that_share_of_the_steps_rounded_up(ratio, steps, warmup):
+    both = (
+        OptimizerSettings(schedule="cosine", warmup_ratio=ratio),
+        OptimizerSettings(schedule="cosine", warmup_steps=warmup),
+    )
+    assert all(schedule(both[0], step, steps) == schedule(both[1], step, steps) for step in range(1, steps + 1))
+    with pytest.raises(ValueError, match="leave the other at 0"):
+        OptimizerSettings(warmup_ratio=ratio, warmup_steps=warmup)
+
+
 def test_bf16_gradients_keep_small_micro_batches():
     weight = torch.nn.Parameter(torch.zeros(4096, dtype=torch.bfloat16))
     batch, shares = Batch([Example([0], [[0]])] * 401), torch.tensor([1000.0] + [1.0] * 400)

@@ -316,3 +316,22 @@ def test_other_files_beside_the_weights_do_not_count_and_margins_do(train, tmp_p
     assert go(1.0, 2).step == 2
     with pytest.raises(InputError, match=r"data\.path"):
         go(2, 3)
+
+
+@pytest.mark.parametrize("reader", ["recipe", "reward", "nobody"])
+def test_a_column_that_is_read_may_not_change(reader, train, tmp_path):
+    recipe = "ppo" if reader == "reward" else "sft"
+    settings = [f"data.path={tmp_path}/rows.jsonl"]
+    if reader == "recipe":  # it does not say in `uses` what it reads
+        source = Path(minirl.__file__).with_name("recipes") / "sft.py"
+        settings += [f"recipe={shutil.copy(source, tmp_path / 'mine.py')}"]
+    toys.write_rows(tmp_path / "rows.jsonl", [row | {"weight": 1} for row in toys.pairs()])
+    train(recipe, *settings)
+    toys.write_rows(tmp_path / "rows.jsonl", [{"weight": 1} | row for row in toys.pairs()])
+    train(recipe, *settings, "train.steps=3")
+    toys.write_rows(tmp_path / "rows.jsonl", [row | {"weight": 2} for row in toys.pairs()])
+    if reader == "nobody":
+        assert train(recipe, *settings, "train.steps=4").step == 4
+    else:
+        with pytest.raises(InputError, match=r"data\.path: .*not what it was"):
+            train(recipe, *settings, "train.steps=4")
