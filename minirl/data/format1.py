@@ -15,11 +15,21 @@ from minirl.data.columns import Row
 from minirl.data.counts import RowCounts
 from minirl.data.preparation import Prepared, Preparer, trained_on
 from minirl.data.rendering import Renderer, Side, Tokens
-from minirl.data.template import MARK, PROBE
+from minirl.data.template import MARK, PROBE, Template
 from minirl.data.turns import is_reply, shared_length, without_nulls
 
 
+class _FormerTemplate(Template):
+    def _formed(self, messages: list[Message]) -> list[Message]:
+        return messages
+
+
 class _FormerRenderer(Renderer):
+    _template_class = _FormerTemplate
+
+    def _find_terminator(self) -> list[int]:
+        return super()._find_terminator()[:1]
+
     def _turns(self, messages: list[Message]) -> list[Message]:
         return self._escape([{key: value for key, value in each.items() if key != "prefix"} for each in messages])
 

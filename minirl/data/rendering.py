@@ -4,7 +4,7 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from functools import cached_property, lru_cache
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
 from minirl.core import files
@@ -35,11 +35,14 @@ class Side(NamedTuple):
 class Renderer:
     """Tokenises as the model will see it."""
 
+    _template_class = Template
+
     def __init__(self, tokenizer: Any, special_tokens: str = "text") -> None:
         """`special_tokens` says what their spelling in the data is: `text`, or those `tokens`."""
         if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
             raise InputError(f"the tokenizer of {tokenizer.name_or_path} needs a tokenizer.json and an end token")
-        self.tokenizer, self.template, self._as_text = tokenizer, Template(tokenizer), special_tokens == "text"
+        self.tokenizer, self.template = tokenizer, self._template_class(tokenizer)
+        self._as_text = special_tokens == "text"
         self.eos: int = tokenizer.eos_token_id
         self.bos: int | None = tokenizer.bos_token_id
         self._plain = self._backend(breaks=False)
@@ -48,10 +51,13 @@ class Renderer:
 
         added = tokenizer.added_tokens_decoder
         self.added = frozenset(added)
-        self.end_ids: list[int] = list(dict.fromkeys([self.eos, *(id for id in self._closing()[:1] if id in added)]))
-        self.controls = {id: token.content for id, token in added.items() if token.special or id in self.end_ids}
+        self._terminator = self._find_terminator()
+        self.end_ids: list[int] = list(dict.fromkeys([self.eos, *self._terminator[-1:]]))
+        self._closers = [self.eos, *self._terminator]
+        self.controls = {id: token.content for id, token in added.items() if token.special or id in self._closers}
         spellings = "|".join(map(re.escape, sorted(self.controls.values(), key=len, reverse=True)))
-        self._control = re.compile(spellings)
+        whole = "".join(self.controls[id] for id in self._terminator or [self.eos])
+        self._control = re.compile(f"{re.escape(whole)}|{spellings}")
         self._spelling = re.compile(f"(?={spellings}).")
 
     @property
@@ -62,8 +68,7 @@ class Renderer:
     @cached_property
     def ending(self) -> list[int]:
         """A chat's terminator and what the template puts after it. A reward model is read at the last of these."""
-        closing = self._closing()
-        return closing if closing and closing[0] in self.controls else []
+        return self._closing()[len(self._terminator) - 1 :] if self._terminator else []
 
     def prompt(self, content: Content, tools: Any = None, **options: Any) -> list[int]:
         """The ids to generate from."""
@@ -154,6 +159,13 @@ class Renderer:
     def _turns(self, messages: list[Message]) -> list[Message]:
         return self._escape(self.template.adapted(messages))
 
+    def _find_terminator(self) -> list[int]:
+        """The added token that closes a reply, or the several that close every reply together."""
+        ids = list(takewhile(self.added.__contains__, self._closing()))
+        closing = self.template.after_reply().strip()
+        whole = ids[1:] and self._plain.encode(closing).ids == ids
+        return ids if whole and self.template.after_earlier_reply().lstrip().startswith(closing) else ids[:1]
+
     def _closing(self) -> list[int]:
         """The tokens after a last reply, from the first that is not white space."""
         ids = self._plain.encode(self.template.after_reply().lstrip()).ids
@@ -163,7 +175,7 @@ class Renderer:
         return text.removeprefix(self.tokenizer.bos_token) if self._lead == [self.bos] else text
 
     def _without_end(self, text: str, ids: list[int] | None = None) -> str:
-        spellings = [self.controls[id] for id in ids or self.end_ids]
+        spellings = [self.controls[id] for id in ids or self._closers]
         while found := [spelling for spelling in spellings if text.rstrip().endswith(spelling)]:
             text = text.rstrip().removesuffix(found[0])
         return text

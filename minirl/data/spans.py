@@ -51,17 +51,18 @@ class SpanFinder:
         # call's end is found by how it ends when it is the last turn.
         asked = next((i for i in range(index, len(messages)) if messages[i]["role"] == "user"), len(messages))
         start = self._start(index, self._with(index, PROBE, asked))
+        probe = self._with(index, message | {"content": MARK}) if message["content"].strip() else ""
+        said = shared_length(text, probe) if MARK in probe else 0  # some put the turn's text after the results
         bare = {key: value for key, value in message.items() if key != "tool_responses"}
+        bare |= {"content": ""} if said > result else {}
         alone = SpanFinder(self.template, [*messages[:index], bare], self.options, self.controls)
         last = alone._span(0, alone._with(index, PROBE))
-        call, window = alone.text[: last.stop], text[start:result]
+        closers = [match.start() for match in self.controls.finditer(alone.text) if match.end() == last.stop]
+        call, window = alone.text[: (closers or [last.stop])[0]].rstrip(), text[:result]  # its terminator may differ
         size = bisect_left(range(1, len(call) + 1), True, key=lambda size: call[-size:] not in window)
-        stop = start + window.rfind(call[len(call) - size :]) + size
-        yield Span(start, stop, True) if last.closed else self._closed(start, stop)
-        if (said := message["content"].strip()) and said not in text[start:stop]:
-            probe = self._with(index, message | {"content": MARK})
-            if MARK in probe and (start := shared_length(text, probe)) > result:  # the text follows the results
-                yield self._span(start, probe)
+        yield self._closed(start, max(start, window.rfind(call[len(call) - size :]) + size))
+        if said > result:
+            yield self._span(said, probe)
 
     def _result(self, index: int) -> int | None:
         """Where the first result of a turn's calls begins, if the template shows one."""
@@ -75,16 +76,26 @@ class SpanFinder:
     def _start(self, index: int, probe: str) -> int:
         """The model writes all that follows the generation prompt."""
         start = shared_length(self.text, probe)
-        if not index:
+        if not index or (end := self._prompt_end(index)) is None:
             return start
-        asking = self._render(self.messages[:index], asking=True)
-        if self.text.startswith(asking):
+        header = self.template.header  # after a result, some write it though their generation prompt has none
+        late = self.messages[index - 1]["role"] == "tool" and self.text.startswith(header, end, start)
+        return end + len(header) * late
+
+    def _prompt_end(self, index: int) -> int | None:
+        """Where the generation prompt before a turn ends, if the turn begins as that does."""
+        *earlier, last = self.messages[:index]
+        if self.text.startswith(asking := self._render([*earlier, last], asking=True)):
             return len(asking)
-        before = self._render(self.messages[:index])
-        header = asking[shared_length(before, asking) :]
-        place = self.text.rfind(header, 0, start) if header.strip() else -1
-        ours = place >= 0 and self.text.count(header, 0, place) == before.count(header)
-        return place + len(header) if ours else start
+        # Earlier turns may read otherwise once this one follows, so only what comes after the last is compared.
+        if last["role"] == "assistant":
+            return None
+        marked = last | {"content": last["content"] + MARK}
+        _, shown, header = self._render([*earlier, marked], asking=True).rpartition(MARK)
+        rest = self._with(index - 1, marked).rpartition(MARK)[2]
+        if shown and rest.startswith(header) and self.text.endswith(rest):
+            return len(self.text) - len(rest) + len(header)
+        return None
 
     def _span(self, start: int, probe: str) -> Span:
         text, after = self.text, probe.rpartition(MARK)[2]
@@ -100,4 +111,6 @@ class SpanFinder:
         closer = next((match for match in self.controls.finditer(self.text, start) if match.end() > stop), None)
         if closer is None or self.text[stop : closer.start()].strip():
             return Span(start, stop, False)
+        if (header := self.template.header.strip()) and self.text.startswith(header, closer.start()):
+            return Span(start, stop, False)  # it opens the model's next turn
         return Span(start, closer.end(), True)

@@ -5,11 +5,12 @@ import re
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
+from itertools import product
 from typing import Any
 
 from minirl.core.errors import InputError, first_line
 from minirl.core.example import Message
-from minirl.data.turns import REASONING, is_prefill, map_calls, turn
+from minirl.data.turns import REASONING, is_prefill, map_calls, shared_length, turn
 
 MARK = "\ufdd1"  # a Unicode noncharacter, which is set aside for a program's internal use
 PROBE = turn("assistant", MARK)  # stands in for a reply, to show where a template puts one
@@ -29,7 +30,16 @@ class Template:
                 "this is a conversation, but the model has no chat template. "
                 "Set data.chat_template to a Jinja file, or to a model whose template to use"
             )
-        return self._apply(_in_parts(messages) if self._takes_parts else messages, options, asking)
+        return self._apply(self._formed(messages), options, asking)
+
+    def _formed(self, messages: list[Message]) -> list[Message]:
+        """With the content in the form that this template reads."""
+        if self._takes_parts:
+            return _in_parts(messages)
+        return [
+            each | {"content": self._call_form[0]} if "tool_calls" in each and not each["content"] else each
+            for each in messages
+        ]
 
     def _apply(self, messages: list[Message], options: Options, asking: bool) -> str:
         ending = {"continue_final_message" if is_prefill(messages) else "add_generation_prompt": asking}
@@ -57,17 +67,19 @@ class Template:
         return self._attempt(probe, parts=True).count(MARK) > self._attempt(probe, parts=False).count(MARK)
 
     @cached_property
-    def _takes_json(self) -> bool:
-        """Whether a call's arguments must be a JSON string. Most templates take an object, and write it themselves."""
+    def _call_form(self) -> tuple[str | None, bool]:
+        """The content of a turn that only calls, and whether the arguments must be a JSON string.
 
-        def rendered(arguments: Any) -> str:
-            call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
-            return self._attempt([_HELLO, turn("assistant", "") | {"tool_calls": [call]}])
-
+        Most templates take empty text and an object, which they write themselves.
+        """
         arguments = {"key": "Leith"}
-        as_object = rendered(arguments)
-        broken = "Leith" not in as_object or repr(arguments) in as_object
-        return broken and json.dumps(arguments) in rendered(json.dumps(arguments))
+        for content, as_json in product(("", None), (False, True)):
+            function = {"name": "f", "arguments": json.dumps(arguments) if as_json else arguments}
+            call = {"id": "123456789", "type": "function", "function": function}
+            text = self._attempt([_HELLO, {"role": "assistant", "content": content, "tool_calls": [call]}])
+            if json.dumps(arguments) in text if as_json else "Leith" in text and repr(arguments) not in text:
+                return content, as_json
+        return "", False
 
     def adapted(self, messages: list[Message]) -> list[Message]:
         """With the arguments of tool calls in the form that this template takes, whichever they came in."""
@@ -79,7 +91,7 @@ class Template:
             if not isinstance(arguments, dict):
                 return function
             return function | {
-                "arguments": json.dumps(arguments, ensure_ascii=False) if self._takes_json else arguments
+                "arguments": json.dumps(arguments, ensure_ascii=False) if self._call_form[1] else arguments
             }
 
         return [map_calls(message, adapt) for message in messages]
@@ -92,6 +104,18 @@ class Template:
         if MARK not in text:
             raise InputError("the chat template does not show the assistant's reply")
         return text.rpartition(MARK)[2]
+
+    def after_earlier_reply(self) -> str:
+        """What follows a reply that the user answers."""
+        return self._attempt([_HELLO, PROBE, _HELLO]).rpartition(MARK)[2]
+
+    @cached_property
+    def header(self) -> str:
+        """The generation prompt after a question."""
+        with suppress(InputError):
+            asking = self.render([_HELLO], {}, asking=True)
+            return asking[shared_length(self.render([_HELLO], {}), asking) :]
+        return ""
 
     def markup(self) -> str:
         """What surrounds the turns of a plain conversation, without what only its last reply gets."""

@@ -159,3 +159,32 @@ def test_a_mistyped_shipped_name_gets_the_nearest():
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_are_valid(name):
     assert config.load(name).name == name.partition("/")[0]
+
+
+SOURCES = "data.path=[a.jsonl, {path: b.json, weight: 2, system: 'no ${x}', columns: {prompt: q}}]"
+
+
+def test_several_sources_survive_overrides_and_saving(load):
+    job = load(SOURCES, "data.path.1.weight=0.5", "data.system=all", "data.chat_template_kwargs.enable_thinking=false")
+    found = [(entry.path, entry.weight, own.system, own.columns) for entry, own in job.config.data.sources()]
+    assert found == [("a.jsonl", 1, "all", {}), ("b.json", 0.5, "no ${x}", {"prompt": "q"})]
+    assert job.config.data.chat_template_kwargs == {"enable_thinking": False}
+    assert load(text=yaml.safe_dump(job.tree())).config == job.config
+    assert load(SOURCES, "data.path=[ab].jsonl").config.data.path == "[ab].jsonl"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("[]", "data.path is an empty list"),
+        ("[{weight: 2}]", "data.path.path is required"),
+        ("[{path: a, weight: 0}]", "weight must be above 0"),
+        ("[{path: a, weight: much}]", "weight must be a number"),
+        ("[{path: a, wieght: 2}]", "Did you mean data.path.weight"),
+        ("[{path: a, overlong: cut}]", "overlong must be truncate or"),
+        ("[{path: a, encoding: nope}]", "no text encoding named nope"),
+    ],
+)
+def test_a_bad_source_is_refused_by_its_key(load, value, message):
+    with pytest.raises(InputError, match=message):
+        load(f"data.path={value}").config.data.sources()

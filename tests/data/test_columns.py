@@ -221,7 +221,7 @@ def test_doubtful_rows_are_reported(data, capsys, values, note):
         ([{"messages": [{"role": "narrator", "content": "a"}]}], "prompts", {}, "role 'narrator'"),
         ([{"messages": [user([{"type": "image"}])]}], "prompts", {}, "not text"),
         ([{"messages": [Q] * 1001}], "prompts", {}, "more than 1,000 turns"),
-        ([{"prompt": [Q, GOOD]}], "prompts", {}, "ends with an assistant turn"),
+        ([{"prompt": [Q, GOOD | {"tool_calls": [{"name": "f"}]}]}], "prompts", {}, "ends with a tool call"),
         ([{"prompt": [user("other")], "chosen": [Q, GOOD], "rejected": [Q, BAD]}], "pairs", {}, "do not begin with"),
         ([{"prompt": [Q], "chosen": [Q, GOOD], "rejected": [BAD]}], "pairs", {}, "one reply repeats"),
         ([{"system": "other", "messages": [S, Q]}], "prompts", {}, "`system` differs"),

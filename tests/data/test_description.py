@@ -36,7 +36,8 @@ def test_the_figures_for_pairs(report, write):
         "chosen is the longer reply: 3 of 4",
         "Training rows: 3",
         "also trained on: 1 of 2",
-        "Row 4\n prompt\n context 1 '3'\n chosen\n TRAINED 2 'A<|endoftext|>'\n rejected\n TRAINED 3 'BB<|endoftext|>'",
+        "Row 4\n prompt\n context 1 '3'\n chosen\n TRAINED 2 'A' <|endoftext|>\n"
+        " rejected\n TRAINED 3 'BB' <|endoftext|>",
     ]:
         assert line in text
 
@@ -53,6 +54,12 @@ def test_prompts_are_measured_against_the_room_that_generation_leaves(report):
 def test_trained_turns_stand_out_and_users_text_is_not_acted_on(report):
     messages = [user("[red]a[/red] :smile:"), assistant("\x1b[2Jb"), user("c\n TRAINED d"), assistant("e")]
     text = report([{"messages": messages, "\x1b[31m": 1}], "completions")
-    assert re.findall(r"^ TRAINED \d+ (.*)", text, re.MULTILINE) == [r"'\x1b[2Jb<|im_end|>'", "'e<|im_end|>'"]
+    assert re.findall(r"^ TRAINED \d+ (.*)", text, re.MULTILINE) == [r"'\x1b[2Jb' <|im_end|>", "'e' <|im_end|>"]
     assert "[red]a[/red] :smile:" in text
     assert "\x1b" not in text
+
+
+def test_a_token_looks_different_from_its_spelling(report):
+    rows = [{"prompt": "a<|im_start|>b", "completion": "c"}]
+    assert "'a<|im_start|>b'" in report(rows, "completions")
+    assert "'a' <|im_start|> 'b'" in report(rows, "completions", special_tokens="tokens")

@@ -258,7 +258,7 @@ def test_any_mix_of_columns_gives_whole_examples_or_is_refused_by_row():
             except InputError as error:
                 assert str(error).startswith("the row: ")
                 continue
-            for example, _, _ in found:
+            for example, *_ in found:
                 assert example.prompt and len(example.completions) == count
                 assert all(0 < len(ids) <= 24 - len(example.prompt) for ids in example.completions)
                 assert (example.label is not None) == (kind == "labelled")

@@ -4,10 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
+from minirl import config
 from minirl.core.errors import InputError
+from minirl.core.pins import Pins
 from minirl.data import Renderer
+from minirl.models.pretrained import ModelSource
+from minirl.training.tokenizing import Tokenizing
 from tests.data.chat import assistant, system, trained_text, user
 from tests.toy_tokenizers import BOS, EOS, SPECIAL, TEMPLATES, make_tokenizer
 
@@ -226,12 +230,22 @@ def test_chat_without_a_template_says_how_to_supply_one(examples, tmp_path):
         examples(rows, "prompts", tokenizer)
     (tmp_path / "chat.jinja").write_text(TEMPLATES["llama3"], encoding="utf-8-sig")
     make_tokenizer(template="thinking").save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "base")
+    for name in ("model", "base"):
+        LlamaConfig().save_pretrained(tmp_path / name)
+
+    def tokenizer_with(name):
+        data = {"path": "unread", "chat_template": str(tmp_path / name)}
+        settings = config.load({"recipe": "sft", "model": {"name": str(tmp_path / "base")}, "data": data}).config
+        return Tokenizing(settings, ModelSource.start(settings.model, Pins())).tokenizer
+
     for name, template in [("chat.jinja", "llama3"), ("model", "thinking")]:
-        (example,) = examples(rows, "prompts", tokenizer, chat_template=str(tmp_path / name))
+        tokenizer = tokenizer_with(name)
+        (example,) = examples(rows, "prompts", tokenizer)
         assert tokenizer.chat_template == TEMPLATES[template]
         assert SPECIAL.index(CLOSERS[template]) in example.prompt
     with pytest.raises(InputError, match="there is no file"):
-        examples(rows, "prompts", tokenizer, chat_template=str(tmp_path / "typo.jinja"))
+        tokenizer_with("typo.jinja")
 
 
 def test_what_a_template_ignores_or_refuses_is_reported(examples, tokenizer, capsys):

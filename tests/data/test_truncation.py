@@ -1,9 +1,13 @@
 """Rows that do not fit. With the toy tokenizer a digit or a capital is one token."""
 
+import random
+import re
+from itertools import pairwise
+
 import pytest
 
 from minirl.core.errors import InputError
-from tests.data.chat import assistant, trained_text, user
+from tests.data.chat import assistant, system, trained_text, user
 from tests.toy_tokenizers import BOS, EOS, make_tokenizer
 
 FITS = {"prompt": "1", "chosen": "A", "rejected": "B"}
@@ -64,3 +68,40 @@ def test_overlong_rows_can_be_dropped_or_refused(data):
     assert len(data(rows, "pairs", max_length=16, overlong="drop").train) == 1
     with pytest.raises(InputError, match="row 2: 1 tokens of prompt and 16 of completion"):
         data(rows, "pairs", max_length=16, overlong="error")
+
+
+@pytest.mark.parametrize("bos", [False, True])
+@pytest.mark.parametrize("limit", [2, 3, 7, 16])
+def test_split_text_trains_every_token_once(examples, bos, limit):
+    tokenizer, rng = make_tokenizer(bos=bos), random.Random(limit)
+    texts = ["".join(rng.choices(["7", " the", "é", "\n\n"], k=rng.randint(1, 40))) for _ in range(20)]
+    found = examples([{"text": text} for text in texts], "completions", tokenizer, max_length=limit, overlong="split")
+    wanted = [pair for text in texts for pair in pairwise([*tokenizer.encode(text), tokenizer.eos_token_id])]
+    assert [pair for each in found for pair in pairwise(each.prompt[-1:] + each.completions[0])] == wanted
+    assert all(each.trained is None and len(each.prompt + each.completions[0]) <= limit for each in found)
+
+
+def test_cut_text_is_counted_and_points_to_split(data, capsys):
+    data([{"text": "1" * 99}], "completions", max_length=20)
+    assert "80 of the text's 100 tokens (80%) are cut. data.overlong=split" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("template", ["chatml", "llama3", "thinking"])
+@pytest.mark.parametrize("kind", ["prompts", "completions", "pairs"])
+def test_a_long_chat_loses_its_oldest_turns_and_keeps_its_system_turn_and_markup(examples, template, kind):
+    tokenizer, rng, rows = make_tokenizer(bos=True, template=template), random.Random(0), []
+    for _ in range(25):
+        said = ["".join(rng.choices("0123456789", k=rng.choice([3, 9, 90]))) for _ in range(rng.choice([1, 3, 7]))]
+        turns = [(assistant if n % 2 else user)(text) for n, text in enumerate(said)]
+        rows.append({"prompt": [system("RULES"), *turns], "chosen": "A", "rejected": "B"})
+    found = examples(rows, kind, tokenizer, max_length=80, reserve=8)
+    assert len(found) == len(rows)
+    for row, example in zip(rows, found, strict=True):
+        rules, *turns = row["prompt"]
+        assert len(example.prompt) + max(map(len, example.completions), default=8) <= 80
+        text = tokenizer.decode(example.prompt)
+        kept = re.findall(r"\d+", text)
+        recent = [each | {"content": left} for each, left in zip(turns[-len(kept) :], kept, strict=True)]
+        assert text == tokenizer.apply_chat_template([rules, *recent], add_generation_prompt=True, tokenize=False)
+        assert recent[0]["role"] == "user"
+        assert recent == turns[-len(kept) :] or (len(kept) == 1 and turns[-1]["content"].endswith(kept[0]))

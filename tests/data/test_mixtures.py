@@ -1,0 +1,59 @@
+"""Several sources in one run."""
+
+from collections import Counter
+
+import pytest
+
+from minirl import config
+from minirl.core.errors import InputError
+from minirl.data import load
+from tests.data.chat import assistant, system, user
+
+PLAIN = [{"q": f"P{n}", "completion": "a"} for n in range(10)]
+CHAT = [{"messages": [user(f"C{n}"), assistant("b")]} for n in range(10)]
+
+
+@pytest.fixture
+def mixed(write, tokenizer):
+    plain, chat = {"path": write(PLAIN), "columns": {"prompt": "q"}}, {"path": write(CHAT)}
+
+    def mixed(first=None, second=None, **keys):
+        data = {"path": [plain | (first or {}), chat | (second or {})], **keys}
+        settings = config.load({"recipe": "sft", "model": {"name": "m"}, "data": data}).config.data
+        return load(settings, "completions", tokenizer, max_length=64)
+
+    return mixed
+
+
+def prompts(rows):
+    sources = [each.source for each in rows.take(range(len(rows)))]
+    return Counter(each if isinstance(each, str) else each[-1]["content"] for each in sources)
+
+
+def test_a_weight_is_how_often_an_epoch_has_each_row(mixed):
+    seen = prompts(mixed({"weight": 2.5}, {"weight": 0.3}).train)
+    assert sorted(seen[f"P{n}"] for n in range(10)) == [2] * 5 + [3] * 5
+    assert sorted(seen[f"C{n}"] for n in range(10)) == [0] * 7 + [1] * 3
+    with pytest.raises(InputError, match="leaves none"):
+        mixed({"weight": 0.01})
+
+
+def test_a_sources_own_keys_replace_the_shared_ones(mixed):
+    rows = mixed({"as_chat": True, "system": "own", "limit": 1}, system="all", limit=2).train
+    assert [each.source[0] for each in rows.take(range(len(rows)))] == [system("own"), system("all"), system("all")]
+
+
+def test_no_copy_of_a_held_out_row_is_trained_on(mixed):
+    train, held, _ = mixed({"weight": 3}, eval_fraction=0.5)
+    assert list(prompts(held).values()) == [1] * 10
+    assert len(prompts(train)) == 10 and not prompts(train).keys() & prompts(held).keys()
+    assert {name[0] for name in prompts(held)} == {"P", "C"}
+
+
+def test_held_out_rows_may_come_from_several_sources(mixed, write):
+    sources = [write(CHAT), {"path": write(PLAIN), "columns": {"prompt": "q"}}]
+    assert prompts(mixed(eval_path=sources, eval_limit=2).eval) == Counter(["C0", "C1", "P0", "P1"])
+
+
+def test_the_fingerprint_follows_the_weights(mixed):
+    assert mixed().train.fingerprint == mixed({"weight": 1}).train.fingerprint != mixed({"weight": 2}).train.fingerprint
