@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from datetime import datetime
+from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import pairwise, product, takewhile
 from pathlib import Path
@@ -46,6 +47,8 @@ REPORTS = {  # what must be said if a word is missing
     "Thought": "reasoning",
     "Argument": "tool calls",
 }
+# TRL 1.12's marks in these start in a tool's result, or end before a call's terminator. TRL 1.20 has mended them.
+WRONG_MARKS = {"deepseek_r1_distill_training", "deepseekv3_training", "diffusion_gemma_training"}
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Manual0Z", "parameters": PARAMETERS}}]
 
@@ -349,7 +352,8 @@ def sweep(paths: list[Path], only: str = "") -> tuple[Counter, list[str]]:
     """The counts and the faults, from the cases whose names match `only`."""
     counts, faults = Counter[str](), []
     for path in paths:
-        oracle = Oracle(path.read_text("utf-8"), marks=path.stem.endswith("_training"))
+        wrong = path.stem in WRONG_MARKS and path.parent == installed() and version("trl").startswith("1.12.")
+        oracle = Oracle(path.read_text("utf-8"), marks=path.stem.endswith("_training") and not wrong)
         renderer = Renderer(oracle.tokenizer)
         counts["templates"] += 1
         for case in cases():

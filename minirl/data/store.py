@@ -24,7 +24,7 @@ class Rows:
     """Some rows of a memory-mapped data set, in order."""
 
     def __init__(self, dataset: Any, kind: RowKind, positions: np.ndarray | None = None) -> None:
-        self._dataset, self._kind = dataset, kind
+        self._dataset, self.kind = dataset, kind
         self._positions = np.arange(len(dataset)) if positions is None else positions
 
     def __len__(self) -> int:
@@ -42,11 +42,11 @@ class Rows:
         starts = np.cumsum([0, *(len(part._dataset) for part in parts[:-1])])
         positions = np.concatenate([part._positions + start for part, start in zip(parts, starts, strict=True)])
         whole = datasets.concatenate_datasets([part._dataset for part in parts]) if parts[1:] else parts[0]._dataset
-        return cls(whole, parts[0]._kind, positions)
+        return cls(whole, parts[0].kind, positions)
 
     def select(self, keep: np.ndarray) -> "Rows":
         """By a mask, or by indices, which may repeat."""
-        return Rows(self._dataset, self._kind, self._positions[keep])
+        return Rows(self._dataset, self.kind, self._positions[keep])
 
     def column(self, name: str) -> np.ndarray:
         """One of the columns that hold a number for each row."""
@@ -59,7 +59,7 @@ class Rows:
 
     @cached_property
     def labels(self) -> np.ndarray | None:
-        return self.column("label") if self._kind == "labelled" else None
+        return self.column("label") if self.kind == "labelled" else None
 
     @cached_property
     def fingerprint(self) -> str:

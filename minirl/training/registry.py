@@ -153,6 +153,12 @@ class ModelRegistry:
             names = " ".join(map(str, self._tokenizer.convert_ids_to_tokens(rows.ids[:8])))
             more = f" and {len(rows.ids) - 8:,} more" * (len(rows.ids) > 8)
             console.note(f"{name}: beside LoRA, the rows of these new or untrained tokens train: {names}{more}")
+            untaught = {*rows.ids} & {*Renderer(self._tokenizer).end_ids}
+            if untaught and isinstance(network, Policy) and self._data.train.kind != "completions":
+                console.warn(
+                    "the model has never learned to end a turn under this template, and preferences or rewards alone "
+                    "will hardly teach it. Train it on the replies first, or keep a likelihood term in the loss"
+                )
 
     def close(self) -> list[ParameterGroup]:
         """What the optimizer is to train. Sharding waits until now, since a sharded model cannot be copied."""

@@ -68,7 +68,7 @@ class Tokenizing:
 
 def _add_tokens(tokenizer: Any, spellings: list[str]) -> list[int]:
     """Those that mark the template's turns are special, so that no text in the data can pass for one."""
-    from tokenizers import AddedToken
+    from transformers import AddedToken
 
     markup = Template(tokenizer).markup() if spellings and tokenizer.chat_template else ""
     for spelling in spellings:

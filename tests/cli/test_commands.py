@@ -8,7 +8,9 @@ import pytest
 import yaml
 
 from minirl.cli import main
+from minirl.data import Renderer
 from tests import toys
+from tests.toy_tokenizers import TEMPLATES, make_tokenizer
 
 
 @pytest.fixture
@@ -116,6 +118,23 @@ def test_generate_shows_a_run_before_and_after(train, toy, capsys):
     assert "before" not in capsys.readouterr().out
     assert main(["generate", str(train("reward", out="judge").output_dir), "Hello"]) == 2
     assert main(["generate", str(run), "Hello", "--max-new-tokens=999"]) == 2
+
+
+def test_generate_renders_a_prompt_as_the_run_did(train, tmp_path, monkeypatch):
+    (tmp_path / "chat.jinja").write_text("{{ mood }};" + TEMPLATES["chatml"])
+    chat = ["data.as_chat=true", f"data.chat_template={tmp_path}/chat.jinja", "data.max_length=128"]
+    run = train("sft", *chat, "data.system=Be brief", "data.chat_template_kwargs={mood: calm}").output_dir
+    asked, prompt = [], Renderer.prompt
+    monkeypatch.setattr(Renderer, "prompt", lambda *args, **kw: asked.append(prompt(*args, **kw)) or asked[-1])
+    assert main(["generate", str(run), "Hello", "--max-new-tokens=1"]) == 0
+    (text,) = make_tokenizer().batch_decode(asked)
+    assert text.startswith("calm;<|im_start|>system\nBe brief<|im_end|>")
+
+
+def test_the_model_card_names_every_source(train, toy, tmp_path):
+    other = toys.write_rows(tmp_path / "other.jsonl", toys.pairs(4))
+    run = train("sft", f"data.path=[{toy}/pairs.jsonl, {{path: {other}, weight: 2}}]").output_dir
+    assert "- Data: `pairs.jsonl`, `other.jsonl`" in (run / "policy/README.md").read_text()
 
 
 def test_export_takes_a_run_or_a_checkpoint(train, tmp_path):

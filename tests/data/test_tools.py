@@ -37,7 +37,7 @@ def test_arguments_that_are_no_object_are_reported(data, capsys):
 
 @pytest.mark.parametrize("content", [None, ""])
 def test_a_template_that_shows_calls_only_where_content_is_null(examples, content):
-    tokenizer = writing_calls("{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}")
+    tokenizer = writing_calls("{% if m.get('content') is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}")
     (example,) = examples([{"messages": [user("a"), calling({}, content)]}], "completions", tokenizer)
     assert trained_text(example, tokenizer) == ['<call>{"name": "f", "arguments": {}}</call><|im_end|>']
 

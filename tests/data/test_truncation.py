@@ -88,17 +88,17 @@ def test_cut_text_is_counted_and_points_to_split(data, capsys):
 
 @pytest.mark.parametrize("template", ["chatml", "llama3", "thinking"])
 @pytest.mark.parametrize("kind", ["prompts", "completions", "pairs"])
-def test_a_long_chat_loses_its_oldest_turns_and_keeps_its_system_turn_and_markup(examples, template, kind):
+def test_a_long_chat_loses_its_oldest_turns_and_keeps_its_system_turn_and_markup(examples, template, kind, capsys):
     tokenizer, rng, rows = make_tokenizer(bos=True, template=template), random.Random(0), []
     for _ in range(25):
-        said = ["".join(rng.choices("0123456789", k=rng.choice([3, 9, 90]))) for _ in range(rng.choice([1, 3, 7]))]
+        said = ["".join(rng.choices("0123456789", k=rng.choice([3, 9, 46]))) for _ in range(rng.choice([1, 3, 7]))]
         turns = [(assistant if n % 2 else user)(text) for n, text in enumerate(said)]
-        rows.append({"prompt": [system("RULES"), *turns], "chosen": "A", "rejected": "B"})
-    found = examples(rows, kind, tokenizer, max_length=80, reserve=8)
-    assert len(found) == len(rows)
+        rows.append({"prompt": [system("RULES"), *turns], "chosen": "A" * 29, "rejected": "B"})
+    found = examples(rows, kind, tokenizer, max_length=80, reserve=30)
+    assert "truncated: the oldest turns and the start of a turn" in capsys.readouterr().err
     for row, example in zip(rows, found, strict=True):
         rules, *turns = row["prompt"]
-        assert len(example.prompt) + max(map(len, example.completions), default=8) <= 80
+        assert len(example.prompt) + max(map(len, example.completions), default=30) <= 80
         text = tokenizer.decode(example.prompt)
         kept = re.findall(r"\d+", text)
         recent = [each | {"content": left} for each, left in zip(turns[-len(kept) :], kept, strict=True)]

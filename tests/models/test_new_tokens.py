@@ -47,6 +47,15 @@ def test_lora_teaches_a_base_model_to_stop(recipe, tied, train, tmp_path):
     assert peft.AutoPeftModelForCausalLM.from_pretrained(run / "policy")(ids).logits[0, -1].softmax(0)[END] > 0.9
 
 
+@pytest.mark.parametrize(("recipe", "warned"), [("sft", False), ("dpo", True), ("grpo", True)])
+def test_a_warning_says_that_preferences_do_not_teach_a_base_model_to_stop(recipe, warned, assemble, tmp_path, capsys):
+    settings = f"model.name={toys.save_base_model(tmp_path / 'base')}", "model.lora.rank=2"
+    assemble(recipe, *settings, *template(tmp_path, TEMPLATES["chatml"]))
+    assert ("never learned to end a turn" in capsys.readouterr().err) == warned
+    assemble(recipe, *settings)
+    assert "never learned" not in capsys.readouterr().err
+
+
 def test_only_untrained_rows_of_tokens_in_use_train(assemble, tmp_path):
     lora = "model.lora.rank=2"
     assert rows_of(assemble("sft", lora, "data.as_chat=true")) == []

@@ -60,6 +60,20 @@ def test_an_image_text_model_samples_and_keeps_its_image_part(family, recipe, ra
     assert (tmp_path / "out/preprocessor_config.json").read_text() == '{"size": 8}'
 
 
+@pytest.mark.parametrize("family", toys.WITH_VISION)
+@pytest.mark.parametrize("rank", [0, 2])
+def test_an_image_text_model_becomes_a_reward_model_or_is_refused_at_check(family, rank, train, toy, tmp_path, capsys):
+    settings = f"model.name={toys.save_model(tmp_path / 'start', family)}", f"model.lora.rank={rank}"
+    (tmp_path / "reward.json").write_text(json.dumps(toys.config(toy, "reward", tmp_path / "run")))
+    if status := main(["check", str(tmp_path / "reward.json"), *settings]):
+        assert status == 2 and "classifier" in capsys.readouterr().err
+        return
+    judge = train("reward", *settings).output_dir / "reward"
+    loading = transformers.AutoModelForSequenceClassification.from_pretrained(judge, output_loading_info=True)[1]
+    assert not any(loading.values())
+    assert train("grpo", f"rewards.judge.model={judge}", out="judged").step == 2
+
+
 @pytest.mark.parametrize("family", ["llama", *toys.WITH_VISION])
 def test_peft_loads_an_adapter_on_the_right_class_by_itself(family, train, tmp_path):
     start = toys.save_model(tmp_path / "start", family)

@@ -15,6 +15,7 @@ from minirl.sampling.builtin_rewards import exact_answer, final_number
 from minirl.sampling.completer import Completion
 from minirl.sampling.model_reward import ModelReward
 from tests import toys
+from tests.data.chat import assistant, system, user
 from tests.toy_tokenizers import make_tokenizer
 
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -60,6 +61,15 @@ def test_a_short_context_keeps_the_completion(tmp_path):
     toys.save_model(tmp_path, "gpt2", tokenizer=tokenizer, kind=CLASSIFIER, num_labels=1, max_position_embeddings=20)
     ids = [0, *tokenizer.encode(" the" * 17 + " good", add_special_tokens=False), 2]
     assert load(tmp_path)([sample(" the" * 99, " good")]) == pytest.approx([own(tmp_path, ids).item()], abs=1e-5)
+
+
+def test_a_conversation_longer_than_the_context_loses_whole_turns(tmp_path):
+    tokenizer = make_tokenizer(template="chatml")
+    toys.save_model(tmp_path, "gpt2", tokenizer=tokenizer, kind=CLASSIFIER, num_labels=1, max_position_embeddings=70)
+    kept = [system("Be"), user("Hello"), assistant("yes")]
+    ids = tokenizer.apply_chat_template(kept, return_dict=False)
+    chat = [kept[0], user(" the" * 60), assistant("no"), kept[1]]
+    assert load(tmp_path)([sample(chat, "yes")]) == pytest.approx([own(tmp_path, ids).item()], abs=1e-5)
 
 
 @pytest.fixture
