@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from minirl.config import schema
@@ -46,6 +46,18 @@ def _unescape(value: Any) -> Any:
     return value.decode(errors="surrogatepass") if isinstance(value, bytes) else value
 
 
+def _open_list_items(tree: Any, key: str) -> None:
+    """A key may go through a list by an item's number. A source that is only a path then becomes a mapping."""
+    *names, _ = parts = key.split(".")
+    for depth, (name, following) in enumerate(zip(names, parts[1:], strict=True), 1):
+        place = ".".join(parts[:depth])
+        if isinstance(found := OmegaConf.select(tree, place), ListConfig):
+            if not following.isdecimal() or int(following) >= len(found):
+                raise InputError(f"{key}: {place} is a list of {len(found)}. Name an item by its number, from 0")
+        elif isinstance(found, str) and name.isdecimal() and parts[0] == "data":
+            OmegaConf.update(tree, place, {"path": found}, merge=False)
+
+
 def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, str]]) -> dict[str, Any]:
     """`tree` with the overrides applied and `${other.key}` filled in."""
     try:
@@ -58,6 +70,7 @@ def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, str]]) 
             is_glob = str in schema.union_members(kind) and not text.rstrip().endswith(("]", "}"))  # as [ab].jsonl
             if holds_more and text.startswith(("[", "{")) and not is_glob:
                 value = parse_yaml(text, f"the override of {key}")
+            _open_list_items(merged, key)
             OmegaConf.update(merged, key, _escape(value, root, key.split(".")), merge=section)
         return _unescape(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:

@@ -132,6 +132,11 @@ def _bound(error: Any) -> str:
 
 
 def _message(cls: Any, error: Any) -> str:
+    places = [name for name in error["loc"][:-1] if isinstance(name, int)]
+    return _cause(cls, error) + "".join(f" (in item {place} of the list, counted from 0)" for place in places[:1])
+
+
+def _cause(cls: Any, error: Any) -> str:
     path = [name for name in error["loc"] if isinstance(name, str) and name != _MEMBER.tag]
     key, (kind, rule, _), value = ".".join(path), schema.find(cls, path), error["input"]
     if error["type"] == "extra_forbidden":
@@ -147,7 +152,9 @@ def _message(cls: Any, error: Any) -> str:
     kind = schema.item_type(kind, list) if isinstance(error["loc"][-1], int) else kind
     wanted = [_NAMES[k] for m in schema.union_members(kind) if (k := typing.get_origin(m) or m) in _NAMES]
     wanted += schema.literals(kind) + ["null"] * (types.NoneType in schema.union_members(kind))
-    return f"{key} must be {' or '.join(wanted)}, not {'empty' if value in (None, 'None') else repr(value)}"
+    shown = "empty" if value in (None, "None") else str(value) if isinstance(value, Decimal) else repr(value)
+    advice = ". For a share of the steps, use optimizer.warmup_ratio" * (key == "optimizer.warmup_steps")
+    return f"{key} must be {' or '.join(wanted)}, not {shown}{advice}"
 
 
 def _suggestion(cls: Any, path: list[str]) -> str:

@@ -159,6 +159,8 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> 
         if kind == "completions" and row.label is None and (whole or names in (["output"], ["text"])):
             _imitate_every_turn(row)
         _add_context(row, columns, settings)
+        if turns.has_reasoning_parts(values):
+            row.refusal = "a turn has its reasoning as a part of its content. Move it to the turn's `reasoning_content`"
         if turns.has_filled_arguments(values):
             row.notes.append("with null tool arguments left out, since Arrow cannot tell them from missing ones")
     else:
@@ -267,6 +269,8 @@ def _add_context(row: Row, columns: _Columns, settings: DataSettings) -> None:
         row.prompt = [turn("system", settings.system), *row.prompt]
     options = structured(columns.given.get("chat_template_kwargs"), "`chat_template_kwargs`") or {}
     tools = structured(columns.given.get("tools"), "`tools`") or []
+    if "tools" not in columns.given and isinstance(functions := columns.given.get("functions"), list):  # OpenAI's once
+        tools = [{"type": "function", "function": each} for each in functions if isinstance(each, dict)]
     if not isinstance(options, dict) or not isinstance(tools, list):
         raise InputError("`tools` must be a list, and `chat_template_kwargs` an object")
     row.options = settings.chat_template_kwargs | turns.without_nulls(options)

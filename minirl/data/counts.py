@@ -17,6 +17,7 @@ class RowCounts:
     cut: int = 0  # tokens of running text that were truncated or dropped
     added: list[int] = field(default_factory=list)  # the tokenizer's added tokens that the rows hold
     largest: int = 0  # the highest id in them
+    calls: bool = False  # whether any row has a tool call
 
     def add(self, reason: str) -> None:
         self.reasons[reason] = self.reasons.get(reason, 0) + 1

@@ -82,6 +82,8 @@ class Format1Preparer(Preparer):
         then = replace(row, **{name: without_nulls(getattr(row, name)) for name in ("prompt", "replies", "options")})
         if isinstance(row.prompt, list) and "tools" in row.columns:
             then.columns = row.columns | {"tools": then.options.get("tools")}
+        elif "functions" in row.columns:
+            then.options.pop("tools", None)
         former = self._former.prepare(then)
         try:
             mended = Preparer(

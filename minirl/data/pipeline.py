@@ -48,7 +48,8 @@ class PreparedSource(NamedTuple):
     def hints(self, tokenizer: Any) -> list[str]:
         if self.chat or not tokenizer.chat_template or self.settings.special_tokens == "tokens":
             return []
-        return ["  the rows are plain text, so the model's chat template is not used. data.as_chat=true applies it"]
+        advice = "" if self.counts.layout.startswith("text,") else ". data.as_chat=true applies it"
+        return [f"  the rows are plain text, so the model's chat template is not used{advice}"]
 
 
 class Splits(NamedTuple):

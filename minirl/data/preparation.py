@@ -196,6 +196,9 @@ class Preparer:
             sides = [joined(row.prompt, side) for side in row.replies or [[]]]
             lost = dict.fromkeys(what for side in sides for what in self.renderer.omits(side, row.options))
             notes += [f"with {what} that the chat template leaves out" for what in lost]
+            for name in self.renderer.template.takes_as_true(row.options):
+                notes.append(f"with {name}={row.options[name]!r}, which the chat template takes as true. Write false")
+            self.counts.calls |= any(calls_of(each) for side in sides for each in side)
             arguments = (call.get("arguments") for side in sides for each in side for call in calls_of(each))
             if any(isinstance(given, str) and parsed_arguments(given) is None for given in arguments):
                 notes.append("with tool arguments that are no JSON object, given to the template as text")
@@ -221,4 +224,4 @@ def _identical(tokens: Tokens) -> bool:
 def _is_empty(reply: Content) -> bool:
     if isinstance(reply, str):
         return not reply.strip()
-    return any(is_reply(each) and not each["content"].strip() and "tool_calls" not in each for each in reply)
+    return any(is_reply(each) and not each["content"].strip() and not calls_of(each) for each in reply)

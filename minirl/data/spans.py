@@ -56,6 +56,10 @@ class SpanFinder:
         bare = {key: value for key, value in message.items() if key != "tool_responses"}
         bare |= {"content": ""} if said > result else {}
         alone = SpanFinder(self.template, [*messages[:index], bare], self.options, self.controls)
+        if alone.text == alone._with(index, PROBE | {"content": ""}):  # it shows nothing to find the end by
+            yield self._closed(start, start)
+            yield from [self._span(said, probe)] if said > result else []
+            return
         last = alone._span(0, alone._with(index, PROBE))
         closers = [match.start() for match in self.controls.finditer(alone.text) if match.end() == last.stop]
         call, window = alone.text[: (closers or [last.stop])[0]].rstrip(), text[:result]  # its terminator may differ

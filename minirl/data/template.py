@@ -10,10 +10,13 @@ from typing import Any
 
 from minirl.core.errors import InputError, first_line
 from minirl.core.example import Message
-from minirl.data.turns import REASONING, is_prefill, map_calls, shared_length, turn
+from minirl.data.turns import REASONING, is_prefill, map_calls, shared_length, turn, with_tool_calls
 
 MARK = "\ufdd1"  # a Unicode noncharacter, which is set aside for a program's internal use
 PROBE = turn("assistant", MARK)  # stands in for a reply, to show where a template puts one
+LIKE_A_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,40}\]")
+_OPEN_THOUGHT = re.compile(r"\s*<think>(?!.*</think>)", re.DOTALL)
+_DENIALS = "false", "no", "off", "0"
 _HELLO = turn("user", "Hello")
 
 Options = dict[str, Any]
@@ -30,6 +33,10 @@ class Template:
                 "this is a conversation, but the model has no chat template. "
                 "Set data.chat_template to a Jinja file, or to a model whose template to use"
             )
+        if asking and is_prefill(messages) and _OPEN_THOUGHT.match(begun := messages[-1]["content"]):
+            # Templates take a thought that has no end for the answer, and put an empty one before it.
+            header = self._apply(self._formed(messages[:-1]), options, True)
+            return re.sub(r"<think>\s*(</think>\s*)?\Z", "", header) + begun
         return self._apply(self._formed(messages), options, asking)
 
     def _formed(self, messages: list[Message]) -> list[Message]:
@@ -94,7 +101,7 @@ class Template:
                 "arguments": json.dumps(arguments, ensure_ascii=False) if self._call_form[1] else arguments
             }
 
-        return [map_calls(message, adapt) for message in messages]
+        return [map_calls(with_tool_calls(message), adapt) for message in messages]
 
     def after_reply(self) -> str:
         """What follows a last reply."""
@@ -121,6 +128,28 @@ class Template:
         """What surrounds the turns of a plain conversation, without what only its last reply gets."""
         openings = [turn("user", " "), turn("assistant", " ")], [turn("system", " ")]
         return "".join(self._attempt([*opening, turn("user", MARK)]).partition(MARK)[0] for opening in openings)
+
+    def tool_markup(self) -> list[str]:
+        """What looks like a token around a call and its result, but for tags that come in pairs, which may be text."""
+        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
+        result = {"role": "tool", "name": "f", "tool_call_id": call["id"], "content": " "}
+        with suppress(InputError):
+            text = self.render(self.adapted([_HELLO, turn("assistant", "") | {"tool_calls": [call]}, result]), {})
+            found = dict.fromkeys(LIKE_A_TOKEN.findall(text))
+            tags = [re.sub(r"\A</?|[=>].*", "", each) for each in found]
+            return [each for each, tag in zip(found, tags, strict=True) if f"</{tag}>" not in found]
+        return []
+
+    def takes_as_true(self, options: Options) -> list[str]:
+        """The options that are meant to be false, such as "no", and act as true."""
+
+        def text(name: str, value: Any) -> str:
+            return self.render([_HELLO], options | {name: value}, asking=True)
+
+        denials = [
+            name for name, x in options.items() if name != "tools" and x is not False and str(x).lower() in _DENIALS
+        ]
+        return [name for name in denials if text(name, False) != text(name, options[name]) == text(name, True)]
 
     def omits(self, messages: list[Message], options: Options) -> list[str]:
         """What the template leaves out without complaint. Each piece gets a numbered mark, to be looked for."""
@@ -156,7 +185,7 @@ class Template:
         conversation = [message(each, each is messages[-1]) for each in messages]
         text = self.render(conversation, options | ({"tools": tools} if tools else {}))
         shown = set(map(int, re.findall(rf"(?:{MARK}|\\ufdd1)(\d+)(?:{MARK}|\\ufdd1)", text)))
-        source = str(self.tokenizer.chat_template)
+        source = _words(str(self.tokenizer.chat_template))
         unknown = [f"the option {name}" for name in options if name != "tools" and name not in source]
         return [*dict.fromkeys(what for number, what in enumerate(pieces) if number not in shown), *unknown]
 
@@ -172,6 +201,11 @@ def parsed_arguments(text: str) -> dict[str, Any] | None:
 
 def _in_parts(messages: list[Message]) -> list[Message]:
     return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+
+
+@lru_cache(maxsize=8)
+def _words(template: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", template))
 
 
 @lru_cache(maxsize=8)

@@ -62,9 +62,20 @@ def map_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any
     return message | {"tool_calls": list(map(changed, calls))} if isinstance(calls, list) else message
 
 
+def with_tool_calls(message: Message) -> Message:
+    """With its calls as the list that templates take. OpenAI once wrote `function_call`, and tables hold JSON text."""
+    rest = dict(message)
+    if function := rest.pop("function_call", None):
+        rest.setdefault("tool_calls", {"type": "function", "function": structured(function, "`function_call`")})
+    if isinstance(rest.get("tool_calls"), str | dict):
+        calls = structured(rest["tool_calls"], "`tool_calls`")
+        rest["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls] if calls else []))
+    return {key: value for key, value in rest.items() if value or key != "tool_calls"}
+
+
 def calls_of(message: Message) -> list[dict[str, Any]]:
     """Each call's name and arguments."""
-    calls = [call for call in message.get("tool_calls") or () if isinstance(call, dict)]
+    calls = [call for call in with_tool_calls(message).get("tool_calls") or () if isinstance(call, dict)]
     return [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
 
 
@@ -74,6 +85,15 @@ def has_filled_arguments(value: Any, inside: bool = False) -> bool:
         filled = inside and isinstance(value, Struct) and None in value.values()
         return filled or any(has_filled_arguments(item, inside or key == "arguments") for key, item in value.items())
     return isinstance(value, list) and any(has_filled_arguments(item, inside) for item in value)
+
+
+def has_reasoning_parts(value: Any) -> bool:
+    """Whether a turn's content has a part that is reasoning, which would read as a part of the answer."""
+    if isinstance(value, dict):
+        parts = value.get("content") if isinstance(value.get("content"), list) else ()
+        kinds = [str(part.get("type")) for part in parts or () if isinstance(part, dict)]
+        return any(re.search("think|reason|thought", kind) for kind in kinds) or has_reasoning_parts([*value.values()])
+    return isinstance(value, list) and any(map(has_reasoning_parts, value))
 
 
 def is_reply(message: Message) -> bool:
@@ -106,7 +126,7 @@ def _message(item: Any, what: str) -> Message:
     speaker = str(rest.pop("role", rest.pop("from", ""))).strip().lower()
     if speaker not in ROLES:
         raise InputError(f"{what} has the role {speaker!r}, not one of system, user, assistant and tool")
-    optional = any(rest.get(key) for key in ("tool_calls", *REASONING))
+    optional = any(rest.get(key) for key in ("tool_calls", "function_call", *REASONING))
     content = _content(rest.pop("content", rest.pop("value", "" if optional else None)), ROLES[speaker], what)
     if speaker == "function_call":
         calls = structured(content, what)

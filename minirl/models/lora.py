@@ -155,7 +155,7 @@ def _targets(model: Any, wanted: list[str], *, format_1: bool) -> set[str]:
         if "Grouped" not in own  # it is several matrices
         and not (name.endswith((".out_proj", ".dt_proj")) and re.search("Mamba|Mixer", around[0]))  # never called
         # In a mixture of experts, peft takes any `gate_proj` for the experts'.
-        and not (fused and (name.endswith(".gate_proj") or not re.search("Attention|DeltaNet", " ".join(around))))
+        and not (fused and (name.endswith(".gate_proj") or not re.search("Attention|DeltaNet|MLA", " ".join(around))))
     }
 
 

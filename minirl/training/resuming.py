@@ -26,7 +26,8 @@ def check_contents(trainer: Trainer, saved: dict[str, Any], folder: RunFolder) -
     """The data and the models, by their fingerprints."""
     description = trainer.description()
     was, now = saved["identity"], description["identity"]
-    changes = [f"{key}: not what it was" for key in was | now if was.get(key) != now.get(key)]
+    detail = {"data.path": ". Its rows, their tokens or the sources' weights differ"}
+    changes = [f"{key}: not what it was{detail.get(key, '')}" for key in was | now if was.get(key) != now.get(key)]
     if "pins" not in saved and trainer.pins.commits and was.get("model.name") != now.get("model.name"):
         changes.append(
             "If the model has a new commit on the hub, set model.revision to the one that the run began with"

@@ -1,6 +1,5 @@
 """A run's tokenizer: the model's own, with the chat template and the new tokens that the config names."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,10 @@ from minirl.core import console, paths, text
 from minirl.core.errors import InputError, first_line
 from minirl.core.pins import Pins
 from minirl.data import Renderer, Splits
-from minirl.data.template import Template
+from minirl.data.template import LIKE_A_TOKEN, Template
 from minirl.models import vetting
 from minirl.models.pretrained import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
-
-_LIKE_A_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,40}\]")
 
 
 class Tokenizing:
@@ -37,7 +34,10 @@ class Tokenizing:
         """What the data asks of the model's embeddings."""
         tokenizer, renderer = self.tokenizer, Renderer(self.tokenizer)
         if data.chat:
-            self._warn_of_missing_tokens(renderer.template)
+            self._warn_of_missing_tokens(renderer.template, calls=any(part.counts.calls for part in data.parts))
+        if unused := sorted({*self._added} & renderer.added - data.added_tokens() - {*renderer.end_ids}):
+            listed = ", ".join(repr(tokenizer.decode([id])) for id in unused[:8]) + ", ..." * (len(unused) > 8)
+            console.warn(f"model.add_tokens: no training row has {listed}")
         ends = renderer.end_ids if data.marked_up else [renderer.eos]
         markup = {*data.added_tokens(), *ends} if data.marked_up else set()
         new = set(self._added)
@@ -52,12 +52,14 @@ class Tokenizing:
             )
         return TokenUse(largest, len(tokenizer), frozenset(new), frozenset(markup))
 
-    def _warn_of_missing_tokens(self, template: Template) -> None:
+    def _warn_of_missing_tokens(self, template: Template, *, calls: bool) -> None:
         """A model's own template may mark its turns with plain text, as the model has learned them."""
-        markup = template.after_reply() + (template.markup() if self._config.data.chat_template else "")
+        markup = template.after_reply()
+        if self._config.data.chat_template:
+            markup += template.markup() + "".join(template.tool_markup() if calls else ())
         for known in sorted(self.tokenizer.get_added_vocab(), key=len, reverse=True):
             markup = markup.replace(known, " ") if known.strip() else markup
-        spellings = dict.fromkeys(_LIKE_A_TOKEN.findall(markup))
+        spellings = dict.fromkeys(LIKE_A_TOKEN.findall(markup))
         if missing := [each for each in spellings if len(self.tokenizer.tokenize(each)) > 1]:
             listed = ", ".join(f'"{each}"' for each in missing)
             console.warn(
@@ -70,13 +72,22 @@ def _add_tokens(tokenizer: Any, spellings: list[str]) -> list[int]:
     """Those that mark the template's turns are special, so that no text in the data can pass for one."""
     from transformers import AddedToken
 
-    markup = Template(tokenizer).markup() if spellings and tokenizer.chat_template else ""
+    def spells(ids: list[int], text: str) -> bool:
+        return tokenizer.decode(ids, clean_up_tokenization_spaces=False) in (text, text.removeprefix(" "))
+
+    template = Template(tokenizer)
+    markup = template.markup() + "".join(template.tool_markup()) if spellings and tokenizer.chat_template else ""
+    ids = []
     for spelling in spellings:
         if not spelling or spellings.count(spelling) > 1:
             raise InputError(f"model.add_tokens holds {f'{spelling!r} twice' if spelling else 'an empty string'}")
-    new = [each for each in spellings if tokenizer.tokenize(each) != [each]]
-    tokenizer.add_tokens([AddedToken(each, special=each in markup, normalized=False) for each in new])
-    return tokenizer.convert_tokens_to_ids(spellings)
+        if len(known := tokenizer.encode(spelling, add_special_tokens=False)) != 1 or not spells(known, spelling):
+            tokenizer.add_tokens([AddedToken(spelling, special=spelling in markup, normalized=False)])
+            known = [tokenizer.convert_tokens_to_ids(spelling)]
+        if not spells(known, spelling):
+            raise InputError(f"model.add_tokens: this tokenizer would decode a token {spelling!r} as other text")
+        ids += known
+    return ids
 
 
 def _chat_template(name: str, pins: Pins) -> Any:

@@ -80,3 +80,19 @@ def test_a_guessed_encoding_names_the_key_that_mends_it(examples, tmp_path, caps
     assert "read as Windows-1252. data.encoding names another" in capsys.readouterr().err
     assert examples(path, "completions", encoding="cp1250")[0].source == "Dziękuję za pomoc"
     assert "data.encoding" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ({"enable_thinking": "no"}, "enable_thinking='no', which the chat template takes as true"),
+        ({"enable_thinking": 0}, "enable_thinking=0, which"),
+        ({"thinking": False}, "the option thinking that the chat template leaves out"),
+        ({"enable_thinking": False}, None),
+    ],
+)
+def test_an_option_that_does_not_act_is_reported(data, tokenizer, capsys, options, note):
+    tokenizer.chat_template = "{{ 'off' if enable_thinking is false }}" + TEMPLATES["chatml"]
+    data([{"prompt": [user("a")]}], "prompts", chat_template_kwargs=options)
+    said = capsys.readouterr().err
+    assert note in said if note else "thinking" not in said

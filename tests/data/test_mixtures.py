@@ -57,3 +57,17 @@ def test_held_out_rows_may_come_from_several_sources(mixed, write):
 
 def test_the_fingerprint_follows_the_weights(mixed):
     assert mixed().train.fingerprint == mixed({"weight": 1}).train.fingerprint != mixed({"weight": 2}).train.fingerprint
+
+
+def test_an_override_names_a_source_by_its_number():
+    tree = {"recipe": "sft", "model": {"name": "m"}, "data": {"path": ["a.jsonl", {"path": "b.jsonl"}]}}
+    sources = config.load(tree, ["data.path.0.weight=2", "data.path.1.limit=3"]).config.data.sources()
+    assert [(entry.path, entry.weight, entry.limit) for entry, _ in sources] == [
+        ("a.jsonl", 2, None),
+        ("b.jsonl", 1, 3),
+    ]
+    for key in "data.path.weight", "data.path.x.weight", "data.path.2.weight":
+        with pytest.raises(InputError, match="is a list of 2"):
+            config.load(tree, [f"{key}=2"])
+    with pytest.raises(InputError, match=r"above 0.*item 1 of the list"):
+        config.load(tree, ["data.path.1.weight=0"])

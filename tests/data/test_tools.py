@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from minirl.core.errors import InputError
 from minirl.data import Renderer
 from tests.data.chat import assistant, trained_text, user
 from tests.toy_tokenizers import CALLS, EOS, SPECIAL, TEMPLATES, make_tokenizer
@@ -87,3 +88,37 @@ def test_a_prefill_is_continued_in_training_and_in_rollouts(examples, template):
     assert pair.prompt == asked.prompt == expected
     assert [tokenizer.decode(ids[:-1]) for ids in pair.completions] == [" red", " blue"]
     assert Renderer(tokenizer).sequence(asked.source, " red") == (pair.prompt, pair.completions[0])
+
+
+@pytest.mark.parametrize("opens", ["", "<think>\n", "<think>\n\n</think>\n\n"])
+def test_a_prefill_that_opens_a_thought_has_no_other_before_it(examples, opens):
+    tokenizer, asking = make_tokenizer(template="thinking"), "{{ open('assistant') }}"
+    tokenizer.chat_template = TEMPLATES["thinking"].replace(asking, f"{asking}{{{{ {opens!r} }}}}")
+    row = {"prompt": [user("a"), assistant("<think>\nLet")], "completion": " me</think>b"}
+    (asked,), (trained,) = (examples([row], kind, tokenizer) for kind in ("prompts", "completions"))
+    assert asked.prompt == trained.prompt
+    assert tokenizer.decode(asked.prompt).endswith("assistant\n<think>\nLet")
+
+
+def test_calls_are_read_in_older_spellings_too(examples, tokenizer):
+    (call,) = calling({"id": 3})["tool_calls"]
+    function = {"name": "f", "parameters": {}}
+    usual = {"messages": [user("a"), calling({"id": 3})], "tools": [{"type": "function", "function": function}]}
+    (expected,) = examples([usual], "completions")
+    for keys in {"function_call": call["function"]}, {"tool_calls": call}, {"tool_calls": json.dumps([call])}:
+        (found,) = examples(
+            [{"messages": [user("a"), assistant(None, **keys)], "functions": [function]}], "completions"
+        )
+        assert (found.prompt, found.completions) == (expected.prompt, expected.completions)
+
+
+def test_an_empty_turn_before_a_result_trains_its_terminator_alone(examples):
+    tokenizer, turns = make_tokenizer(template="thinking"), [user("a"), assistant(""), RESULT, assistant("b")]
+    (example,) = examples([{"messages": turns}], "completions", tokenizer)
+    assert trained_text(example, tokenizer)[0] == "<|im_end|>"
+
+
+def test_reasoning_among_the_parts_of_a_turn_is_refused(data):
+    parts = [{"type": "thinking", "text": "hm"}, {"type": "text", "text": "4"}]
+    with pytest.raises(InputError, match="Move it to the turn's `reasoning_content`"):
+        data([{"messages": [user("a"), assistant(parts)]}], "completions")

@@ -15,6 +15,7 @@ from minirl.core.batch import Batch
 from minirl.core.example import Example
 from minirl.models import token_rows
 from tests import toys
+from tests.data.chat import assistant, trained_text, user
 from tests.toy_tokenizers import SPECIAL, TEMPLATES, make_tokenizer
 
 CAUSAL, SIZE = transformers.AutoModelForCausalLM, len(make_tokenizer())
@@ -172,3 +173,27 @@ def test_a_new_token_is_read_in_the_data_unless_it_marks_turns(assemble, tmp_pat
     for wrong, cause in ("['']", "an empty string"), ("[a1, a1]", "'a1' twice"):
         with pytest.raises(InputError, match=cause):
             assemble("sft", f"model.add_tokens={wrong}")
+
+
+def test_a_token_that_the_vocabulary_has_keeps_its_id_and_one_that_cannot_be_decoded_is_refused(assemble):
+    trainer = assemble("sft", "model.lora.rank=2", 'model.add_tokens=[" the", "\\n"]')
+    assert len(trainer.tokenizer) == SIZE
+    assert rows_of(trainer) == sorted(make_tokenizer().encode(" the\n"))
+    with pytest.raises(InputError, match="would decode a token"):
+        assemble("sft", "model.add_tokens=[é]")
+
+
+def test_an_added_token_that_no_row_has_is_named(assemble, capsys):
+    assemble("sft", "model.add_tokens=[Review, <unused>]")
+    assert "no training row has '<unused>'\n" in capsys.readouterr().err
+
+
+def test_a_borrowed_templates_end_of_a_call_is_named_and_trained(assemble, tmp_path, capsys):
+    text = TEMPLATES["chatml"].replace("{{ close }}", "{{ '<|call|>' if m.tool_calls else close }}")
+    call = assistant("", tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {}}}])
+    rows = [{"messages": [user("a"), call, {"role": "tool", "content": "7"}, assistant("b")]}]
+    settings = *template(tmp_path, text), f"data.path={toys.write_rows(tmp_path / 'rows.jsonl', rows)}"
+    assemble("sft", *settings)
+    assert 'model.add_tokens: ["<|call|>"]' in capsys.readouterr().err
+    trainer = assemble("sft", *settings, "model.add_tokens=[<|call|>]")
+    assert trained_text(trainer.data.take([0])[0], trainer.tokenizer)[0].endswith("</call><|call|>")
