@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from minirl.core.example import Message
 from minirl.data.template import MARK, PROBE, Options, Template
-from minirl.data.turns import shared_length
+from minirl.data.turns import REASONING, shared_length
 
 
 class Span(NamedTuple):
@@ -56,9 +56,8 @@ class SpanFinder:
         bare = {key: value for key, value in message.items() if key != "tool_responses"}
         bare |= {"content": ""} if said > result else {}
         alone = SpanFinder(self.template, [*messages[:index], bare], self.options, self.controls)
-        if alone.text == alone._with(index, PROBE | {"content": ""}):  # it shows nothing to find the end by
+        if not any(bare.get(key) for key in ("content", "tool_calls", *REASONING)):  # nothing to find its end by
             yield self._closed(start, start)
-            yield from [self._span(said, probe)] if said > result else []
             return
         last = alone._span(0, alone._with(index, PROBE))
         closers = [match.start() for match in self.controls.finditer(alone.text) if match.end() == last.stop]
