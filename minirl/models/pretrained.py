@@ -181,7 +181,9 @@ class ModelSource:
             return self.base.tokenizer()
         for name in _TOKENIZER:
             self.file(name)
-        tokenizer = self._load("the tokenizer", transformers.AutoTokenizer)
+        # Offline, transformers 5.17 takes the config that an adapter lacks for a failed download.
+        options = {"config": transformers.PreTrainedConfig()} if self.base and not self.file("config.json") else {}
+        tokenizer = self._load("the tokenizer", transformers.AutoTokenizer, **options)
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # without files, transformers makes an empty one
             raise InputError(f"{self.key}: {self.name} has no tokenizer files")
         if not tokenizer.chat_template and not self.pins.format_1 and (path := self.file("chat_template.json")):
@@ -216,7 +218,7 @@ class ModelSource:
             model, report = self._load("the weights", getattr(transformers, auto_class), **options)
         if getattr(model.config, "rescale_every", 0):  # RWKV would halve weights in place, and we would save them so
             model.config.rescale_every = 0
-        quantization.prepare(model, dtype)
+        quantization.prepare(model, dtype, quantization.method(self.config()))
         if device.type == "cpu":  # they may still be mapped from their files, which anyone can overwrite
             for tensor in chain(model.parameters(), model.buffers(), quantization.scales(model)):
                 tensor.data = tensor.data.clone()

@@ -42,10 +42,14 @@ def loading_options(config: Any, dtype: torch.dtype, *, nf4: bool) -> dict[str, 
     return {"quantization_config": transformers.BitsAndBytesConfig(**options)}
 
 
-def prepare(model: Any, dtype: torch.dtype) -> None:
-    """Make a loaded model one that gradients pass through."""
-    if method(model.config) == INT8:
+def prepare(model: Any, dtype: torch.dtype, saved: str | None) -> None:
+    """Make a loaded model one that gradients pass through. `saved` is its checkpoint's `method`."""
+    if saved == INT8:
         model.dequantize(dtype)
+    if saved in EXPANDED:
+        for weight in _as_plain(model).parameters():  # transformers 5.17 unpacks MXFP4 to bf16, whatever is asked for
+            if weight.is_floating_point() and weight.element_size() < dtype.itemsize:
+                weight.data = weight.data.to(dtype)
     for module in model.modules():
         # In eval() mode on such a CPU, bitsandbytes would repack its weights for a kernel that has no backward.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -64,7 +68,13 @@ def scales(model: Any) -> Iterator[Tensor]:
 
 def dequantized(model: Any, dtype: torch.dtype) -> Any:
     """With plain weights, into which adapters can be merged."""
-    return model.dequantize(dtype).eval() if method(model.config) == FOUR_BITS else model
+    return _as_plain(model.dequantize(dtype).eval()) if method(model.config) == FOUR_BITS else model
+
+
+def _as_plain(model: Any) -> Any:
+    """transformers 5.17 would save a dequantised model through the reverse of the steps that unpacked it."""
+    vars(model).pop("_weight_conversions", None)
+    return model
 
 
 def import_bitsandbytes() -> Any:
