@@ -3,10 +3,11 @@
 from minirl.config.job import Uses
 from minirl.config.schema import setting
 from minirl.config.settings import Config
-from minirl.core.batch import Batch, Metrics
+from minirl.core.batch import Batch
 from minirl.core.console import warn
 from minirl.core.errors import InputError
 from minirl.core.example import Example
+from minirl.core.metrics import Metrics
 from minirl.training.facade import Run
 from minirl.training.label_metrics import label_metrics, with_margin
 

@@ -12,6 +12,7 @@ from minirl.recipe import Batch, Config, Example, InputError, Metrics, Run, labe
 
 ROWS = "labelled"
 LR = 1e-6
+EVAL_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Recipe:
 
     def evaluate(self, batch: Batch) -> Metrics:
         return self.apply(self.run.learner.evaluate, batch)
+
+    def summarize(self, metrics: Metrics) -> Metrics:
+        return with_margin(metrics)
 
     def apply(self, action: Callable[..., Metrics], batch: Batch) -> Metrics:
         beta, baseline, weights = self.settings.beta, self.run.state["baseline"], self.weights(batch)

@@ -11,6 +11,7 @@ from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting
 
 ROWS = "pairs"
 LR = 1e-6
+EVAL_ROWS = 1024
 
 
 @dataclass(frozen=True)

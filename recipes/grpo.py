@@ -10,6 +10,7 @@ from minirl.recipe import Batch, Config, InputError, Metrics, Run, Uses, setting
 
 ROWS = "prompts"
 LR = 1e-6
+EVAL_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Recipe:
 
     def step(self, prompts: Batch) -> Metrics:
         s = self.settings
-        rollout = self.sampler.rollout(prompts, group_size=s.group_size)
+        rollout = self.sampler.rollout(prompts, group_size=s.group_size, entropy=not s.kl_coef)
         grouped = ops.group_advantages(rollout.rewards.view(-1, s.group_size), method=s.advantage)
         advantages = grouped.flatten()
         reference_logps, kl = self.score_reference(rollout.batch, rollout.logps)
@@ -66,8 +67,11 @@ class Recipe:
             return losses, {"entropy": out.entropy, "clip_fraction": clipped, **gap}
 
         per: Literal["token", "completion"] = "token" if s.normalize == "token" else "completion"
-        metrics = self.run.train_on(rollout, loss, per=per, epochs=s.epochs, minibatches=s.minibatches)
-        return metrics | rollout.metrics | kl | {"equal_group_fraction": (grouped == 0).all(1).float().mean().item()}
+        equal = {row for row, same in enumerate((grouped == 0).all(1).tolist()) if same}
+        skip = () if s.kl_coef else equal  # they have no gradient, and the sampler has their entropy
+        metrics = self.run.train_on(rollout, loss, per=per, epochs=s.epochs, minibatches=s.minibatches, skip=skip)
+        metrics = metrics | rollout.metrics if skip else rollout.metrics | metrics
+        return metrics | kl | {"equal_group_fraction": len(equal) / len(prompts)}
 
     def evaluate(self, prompts: Batch) -> Metrics:
         rollout = self.sampler.rollout(prompts)

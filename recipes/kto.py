@@ -12,6 +12,7 @@ from minirl.recipe import Batch, Config, InputError, Metrics, Run, label_metrics
 
 ROWS = "labelled"
 LR = 1e-6
+EVAL_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Recipe:
 
     def evaluate(self, batch: Batch) -> Metrics:
         return self.apply(self.run.learner.evaluate, batch)
+
+    def summarize(self, metrics: Metrics) -> Metrics:
+        return with_margin(metrics)
 
     def apply(self, action: Callable[..., Metrics], batch: Batch) -> Metrics:
         s, kl = self.settings, 0.0

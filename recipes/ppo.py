@@ -11,6 +11,7 @@ from minirl.recipe import Batch, Config, InputError, Metrics, Run, Uses, setting
 
 ROWS = "prompts"
 LR = 3e-6
+EVAL_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,6 @@ class Recipe:
         s, learner = self.settings, self.run.learner
         rollout = self.sampler.rollout(prompts)
         batch, mask, kl_coef = rollout.batch, rollout.batch.mask, self.run.state["kl_coef"]
-        values = rollout.values if self.critic is None else learner.score(batch, self.critic.values)
-        assert values is not None
         kl, kl_metrics = self.kl(batch, rollout.logps)
 
         # Every token pays the KL penalty. The last also gets the score: the step's mean, if it has none.
@@ -73,14 +72,26 @@ class Recipe:
         rewards = (-kl_coef * kl).scatter_add(1, batch.lengths[:, None] - 1, scores[:, None])
         if s.whiten_rewards:
             rewards = ops.masked_whiten(rewards, mask, keep_mean=True)
+
+        def critic_loss(part: Batch, values: Tensor) -> Tensor:
+            returns = ops.gae(rewards[part.index], values.detach(), part.mask, gamma=s.gamma, lam=s.lam)[1]
+            return s.value_coef * ops.ppo_value_loss(values, values.detach(), returns, clip=s.value_clip)
+
+        # With one update the critic has not moved since the rollout, so one pass gives its values and its gradient.
+        critic, values = self.critic, rollout.values
+        if critic is not None and s.epochs == s.minibatches == 1:
+            values, critic = learner.score_and_learn(batch, critic.values, critic_loss, per="token"), None
+        elif critic is not None:
+            values = learner.score(batch, critic.values)
+        assert values is not None
         advantages, returns = ops.gae(rewards, values, mask, gamma=s.gamma, lam=s.lam)
         if s.whiten_advantages:
             advantages = ops.masked_whiten(advantages, mask)
 
         def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
             out = self.policy.outputs(part)
-            new_values = out.values if self.critic is None else self.critic.values(part)
-            assert new_values is not None
+            new_values = out.values if critic is None else critic.values(part)
+            new_values = values[part.index] if new_values is None else new_values
             gap = {"sampler_gap": (out.logps - rollout.logps[part.index]).abs()} if old_logps is None else {}
             old_logps = out.logps.detach() if old_logps is None else old_logps
             policy_loss, clipped = ops.ppo_policy_loss(out.logps, old_logps, advantages[part.index], clip=s.clip)

@@ -10,6 +10,7 @@ from minirl.recipe import Batch, InputError, Metrics, Run, Uses, setting
 
 ROWS = "pairs"
 LR = 1e-5
+EVAL_ROWS = 1024
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from minirl.recipe import Batch, Metrics, Run
 
 ROWS = "completions"
 LR = 2e-5
+EVAL_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Recipe:
         return self.learner.step(batch, self.loss, per="token")
 
     def evaluate(self, batch: Batch) -> Metrics:
-        metrics = self.learner.evaluate(batch, self.loss, per="token")
+        return self.learner.evaluate(batch, self.loss, per="token")
+
+    def summarize(self, metrics: Metrics) -> Metrics:
         return metrics | {"perplexity": math.exp(min(metrics["loss"], 700))}
 
     def loss(self, part: Batch) -> tuple[Tensor, dict[str, Tensor]]:

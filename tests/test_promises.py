@@ -36,7 +36,7 @@ HERE = Path(__file__).parent
 METHODS = {
     recipe.Run: " ".join(name for name, _ in inspect.getmembers(recipe.Run, inspect.isfunction) if name[0] != "_"),
     recipe.Batch: "__init__ rows tensor",
-    Learner: "step evaluate score",
+    Learner: "step evaluate score score_and_learn",
     Policy: "logprobs outputs",
     Scorer: "scores values",
     Embedder: "__call__",

@@ -21,7 +21,8 @@ from minirl.models.vocabulary import TokenUse
 from minirl.outputs import checkpoints
 from minirl.outputs.run_folder import is_run, trained_model
 from minirl.sampling.completer import Completer
-from minirl.sampling.engine import Engine, uniforms
+from minirl.sampling.drawing import uniforms
+from minirl.sampling.engine import Engine
 
 
 def _settings(source: ModelSource, record: dict[str, Any] | None) -> ModelSettings:

@@ -55,6 +55,11 @@ class Job:
         return self.rows == "prompts"
 
     @property
+    def eval_rows(self) -> int | None:
+        """The most held-out rows that the recipe takes at a time. None: it wants them all."""
+        return getattr(self.module, "EVAL_ROWS", None)
+
+    @property
     def uses(self) -> Uses:
         if callable(declare := getattr(self.module, "uses", None)):
             return declare(self.settings)

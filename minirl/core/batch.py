@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from heapq import heappop, heappush
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from minirl.core.example import Example
 
-Metrics = dict[str, float]
 _Piece = tuple[Example, range]  # some of a row's completions, and their numbers
 
 
@@ -71,17 +71,17 @@ class Batch:
         """The part that holds these rows."""
         return self._part((self.examples[row], self._numbers[row]) for row in rows)
 
-    def split(self, tokens: int, *, whole_rows: bool, padded: bool) -> list["Batch"]:
+    def split(self, tokens: int, *, whole_rows: bool, padded: bool, stretch: int = 0) -> list["Batch"]:
         """Parts of at most `tokens` tokens, longest first. What is longer and cannot be cut runs alone.
 
-        Without `whole_rows`, a row that is too long is cut between its completions. With `padded`, tokens are
-        counted as a padded batch holds them.
+        Without `whole_rows`, a row that is longer than both `tokens` and `stretch` is cut between its completions.
+        With `padded`, tokens are counted as a padded batch holds them.
         """
         pieces = []
         for example, numbers in zip(self.examples, self._numbers, strict=True):
             start = 0
             for stop in range(2, 0 if whole_rows else len(numbers) + 1):
-                if _cost([_cut(example, start, stop)], padded) > tokens:
+                if _cost([_cut(example, start, stop)], padded) > max(tokens, stretch):
                     pieces.append((_cut(example, start, stop - 1), numbers[start : stop - 1]))
                     start = stop - 1
             pieces.append((_cut(example, start, len(numbers)), numbers[start:]))
@@ -116,18 +116,19 @@ def _neighbours(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
 
 
 def _first_fit(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
-    """Each into the first part that has room. The last piece is the shortest."""
-    sizes = [_cost([example], padded=False) for example, _ in pieces]
+    """Each into the first part that has room. The pieces come longest first."""
     parts: list[list[_Piece]] = []
-    room: dict[int, int] = {}  # of the parts that could take another piece
-    for piece, size in zip(pieces, sizes, strict=True):
-        place = next((i for i, left in room.items() if size <= left), len(parts))
+    tight: list[tuple[int, int]] = []  # a heap of (tokens held, place)
+    roomy: list[tuple[int, int]] = []  # a heap of (place, tokens held), where this piece and all later ones fit
+    for piece in pieces:
+        size = _cost([piece[0]], padded=False)
+        while tight and tight[0][0] + size <= tokens:
+            heappush(roomy, heappop(tight)[::-1])
+        place, held = heappop(roomy) if roomy else (len(parts), 0)
         if place == len(parts):
             parts.append([])
         parts[place].append(piece)
-        room[place] = room.get(place, tokens) - size
-        if room[place] < sizes[-1]:
-            del room[place]
+        heappush(tight, (held + size, place))
     return parts
 
 

@@ -130,6 +130,8 @@ def tune_allocators() -> None:
     # glibc would return freed activations to the kernel, and fault them in again.
     with contextlib.suppress(OSError, AttributeError):  # other C libraries have no such setting
         mallopt = ctypes.CDLL("libc.so.6").mallopt
-        trim_threshold, most_mappings = -1, -4
+        fast_bins, trim_threshold, most_mappings, most_arenas = 1, -1, -4, -8
         mallopt(most_mappings, 0)
         mallopt(trim_threshold, 2**31 - 1)
+        mallopt(most_arenas, 1)  # or what the threads that load a model have freed would serve nobody
+        mallopt(fast_bins, 0)  # small freed pieces would keep large ones from joining

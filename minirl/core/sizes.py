@@ -17,18 +17,31 @@ T = TypeVar("T")
 class BatchSize:
     """The value of the config key `key`. Where `auto` was asked for, it is chosen when it is first needed."""
 
-    def __init__(self, key: str, asked: int | str, device: torch.device, auto: Callable[[], int] = lambda: 1) -> None:
-        self.key, self._asked, self._auto = key, asked, auto
+    def __init__(
+        self,
+        key: str,
+        asked: int | str,
+        device: torch.device,
+        auto: Callable[[], int] = lambda: 1,
+        auto_stretch: Callable[[], int] = lambda: 0,
+    ) -> None:
+        self.key, self._asked, self._auto, self._auto_stretch = key, asked, auto, auto_stretch
         self._chosen_for = [asked, device.type]
 
     @cached_property
     def value(self) -> int:
         return self._asked if isinstance(self._asked, int) else self._auto()
 
-    def retry_on_oom(self, work: Callable[[], T], largest: int, smallest: int) -> T:
+    @cached_property
+    def stretch(self) -> int:
+        """`auto` may pick less than memory allows, for speed. A piece that is better left whole may be this large."""
+        return 0 if isinstance(self._asked, int) else self._auto_stretch()
+
+    def retry_on_oom(self, work: Callable[[], T], largest: int, smallest: int, stretched: int = 0) -> T:
         """Do `work`, and after running out of memory do it again at half the size, to the same result.
 
-        In one piece the work would have the size `largest`, and it cannot be cut below `smallest`.
+        In one piece the work would have the size `largest`, and it cannot be cut below `smallest`. `stretched` is
+        the largest piece that `stretch` could keep whole.
         """
         while True:
             try:
@@ -40,20 +53,25 @@ class BatchSize:
             torch.cuda.empty_cache()  # does nothing without CUDA
             if torch.backends.mps.is_available():
                 torch.mps.empty_cache()
+            if min(self.stretch, stretched) > max(self.value, smallest):
+                self.stretch = min(self.stretch, stretched) // 2
+                console.warn(f"out of memory: trying again with groups cut to {max(self.stretch, self.value)} tokens")
+                continue
             if min(self.value, largest) <= smallest:
                 raise OutOfMemory(
                     "out of memory on a single row. Lower data.max_length or rollout.max_new_tokens, or set "
                     "model.activation_checkpointing=true, model.lora.rank=16 or model.precision=bf16"
                 )
-            self.value = max(smallest, min(self.value, largest) // 2)
+            self.value, self.stretch = max(smallest, min(self.value, largest) // 2), 0
             console.warn(f"out of memory: trying again with {self.key}={self.value}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"asked": self._chosen_for, "used": self.value}
+        return {"asked": self._chosen_for, "used": self.value, "stretch": self.stretch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes the saved size if the setting and the device are the same.
 
         If they are not, `auto` chooses at once, because it assumes that the optimizer's state is not loaded yet.
         """
-        self.value = state["used"] if state["asked"] == self._chosen_for else self.value
+        state = self.state_dict() | (state if state["asked"] == self._chosen_for else {})
+        self.value, self.stretch = state["used"], state["stretch"]

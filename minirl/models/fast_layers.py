@@ -18,6 +18,7 @@ from minirl.ops.cpu.products import is_cpu_float32, linear
 
 # The sizes of the inputs' rows. Small ones show another epsilon, and large ones a clamp.
 _SCALES = (1e-3, 1.0, 1.0, 30.0) * 3
+_MOST_ROWS = 4096
 
 
 def _linear(self: nn.Linear, x: Tensor) -> Tensor:
@@ -50,6 +51,15 @@ def _rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
     return type(self).forward(self, hidden_states)
 
 
+def _fused_rms_norm(self: Any, hidden_states: Tensor) -> Tensor:
+    """One CUDA kernel in place of eight."""
+    weight = self.weight
+    if torch.compiler.is_compiling() or (weight.shape, weight.dtype) != (hidden_states.shape[-1:], hidden_states.dtype):
+        return type(self).forward(self, hidden_states)
+    with torch.autocast("cuda", enabled=False):
+        return nn.functional.rms_norm(hidden_states, weight.shape, weight, self.variance_epsilon)
+
+
 def _gated_mlp(self: Any, x: Tensor) -> Tensor:
     if _applies(x, x):
         return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
@@ -68,11 +78,18 @@ def _adapter(self: nn.Linear, x: Tensor) -> Tensor:
     return nn.functional.linear(x, self.weight.to(x.dtype))
 
 
-def _is_plain_lora(module: Any) -> bool:
+def is_plain_lora(module: Any) -> bool:
     if type(module).__module__ not in ("peft.tuners.lora.layer", "peft.tuners.lora.bnb"):
         return False
     linear = type(module).__name__ in ("Linear", "Linear4bit") and list(module.lora_A) == ["default"]
     return linear and not module.lora_variant and not module.merged and module.lora_B.default.bias is None
+
+
+def _is_rms_norm(module: Any) -> bool:
+    weight = module._parameters.get("weight")
+    named = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+    plain = named and weight is not None and weight.dim() == 1
+    return plain and list(inspect.signature(module.forward).parameters) == ["hidden_states"]
 
 
 class _Candidate(NamedTuple):
@@ -92,16 +109,18 @@ def _candidate(path: str, module: Any, device: torch.device, dtype: torch.dtype)
     if device.type != "cpu":
         if kind is nn.Linear and path.endswith(("lora_A.default", "lora_B.default")) and module.bias is None:
             return _Candidate(_adapter, module.in_features, weight.dtype)
-        return _Candidate(_lora, module.in_features, dtype) if _is_plain_lora(module) else None
+        if device.type == "cuda" and _is_rms_norm(module):
+            return _Candidate(_fused_rms_norm, len(weight), weight.dtype)
+        return _Candidate(_lora, module.in_features, dtype) if is_plain_lora(module) else None
     if (dtype if weight is None else weight.dtype) != torch.float32:
         return None
     if kind is nn.Embedding:
         return _Candidate(_embedding, None, torch.float32)
     if kind in (nn.Linear, Conv1D):
         return _Candidate(_linear if kind is nn.Linear else _conv1d, weight.shape[kind is nn.Linear], torch.float32)
+    if _is_rms_norm(module):
+        return _Candidate(_rms_norm, len(weight), torch.float32)
     arguments = list(inspect.signature(module.forward).parameters)
-    if arguments == ["hidden_states"] and kind.__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-        return None if weight is None or weight.dim() != 1 else _Candidate(_rms_norm, len(weight), torch.float32)
     gated = set(module._modules) == {"gate_proj", "up_proj", "down_proj", "act_fn"}
     if arguments == ["x"] and gated and type(module.act_fn) in (SiLUActivation, nn.SiLU):
         return _Candidate(_gated_mlp, module.gate_proj.in_features, torch.float32)
@@ -127,10 +146,13 @@ def _check(module: nn.Module, candidate: _Candidate, device: torch.device, *, gr
         for name, p in module.named_parameters()
         if p.is_floating_point()
     }
+    if type(module) in (nn.Linear, nn.Embedding):  # a whole vocabulary's rows would take seconds, and show no more
+        rows = max(_MOST_ROWS, (getattr(module, "padding_idx", None) or 0) + 1)
+        weights = {name: (w[:rows], trains) for name, (w, trains) in weights.items()}
     scales = torch.tensor(_SCALES, device=device)[:, None]
     if candidate.width is None:
         table: Any = module
-        x = torch.tensor([0, 0, table.num_embeddings - 1, table.padding_idx or 0] * 3, device=device)
+        x = torch.tensor([0, 0, len(weights["weight"][0]) - 1, table.padding_idx or 0] * 3, device=device)
     else:
         x = (normal(len(scales), candidate.width) * scales).to(candidate.dtype)
     with torch.no_grad():

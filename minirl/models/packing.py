@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import varlen
 
 from minirl.core.batch import Batch, to_device
-from minirl.models.attention import AttentionOptions, Unsupported, attend, causal_bias
+from minirl.models.attention import AttentionOptions, Biases, Unsupported, attend
 
 # torch 2.11 has no such argument, and takes fewer key heads than query heads without being told.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
@@ -102,7 +102,7 @@ class Packed(Layout):
         paths = []
         self.sizes: list[int] = []  # of the segments
         self.parents: list[int | None] = []  # the segment that each continues
-        self._biases: dict[tuple, Tensor] = {}
+        self._biases: Biases = {}
         for prompt, several in zip(prompts, completions, strict=True):
             parent, last = len(self.sizes), len(tokens) + len(prompt) - 1
             tokens += prompt
@@ -136,16 +136,8 @@ class Packed(Layout):
         for query, key, value, parent in zip(qs, ks, vs, self.parents, strict=True):
             if parent is not None:
                 key, value = torch.cat([ks[parent], key], 2), torch.cat([vs[parent], value], 2)
-            bias = self._bias(query.shape[2], key.shape[2], options.window, query)
-            outputs.append(attend(query, key, value, bias, options).transpose(1, 2))
+            outputs.append(attend(query, key, value, options, self._biases).transpose(1, 2))
         return torch.cat(outputs, 1)
-
-    def _bias(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor | None:
-        if queries == keys and (window is None or keys <= window):
-            return None
-        if (shape := (queries, keys, window)) not in self._biases:
-            self._biases[shape] = causal_bias(*shape, like)
-        return self._biases[shape]
 
 
 class FlashPacked(Packed):

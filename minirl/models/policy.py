@@ -11,7 +11,7 @@ from torch import Tensor
 
 from minirl import ops
 from minirl.core.batch import Batch
-from minirl.models import selfcheck, token_rows
+from minirl.models import sampling_weights, selfcheck, token_rows
 from minirl.models.network import Autocast, Network
 from minirl.models.pretrained import quiet_transformers
 from minirl.models.saving import Extras
@@ -149,9 +149,11 @@ class Policy(Network):
         return list(found.items())
 
     @contextlib.contextmanager
-    def sampling(self, *, compiled: bool) -> Iterator[None]:
-        """Casts each weight once, and not once per token. Autocast's own cache does not reach into compiled code."""
-        with contextlib.ExitStack() as stack, torch.no_grad(), self.autocast():
+    def sampling(self, *, compiled: bool, steps: int = 0) -> Iterator[None]:
+        """Prepares each weight once for all `steps` decode steps. Autocast's cache does not reach compiled code."""
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            stack.enter_context(sampling_weights.merged_adapters(self.model))
+            stack.enter_context(self.autocast())
             if self.compiled and not compiled:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.callback(setattr, self, "_head_weight", self._head_weight)
@@ -160,6 +162,7 @@ class Policy(Network):
                 for weight in self.model.get_submodule(name).parameters():
                     stack.callback(setattr, weight, "data", weight.data)
                     weight.data = weight.data.to(dtype)
+            stack.enter_context(sampling_weights.prepacked_weights(self.model, self._head_weight, steps))
             yield
 
     @torch.no_grad()

@@ -9,7 +9,8 @@ from minirl.core.example import transcript
 from minirl.core.seeds import Stream
 from minirl.data import Rows
 from minirl.sampling.completer import Completer
-from minirl.sampling.engine import Engine, uniforms
+from minirl.sampling.drawing import uniforms
+from minirl.sampling.engine import Engine
 
 OFFLINE = RolloutSettings(max_new_tokens=32, temperature=0.7)  # for recipes that do not sample
 

@@ -1,5 +1,6 @@
 """The one way from prompts and settings to completions with their text, for rollouts, comparisons and the CLI."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -9,7 +10,9 @@ from minirl.core.errors import InputError
 from minirl.core.example import Example
 from minirl.data import Renderer
 from minirl.models.policy import Policy
-from minirl.sampling.engine import Engine, Generation, SamplingParams
+from minirl.sampling.drawing import SamplingParams
+from minirl.sampling.engine import Engine
+from minirl.sampling.scheduler import Request
 
 
 class Completion(NamedTuple):
@@ -29,10 +32,13 @@ class Completer:
             s.max_new_tokens, s.temperature, s.top_k, s.top_p, stop_ids, s.stop, self._tokenizer
         )
 
-    def __call__(self, examples: list[Example], draws: Tensor) -> tuple[list[Completion], Generation]:
-        generation = self.engine.generate([example.prompt for example in examples], draws, self.params)
-        pairs = zip(examples, generation.completions(), strict=True)
-        return [Completion(example, ids, self._text(example, ids)) for example, ids in pairs], generation
+    def __call__(
+        self, examples: list[Example], draws: Tensor, *, entropy: bool = False
+    ) -> tuple[list[Completion], list[Request]]:
+        params = replace(self.params, return_entropy=entropy)
+        requests = self.engine.complete([example.prompt for example in examples], draws, params)
+        pairs = zip(examples, requests, strict=True)
+        return [Completion(e, request.tokens, self._text(e, request.tokens)) for e, request in pairs], requests
 
     def _text(self, example: Example, ids: list[int]) -> str:
         """Plain text is decoded after its prompt, since some tokenizers drop a space at the start."""

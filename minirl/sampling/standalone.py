@@ -14,7 +14,8 @@ from minirl.models.decoders import Decoder
 from minirl.models.fast_layers import use_fast_layers
 from minirl.models.policy import Policy
 from minirl.models.pretrained import context_length, quiet_transformers
-from minirl.sampling.engine import Engine, Generation, SamplingParams, uniforms
+from minirl.sampling.drawing import SamplingParams, uniforms
+from minirl.sampling.engine import Engine, Generation
 
 
 @dataclass

@@ -1,9 +1,10 @@
 """`Run`: what a recipe may ask for, and nothing else. Every member is public."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal
 
-from minirl.core.batch import Batch, Metrics
+from minirl.core.batch import Batch
+from minirl.core.metrics import Metrics
 from minirl.models.embedder import Embedder
 from minirl.models.policy import Policy
 from minirl.models.pretrained import ModelSource
@@ -77,9 +78,16 @@ class Run:
         return self._trainer.add_sampler(policy)
 
     def train_on(
-        self, sampled: Rollout, loss: rollout_updates.ClippedLoss, *, per: Per, epochs: int = 1, minibatches: int = 1
+        self,
+        sampled: Rollout,
+        loss: rollout_updates.ClippedLoss,
+        *,
+        per: Per,
+        epochs: int = 1,
+        minibatches: int = 1,
+        skip: Collection[int] = (),
     ) -> Metrics:
-        """`epochs` x `minibatches` updates from one rollout. The metrics are their mean."""
+        """`epochs` x `minibatches` updates from one rollout. The metrics are their mean. `skip` is as in a step."""
         assert self._models.policy is not None
         plan = rollout_updates.minibatches(sampled.batch, epochs, minibatches, self.config.seed, self.step)
-        return rollout_updates.train(sampled, plan, loss, per, self._models.policy, self.learner)
+        return rollout_updates.train(sampled, plan, loss, per, skip, self._models.policy, self.learner)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from minirl import ops
-from minirl.core.batch import Batch, Metrics
+from minirl.core.batch import Batch
+from minirl.core.metrics import Metrics
 
 
 def label_metrics(part: Batch, logps: Tensor, reference_logps: Tensor, beta: float) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from minirl.config.settings import Config
 from minirl.core import console
-from minirl.core.batch import Batch, Metrics
+from minirl.core.batch import Batch
 from minirl.core.errors import Diverged, MinirlError, OutOfMemory
+from minirl.core.metrics import Mean, Metrics
 from minirl.core.runtime import Runtime, is_out_of_memory
 from minirl.core.sizes import BatchSize
 from minirl.models.sharding import is_sharded, local
@@ -28,6 +29,7 @@ T = TypeVar("T")
 # A micro-batch's unreduced losses, and values to average and log. Per-token tensors count only inside the mask.
 LossFunction = Callable[[Batch], tuple[Tensor, dict[str, Tensor]]]
 Per = Literal["row", "completion", "token"]
+Parts = list[tuple[Batch, bool]]  # micro-batches, each with whether it counts
 
 MAX_SKIPS = 3  # updates in a row
 
@@ -43,10 +45,13 @@ class Learner:
             config.train.micro_batch_tokens,
             runtime.device,
             lambda: memory.auto_micro_batch_tokens(list(models.trained_networks.values()), config, runtime),
+            lambda: memory.tokens_that_fit(list(models.trained_networks.values()), config, runtime),
         )
         self.skips = 0
         self.scale = LossScale() if runtime.precision == "fp16-mixed" else None
         self.tokens = 0  # trained on so far
+        self.head_start: LossFunction | None = None  # a further loss of the next step
+        self._head_start_done = False  # its gradient is all that the weights' `grad` hold
 
     @cached_property
     def optimizer(self) -> Optimizer:
@@ -61,24 +66,29 @@ class Learner:
         if self.scale and state.get("loss_scale"):  # `auto` can mean another precision on another card
             self.scale = LossScale(**state["loss_scale"])
 
-    def step(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
+    def step(self, batch: Batch, loss: LossFunction, *, per: Per, skip: Collection[int] = ()) -> Metrics:
         """One update on the mean of `loss` over the whole batch's rows, completions or tokens.
 
-        With `per="row"` a row's completions stay in one micro-batch.
+        With `per="row"` a row's completions stay in one micro-batch. `skip` has the rows whose loss is known to be 0
+        with no gradient. They count in the loss's mean, are not fed, and are left out of the other metrics.
         """
+        fed = _without(batch, skip, per)
         with self.runtime.phase("update"):
             if self.settings.in_backward:
-                metrics, norm = self._step_in_backward(batch, loss, per)
+                metrics, norm = self._step_in_backward(batch, fed, loss, per)
             else:
-                metrics, norm = self._scaled_gradients(batch, loss, per)
+                metrics, norm = self._scaled_gradients(batch, fed, loss, per)
                 self._clip_and_step(metrics["loss"], norm)
         self.optimizer.end_update()
-        self.tokens += batch.tokens()
+        self.tokens, self.head_start = self.tokens + fed.tokens(), None
+        if skip:
+            metrics["loss"] *= metrics["loss"].count / float(_count(batch, per))  # type: ignore[attr-defined]
         return metrics | {"grad_norm": norm} | ({"skipped": 1.0} if self.skips else {})
 
-    def accumulate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
+    def accumulate(self, batch: Batch, loss: LossFunction, *, per: Per, fed: Batch | None = None) -> Metrics:
         """The passes of a `step`, which leave this process's gradients in the weights' `grad`."""
-        return self._average(self._on_micro_batches(batch, per, lambda parts: self._backward(batch, parts, loss, per)))
+        sums = self._on_micro_batches(fed or batch, per, lambda parts: self._backward(batch, parts, loss, per))
+        return self._average(sums)
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
@@ -89,44 +99,91 @@ class Learner:
     def score(self, batch: Batch, function: Callable[[Batch], Tensor], *, per: Per = "completion") -> Tensor:
         """`function(batch)`, a tensor with one entry per completion, computed in micro-batches with no gradient."""
 
-        def work(parts: list[tuple[Batch, bool]]) -> list[tuple[Tensor, Tensor]]:
+        def work(parts: Parts) -> list[tuple[Tensor, Tensor]]:
             results = [(part.index, function(part), counted) for part, counted in parts]
             return [(index, result) for index, result, counted in results if counted]
 
+        # It keeps no activations, so a CPU can take larger parts. In half precision they would round differently.
+        larger = self.runtime.device.type == "cpu" and self.runtime.precision == "fp32"
         with self.runtime.phase("score"):
-            pieces = self._on_micro_batches(batch, per, work)
-            if self.runtime.world_size > 1:
-                pieces = self.runtime.all_gather([(index.cpu(), result.cpu()) for index, result in pieces])
-            index, result = (torch.cat(column).to(batch.device) for column in zip(*pieces, strict=True))
-            return result[index.argsort()[batch.index.argsort().argsort()]]
+            return self._in_order(batch, self._on_micro_batches(batch, per, work, 3 if larger else 1))
 
-    def _on_micro_batches(self, batch: Batch, per: Per, work: Callable[[list[tuple[Batch, bool]]], T]) -> T:
-        """`work` on this process's micro-batches, each with whether it counts."""
+    def score_and_learn(
+        self, batch: Batch, function: Callable[[Batch], Tensor], loss: Callable[[Batch, Tensor], Tensor], *, per: Per
+    ) -> Tensor:
+        """As `score`, in a pass that also serves the next `step`, which must be on the same rows.
+
+        That step's gradient gains that of the mean of `loss(part, function(part))`.
+        """
+        results: list[tuple[Tensor, Tensor]] = []
+
+        def noting(part: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+            result = function(part)
+            results.append((part.index, result.detach()))
+            return loss(part, result), {}
+
+        def work(parts: Parts) -> list[tuple[Tensor, Tensor]]:
+            results.clear()
+            self._backward(batch, parts, noting, per)
+            return [result for result, (_, counted) in zip(results, parts, strict=True) if counted]
+
+        self.take_head_start()
+        if self.settings.in_backward:  # a backward pass would change the weights
+            scores = self.score(batch, function, per=per)
+        else:
+            with self.runtime.phase("update"):
+                scores = self._in_order(batch, self._on_micro_batches(batch, per, work))
+            self._head_start_done = True
+        self.head_start = lambda part: (loss(part, function(part)), {})
+        return scores
+
+    def take_head_start(self) -> LossFunction | None:
+        """Forgets `score_and_learn`, and gives the loss that would make up for that as `head_start`."""
+        loss, self.head_start, self._head_start_done = self.head_start, None, False
+        return loss
+
+    def _in_order(self, batch: Batch, pieces: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """One tensor, from every process's numbers of completions and results for them."""
+        if self.runtime.world_size > 1:
+            pieces = self.runtime.all_gather([(index.cpu(), result.cpu()) for index, result in pieces])
+        index, result = (torch.cat(column).to(batch.device) for column in zip(*pieces, strict=True))
+        return result[index.argsort()[batch.index.argsort().argsort()]]
+
+    def _on_micro_batches(self, batch: Batch, per: Per, work: Callable[[Parts], T], scale: int = 1) -> T:
+        """`work` on this process's micro-batches, which `auto` makes `scale` times as large where memory allows."""
         by_size = sorted(range(len(batch)), key=lambda row: -batch.rows([row]).tokens())
         share = batch.rows(by_size[self.runtime.rank :: self.runtime.world_size])
 
-        def split(tokens: int) -> list[Batch]:
-            return share.split(tokens, whole_rows=per == "row", padded=self._models.padded)
+        size, padded = self.size, self._models.padded
+
+        def split(tokens: int, stretch: int) -> list[Batch]:
+            tokens = max(tokens, min(tokens * scale, stretch))
+            return share.split(tokens, whole_rows=per == "row", padded=padded, stretch=0 if padded else stretch)
 
         if self.sharded:
             # Sharded layers are gathered in each pass, so all processes must make as many, and none can start again.
-            parts = split(self.size.value)
+            parts = split(size.value, 0)
             dummies = max(self.runtime.all_gather([len(parts)])) - len(parts)
             return work([(part, True) for part in parts] + [(batch.rows(by_size[-1:]), False)] * dummies)
-        smallest = max((part.tokens(padded=self._models.padded) for part in split(1)), default=1)
-        largest = share.tokens(padded=self._models.padded)
-        return self.size.retry_on_oom(
-            lambda: work([(part, True) for part in split(self.size.value)]), largest, smallest
+        return size.retry_on_oom(
+            lambda: work([(part, True) for part in split(size.value, size.stretch)]),
+            share.tokens(padded=padded),
+            max((part.tokens(padded=padded) for part in split(1, 0)), default=1),
+            max(0 if padded else share.rows(range(len(share))[:1]).tokens(), min(size.value * scale, share.tokens())),
         )
 
-    def _backward(self, batch: Batch, parts: list[tuple[Batch, bool]], loss: LossFunction, per: Per) -> dict:
-        self.optimizer.zero_grad()
+    def _backward(self, batch: Batch, parts: Parts, loss: LossFunction, per: Per) -> dict:
+        done, self._head_start_done = self._head_start_done and self.head_start is not None, False
         with torch.enable_grad():
+            if not done:
+                self.optimizer.zero_grad()
+                if self.head_start is not None:
+                    self._run(batch, parts, self.head_start, per)
             return self._run(batch, parts, loss, per)
 
-    def _run(self, batch: Batch, parts: list[tuple[Batch, bool]], loss: LossFunction, per: Per) -> dict[str, Tensor]:
+    def _run(self, batch: Batch, parts: Parts, loss: LossFunction, per: Per) -> dict[str, Tensor]:
         """For the loss and each metric: its sum and its count."""
-        count: Any = {"row": len(batch), "completion": len(batch.index), "token": batch.lengths.sum()}[per]
+        count = _count(batch, per)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
         for part, counted in parts:
             losses, metrics = loss(part)
@@ -147,17 +204,17 @@ class Learner:
         for name, (total, count) in self.runtime.all_gather(list(own.items())):
             totals[name][0] += total
             totals[name][1] += count
-        return {name: total / count for name, (total, count) in totals.items() if count}
+        return {name: Mean(total / count, count) for name, (total, count) in totals.items() if count}
 
     @property
     def _scale(self) -> float:
         return 1.0 if self.scale is None else self.scale.value
 
-    def _scaled_gradients(self, batch: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
+    def _scaled_gradients(self, batch: Batch, fed: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
         """Where fp16 overflows, the passes are made again at a lower scale, so that no update is lost to it."""
         before = copy.copy(self.scale)
         while True:
-            metrics, norm = self.accumulate(batch, loss, per=per), self._norm() / self._scale
+            metrics, norm = self.accumulate(batch, loss, per=per, fed=fed), self._norm() / self._scale
             if self.scale is None:
                 return metrics, norm
             if math.isfinite(norm) or not math.isfinite(metrics["loss"]) or not self.scale.lower():
@@ -204,7 +261,7 @@ class Learner:
         if self.scale is not None:
             self.scale.count_update()
 
-    def _step_in_backward(self, batch: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
+    def _step_in_backward(self, batch: Batch, fed: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
         """Only one weight's gradient is alive at a time. The price: one micro-batch, and no second try."""
         squares = torch.zeros((), device=self.runtime.device)
 
@@ -215,7 +272,7 @@ class Learner:
 
         hooks = [p.register_post_accumulate_grad_hook(update) for p in self.optimizer.parameters.values()]
         try:
-            sums = self._backward(batch, [(batch, True)], loss, per)
+            sums = self._backward(batch, [(fed, True)], loss, per)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -229,6 +286,17 @@ class Learner:
         if not math.isfinite(norm := math.sqrt(squares)):
             raise Diverged("a gradient is not finite, and optimizer.in_backward cannot take back an update")
         return self._average(sums), norm
+
+
+def _without(batch: Batch, rows: Collection[int], per: Per) -> Batch:
+    """Never empty: one short completion gives the weights a gradient of 0, on which momentum and decay still act."""
+    if kept := [row for row in range(len(batch)) if row not in rows]:
+        return batch.rows(kept) if rows else batch
+    return batch.split(1, whole_rows=per == "row", padded=False)[-1]
+
+
+def _count(batch: Batch, per: Per) -> Any:
+    return batch.lengths.sum() if per == "token" else len(batch) if per == "row" else len(batch.index)
 
 
 def _total(values: Tensor, part: Batch) -> Tensor:

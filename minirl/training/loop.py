@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from minirl.core import console
-from minirl.core.batch import Metrics
 from minirl.core.errors import Diverged, Interrupted
+from minirl.core.metrics import Metrics
 from minirl.outputs.monitor import Monitor
 from minirl.outputs.run_folder import RunFolder
 from minirl.training import signals

@@ -74,7 +74,15 @@ def _room(networks: Sequence[Network], config: Config, runtime: Runtime) -> floa
 
 
 def auto_micro_batch_tokens(networks: Sequence[Network], config: Config, runtime: Runtime) -> int:
-    """As many as fit, up to where the matrix products stop getting faster."""
+    """As many as fit, up to where the matrix products stop getting faster.
+
+    A CPU still gains a tenth from 512 tokens to 1,024. A policy and a critic that take turns have the memory for that.
+    """
+    most = 16384 if runtime.device.type != "cpu" else 1024 if len(networks) > 1 else 512
+    return min(tokens_that_fit(networks, config, runtime), most)
+
+
+def tokens_that_fit(networks: Sequence[Network], config: Config, runtime: Runtime) -> int:
     itemsize, per_token = 4 if runtime.precision == "fp32" else 2, 1
     for network in networks:
         shape = ModelShape.of(network.model.config)
@@ -84,7 +92,7 @@ def auto_micro_batch_tokens(networks: Sequence[Network], config: Config, runtime
         )
         own_logits = isinstance(network, Policy) and network.logit_transform is None
         per_token += itemsize * kept + 16 * shape.vocab * own_logits
-    return _power_of_two(_room(networks, config, runtime), per_token, 512 if runtime.device.type == "cpu" else 16384)
+    return _power_of_two(_room(networks, config, runtime), per_token, 2**20)
 
 
 def auto_rollout_batch_size(policy: Policy, config: Config, runtime: Runtime, length: int) -> int:

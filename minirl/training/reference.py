@@ -88,8 +88,10 @@ class Reference:
         scored, flushed = 0, time.monotonic()
         try:
             for batch in console.track(batches, "reference", total):
-                for planned in [batch, self.also(batch)] if self.also else [batch]:
-                    scored += self._score(planned, cache)
+                planned = [batch, self.also(batch)] if self.also else [batch]
+                # In float32, rounding is too small to be taken for learning, so the two may share their prompts.
+                for together in [[each] for each in planned] if self._policy.is_half() else [planned]:
+                    scored += self._score(together, cache)
                 if time.monotonic() > flushed + FLUSH_SECONDS:
                     cache.flush()
                     flushed = time.monotonic()
@@ -97,16 +99,27 @@ class Reference:
             cache.flush()
         console.note(f"reference: scored {scored:,} rows" if scored else "reference: all rows were in the cache")
 
-    def _score(self, batch: Batch, cache: LogprobCache) -> int:
-        missing = [row for row, e in enumerate(batch.examples) if any(key not in cache for key in _keys(e))]
+    def _score(self, batches: list[Batch], cache: LogprobCache) -> int:
+        rows = [example for batch in batches for example in batch.examples]
+        missing = [row for row, e in enumerate(rows) if any(key not in cache for key in _keys(e))]
         if not (missing := sorted(set(self._learner.runtime.all_gather(missing)))):
             return 0
-        part = batch.rows(missing)
+        groups: dict[tuple, list[Example]] = {}  # a row, and the one that `also` made of it
+        for row in missing:
+            groups.setdefault((row % len(batches[0]), *rows[row].prompt), []).append(rows[row])
+        part = Batch([_joined(group) for group in groups.values()], batches[0].device)
         logps = self._learner.score(part, self._policy.logprobs, per="row").cpu().numpy()
-        keyed = (pair for e in part.examples for pair in zip(_keys(e), e.completions, strict=True))
+        examples = (example for group in groups.values() for example in group)
+        keyed = (pair for e in examples for pair in zip(_keys(e), e.completions, strict=True))
         for (key, completion), row in zip(keyed, logps, strict=True):
             cache.pending.setdefault(key, row[: len(completion)].copy())
         return len(missing)
+
+
+def _joined(examples: list[Example]) -> Example:
+    """One row, from several that have the same prompt."""
+    trained = [flags for e in examples for flags in e.trained or [[True] * len(c) for c in e.completions]]
+    return Example(examples[0].prompt, [c for e in examples for c in e.completions], trained=trained)
 
 
 def _keys(example: Example) -> list[int]:

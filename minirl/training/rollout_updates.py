@@ -1,13 +1,14 @@
 """Several updates from one rollout."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 from torch import Tensor
 
 from minirl.core import seeds
-from minirl.core.batch import Batch, Metrics
+from minirl.core.batch import Batch
+from minirl.core.metrics import Metrics
 from minirl.models.policy import Policy
 from minirl.sampling.sampler import Rollout
 from minirl.training.learner import Learner, Per
@@ -16,23 +17,35 @@ from minirl.training.learner import Learner, Per
 ClippedLoss = Callable[[Batch, Tensor | None], tuple[Tensor, dict[str, Tensor]]]
 
 
-def minibatches(batch: Batch, epochs: int, count: int, seed: int, step: int) -> list[Batch]:
+def minibatches(batch: Batch, epochs: int, count: int, seed: int, step: int) -> list[list[int]]:
+    """The rows of each update."""
     shuffler = seeds.generator(seed, step, seeds.Stream.MINIBATCHES)
     orders = [shuffler.permutation(len(batch)) for _ in range(epochs)]
     count = min(count, len(batch))  # an epoch's last batch can be short
-    return [batch.rows(sorted(rows.tolist())) for order in orders for rows in np.array_split(order, count)]
+    return [sorted(rows.tolist()) for order in orders for rows in np.array_split(order, count)]
 
 
 def train(
-    rollout: Rollout, plan: list[Batch], loss: ClippedLoss, per: Per, policy: Policy, learner: Learner
+    rollout: Rollout,
+    plan: list[list[int]],
+    loss: ClippedLoss,
+    per: Per,
+    skip: Collection[int],
+    policy: Policy,
+    learner: Learner,
 ) -> Metrics:
-    old = rollout.logps
-    if len(plan) > 1 and policy.is_half():
+    old, fed = rollout.logps, rollout.batch.rows(row for row in range(len(rollout.batch)) if row not in skip)
+    if len(plan) > 1 and fed and policy.is_half():
         # In half precision the sampler's rounding differs from training's by enough to be mistaken for a change.
-        old = learner.score(rollout.batch, policy.logprobs)
+        old = old.index_copy(0, fed.index, learner.score(fed, policy.logprobs))
     reports: dict[str, list[float]] = defaultdict(list)
-    for i, minibatch in enumerate(plan):
-        metrics = learner.step(minibatch, lambda part: loss(part, old[part.index] if i else None), per=per)  # noqa: B023
+    for i, rows in enumerate(plan):
+        metrics = learner.step(
+            rollout.batch.rows(rows),
+            lambda part, moved=i > 0: loss(part, old[part.index] if moved else None),  # type: ignore[misc]
+            per=per,
+            skip={place for place, row in enumerate(rows) if row in skip},
+        )
         for name, value in metrics.items():
             reports[name].append(value)
     return {name: sum(values) / len(values) for name, values in reports.items()}

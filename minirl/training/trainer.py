@@ -14,8 +14,9 @@ import torch
 from minirl import __version__, data
 from minirl.config import Job
 from minirl.config.settings import Config
-from minirl.core.batch import Batch, Metrics
+from minirl.core.batch import Batch
 from minirl.core.errors import InputError, MinirlError
+from minirl.core.metrics import Metrics, pooled
 from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime
 from minirl.core.seeds import Stream, seed_globals
@@ -96,7 +97,6 @@ class Trainer:
         self.references: list[Reference] = []
         self.samplers: list[Sampler] = []
         self._engines: dict[Policy, Engine] = {}
-        self._evaluating = False
 
         seed_globals(runtime.device, config.seed)
         self.recipe = make_recipe(self)
@@ -121,11 +121,8 @@ class Trainer:
         return self.references[-1]
 
     def add_sampler(self, policy: Policy) -> Sampler:
-        def seed() -> tuple[int, ...]:  # every evaluation draws the same numbers, so a difference is the model's
-            return self.config.seed, 0 if self._evaluating else self.progress.step, Stream.ROLLOUT
-
         rewards = {name: (self._reward(name), settings.weight) for name, settings in self.config.rewards.items()}
-        self.samplers.append(Sampler(self.engine(policy), self.config.rollout, rewards, self.runtime, seed))
+        self.samplers.append(Sampler(self.engine(policy), self.config.rollout, rewards, self.runtime, self.config.seed))
         return self.samplers[-1]
 
     def _reward(self, name: str) -> Reward:
@@ -161,16 +158,21 @@ class Trainer:
     def batch(self, step: int) -> Batch:
         return Batch(self.data.take(self.order[step]), self.runtime.device)
 
-    def _eval_batches(self) -> list[Batch]:
-        rows = self.eval_data
-        return [] if rows is None else [Batch(rows.take(range(len(rows))), self.runtime.device)]
+    def _eval_chunks(self) -> list[range]:
+        total = len(self.eval_data or ())
+        size = self.job.eval_rows or max(total, 1)
+        return [range(start, min(start + size, total)) for start in range(0, total, size)]
+
+    def _eval_batch(self, rows: range) -> Batch:
+        assert self.eval_data is not None
+        return Batch(self.eval_data.take(rows), self.runtime.device)
 
     def score_references(self) -> None:
         """While the weights are the starting ones. Always from step 1, since a row's batch can change its last bit."""
         for reference in self.references:
             steps = self.order.steps if reference.also else min(self.order.steps, self.order.per_epoch)
-            held_out = self._eval_batches()
-            batches = itertools.chain(map(self.batch, range(1, steps + 1)), held_out)
+            held_out = self._eval_chunks()
+            batches = itertools.chain(map(self.batch, range(1, steps + 1)), map(self._eval_batch, held_out))
             reference.prepare(batches, steps + len(held_out))
 
     def step(self, batch: Batch | None = None, lr_scale: float | None = None) -> Metrics:
@@ -180,6 +182,8 @@ class Trainer:
         batch = self.batch(progress.step) if batch is None else batch
         lr_scale = schedule(self.config.optimizer, progress.step, self.order.steps) if lr_scale is None else lr_scale
         seed_globals(runtime.device, self.config.seed, progress.step, Stream.GLOBALS_IN_STEP)
+        for sampler in self.samplers:
+            sampler.begin(progress.step)
         self.optimizer.scale_rates(lr_scale)
         tokens, start = self.learner.tokens, runtime.clock()
         with runtime.step() as phases:
@@ -198,13 +202,13 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self) -> Metrics:
-        (batch,) = self._eval_batches()
+        """Every evaluation draws the same random numbers, so that a difference is the model's."""
         seed_globals(self.runtime.device, self.config.seed, 0, Stream.GLOBALS_IN_EVALUATION)
-        self._evaluating = True
-        try:
-            metrics = {f"eval/{name}": float(value) for name, value in self.recipe.evaluate(batch).items()}
-        finally:
-            self._evaluating = False
+        for sampler in self.samplers:
+            sampler.begin(0)
+        means = pooled((len(rows), self.recipe.evaluate(self._eval_batch(rows))) for rows in self._eval_chunks())
+        summarize = getattr(self.recipe, "summarize", dict)
+        metrics = {f"eval/{name}": float(value) for name, value in summarize(means).items()}
         self.progress.metrics |= metrics
         return metrics
 

@@ -6,14 +6,13 @@ measured on two micro-batches of that update's loss, or on a few tokens at the e
 It reads a request from the file named on its command line, and adds a line to `results.jsonl` beside it per size.
 """
 
-import contextlib
 import gc
 import itertools
 import json
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,11 +23,13 @@ from torch import Tensor
 
 from minirl import config
 from minirl.core import console
-from minirl.core.batch import Batch, to_device
+from minirl.core.batch import Batch
 from minirl.core.errors import MinirlError, OutOfMemory
 from minirl.core.runtime import is_out_of_memory, tune_allocators
 from minirl.models.decoders import prefill_tokens
-from minirl.sampling.engine import Engine, Generation, SamplingParams, sample_tokens
+from minirl.sampling.drawing import SamplingParams, sample_tokens
+from minirl.sampling.engine import Engine
+from minirl.sampling.scheduler import Request
 from minirl.training import launch
 from minirl.training.learner import LossFunction, Per
 from minirl.training.memory import HEADROOM
@@ -59,6 +60,7 @@ class _Update(Exception):
     batch: Batch
     loss: LossFunction
     per: Per
+    head_start: LossFunction | None
 
 
 class Trial:
@@ -73,23 +75,28 @@ class Trial:
         batches = [Batch(data.take(rows), trainer.runtime.device) for rows in (longest.tolist(), step[:USUAL_ROWS])]
         for reference in trainer.references:
             reference.prepare(batches, 2, scratch)  # scores rounded under these sizes must not reach a real run
-        with mock.patch.object(Engine, "generate", self._made_up_completions):
+        with mock.patch.object(Engine, "complete", self._made_up_completions):
             self.longest, self.usual = map(self._first_update, batches)
         self.group = self.completions // sum(map(len, batches))
         start = self.clock()
-        trainer.learner.step(self.longest.batch, self.longest.loss, per=self.longest.per)
+        self._again(self.longest, trainer.learner.step, self.longest.batch)
         self.update_speed = self.longest.batch.tokens() / (self.clock() - start)
 
-    def _made_up_completions(self, prompts: list[list[int]], draws: Tensor, params: SamplingParams) -> Generation:
+    def _made_up_completions(self, prompts: list[list[int]], draws: Tensor, params: SamplingParams) -> list[Request]:
         """The worst case, without the wait: none ends early."""
         self.completions += len(prompts)
-        tokens = to_device(draws.double() * (len(self.trainer.tokenizer) - 1), self.trainer.runtime.device)
-        zeros, mask = torch.zeros_like(tokens, dtype=torch.float32), torch.ones_like(tokens, dtype=torch.bool)
-        return Generation(tokens, zeros, mask, mask[:, 0], values=zeros)
+        tokens = (draws.double() * (len(self.trainer.tokenizer) - 1)).long().tolist()
+        rows = zip(prompts, draws.numpy(), tokens, strict=True)
+        return [Request(prompt, own_draws, tokens=own, stopped=True) for prompt, own_draws, own in rows]
+
+    def _again(self, update: _Update, action: Callable[..., Any], batch: Batch) -> None:
+        self.trainer.learner.head_start = update.head_start
+        action(batch, update.loss, per=update.per)
+        self.trainer.learner.take_head_start()
 
     def _first_update(self, batch: Batch) -> _Update:
-        def stop(batch: Batch, loss: LossFunction, *, per: Per) -> None:
-            raise _Update(batch, loss, per)
+        def stop(batch: Batch, loss: LossFunction, *, per: Per, skip: object = ()) -> None:
+            raise _Update(batch, loss, per, self.trainer.learner.take_head_start())
 
         try:
             with mock.patch.object(self.trainer.learner, "step", stop):
@@ -111,7 +118,7 @@ class Trial:
             )
             batch = update.batch.rows(rows[: max(2, sum(size <= 2 * tokens for size in sizes))])
             start = self.clock()
-            learner.accumulate(batch, update.loss, per=update.per)
+            self._again(update, learner.accumulate, batch)
             speed = batch.tokens() / (self.clock() - start)
             learner.optimizer.zero_grad()
             if learner.size.value != tokens:
@@ -122,25 +129,24 @@ class Trial:
 
     def sequences(self, rows: int) -> tuple[float, bool]:
         """Tokens per second, and whether a whole step was one piece."""
-        completer, device = self.trainer.samplers[0].completer, self.trainer.runtime.device
-        engine, policy, params = completer.engine, completer.engine.policy, completer.params
-        # A packed cache can be filled by a longer prompt. A model's own would prefill every row of that at once.
-        steps = params.max_new_tokens if policy.layout.padded else min(TIMED_TOKENS, params.max_new_tokens)
+        completer, words = self.trainer.samplers[0].completer, len(self.trainer.tokenizer)
+        engine, params = completer.engine, replace(completer.params, stop=(), stop_token_ids=())
         prompt = self.trainer.data.take([int(self.trainer.data.lengths.argmax())])[0].prompt
+        steps, times = min(TIMED_TOKENS, params.max_new_tokens), []
+        # A few prompts are prefilled, with most of the longest completion. Each row then takes a copy for its own.
         prompt = prompt + prompt[-1:] * (params.max_new_tokens - steps)
-        distinct = max(1, prefill_tokens(device) // len(prompt))
-        prompts = [[row % distinct % len(self.trainer.tokenizer), *prompt[1:]] for row in range(rows)]
-        with (
-            policy.sampling(compiled=engine.compiled),
-            contextlib.closing(engine.decoder(policy, prompts, steps)) as decoder,
-        ):
-            times = [self.clock()]
-            output = decoder.start()
-            for step in range(steps):
-                tokens, _ = sample_tokens(output.logits, torch.full((rows,), 0.5, device=device), params)
-                output = decoder.step(tokens) if step + 1 < steps else output
+        distinct = min(rows, max(1, prefill_tokens(engine.policy.model.device) // len(prompt)))
+        prompts = [[number % words, *prompt[1:]] for number in range(distinct)]
+        with engine.session(params) as scheduler:
+            decoder, copies = scheduler.decoder, [len(range(first, rows, distinct)) for first in range(distinct)]
+            started = [row for same in decoder.start(prompts, copies)[0] for row in same]
+            started = [decoder.as_long_alone(row) for row in started]
+            tokens, draws = (torch.full((rows,), x, device=decoder.device) for x in (0, 0.5))
+            for _ in range(steps):
                 times.append(self.clock())
-        return rows / statistics.median(np.diff(times)), rows >= self.rows * self.group
+                decoder.select(started, 1)
+                tokens = sample_tokens(decoder.step(tokens).logits, draws, params)[0]
+        return rows / statistics.median(np.diff([*times, self.clock()])), rows >= self.rows * self.group
 
 
 def _search(
@@ -178,7 +184,7 @@ def measure(request: dict[str, Any], scratch: Path) -> Iterator[dict[str, Any]]:
     console.note(f"loading {job.config.model.name}")
     trainer = launch.assemble(job, runtime)
     launch.log_paths(trainer)
-    trainer.learner.size.value = request["first_micro_batch"]
+    trainer.learner.size.value, trainer.learner.size.stretch = request["first_micro_batch"], 0
     console.note("taking one update on the longest rows")
     trial = Trial(trainer, scratch)
     works: dict[str, Callable] = {

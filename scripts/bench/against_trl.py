@@ -40,21 +40,29 @@ class Case:
     new: int = 0
     group: int = 1
     temperature: float = 1.0
-    full_stop: bool = False
+    stop: str | None = None  # one token
     even: bool = False  # the least kind to minirl: no padding to save, little prompt to share, no early stop
     cache: bool = True
+    prompt: int = 0  # in tokens, if solved problems go before the question
+    max_length: int = MAX_LENGTH
+    continuous: bool = False  # the peer is `generate_batch`
 
 
 PPO = {"trl": LAST_WITH_PPO, "micro": 8, "new": 48, "temperature": 0.7}
+# A completion ends where the model goes on to a question of its own, so lengths are very uneven.
+LONG = {"stop": "Question", "prompt": 512, "new": 512, "max_length": 1024, "group": 8}
 SAMPLE = {"new": 48, "temperature": 0.7}
 CASES = {
     "dpo": Case("DPO, 8 HH pairs", "dpo", 8, micro=1),
-    "ppo": Case("PPO, 32 prompts, up to 48 new", "ppo", 32, full_stop=True, **PPO),
+    "ppo": Case("PPO, 32 prompts, up to 48 new", "ppo", 32, stop=".", **PPO),
     "grpo": Case("GRPO, 2 GSM8K questions x 8, up to 64 new", "grpo", 2, micro=8, new=64, group=8),
+    "grpo-long": Case("GRPO, 2 prompts of 512 tokens x 8, up to 512 new", "grpo", 2, micro=2, **LONG),
     "kto": Case("KTO, 8 HH rows", "kto", 8, micro=2),
     "bco": Case("BCO, 8 HH rows", "bco", 8, LAST_WITH_PPO, micro=1),
     "sample": Case("Sampling, 32 prompts, 48 new", "sample", 32, **SAMPLE),
-    "sample-stop": Case("Sampling, 32 prompts, up to 48 new", "sample", 32, full_stop=True, **SAMPLE),
+    "sample-stop": Case("Sampling, 32 prompts, up to 48 new", "sample", 32, stop=".", **SAMPLE),
+    "sample-long": Case("Sampling, 4 prompts of 512 tokens x 8, up to 512 new", "sample", 4, **LONG),
+    "sample-long-batch": Case("The same, against `generate_batch`", "sample", 4, continuous=True, **LONG),
     "dpo-even": Case("Even DPO, 8 pairs of 8 + 64 tokens", "dpo", 8, micro=8, even=True),
     "ppo-even": Case("Even PPO, 16 prompts of 8 tokens, 48 new", "ppo", 16, even=True, **PPO | {"micro": 16}),
     "grpo-even": Case("Even GRPO, 2 prompts of 8 tokens x 8, 64 new", "grpo", 2, micro=16, new=64, group=8, even=True),
@@ -154,9 +162,14 @@ class Inputs:
 
     def rows(self, case: Case) -> Iterator[dict]:
         draw, seen = random.Random(0), set()
-        if case.kind == "grpo" and not case.even:
-            for row in read_lines(self.args.data / "gsm8k_test.jsonl"):
-                yield {"prompt": f"Question: {row['question']}\nAnswer:"}
+        if case.prompt or (case.kind == "grpo" and not case.even):
+            problems = read_lines(self.args.data / "gsm8k_test.jsonl")
+            for row in problems:
+                text = f"Question: {row['question']}\nAnswer:"
+                if case.prompt:
+                    solved = (f"Question: {r['question']}\nAnswer: {r['answer']}\n" for r in draw.sample(problems, 8))
+                    text = self.tokenizer.decode(self.ids("".join(solved) + text)[-case.prompt :])
+                yield {"prompt": text}
             return
         for pair in self.pairs():
             if case.kind in ("kto", "bco"):
@@ -221,9 +234,9 @@ class Bench:
             random.Random(0).shuffle(rows)
         path.write_text(as_lines(rows))
         key = {"case": name, "side": side, "steps": steps, "seed": seed} | key
-        job = asdict(case) | key | {"rows": str(path), "max_length": MAX_LENGTH, "overrides": self.args.overrides}
+        job = asdict(case) | key | {"rows": str(path), "overrides": self.args.overrides}
         job |= {"model": inputs.model, "reward_model": inputs.reward_model, "without": self.args.without}
-        job["stop"] = inputs.ids(".")[0] if case.full_stop else None
+        job["stop"] = inputs.ids(case.stop)[0] if case.stop else None
         python = peer_python(key["trl"]) if side == "peer" else sys.executable
         result = self.launch(python, job, caches or self.new_folder())
         if side == "ours":
@@ -348,7 +361,7 @@ def main() -> None:
     add("--only", type=lambda text: text.split(","), default=list(CASES), help=f"some of {','.join(CASES)}")
     add("--repeats", type=int, default=3, help="0 measures nothing, and prints what --out holds")
     add("--warm-repeats", type=int, default=1, help="how many offline repeats run again on the caches they left")
-    add("--steps", type=int, default=1, help="updates per measurement")
+    add("--steps", type=int, default=3, help="updates per measurement")
     add("--out", type=Path, default=Path("runs/bench.jsonl"), help="JSON Lines, for one machine (default: %(default)s)")
     add("--label", help="names minirl's rows (default: the overrides and the MINIRL_ variables that are set)")
     add("--without", nargs="+", default=[], choices=OPTIMISATIONS, help="switch these off in minirl's training")

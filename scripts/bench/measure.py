@@ -19,7 +19,7 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 LR = 1e-6
-DEFAULTS = {"precision": "fp32", "checkpointing": False, "repeats": 1}
+DEFAULTS = {"precision": "fp32", "checkpointing": False, "repeats": 1, "group": 1, "continuous": False}
 
 
 class Stopwatch:
@@ -108,7 +108,7 @@ def minirl_train(job, watch: Stopwatch) -> dict:
     from minirl.training.trainer import runtime_for
 
     patches = {"models.pretrained.ModelSource.weights": watch.paused()(ModelSource.weights)}
-    if job.kind == "ppo" or (job.even and job.new):  # TRL's PPO stops at one token only, and the even cases at none
+    if job.stop is not None or (job.even and job.new):  # TRL stops at one token only, and the even cases at none
         patches["sampling.completer.end_ids"] = lambda policy: []
     tree = {
         "recipe": job.kind,
@@ -208,6 +208,8 @@ def trl_train(job, watch: Stopwatch) -> dict:
     elif job.kind == "grpo":
         options |= {"num_generations": job.group, "max_completion_length": job.new, "temperature": job.temperature}
         options |= {"shuffle_dataset": False, "generation_kwargs": {"min_new_tokens": job.new} if job.even else None}
+        if job.stop is not None:  # TRL ends a completion at the tokenizer's end token alone
+            tokenizer.eos_token = tokenizer.convert_ids_to_tokens(job.stop)
 
         def reward(completion_ids, **_):
             counts.extend(map(len, completion_ids))
@@ -244,8 +246,8 @@ def sample(job, watch: Stopwatch) -> dict:
         tokenizer, model = padding_tokenizer(job), load(job, job.model)
         if job.device == "cpu":  # loading takes more memory than sampling does, so the peak starts again
             Path("/proc/self/clear_refs").write_text("5")
-    texts, options = [row["prompt"] for row in read_rows(job)], {"max_new_tokens": job.new}
-    options["temperature"] = job.temperature
+    texts = [row["prompt"] for row in read_rows(job) for _ in range(job.group)]
+    options = {"max_new_tokens": job.new, "temperature": job.temperature}
     prompts, stops = tokenizer(texts)["input_ids"], [] if job.stop is None else [job.stop]
 
     def peer() -> int:
@@ -254,6 +256,12 @@ def sample(job, watch: Stopwatch) -> dict:
         model.generation_config = transformers.GenerationConfig(
             do_sample=True, top_k=0, eos_token_id=job.stop, pad_token_id=tokenizer.pad_token_id, **options
         )
+        if job.continuous:
+            pages = len(prompts) * (job.max_length // 256 + 1)  # by default it would take most of the memory
+            room = transformers.ContinuousBatchingConfig(num_blocks=pages, max_batch_tokens=512)
+            outputs = model.generate_batch(prompts, model.generation_config, room, progress_bar=False).values()
+            assert [output.error for output in outputs] == [None] * len(prompts)
+            return sum(len(output.generated_tokens) for output in outputs)
         return count_tokens(model.generate(**inputs)[:, inputs["input_ids"].shape[1] :], job.stop)
 
     def ours() -> int:
@@ -269,7 +277,7 @@ def sample(job, watch: Stopwatch) -> dict:
         with torch.autocast(job.device, torch.float16, enabled=job.precision == "fp16-mixed"):
             tokens.append(peer() if job.side == "peer" else ours())
         times.append(watch.now())
-    result = watch.stop() | {"tokens": sum(tokens), "prompt_tokens": job.repeats * sum(map(len, prompts))}
+    result = watch.stop() | {"tokens": sum(tokens), "prompt_tokens": job.repeats * sum(map(len, prompts)) // job.group}
     if job.side != "peer":
         from minirl.sampling.standalone import _proved
 

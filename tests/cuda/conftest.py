@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from minirl.sampling.engine import Engine, Generation
+from minirl.sampling.engine import Engine
 from tests import stand_in, toys
 
 collect_ignore_glob = ["*"] if not torch.cuda.is_available() else [] if stand_in.ACTIVE else ["counted"]
@@ -25,14 +25,14 @@ def flash():
 @pytest.fixture
 def same_rollouts(monkeypatch):
     """Rounding can flip a sampled token, so a run that is compared up to rounding gets the first run's samples."""
-    first, generate = {}, Engine.generate
+    first, complete = {}, Engine.complete
 
     def replaying(engine, prompts, draws, params):
-        key, device = (repr(prompts), draws.numpy().tobytes()), engine.policy.model.device
-        if key in first and not (stand_in.ACTIVE and device.type == "cuda"):
-            return Generation(**{name: x if x is None else x.to(device) for name, x in vars(first[key]).items()})
-        generation = generate(engine, prompts, draws, params)
-        first.setdefault(key, generation)
-        return generation
+        key = repr(prompts), draws.numpy().tobytes()
+        if key in first and not (stand_in.ACTIVE and engine.policy.model.device.type == "cuda"):
+            return first[key]
+        requests = complete(engine, prompts, draws, params)
+        first.setdefault(key, requests)
+        return requests
 
-    monkeypatch.setattr(Engine, "generate", replaying)
+    monkeypatch.setattr(Engine, "complete", replaying)

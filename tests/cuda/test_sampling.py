@@ -8,10 +8,10 @@ import torch
 import minirl
 from minirl.core.batch import Batch
 from minirl.core.example import Example
-from minirl.models import decoders
+from minirl.models import kv_cache, paged_decoder
 from minirl.models.graphs import CaptureFailed
 from minirl.models.policy import Policy
-from minirl.sampling.engine import SamplingParams, uniforms
+from minirl.sampling.drawing import SamplingParams, uniforms
 from tests import toys
 
 PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 12).examples]
@@ -23,17 +23,33 @@ def assert_same_samples(generation, expected):
     torch.testing.assert_close(generation.logprobs.cpu(), expected.logprobs, rtol=0, atol=1e-4)
 
 
+@pytest.fixture
+def captures(monkeypatch):
+    """The rows of each graph."""
+    rows, capture = [], paged_decoder.capture
+    monkeypatch.setattr(paged_decoder, "capture", lambda f, device: rows.append(len(f().logits)) or capture(f, device))
+    return rows
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt2"])
-def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_fills(family, monkeypatch, capsys):
-    shapes, capture = [], decoders.capture
-    monkeypatch.setattr(decoders, "GRAPH_COLUMNS", 16)
-    monkeypatch.setattr(decoders, "GRAPH_ROWS", 1)
-    monkeypatch.setattr(decoders, "capture", lambda f, device: shapes.append(len(f().logits)) or capture(f, device))
-    generation = minirl.generate(toys.make_model(family).cuda(), PROMPTS, **OPTIONS)
+def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_fills(family, monkeypatch, capsys, captures):
+    monkeypatch.setattr(kv_cache, "_DEVICE_BLOCK_SIZES", (16, 16))
+    monkeypatch.setattr(paged_decoder, "GRAPH_ROWS", 1)
+    prompts = PROMPTS + PROMPTS[:2] * 2
+    generation = minirl.generate(toys.make_model(family).cuda(), prompts, **OPTIONS)
     assert "no CUDA graph" not in capsys.readouterr().err
-    assert shapes[1] == 12 > shapes[-1]  # the first is the self-check's
-    assert len(shapes) > len(set(shapes))
-    assert_same_samples(generation, minirl.generate(toys.make_model(family), PROMPTS, **OPTIONS))
+    assert max(captures) == 16 > captures[-1]
+    assert captures.count(16) > 1
+    assert_same_samples(generation, minirl.generate(toys.make_model(family), prompts, **OPTIONS))
+
+
+def test_rows_come_and_go_within_one_graph(captures):
+    engine = toys.engine(Policy(toys.make_model().cuda(), None, "toy", contextlib.nullcontext), 4)
+    prompts = [example.prompt for example in toys.random_batch(4, [1] * 40).examples]
+    captures.clear()
+    generation = engine.generate(prompts, uniforms(40, 40, 0), SamplingParams(**OPTIONS))
+    assert len(captures) == 1
+    assert_same_samples(generation, minirl.generate(toys.make_model(), prompts, **OPTIONS))
 
 
 def test_a_step_that_waits_for_the_device_falls_back_with_one_line(capsys):
@@ -47,30 +63,30 @@ def test_a_step_that_waits_for_the_device_falls_back_with_one_line(capsys):
 
 def test_a_capture_that_fails_after_the_self_check_loses_nothing(monkeypatch, capsys):
     engine = toys.engine(Policy(toys.make_model().cuda(), None, "toy", contextlib.nullcontext), 4)
-    assert engine.decoder is decoders.GraphDecoder
+    assert engine.decoder is paged_decoder.GraphDecoder
 
     def fail(step, device):
         raise CaptureFailed("is planted")
 
-    monkeypatch.setattr(decoders, "capture", fail)
+    monkeypatch.setattr(paged_decoder, "capture", fail)
     generation = engine.generate(PROMPTS, uniforms(12, 40, 0), SamplingParams(**OPTIONS))
     assert capsys.readouterr().err.count("using no CUDA graph, because it is planted") == 1
     assert_same_samples(generation, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
 
 
 def test_no_graph_outlives_its_rollout_or_is_collected_during_a_capture(monkeypatch):
-    replays, collecting, capture = [], [], decoders.capture
+    replays, collecting, capture = [], [], paged_decoder.capture
 
     def watched(step, device):
-        step.__closure__[0].cell_contents.cycle = step  # as the compiler leaves the decoder
+        step.func.__self__.cycle = step  # as the compiler leaves the decoder
         replay = capture(lambda: collecting.append(gc.isenabled()) or step(), device)
         replays.append(weakref.ref(replay))
         return replay
 
-    monkeypatch.setattr(decoders, "capture", watched)
+    monkeypatch.setattr(paged_decoder, "capture", watched)
     minirl.generate(toys.make_model().cuda(), PROMPTS, max_new_tokens=3)
-    assert [replay() for replay in replays] == [None, None]
-    assert (collecting, gc.isenabled()) == ([True, True, False] * 2, True)
+    assert [replay() for replay in replays] == [None] * max(len(replays), 2)
+    assert (collecting, gc.isenabled()) == ([True, True, False] * len(replays), True)
 
 
 def test_a_default_device_changes_no_sample():

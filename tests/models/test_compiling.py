@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from minirl.models import decoders
+from minirl.models.paged_decoder import PagedDecoder
 from minirl.models.policy import Policy
 from minirl.ops import fusion
 from minirl.training import rounding
@@ -122,7 +122,7 @@ def test_layers_that_are_wrong_only_in_a_decode_step_still_train(use_backend, ca
     policy = Policy(toys.make_model(), None, "toy", contextlib.nullcontext)
     policy.wrap_layers(checkpointed=False, compiled=True)
     engine = toys.engine(policy, 1, compiled=True)
-    assert engine.decoder is decoders.PackedDecoder
+    assert engine.decoder is PagedDecoder
     assert (policy.compiled, engine.compiled) == ("in parts", False)
     assert "using uncompiled layers to sample" in capsys.readouterr().err
 

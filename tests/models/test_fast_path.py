@@ -11,8 +11,10 @@ import minirl
 from minirl import InputError
 from minirl.core.batch import Batch
 from minirl.core.example import Example
-from minirl.models import decoders, fast_layers, packing
+from minirl.models import fast_layers, packing
+from minirl.models.paged_decoder import PagedDecoder
 from minirl.models.policy import Policy
+from minirl.models.stock_decoder import RegroupingDecoder
 from minirl.ops.cpu.accumulation import accumulating_in_place
 from tests.toy_tokenizers import make_tokenizer
 from tests.toys import FAMILIES, engine, make_model, own_logprobs, random_batch
@@ -45,7 +47,7 @@ def test_family_matches_its_own_forward(family, capsys):
     policy.temperature = 0.7
     assert policy.layout is (packing.Padded if family in PADDED else packing.Packed)
     assert policy.logit_transform is not None
-    assert engine(policy, 1).decoder is (decoders.StockDecoder if family in PADDED else decoders.PackedDecoder)
+    assert engine(policy, 1).decoder is (RegroupingDecoder if family in PADDED else PagedDecoder)
     assert capsys.readouterr().err.count("toy: using") == (family in PADDED)
     assert_matches(policy, stock, random_batch())
 

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import minirl
-from minirl.models.decoders import PackedDecoder
-from minirl.sampling import engine
+from minirl.models import paged_decoder
+from minirl.models.paged_decoder import PagedDecoder
+from minirl.sampling.drawing import SamplingParams, sample_tokens
 from tests.toy_tokenizers import make_tokenizer
 from tests.toys import make_model, random_batch
 
@@ -17,9 +18,7 @@ def model():
 
 def draw(logits, uniform, **options):
     uniform = torch.as_tensor(uniform)
-    return engine.sample_tokens(
-        torch.tensor([logits]).expand(len(uniform), -1), uniform, engine.SamplingParams(1, **options)
-    )
+    return sample_tokens(torch.tensor([logits]).expand(len(uniform), -1), uniform, SamplingParams(1, **options))[:2]
 
 
 def test_the_log_prob_is_at_the_temperature():
@@ -61,7 +60,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(model):
 
 @pytest.mark.parametrize("every", [1, 8])
 def test_each_row_ends_at_its_own_first_stop(model, every, monkeypatch):
-    monkeypatch.setitem(engine.STOP_CHECK_INTERVALS, "cpu", every)
+    monkeypatch.setitem(paged_decoder.STEPS_PER_SYNC, "cpu", every)
     tokenizer, free = make_tokenizer(), minirl.generate(model, PROMPTS, max_new_tokens=14).tokens.tolist()
     spans = (tokenizer.decode(row[t : t + 2]) for row in free for t in range(2, 9))
     stop, ids = next(text for text in spans if text.isascii() and len(text) > 1), [free[5][0], free[6][13]]
@@ -100,8 +99,8 @@ def test_long_prompts_are_prefilled_in_pieces(model, monkeypatch):
 
 def test_a_cache_that_is_wrong_is_not_used(monkeypatch, capsys, model):
     expected = minirl.generate(model, PROMPTS, max_new_tokens=5, stop_token_ids=range(50))
-    step = PackedDecoder.step
-    monkeypatch.setattr(PackedDecoder, "step", lambda self, tokens: step(self, tokens + 1))
+    step = PagedDecoder.step
+    monkeypatch.setattr(PagedDecoder, "step", lambda self, tokens: step(self, tokens + 1))
     generation = minirl.generate(make_model(), PROMPTS, max_new_tokens=5, stop_token_ids=range(50))
     assert "using no cache to sample" in capsys.readouterr().err
     assert torch.equal(generation.tokens, expected.tokens)

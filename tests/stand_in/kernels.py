@@ -58,6 +58,35 @@ def flash_backward(grad, q, k, v, out, sums, q_edges, k_edges, max_q, max_k, dro
     return grad_q, grad_k, grad_v
 
 
+def efficient_attention(q, k, v, bias, with_sums, dropout=0.0, causal=False, *, scale=None):
+    """Its output lies by query and then by head, and its log-sum-exp is padded to 32 queries."""
+    _require(q.dtype == k.dtype == v.dtype == bias.dtype, "invalid dtype for bias - should match query's dtype")
+    _require(q.dtype != torch.bfloat16 or card.capability >= (8, 0), "cutlassF: no kernel found to launch!")
+    _require(q.shape[:2] == k.shape[:2] and bias.shape == (*q.shape[:3], k.shape[2]), "attn_bias: wrong shape")
+    _require(len(q) <= 65535, "batch size must be at most 65535")
+    for x in q, k, v, bias:
+        _require(x.stride(3) == 1 and not any(step * x.element_size() % 16 for step in x.stride()[:3]), "not aligned")
+    _require(with_sums and not dropout and not causal, "the stand-in lacks that")
+    scores = q.float() @ k.float().mT * (scale or q.shape[3] ** -0.5) + bias
+    out = (scores.softmax(-1) @ v.float()).to(q.dtype).transpose(1, 2).contiguous().transpose(1, 2)
+    sums = torch.nn.functional.pad(scores.logsumexp(-1), (0, -q.shape[2] % 32), value=torch.inf)
+    return out, sums, torch.zeros((), dtype=torch.long), torch.zeros((), dtype=torch.long)
+
+
+def rms_norm(x, shape, weight, eps):
+    weight, eps = x.new_ones(shape) if weight is None else weight, torch.finfo().eps if eps is None else eps
+    _require(x.dtype == weight.dtype and len(shape) == 1, "the fused kernel needs one precision")
+    scale = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (x.float() * scale * weight.float()).to(x.dtype).contiguous(), scale
+
+
+def rms_norm_backward(grad, x, shape, scale, weight, wanted):
+    unit, scaled = x.float() * scale, grad.float() * (1 if weight is None else weight.float())
+    grad_x = scale * (scaled - unit * (scaled * unit).mean(-1, keepdim=True))
+    grad_weight = (grad.float() * unit).reshape(-1, *shape).sum(0)
+    return grad_x.to(x.dtype).contiguous() if wanted[0] else None, grad_weight.to(x.dtype) if wanted[1] else None
+
+
 def wide_mm(left, right, out_dtype):
     _require(left.dtype == right.dtype and left.dtype in _HALF, "out_dtype needs two half-precision inputs")
     _require(left.dtype == torch.float16 or card.capability >= (8, 0), "bf16 into float32 needs Ampere or newer")
@@ -87,6 +116,9 @@ def _attention(q, k, v, mask=None, dropout=0.0, causal=False, *, scale=None, ena
 def install_on_host():
     register("aten::_flash_attention_forward", flash_forward, "CPU")
     register("aten::_flash_attention_backward", flash_backward, "CPU")
+    register("aten::_scaled_dot_product_efficient_attention", efficient_attention, "CPU")
+    register("aten::_fused_rms_norm", rms_norm, "CPU")
+    register("aten::_fused_rms_norm_backward", rms_norm_backward, "CPU")
     register("aten::mm.dtype", wide_mm, "CPU")
     register("aten::addmm.dtype_out", wide_addmm, "CPU")
 

@@ -107,7 +107,8 @@ def register(qualified, function, key):
 def install(namespace):
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
-        if not name.startswith(f"{namespace}::") or (has(name, "CompositeImplicitAutograd") and not has(name, "CUDA")):
+        composite = has(name, "CompositeImplicitAutograd") and not has(name, "CUDA") and name != "aten::_fused_rms_norm"
+        if not name.startswith(f"{namespace}::") or composite:
             continue
         if namespace != "aten" or has(name, "CPU") or has(name, "CUDA") or name in _ALSO or "::_foreach_" in name:
             register(name, functools.partial(_kernel, name), "CUDA")

@@ -11,7 +11,7 @@ import transformers
 from minirl import InputError
 from minirl.cli import main
 from minirl.core.runtime import Runtime
-from minirl.sampling.engine import SamplingParams, uniforms
+from minirl.sampling.drawing import SamplingParams, uniforms
 from minirl.training import launch
 from tests import toys
 from tests.toys import RECIPES, assert_same_curve, assert_same_run, lines

@@ -5,9 +5,10 @@ uses all of it. The choice rests on the processor alone, never on a timing, so t
 resumed. MINIRL_ONEDNN=0 or 1 overrides it.
 """
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from minirl.ops.cpu.accumulation import grad_buffer
 
 _FEW_ROWS = range(4, 49)  # where swapping the sides won on both an Intel and an AMD processor
+_PREPACKED = "minirl_prepacked"
 
 
 @functools.cache
@@ -38,12 +40,25 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if is_cpu_float32(x, weight) and x.numel():
         if prefers_onednn():
             bias = None if bias is None else bias.contiguous()  # oneDNN ignores its strides
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            if x.dim() == 2 and x.stride(0) == 1:  # in this form, torch transposes with all its threads
+                x = x.T[None, None].permute(0, 3, 1, 2).contiguous().view(x.shape)
+            return torch.ops.mkldnn._linear_pointwise(x, getattr(weight, _PREPACKED, weight), bias, "none", [], "")
         if x.numel() // x.shape[-1] in _FEW_ROWS and weight.is_contiguous():
             # MKL repacks its right-hand side in every call. While decoding, that should not be the weight.
             out = torch.mm(weight, x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
             return out if bias is None else out.add_(bias)
     return torch.nn.functional.linear(x, weight, bias)
+
+
+@contextlib.contextmanager
+def prepacked(weights: Iterable[Tensor]) -> Iterator[None]:
+    """`product` reads copies in oneDNN's own layout, which it would else make in each call. They must not change."""
+    with contextlib.ExitStack() as undo:
+        for weight in set(weights):
+            if is_cpu_float32(weight, weight) and prefers_onednn() and weight.numel():
+                setattr(weight, _PREPACKED, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32))
+                undo.callback(delattr, weight, _PREPACKED)
+        yield
 
 
 def add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:

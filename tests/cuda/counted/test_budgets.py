@@ -4,17 +4,18 @@ import pytest
 
 from minirl.core.batch import Batch
 from minirl.core.example import Example
-from minirl.sampling.engine import SamplingParams, uniforms
+from minirl.sampling.drawing import SamplingParams, uniforms
 from tests import real_shapes, toys
 from tests.stand_in.card import configured, counting
 
 FULL, LORA = ["model.precision=bf16"], ["model.precision=bf16-mixed", "model.lora.rank=16"]
-# For a micro-batch of 16,384 tokens: launches, and GB read and written. For a decoded token: kernels in the graph.
+# For a micro-batch of 16,384 tokens: launches, and GB read and written. For a decoded token: kernels in the graph,
+# which are as many with LoRA as without.
 BUDGETS = {
     "full": (FULL, 11_200, 1100, 1260),
-    "lora": (LORA, 13_000, 1310, 2130),
+    "lora": (LORA, 13_000, 1310, 1260),
     "full compiled": ([*FULL, "model.compile=true"], 5100, 445, 525),
-    "lora compiled": ([*LORA, "model.compile=true"], 7500, 560, 1240),
+    "lora compiled": ([*LORA, "model.compile=true"], 7500, 560, 525),
 }
 
 

@@ -1,0 +1,54 @@
+import pytest
+import torch
+
+from minirl.core.batch import Batch
+from minirl.core.example import Example
+from minirl.models import sampling_weights
+from minirl.ops.cpu import products
+from minirl.sampling.drawing import SamplingParams, uniforms
+from tests import toys
+
+PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 4).examples]
+
+
+def assert_samples_from(policy, steps):
+    generation = toys.engine(policy, 4).generate(PROMPTS, uniforms(4, steps, 0), SamplingParams(steps, 0.8))
+    batch = Batch([Example(p, [c]) for p, c in zip(PROMPTS, generation.completions(), strict=True)])
+    torch.testing.assert_close(generation.logprobs, policy.logprobs(batch), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("room", [True, False])
+def test_adapters_are_merged_while_sampling_where_there_is_room(assemble, tmp_path, monkeypatch, family, room):
+    model = toys.save_model(tmp_path / "model", family)
+    policy, calls = assemble("grpo", f"model.name={model}", "model.lora.rank=4").models.policy, []
+    monkeypatch.setattr(sampling_weights, "MOST_SHARE", 0.2 * room)
+    for name, module in policy.model.named_modules():
+        if name.endswith("lora_B.default"):
+            module.weight.data.normal_(0, 0.1)
+            module.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    before = {name: weight.clone() for name, weight in policy.model.state_dict().items()}
+    assert_samples_from(policy, 5)
+    assert set(calls) == {True, room}
+    torch.testing.assert_close(policy.model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_adapter_far_below_a_half_precision_step_is_kept_on_average():
+    weight, delta = torch.ones(200_000, dtype=torch.bfloat16), torch.full((200_000,), 1e-3)
+    assert (weight + delta).bfloat16().eq(1).all()
+    total = sampling_weights._sum(weight, delta, torch.Generator().manual_seed(0))
+    assert set(total.tolist()) == {1, 1 + 2**-7}
+    assert total.double().mean().item() - 1 == pytest.approx(1e-3, rel=0.03)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_prepacked_weights_are_those_of_the_rollouts_own_step(assemble, monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    policy, packed = assemble("grpo").models.policy, []
+    layer = policy.model.model.layers[0].mlp.up_proj
+    layer.register_forward_hook(lambda *_: packed.append(hasattr(layer.weight, products._PREPACKED)))
+    for _ in range(2):
+        assert_samples_from(policy, sampling_weights.PREPACK_STEPS)
+        for weight in policy.model.parameters():
+            weight.data.mul_(0.8)
+    assert sum(packed) == 2 * sampling_weights.PREPACK_STEPS
