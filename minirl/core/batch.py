@@ -71,17 +71,17 @@ class Batch:
         """The part that holds these rows."""
         return self._part((self.examples[row], self._numbers[row]) for row in rows)
 
-    def split(self, tokens: int, *, whole_rows: bool, padded: bool, stretch: int = 0) -> list["Batch"]:
+    def split(self, tokens: int, *, whole_rows: bool, padded: bool, group_limit: int = 0) -> list["Batch"]:
         """Parts of at most `tokens` tokens, longest first. What is longer and cannot be cut runs alone.
 
-        Without `whole_rows`, a row that is longer than both `tokens` and `stretch` is cut between its completions.
+        Without `whole_rows`, a row that is longer than both `tokens` and `group_limit` is cut between its completions.
         With `padded`, tokens are counted as a padded batch holds them.
         """
         pieces = []
         for example, numbers in zip(self.examples, self._numbers, strict=True):
             start = 0
             for stop in range(2, 0 if whole_rows else len(numbers) + 1):
-                if _cost([_cut(example, start, stop)], padded) > max(tokens, stretch):
+                if _cost([_cut(example, start, stop)], padded) > max(tokens, group_limit):
                     pieces.append((_cut(example, start, stop - 1), numbers[start : stop - 1]))
                     start = stop - 1
             pieces.append((_cut(example, start, len(numbers)), numbers[start:]))

@@ -23,9 +23,9 @@ class BatchSize:
         asked: int | str,
         device: torch.device,
         auto: Callable[[], int] = lambda: 1,
-        auto_stretch: Callable[[], int] = lambda: 0,
+        auto_group_limit: Callable[[], int] = lambda: 0,
     ) -> None:
-        self.key, self._asked, self._auto, self._auto_stretch = key, asked, auto, auto_stretch
+        self.key, self._asked, self._auto, self._auto_group_limit = key, asked, auto, auto_group_limit
         self._chosen_for = [asked, device.type]
 
     @cached_property
@@ -33,15 +33,15 @@ class BatchSize:
         return self._asked if isinstance(self._asked, int) else self._auto()
 
     @cached_property
-    def stretch(self) -> int:
+    def group_limit(self) -> int:
         """`auto` may pick less than memory allows, for speed. A piece that is better left whole may be this large."""
-        return 0 if isinstance(self._asked, int) else self._auto_stretch()
+        return 0 if isinstance(self._asked, int) else self._auto_group_limit()
 
-    def retry_on_oom(self, work: Callable[[], T], largest: int, smallest: int, stretched: int = 0) -> T:
+    def retry_on_oom(self, work: Callable[[], T], largest: int, smallest: int, largest_group: int = 0) -> T:
         """Do `work`, and after running out of memory do it again at half the size, to the same result.
 
-        In one piece the work would have the size `largest`, and it cannot be cut below `smallest`. `stretched` is
-        the largest piece that `stretch` could keep whole.
+        In one piece the work would have the size `largest`, and it cannot be cut below `smallest`. `largest_group` is
+        the largest piece that `group_limit` could keep whole.
         """
         while True:
             try:
@@ -53,20 +53,22 @@ class BatchSize:
             torch.cuda.empty_cache()  # does nothing without CUDA
             if torch.backends.mps.is_available():
                 torch.mps.empty_cache()
-            if min(self.stretch, stretched) > max(self.value, smallest):
-                self.stretch = min(self.stretch, stretched) // 2
-                console.warn(f"out of memory: trying again with groups cut to {max(self.stretch, self.value)} tokens")
+            if min(self.group_limit, largest_group) > max(self.value, smallest):
+                self.group_limit = min(self.group_limit, largest_group) // 2
+                console.warn(
+                    f"out of memory: trying again with groups cut to {max(self.group_limit, self.value)} tokens"
+                )
                 continue
             if min(self.value, largest) <= smallest:
                 raise OutOfMemory(
                     "out of memory on a single row. Lower data.max_length or rollout.max_new_tokens, or set "
                     "model.activation_checkpointing=true, model.lora.rank=16 or model.precision=bf16"
                 )
-            self.value, self.stretch = max(smallest, min(self.value, largest) // 2), 0
+            self.value, self.group_limit = max(smallest, min(self.value, largest) // 2), 0
             console.warn(f"out of memory: trying again with {self.key}={self.value}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"asked": self._chosen_for, "used": self.value, "stretch": self.stretch}
+        return {"asked": self._chosen_for, "used": self.value, "group_limit": self.group_limit}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Takes the saved size if the setting and the device are the same.
@@ -74,4 +76,4 @@ class BatchSize:
         If they are not, `auto` chooses at once, because it assumes that the optimizer's state is not loaded yet.
         """
         state = self.state_dict() | (state if state["asked"] == self._chosen_for else {})
-        self.value, self.stretch = state["used"], state["stretch"]
+        self.value, self.group_limit = state["used"], state["group_limit"]

@@ -34,9 +34,10 @@ class Decoder:
     description = "sampling without a cache"
     admits_midway = True  # whether rows can join others that have begun
     steps_per_sync = 1  # above 1, ended rows are fed until the host hears of it
-    setback: Unsupported | None = None  # why it has gone on in a slower way than it was meant to
+    capture_failure: Unsupported | None = None  # why it has gone on without a CUDA graph
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, steps: int | None = None) -> None:
+        """`steps` is the most tokens that a row will sample, if that is known."""
         self.policy, self.device = policy, policy.model.device
 
     def start(self, prompts: list[list[int]], copies: list[int]) -> tuple[list[list[Any]], NextToken]:
@@ -64,7 +65,7 @@ class Decoder:
     def release(self, row: Any) -> None:
         """The row will not be fed again."""
 
-    def as_long_alone(self, row: Any) -> Any:
+    def unshared(self, row: Any) -> Any:
         """For measuring: in place of a new row, one that costs as much as if it shared none of its tokens."""
         return row
 
@@ -98,8 +99,8 @@ def check_decoder(policy: Policy, kind: type[Decoder]) -> None:
             decoder.extend([first], [more])
             found.append(step([third, first], [b, c]))
             wholes += [[*wholes[1], b], [*long.prompt, a, *more, c]]
-        if decoder.setback is not None:
-            raise decoder.setback
+        if decoder.capture_failure is not None:
+            raise decoder.capture_failure
     own = Decoder(policy).start(wholes, [1] * len(wholes))[1]
     for ours, theirs in zip(zip(*found, strict=True), own, strict=True):
         expect_close(torch.cat(ours), theirs, policy.model, "gives other results from its cache")

@@ -14,6 +14,7 @@ from minirl.core.batch import to_device
 # In tokens, for a row's own blocks and for shared ones. On a GPU, larger blocks change a graph's shapes less often.
 BLOCK_SIZES = {"cpu": (64, 128)}
 _DEVICE_BLOCK_SIZES = 128, 128
+_SMALLEST_BLOCK = 8
 
 
 @dataclass(eq=False)
@@ -101,9 +102,13 @@ class CachedRow(NamedTuple):
 
 
 class PagedCache:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.own, self.shared = (BlockPool(n, device) for n in BLOCK_SIZES.get(device.type, _DEVICE_BLOCK_SIZES))
+    def __init__(self, device: torch.device, steps: int | None = None) -> None:
+        """Rows of few `steps` get smaller blocks, except on CUDA, where compiled layers are made for one size."""
+        sizes = BLOCK_SIZES.get(device.type, _DEVICE_BLOCK_SIZES)
+        if steps is not None and device.type != "cuda":
+            most = max(_SMALLEST_BLOCK, 1 << int(steps).bit_length())
+            sizes = min(sizes[0], most), min(sizes[1], 2 * most)
+        self.device, self.own, self.shared = device, BlockPool(sizes[0], device), BlockPool(sizes[1], device)
         self.kinds: list[LayerKind] = []
 
     def reserve(self, segments: list[Segment], counts: list[int]) -> None:

@@ -73,9 +73,9 @@ class PagedDecoder(Decoder):
     description = "sampling from a paged cache"
     fused = True
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
-        self.cache, self.steps_per_sync = PagedCache(self.device), STEPS_PER_SYNC.get(self.device.type, 8)
+    def __init__(self, policy: Policy, steps: int | None = None) -> None:
+        super().__init__(policy, steps)
+        self.cache, self.steps_per_sync = PagedCache(self.device, steps), STEPS_PER_SYNC.get(self.device.type, 8)
 
     def start(self, prompts: list[list[int]], copies: list[int]) -> tuple[list[list[Any]], NextToken]:
         segments = [Segment(self.cache.own if count == 1 else self.cache.shared, users=count) for count in copies]
@@ -115,7 +115,7 @@ class PagedDecoder(Decoder):
         for segment in filter(None, row):
             segment.pool.release(segment)
 
-    def as_long_alone(self, row: Any) -> Any:
+    def unshared(self, row: Any) -> Any:
         self.release(row)
         return CachedRow(Segment(self.cache.own, length=row.own.end))
 
@@ -142,8 +142,8 @@ class GraphDecoder(PagedDecoder):
 
     description = "sampling by CUDA graph"
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
+    def __init__(self, policy: Policy, steps: int | None = None) -> None:
+        super().__init__(policy, steps)
         self._moves = [-1, -1]
 
     def _fit(self, shape: StepShape) -> None:
@@ -163,9 +163,9 @@ class GraphDecoder(PagedDecoder):
         if self._replay is None:
             self._replay = partial(super()._feed, self._tokens)
             try:
-                self._replay = self._replay if self.setback else capture(self._replay, self.device)
+                self._replay = self._replay if self.capture_failure else capture(self._replay, self.device)
             except CaptureFailed as reason:
-                self.setback = reason.with_traceback(None)
+                self.capture_failure = reason.with_traceback(None)
         return NextToken(*(x[: len(tokens)] for x in self._replay()))
 
 

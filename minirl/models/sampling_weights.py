@@ -1,6 +1,7 @@
 """Copies of a model's weights that make a decode step cheaper, for as long as a rollout lasts."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,10 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from minirl.core import console
+from minirl.core.runtime import is_out_of_memory
 from minirl.models.fast_layers import is_plain_lora
+from minirl.models.sharding import is_sharded
 from minirl.ops.cpu.products import prepacked
 
 # Of the device's memory, for a copy. It does not rest on what is free, so that a resumed run rounds as before.
@@ -16,20 +20,23 @@ MOST_SHARE = 0.2
 PREPACK_STEPS = 32  # in fewer decode steps, prepacking does not pay for itself
 
 
-@contextlib.contextmanager
-def merged_adapters(model: Any) -> Iterator[None]:
-    """A decode step then does no more than without LoRA. Weights in 4 bits, and large models, keep their adapters."""
+def merged_adapters(model: Any) -> contextlib.AbstractContextManager:
+    """A decode step then does no more than without LoRA. Weights in 4 bits, and tied ones, keep their adapters."""
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     layers = [m for m in model.modules() if is_plain_lora(m) and not m.disable_adapters]
-    layers = [layer for layer in layers if type(layer.base_layer.weight) is nn.Parameter]
-    if layers and not _may_copy([layer.base_layer.weight for layer in layers]):
-        layers = []
+    layers = [m for m in layers if type(m.base_layer.weight) is nn.Parameter and uses[m.base_layer.weight] == 1]
+    return _if_memory_allows(_merged(layers, model.device), [m.base_layer.weight for m in layers], "merged adapters")
+
+
+@contextlib.contextmanager
+def _merged(layers: list[Any], device: torch.device) -> Iterator[None]:
+    generator = torch.Generator(device).manual_seed(0)
     with contextlib.ExitStack() as undo:
-        generator = torch.Generator(model.device).manual_seed(0) if layers else None
         for layer in layers:
             weight = layer.base_layer.weight
             undo.callback(setattr, weight, "data", weight.data)
             undo.callback(setattr, layer, "_disable_adapters", False)
-            with torch.autocast(model.device.type, enabled=False):
+            with torch.autocast(device.type, enabled=False):
                 weight.data = _sum(weight.data, layer.get_delta_weight("default"), generator)
             layer._disable_adapters = True
         yield
@@ -50,10 +57,22 @@ def prepacked_weights(model: Any, head: Tensor | None, steps: int) -> contextlib
     """For `steps` decode steps on a CPU. `head` is what stands in for the output layer's weight."""
     weights = [m.weight for m in model.base_model.modules() if type(m) is nn.Linear and "forward" in vars(m)]
     weights += [] if head is None else [head]
-    return prepacked(weights if weights and steps >= PREPACK_STEPS and _may_copy(weights) else [])
+    weights = [weight for weight in weights if not is_sharded(weight) and steps >= PREPACK_STEPS]
+    return _if_memory_allows(prepacked(weights), weights, "prepacked weights")
 
 
-def _may_copy(weights: list[Tensor]) -> bool:
-    device = weights[0].device
-    memory = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-    return sum(weight.nbytes for weight in weights) <= MOST_SHARE * memory
+@contextlib.contextmanager
+def _if_memory_allows(copies: contextlib.AbstractContextManager, weights: list[Tensor], what: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            if weights and sum(weight.nbytes for weight in weights) <= MOST_SHARE * _memory_of(weights[0].device):
+                stack.enter_context(copies)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            console.warn(f"out of memory: sampling without {what}, which is slower")
+        yield
+
+
+def _memory_of(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total

@@ -40,8 +40,8 @@ class StockDecoder(Decoder):
     description = "sampling from the model's own cache, a batch at a time"
     admits_midway = False
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
+    def __init__(self, policy: Policy, steps: int | None = None) -> None:
+        super().__init__(policy, steps)
         accepted = inspect.signature(policy.model.forward).parameters
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in accepted]
         if not names:
@@ -91,8 +91,8 @@ class RegroupingDecoder(StockDecoder):
     description = "sampling from the model's own cache"
     admits_midway = True
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy)
+    def __init__(self, policy: Policy, steps: int | None = None) -> None:
+        super().__init__(policy, steps)
         self.rows: list[Any] = []
 
     def start(self, prompts: list[list[int]], copies: list[int]) -> tuple[list[list[Any]], NextToken]:
@@ -106,7 +106,14 @@ class RegroupingDecoder(StockDecoder):
     def extend(self, rows: list[Any], tokens: list[list[int]]) -> NextToken:
         outputs = []
         for row, more in zip(rows, tokens, strict=True):
-            outputs.append(self._feed(_regrouped([row]), to_device([more], self.device)))
+            # Given several tokens, transformers' purely recurrent models start again from an empty state.
+            batch, pieces = (
+                _regrouped([row]),
+                to_device([more], self.device).split(len(more) if self._attends else 1, 1),
+            )
+            for ids in pieces:
+                output = self._feed(batch, ids)
+            outputs.append(output)
             row.length += len(more)
         return NextToken(*map(torch.cat, zip(*outputs, strict=True)))
 

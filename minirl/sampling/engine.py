@@ -30,7 +30,7 @@ class Generation:
     mask: Tensor  # [B, new]
     finished: Tensor  # [B]: whether the row met a stop, and was not cut off
     logits: Tensor | None = None  # [B, new, V], the model's own, on request
-    values: Tensor | None = None  # [B, new], a shared critic's
+    values: Tensor | None = None  # always None, since `generate` has no critic
 
     def completions(self) -> list[list[int]]:
         return [row[:length] for row, length in zip(self.tokens.tolist(), self.mask.sum(1).tolist(), strict=True)]
@@ -80,11 +80,11 @@ class Engine:
     def session(self, params: SamplingParams) -> Iterator[Scheduler]:
         """A scheduler to give requests to. The weights must not change meanwhile, and its cache is freed afterwards."""
         with self.policy.sampling(compiled=self.compiled, steps=params.max_new_tokens):
-            scheduler = Scheduler(partial(self.decoder, self.policy), self.batch_size, params)
+            scheduler = Scheduler(partial(self.decoder, self.policy, params.max_new_tokens), self.batch_size, params)
             try:
                 yield scheduler
             finally:
-                if (reason := scheduler.decoder.setback) is not None:
+                if (reason := scheduler.decoder.capture_failure) is not None:
                     selfcheck.report_fallback(self.policy.name, str(reason), "no CUDA graph")
                     self.decoder = PagedDecoder
                 scheduler.decoder.close()

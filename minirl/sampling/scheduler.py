@@ -29,7 +29,7 @@ class Request:
     stopped: bool = False  # it met a stop, and was not cut off
     logits: dict[int, Tensor] = field(default_factory=dict)  # by position, on request
     row: Any = None  # the decoder's
-    fed: int = 0  # how many of `tokens` that has seen
+    cached: int = 0  # how many of `tokens` that has seen
     turn: int = 0  # where the latest run of sampled tokens began
 
     def __post_init__(self) -> None:
@@ -38,8 +38,8 @@ class Request:
         self.logprobs, self.values, self.entropy = self.scores.T  # the last two with a critic, and on request
 
     @property
-    def unfed(self) -> int:
-        return len(self.tokens) - self.fed + (0 if self.row is not None else len(self.prompt))
+    def uncached(self) -> int:
+        return len(self.tokens) - self.cached + (0 if self.row is not None else len(self.prompt))
 
 
 class Scheduler:
@@ -65,6 +65,8 @@ class Scheduler:
         """A kept request goes on after these tokens. It goes before new ones, since it holds memory already."""
         if len(request.tokens) + len(tokens) >= len(request.draws):
             raise ValueError(f"{len(tokens)} more tokens leave no room to sample within {len(request.draws)}")
+        if request not in self._kept:
+            raise ValueError("only a request that is marked `keep`, has ended and is not released can be extended")
         self._kept.remove(request)
         request.tokens += tokens
         request.turn, request.stopped = len(request.tokens), False
@@ -74,7 +76,7 @@ class Scheduler:
         self._kept.discard(request)
         if request.row is not None:
             self.decoder.release(request.row)
-        request.row, request.fed = None, 0
+        request.row, request.cached = None, 0
 
     def step(self) -> list[Request]:
         """Fills the free slots and decodes a few tokens. Gives the requests that ended."""
@@ -97,7 +99,7 @@ class Scheduler:
         self.waiting.extendleft(reversed([*self.running, *self.ready]))
         self.running, self.ready = [], deque()
         for request in *self.waiting, *self._kept:
-            request.row, request.fed = None, 0
+            request.row, request.cached = None, 0
         self.decoder.close()
         self.decoder = self._make_decoder()
 
@@ -120,7 +122,9 @@ class Scheduler:
         wanted = slots - len(self.running) + slots // 4
         for _, same in groupby(self.waiting, key=lambda each: each.prompt if each.row is None else id(each)):
             group = list(same)
-            tokens.append(group[0].unfed + sum(len(request.tokens) for request in group[1:]))
+            if any(request.tokens for request in group):  # they are back after running out of memory
+                group = group[: max(wanted, 1)]
+            tokens.append(group[0].uncached + sum(len(request.tokens) for request in group[1:]))
             size = len(tokens) * max(tokens) if self.decoder.policy.layout.padded else sum(tokens)
             if groups and (wanted <= 0 or size > prefill_tokens(self.decoder.device)):
                 break
@@ -140,11 +144,13 @@ class Scheduler:
             outputs.append(output)
             for place, (group, own, more) in enumerate(zip(new, rows, fed, strict=True)):
                 for request, row in zip(group, own, strict=True):
-                    request.row, request.fed, places[request] = row, len(more), place
-        if longer := [request for request in requests if request.unfed]:
-            outputs.append(decoder.extend([each.row for each in longer], [each.tokens[each.fed :] for each in longer]))
+                    request.row, request.cached, places[request] = row, len(more), place
+        if longer := [request for request in requests if request.uncached]:
+            outputs.append(
+                decoder.extend([each.row for each in longer], [each.tokens[each.cached :] for each in longer])
+            )
             for place, request in enumerate(longer, len(new)):
-                request.fed, places[request] = len(request.tokens), place
+                request.cached, places[request] = len(request.tokens), place
         output = NextToken(*map(torch.cat, zip(*outputs, strict=True)))
         for start in range(0, len(requests), self.slots.value):
             some = requests[start : start + self.slots.value]
@@ -163,7 +169,7 @@ class Scheduler:
             drawn.append(self._draw(decoder.step(tokens), draws))
             tokens = drawn[-1][0]
         for request in running:
-            request.fed += steps
+            request.cached += steps
         self.running = self._record(running, drawn)
 
     def _draws(self, requests: list[Request], steps: int) -> Tensor:
@@ -206,5 +212,5 @@ class Scheduler:
             self.release(request)
             return
         self._kept.add(request)
-        self.decoder.rewind(request.row, request.fed - len(request.tokens) + 1)
-        request.fed = len(request.tokens) - 1
+        self.decoder.rewind(request.row, request.cached - len(request.tokens) + 1)
+        request.cached = len(request.tokens) - 1

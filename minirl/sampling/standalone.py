@@ -101,7 +101,8 @@ def generate(
     ):
         if wrong:
             raise ValueError(message)
-    stop = [stop] if isinstance(stop, str) else stop
+    stop = [stop] if isinstance(stop, str) else stop or ()
+    stop_token_ids = () if stop_token_ids is None else stop_token_ids
     params = SamplingParams(max_new_tokens, temperature, top_k, top_p, stop_token_ids, stop, tokenizer, return_logits)
     with quiet_transformers(), torch.inference_mode(False), _borrowed(model, batch_size or len(rows)) as engine:
         return engine.generate(rows, uniforms(len(rows), max_new_tokens, seed), params)

@@ -50,8 +50,8 @@ class Learner:
         self.skips = 0
         self.scale = LossScale() if runtime.precision == "fp16-mixed" else None
         self.tokens = 0  # trained on so far
-        self.head_start: LossFunction | None = None  # a further loss of the next step
-        self._head_start_done = False  # its gradient is all that the weights' `grad` hold
+        self.early_loss: LossFunction | None = None  # a further loss of the next step
+        self._early_loss_done = False  # its gradient is all that the weights' `grad` hold
 
     @cached_property
     def optimizer(self) -> Optimizer:
@@ -80,7 +80,7 @@ class Learner:
                 metrics, norm = self._scaled_gradients(batch, fed, loss, per)
                 self._clip_and_step(metrics["loss"], norm)
         self.optimizer.end_update()
-        self.tokens, self.head_start = self.tokens + fed.tokens(), None
+        self.tokens, self.early_loss = self.tokens + fed.tokens(), None
         if skip:
             metrics["loss"] *= metrics["loss"].count / float(_count(batch, per))  # type: ignore[attr-defined]
         return metrics | {"grad_norm": norm} | ({"skipped": 1.0} if self.skips else {})
@@ -127,19 +127,19 @@ class Learner:
             self._backward(batch, parts, noting, per)
             return [result for result, (_, counted) in zip(results, parts, strict=True) if counted]
 
-        self.take_head_start()
+        self.take_early_loss()
         if self.settings.in_backward:  # a backward pass would change the weights
             scores = self.score(batch, function, per=per)
         else:
             with self.runtime.phase("update"):
                 scores = self._in_order(batch, self._on_micro_batches(batch, per, work))
-            self._head_start_done = True
-        self.head_start = lambda part: (loss(part, function(part)), {})
+            self._early_loss_done = True
+        self.early_loss = lambda part: (loss(part, function(part)), {})
         return scores
 
-    def take_head_start(self) -> LossFunction | None:
-        """Forgets `score_and_learn`, and gives the loss that would make up for that as `head_start`."""
-        loss, self.head_start, self._head_start_done = self.head_start, None, False
+    def take_early_loss(self) -> LossFunction | None:
+        """Forgets `score_and_learn`, and gives the loss that would make up for that as `early_loss`."""
+        loss, self.early_loss, self._early_loss_done = self.early_loss, None, False
         return loss
 
     def _in_order(self, batch: Batch, pieces: list[tuple[Tensor, Tensor]]) -> Tensor:
@@ -156,9 +156,9 @@ class Learner:
 
         size, padded = self.size, self._models.padded
 
-        def split(tokens: int, stretch: int) -> list[Batch]:
-            tokens = max(tokens, min(tokens * scale, stretch))
-            return share.split(tokens, whole_rows=per == "row", padded=padded, stretch=0 if padded else stretch)
+        def split(tokens: int, group_limit: int) -> list[Batch]:
+            tokens = max(tokens, min(tokens * scale, group_limit))
+            return share.split(tokens, whole_rows=per == "row", padded=padded, group_limit=0 if padded else group_limit)
 
         if self.sharded:
             # Sharded layers are gathered in each pass, so all processes must make as many, and none can start again.
@@ -166,19 +166,19 @@ class Learner:
             dummies = max(self.runtime.all_gather([len(parts)])) - len(parts)
             return work([(part, True) for part in parts] + [(batch.rows(by_size[-1:]), False)] * dummies)
         return size.retry_on_oom(
-            lambda: work([(part, True) for part in split(size.value, size.stretch)]),
+            lambda: work([(part, True) for part in split(size.value, size.group_limit)]),
             share.tokens(padded=padded),
             max((part.tokens(padded=padded) for part in split(1, 0)), default=1),
             max(0 if padded else share.rows(range(len(share))[:1]).tokens(), min(size.value * scale, share.tokens())),
         )
 
     def _backward(self, batch: Batch, parts: Parts, loss: LossFunction, per: Per) -> dict:
-        done, self._head_start_done = self._head_start_done and self.head_start is not None, False
+        done, self._early_loss_done = self._early_loss_done and self.early_loss is not None, False
         with torch.enable_grad():
             if not done:
                 self.optimizer.zero_grad()
-                if self.head_start is not None:
-                    self._run(batch, parts, self.head_start, per)
+                if self.early_loss is not None:
+                    self._run(batch, parts, self.early_loss, per)
             return self._run(batch, parts, loss, per)
 
     def _run(self, batch: Batch, parts: Parts, loss: LossFunction, per: Per) -> dict[str, Tensor]:

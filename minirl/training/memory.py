@@ -97,5 +97,6 @@ def tokens_that_fit(networks: Sequence[Network], config: Config, runtime: Runtim
 
 def auto_rollout_batch_size(policy: Policy, config: Config, runtime: Runtime, length: int) -> int:
     shape = ModelShape.of(policy.model.config)
+    length += 64  # a row's last block of the cache is half empty on average
     per_row = 2 * shape.layers * shape.kv * length * (4 if runtime.precision == "fp32" else 2) + 16 * shape.vocab
     return _power_of_two(_room([policy], config, runtime), per_row, 128 if runtime.device.type == "cpu" else 512)

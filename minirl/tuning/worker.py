@@ -60,7 +60,7 @@ class _Update(Exception):
     batch: Batch
     loss: LossFunction
     per: Per
-    head_start: LossFunction | None
+    early_loss: LossFunction | None
 
 
 class Trial:
@@ -90,13 +90,13 @@ class Trial:
         return [Request(prompt, own_draws, tokens=own, stopped=True) for prompt, own_draws, own in rows]
 
     def _again(self, update: _Update, action: Callable[..., Any], batch: Batch) -> None:
-        self.trainer.learner.head_start = update.head_start
+        self.trainer.learner.early_loss = update.early_loss
         action(batch, update.loss, per=update.per)
-        self.trainer.learner.take_head_start()
+        self.trainer.learner.take_early_loss()
 
     def _first_update(self, batch: Batch) -> _Update:
         def stop(batch: Batch, loss: LossFunction, *, per: Per, skip: object = ()) -> None:
-            raise _Update(batch, loss, per, self.trainer.learner.take_head_start())
+            raise _Update(batch, loss, per, self.trainer.learner.take_early_loss())
 
         try:
             with mock.patch.object(self.trainer.learner, "step", stop):
@@ -140,7 +140,7 @@ class Trial:
         with engine.session(params) as scheduler:
             decoder, copies = scheduler.decoder, [len(range(first, rows, distinct)) for first in range(distinct)]
             started = [row for same in decoder.start(prompts, copies)[0] for row in same]
-            started = [decoder.as_long_alone(row) for row in started]
+            started = [decoder.unshared(row) for row in started]
             tokens, draws = (torch.full((rows,), x, device=decoder.device) for x in (0, 0.5))
             for _ in range(steps):
                 times.append(self.clock())
@@ -184,9 +184,12 @@ def measure(request: dict[str, Any], scratch: Path) -> Iterator[dict[str, Any]]:
     console.note(f"loading {job.config.model.name}")
     trainer = launch.assemble(job, runtime)
     launch.log_paths(trainer)
-    trainer.learner.size.value, trainer.learner.size.stretch = request["first_micro_batch"], 0
+    trainer.learner.size.value, trainer.learner.size.group_limit = request["first_micro_batch"], 0
     console.note("taking one update on the longest rows")
     trial = Trial(trainer, scratch)
+    if trial.group > 1 and trial.longest.per != "row":
+        longest = trial.longest.batch.rows([0]).tokens()
+        console.note(f"a size below {longest:,} cuts the longest group. `auto` keeps it whole where memory allows")
     works: dict[str, Callable] = {
         trainer.learner.size.key: trial.micro_batches,
         trainer.rollout_size.key: trial.sequences,

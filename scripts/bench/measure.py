@@ -208,8 +208,9 @@ def trl_train(job, watch: Stopwatch) -> dict:
     elif job.kind == "grpo":
         options |= {"num_generations": job.group, "max_completion_length": job.new, "temperature": job.temperature}
         options |= {"shuffle_dataset": False, "generation_kwargs": {"min_new_tokens": job.new} if job.even else None}
-        if job.stop is not None:  # TRL ends a completion at the tokenizer's end token alone
+        if job.stop is not None:  # TRL ends a completion at the end token alone
             tokenizer.eos_token = tokenizer.convert_ids_to_tokens(job.stop)
+            parts["model"].config.eos_token_id = parts["model"].generation_config.eos_token_id = job.stop
 
         def reward(completion_ids, **_):
             counts.extend(map(len, completion_ids))

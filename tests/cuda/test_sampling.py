@@ -33,7 +33,7 @@ def captures(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt2"])
 def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_fills(family, monkeypatch, capsys, captures):
-    monkeypatch.setattr(kv_cache, "_DEVICE_BLOCK_SIZES", (16, 16))
+    monkeypatch.setattr(kv_cache, "_DEVICE_BLOCK_SIZES", (4, 4))
     monkeypatch.setattr(paged_decoder, "GRAPH_ROWS", 1)
     prompts = PROMPTS + PROMPTS[:2] * 2
     generation = minirl.generate(toys.make_model(family).cuda(), prompts, **OPTIONS)

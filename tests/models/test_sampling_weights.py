@@ -1,6 +1,8 @@
+import peft
 import pytest
 import torch
 
+import minirl
 from minirl.core.batch import Batch
 from minirl.core.example import Example
 from minirl.models import sampling_weights
@@ -31,6 +33,37 @@ def test_adapters_are_merged_while_sampling_where_there_is_room(assemble, tmp_pa
     assert_samples_from(policy, 5)
     assert set(calls) == {True, room}
     torch.testing.assert_close(policy.model.state_dict(), before, rtol=0, atol=0)
+
+
+def adapted(*targets, **changes):
+    config = peft.LoraConfig(r=4, target_modules=list(targets), init_lora_weights=False)
+    return peft.inject_adapter_in_model(config, toys.make_model(**changes))
+
+
+def assert_generates_from(model):
+    generation = minirl.generate(model, PROMPTS, max_new_tokens=5, stop=None, stop_token_ids=None)
+    batch = Batch([Example(p, [c]) for p, c in zip(PROMPTS, generation.completions(), strict=True)])
+    torch.testing.assert_close(generation.logprobs, toys.own_logprobs(model, batch), rtol=0, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_an_adapter_on_a_tied_head_does_not_reach_the_embeddings(capsys):
+    assert_generates_from(adapted("lm_head", "q_proj", tie_word_embeddings=True))
+    assert "no cache" not in capsys.readouterr().err
+
+
+def test_running_out_of_memory_while_merging_samples_with_the_adapters(monkeypatch, capsys):
+    calls, add = [], sampling_weights._sum
+
+    def small_device(*arguments):
+        calls.append(None)
+        if len(calls) % 2 == 0:
+            raise torch.OutOfMemoryError
+        return add(*arguments)
+
+    monkeypatch.setattr(sampling_weights, "_sum", small_device)
+    assert_generates_from(adapted("q_proj", "up_proj"))
+    assert "sampling without merged adapters" in capsys.readouterr().err
 
 
 def test_an_adapter_far_below_a_half_precision_step_is_kept_on_average():

@@ -10,7 +10,7 @@ import torch
 from minirl.models import kv_cache, paged_attention, paged_decoder
 from minirl.models.paged_decoder import PagedDecoder
 from minirl.models.policy import Policy
-from minirl.models.stock_decoder import RegroupingDecoder
+from minirl.models.stock_decoder import RegroupingDecoder, StockDecoder
 from minirl.sampling import scheduler as scheduling
 from minirl.sampling.drawing import SamplingParams, uniforms
 from minirl.sampling.scheduler import Request
@@ -155,6 +155,45 @@ def test_running_out_of_memory_loses_no_sampled_token(family, failing, monkeypat
     assert engine.batch_size.value <= 8 >> len(failing)
 
 
+@pytest.mark.parametrize("family", ["mamba", "lfm2"])
+def test_whole_batches_give_the_same_samples_and_survive_running_out_of_memory(family):
+    engine, prompts = engine_for(family), grouped_prompts(random.Random(0))
+    draws = uniforms(len(prompts), 24, 0)
+    expected, engine.decoder = [request.tokens for request in engine.complete(prompts, draws, PARAMS)], StockDecoder
+
+    def fail(*_):
+        if len(fed) == 4:
+            raise torch.OutOfMemoryError
+
+    with feeding(engine) as fed, engine.policy.model.base_model.layers[-1].register_forward_pre_hook(fail):
+        assert [request.tokens for request in engine.complete(prompts, draws, PARAMS)] == expected
+    assert engine.batch_size.value == 2
+
+
+def test_a_group_that_does_not_fit_comes_back_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setitem(kv_cache.BLOCK_SIZES, "cpu", (4, 4))
+    engine, prompts, params = engine_for(slots=16), [[8, 9]] * 16, SamplingParams(40)
+    expected, resize = engine.generate(prompts, uniforms(16, 40, 0), params), kv_cache.BlockPool._resize
+
+    def small_device(pool, capacity):
+        if capacity > 60:
+            raise torch.OutOfMemoryError
+        resize(pool, capacity)
+
+    monkeypatch.setattr(kv_cache.BlockPool, "_resize", small_device)
+    assert engine.generate(prompts, uniforms(16, 40, 0), params).completions() == expected.completions()
+    assert 1 < engine.batch_size.value < 16
+
+
+def test_short_rows_take_little_cache():
+    with engine_for(slots=100).session(SamplingParams(4)) as scheduler:
+        for number in range(100):
+            scheduler.add(Request([number] * 4, np.full(4, 0.5)))
+        scheduler.step()
+        keys = scheduler.decoder.cache.own.layers[0][0]
+    assert 100 * 5 <= len(keys) * keys.shape[2] <= 1.5 * 100 * 8
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", *HYBRIDS])
 @pytest.mark.parametrize("per_sync", [1, 8])
 def test_a_finished_request_is_extended_without_a_new_prefill(family, per_sync, monkeypatch):
@@ -182,3 +221,6 @@ def test_an_extension_must_leave_room_to_sample():
         (request,) = scheduler.step()
         with pytest.raises(ValueError, match="no room"):
             scheduler.extend(request, [1, 2, 3])
+        scheduler.release(request)
+        with pytest.raises(ValueError, match="not released"):
+            scheduler.extend(request, [1])

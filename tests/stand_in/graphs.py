@@ -42,7 +42,8 @@ class CUDAGraph:
         with torch._C._DisableAutocast(), torch.no_grad():
             for function, (args, kwargs), results, _ in [] if card.shapes_only else self.nodes:
                 for place, value in zip(results, tensors(function(*args, **kwargs)), strict=True):
-                    if memory_of(place) != memory_of(value):
+                    # `embedding_bag` has outputs for its backward pass that one kernel gives and another leaves empty.
+                    if value.numel() and place.numel() and memory_of(place) != memory_of(value):
                         place.copy_(value)
         for counts in counters:
             counts.launches["replay"] += 1

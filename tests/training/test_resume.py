@@ -13,6 +13,7 @@ import pytest
 import minirl
 from minirl import InputError, MinirlError
 from minirl.cli import main
+from minirl.models.attention import Uncompiled
 from minirl.models.policy import Policy
 from minirl.recipes.ppo import Recipe as PPO
 from minirl.training.trainer import Trainer
@@ -226,7 +227,8 @@ def test_running_out_of_memory_shrinks_the_sizes_and_changes_nothing(train, monk
     straight, hidden, calls = train(recipe, "train.steps=4", out="straight"), Policy.hidden, []
 
     def small_device(self, inputs):
-        rows, length = len(getattr(inputs["minirl_layout"], "prompts", ())), inputs["input_ids"].numel()
+        length = inputs["input_ids"].numel()
+        rows = length if isinstance(inputs["minirl_layout"], Uncompiled) else 0
         calls.append(torch.is_grad_enabled())
         # Only after a backward pass has left gradients behind, and in decoding.
         if (calls[-1] and length > 70) or (calls[-1] and sum(calls) == 3) or rows > 5:
