@@ -118,8 +118,8 @@ def flops(case: Case, steps: int, result: dict, in_body: int, in_head: int) -> f
     scored = result["tokens"]
     completions = steps * case.batch * (2 if case.kind == "dpo" else case.group)
     body, head = in_body * (result["prompt_tokens"] + scored - completions), in_head * scored
-    if case.kind == "ppo":  # sampler 1, reference 1, update 3; with no head, critic 1 + 3 and reward model 1
-        return 2 * (10 * body + 5 * head)
+    if case.kind == "ppo":  # sampler 1, reference 1, update 3; with no head, critic 3 and reward model 1
+        return 2 * (9 * body + 5 * head)
     mismatched = 2 * (in_body + in_head) * scored if case.kind == "kto" else 0
     return 2 * ((1 if case.kind == "sample" else 4) * (body + head) + mismatched)
 

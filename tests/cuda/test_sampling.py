@@ -35,12 +35,12 @@ def captures(monkeypatch):
 def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_fills(family, monkeypatch, capsys, captures):
     monkeypatch.setattr(kv_cache, "_DEVICE_BLOCK_SIZES", (4, 4))
     monkeypatch.setattr(paged_decoder, "GRAPH_ROWS", 1)
-    prompts = PROMPTS + PROMPTS[:2] * 2
-    generation = minirl.generate(toys.make_model(family).cuda(), prompts, **OPTIONS)
+    prompts, options = PROMPTS + PROMPTS[:2] * 2, OPTIONS | {"stop_token_ids": range(10)}  # the cache grows first
+    generation = minirl.generate(toys.make_model(family).cuda(), prompts, **options)
     assert "no CUDA graph" not in capsys.readouterr().err
     assert max(captures) == 16 > captures[-1]
     assert captures.count(16) > 1
-    assert_same_samples(generation, minirl.generate(toys.make_model(family), prompts, **OPTIONS))
+    assert_same_samples(generation, minirl.generate(toys.make_model(family), prompts, **options))
 
 
 def test_rows_come_and_go_within_one_graph(captures):
