@@ -100,7 +100,8 @@ def test_a_card_without_bf16_scales_fp16_and_avoids_the_math_kernel(train, assem
     assert "sampling by CUDA graph" in said
     assert run.metrics["loss_scale"] > 1
     assert counts.launches["_scaled_dot_product_flash_attention_for_cpu"] > 0
-    assert not [name for name in counts.launches if name in ("_softmax", "_safe_softmax")]
+    merges = sum(count for name, count in counts.launches.items() if "embedding_bag" in name)  # a softmax over blocks
+    assert (counts.launches["_softmax"], counts.launches["_safe_softmax"]) == (merges, 0)
 
 
 def test_loading_fetches_no_kernel(train, tmp_path, monkeypatch):
