@@ -3,10 +3,11 @@
 import contextlib
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 NAME = "minirl"
 # Not cuDNN's, which makes a plan for each new shape.
@@ -82,18 +83,58 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, biases: B
         if not plain and shape not in biases:
             biases[shape] = causal_bias(*shape, q)
         return _attend(q, k, v, None if plain else biases[shape], options)
-
-    def tile(q: Tensor, k: Tensor, v: Tensor, stop: int) -> Tensor:
-        start = 0 if options.window is None else max(0, stop - q.shape[2] - options.window + 1)
-        bias = causal_bias(q.shape[2], stop - start, options.window, q)
-        return _attend(q, k[:, :, start:stop], v[:, :, start:stop], bias, options)
-
     size = min(max(4 * TILE_ENTRIES // (held * min(keys, options.window or keys)), _TILE_QUERIES[0]), _TILE_QUERIES[1])
-    outputs, stop = [], keys - queries
-    for some in q.split(size, 2):
-        stop += some.shape[2]
-        outputs.append(checkpoint(tile, some, k, v, stop, use_reentrant=False, preserve_rng_state=False))
-    return torch.cat(outputs, 2)
+    return _Tiled.apply(q, k, v, options.sinks, options, size)
+
+
+class _Tiled(torch.autograd.Function):
+    """The largest tile goes first, and none leaves a tensor behind, so each fits in what the one before has freed.
+
+    Otherwise a CPU's heap, or CUDA's pool, would grow by every tile, and so with the square of the length.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: AttentionOptions, size: int
+    ) -> Tensor:
+        ctx.save_for_backward(q, k, v, sinks)
+        ctx.options, ctx.tiles = options, _tiles(q.shape[2], k.shape[2], options.window, size)
+        ctx.autocast = q.device.type, torch.get_autocast_dtype(q.device.type), torch.is_autocast_enabled(q.device.type)
+        out = v.new_empty(*q.shape[:3], v.shape[3])
+        for own, seen in ctx.tiles:
+            out[own] = _attend_tile(q[own], k[seen], v[seen], options)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [x for x in ctx.saved_tensors if x is not None]
+        totals = [torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in inputs]
+
+        def add_tile(places: tuple) -> None:
+            leaves = q, k, v, *sinks = [x[at].detach().requires_grad_() for x, at in zip(inputs, places, strict=False)]
+            with torch.enable_grad(), torch.autocast(*ctx.autocast):
+                out = _attend_tile(q, k, v, ctx.options._replace(sinks=sinks[0] if sinks else None))
+            for total, at, part in zip(totals, places, torch.autograd.grad(out, leaves, grad[places[0]]), strict=False):
+                total[at].add_(part)
+
+        for own, seen in ctx.tiles:
+            add_tile((own, seen, seen, ...))
+        return *(total.to(x.dtype) for total, x in zip(totals, inputs, strict=True)), *[None] * (6 - len(inputs))
+
+
+def _tiles(queries: int, keys: int, window: int | None, size: int) -> list[tuple[Any, Any]]:
+    """From the last on: the index of each tile's queries, and of the keys that they see."""
+    tiles, before = [], keys - queries
+    for stop in range(queries, 0, -size):
+        start = max(0, stop - size)
+        first = 0 if window is None else max(0, before + start - window + 1)
+        tiles.append((np.s_[:, :, start:stop], np.s_[:, :, first : before + stop]))
+    return tiles
+
+
+def _attend_tile(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+    return _attend(q, k, v, causal_bias(q.shape[2], k.shape[2], options.window, q), options)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: AttentionOptions) -> Tensor:
@@ -132,6 +173,5 @@ def _for_each_head(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
 
 def causal_bias(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
     """[queries, keys], where the queries are the last of the keys."""
-    hidden = like.new_full((queries, keys), -torch.inf)
-    future = hidden.triu(keys - queries + 1)
-    return future if window is None else future + hidden.tril(keys - queries - window)
+    bias = like.new_full((queries, keys), -torch.inf).triu_(keys - queries + 1)
+    return bias if window is None else bias.add_(torch.full_like(bias, -torch.inf).tril_(keys - queries - window))
