@@ -12,10 +12,10 @@ FULL, LORA = ["model.precision=bf16"], ["model.precision=bf16-mixed", "model.lor
 # For a micro-batch of 16,384 tokens: launches, and GB read and written. For a decoded token: kernels in the graph,
 # which are as many with LoRA as without.
 BUDGETS = {
-    "full": (FULL, 11_200, 1100, 1260),
-    "lora": (LORA, 13_000, 1310, 1260),
-    "full compiled": ([*FULL, "model.compile=true"], 5100, 445, 525),
-    "lora compiled": ([*LORA, "model.compile=true"], 7500, 560, 525),
+    "full": (FULL, 9300, 865, 1165),
+    "lora": (LORA, 11_250, 1090, 1165),
+    "full compiled": ([*FULL, "model.compile=true"], 4950, 445, 515),
+    "lora compiled": ([*LORA, "model.compile=true"], 7350, 560, 515),
 }
 
 
@@ -52,7 +52,7 @@ def test_a_micro_batch_and_a_decoded_token(case, assemble, tmp_path, weightless)
         "syncs per token": (long.syncs.total() - short.syncs.total()) / 16,
     }
     print(case, found)
-    budget = dict(zip(found, (launches, gigabytes, kernels, 19, 1 / 8), strict=True))
+    budget = dict(zip(found, (launches, gigabytes, kernels, 15, 1 / 8), strict=True))
     assert {name: count for name, count in found.items() if not 0 < count <= budget[name]} == {}
     assert one.syncs == two.syncs
     assert long.captures == 1
