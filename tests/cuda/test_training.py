@@ -97,7 +97,8 @@ def test_the_head_does_not_round_large_logits(dtype, tokens, vocab):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_adapters_give_pefts_values_and_gradients(tmp_path, family, dtype):
     source = ModelSource(str(toys.save_model(tmp_path, family)), "model.name")
-    stock = lora.adapt(toys.make_model(family), source, LoraSettings(rank=4, alpha=12))
+    stock = toys.make_model(family)
+    lora.add(stock, source, LoraSettings(rank=4, alpha=12))
     for name, weight in stock.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)
