@@ -1,6 +1,7 @@
 """Pure tensor functions. They import only torch, and are usable without the rest of minirl."""
 
 from minirl.ops.advantages import gae, group_advantages
+from minirl.ops.divergence import linear_jsd
 from minirl.ops.logprobs import linear_logprobs, selective_log_softmax
 from minirl.ops.losses import bco_loss, grpo_loss, kto_loss, ppo_policy_loss, ppo_value_loss, reward_loss
 from minirl.ops.masks import masked_mean, masked_var, masked_whiten, shift_padding_left, split_by_label
@@ -14,6 +15,7 @@ __all__ = [
     "group_advantages",
     "grpo_loss",
     "kto_loss",
+    "linear_jsd",
     "linear_logprobs",
     "masked_mean",
     "masked_var",

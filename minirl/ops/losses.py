@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from minirl.ops.masks import masked_mean
+
 
 def kto_loss(
     logps: Tensor,
@@ -58,7 +60,13 @@ def ppo_policy_loss(
 
     The ratio is held within `[1 - clip, 1 + clip_high]`; `clip_high` (DAPO, Yu et al. 2025) defaults to `clip`.
     """
-    ratio = (logps - old_logps).clamp(max=80).exp()  # an infinite ratio has a NaN gradient even where it is clipped
+    return _clipped_surrogate(logps - old_logps, advantages, clip, clip_high)
+
+
+def _clipped_surrogate(
+    log_ratio: Tensor, advantages: Tensor, clip: float, clip_high: float | None
+) -> tuple[Tensor, Tensor]:
+    ratio = log_ratio.clamp(max=80).exp()  # an infinite ratio has a NaN gradient even where it is clipped
     free = -advantages * ratio
     held = -advantages * ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
     clipped = held > free
@@ -83,9 +91,27 @@ def grpo_loss(
     kl_coef: float = 0.0,
     clip: float = 0.2,
     clip_high: float | None = None,
+    loss: Literal["clip", "cispo"] = "clip",
+    ratio: Literal["token", "sequence"] = "token",
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """GRPO (Shao et al. 2024) per token [B, T] from `advantages` [B], and where the clip took effect."""
-    losses, clipped = ppo_policy_loss(logps, old_logps, advantages[:, None], clip=clip, clip_high=clip_high)
+    """GRPO (Shao et al. 2024) per token [B, T] from `advantages` [B], and where the clip took effect.
+
+    `cispo` (MiniMax 2025) weighs each token's log-prob by its ratio, cut at `1 + clip_high`, so none loses its
+    gradient. The `sequence` ratio (GSPO, Zheng et al. 2025) is the geometric mean of a row's ratios inside `mask`.
+    """
+    if loss not in ("clip", "cispo") or ratio not in ("token", "sequence"):
+        raise ValueError(f"loss must be clip or cispo and ratio token or sequence, not {loss!r} and {ratio!r}")
+    change = logps - old_logps
+    if ratio == "sequence":
+        if mask is None:
+            raise ValueError("a sequence's ratio needs the mask")
+        change = masked_mean(change, mask, dim=1)[:, None].expand_as(change)
+    if loss == "cispo":
+        weights, limit = change.detach().exp(), 1 + (clip if clip_high is None else clip_high)
+        losses, clipped = -advantages[:, None] * weights.clamp(max=limit) * logps, weights > limit
+    else:
+        losses, clipped = _clipped_surrogate(change, advantages[:, None], clip, clip_high)
     if kl_coef:
         if reference_logps is None:
             raise ValueError("kl_coef needs reference_logps")

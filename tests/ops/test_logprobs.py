@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from minirl.ops import linear_logprobs, selective_log_softmax
-from minirl.ops.logprobs import WithRows
+from minirl.ops.tiles import WithRows
 
 HALF = [torch.bfloat16, torch.float16]
 ATOL = {torch.float64: 1e-11, torch.float32: 2e-5}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from minirl.ops import bco_loss, grpo_loss, kto_loss, ppo_policy_loss, ppo_value_loss, reward_loss
+from minirl.ops import bco_loss, grpo_loss, kto_loss, masked_mean, ppo_policy_loss, ppo_value_loss, reward_loss
 
 
 def leaf(*shape, scale=1.0):
@@ -153,3 +153,25 @@ class TestGrpo:
     def test_a_penalty_needs_the_reference(self):
         with pytest.raises(ValueError, match="kl_coef needs reference_logps"):
             grpo_loss(torch.zeros(1, 2), torch.zeros(1, 2), torch.zeros(1), kl_coef=0.1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_cispo_and_gspo_against_their_papers(seed):
+    torch.manual_seed(seed)
+    old, advantages, lengths = -torch.rand(6, 5), torch.randn(6), torch.randint(1, 6, (6,))
+    logps, mask = (old + 0.4 * torch.randn(6, 5)).requires_grad_(), torch.arange(5) < lengths[:, None]
+
+    losses, cut = grpo_loss(logps, old, advantages, loss="cispo", clip_high=0.1)
+    ratios = (logps.exp() / old.exp()).detach()
+    torch.testing.assert_close(
+        torch.autograd.grad(losses.sum(), logps)[0], -advantages[:, None] * ratios.clamp(max=1.1)
+    )
+    assert torch.equal(cut, ratios > 1.1)
+
+    ours = grpo_loss(logps, old, advantages, ratio="sequence", mask=mask, clip=0.1)[0]
+    ratios = torch.stack([(logps[i, :n].exp() / old[i, :n].exp()).prod() ** (1 / n) for i, n in enumerate(lengths)])
+    theirs = -torch.minimum(ratios * advantages, ratios.clamp(0.9, 1.1) * advantages)
+    sides = masked_mean(ours, mask, dim=1), theirs
+    torch.testing.assert_close(*([side, torch.autograd.grad(side.sum(), logps)[0]] for side in sides))
+    with pytest.raises(ValueError, match="needs the mask"):
+        grpo_loss(logps, old, advantages, ratio="sequence")
