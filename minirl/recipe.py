@@ -1,7 +1,7 @@
 """All that a recipe imports from minirl, besides `minirl.ops`. See docs/custom-recipes.md."""
 
 from minirl.config.job import Uses
-from minirl.config.schema import setting
+from minirl.config.schema import REQUIRED, setting
 from minirl.config.settings import Config
 from minirl.core.batch import Batch
 from minirl.core.console import warn
@@ -12,6 +12,7 @@ from minirl.training.facade import Run
 from minirl.training.label_metrics import label_metrics, with_margin
 
 __all__ = [
+    "REQUIRED",
     "Batch",
     "Config",
     "Example",

@@ -22,6 +22,14 @@ class Settings:
     normalize: Literal["token", "sequence"] = setting("token", "Weigh every token, or every completion, the same.")
     clip: float = setting(0.2, "How far the probability ratio may fall below 1.", above=0)
     clip_high: float | None = setting(None, "How far it may rise above 1. Default: `clip`.", above=0)
+    loss: Literal["clip", "cispo"] = setting(
+        "clip", "`cispo` cuts the ratio at 1 + `clip_high`, and keeps the gradient."
+    )
+    ratio: Literal["token", "sequence"] = setting("token", "Each token's own, or the completion's, which is GSPO.")
+    mask_truncated: bool = setting(False, "Leave completions that were cut off out of the loss.")
+    resample: int = setting(
+        0, "Rounds of new prompts, to replace groups whose rewards are all equal.", least=0, most=100
+    )
     kl_coef: float = setting(0.0, "Weight of the KL term in the loss. 0 holds no reference.", least=0)
     epochs: int = setting(1, "Passes over each rollout.", least=1)
     minibatches: int = setting(1, "Updates in each pass. A group stays in one.", least=1)
@@ -45,7 +53,13 @@ class Recipe:
 
     def step(self, prompts: Batch) -> Metrics:
         s = self.settings
-        rollout = self.sampler.rollout(prompts, group_size=s.group_size, entropy=not s.kl_coef)
+        rollout = self.sampler.rollout(
+            prompts,
+            group_size=s.group_size,
+            entropy=not s.kl_coef,
+            resample=s.resample,
+            mask_truncated=s.mask_truncated,
+        )
         grouped = ops.group_advantages(rollout.rewards.view(-1, s.group_size), method=s.advantage)
         advantages = grouped.flatten()
         reference_logps, kl = self.score_reference(rollout.batch, rollout.logps)
@@ -60,6 +74,9 @@ class Recipe:
                 kl_coef=s.kl_coef,
                 clip=s.clip,
                 clip_high=s.clip_high,
+                loss=s.loss,
+                ratio=s.ratio,
+                mask=part.mask,
             )
             if s.normalize == "sequence":
                 losses = ops.masked_mean(losses, part.mask, dim=1)

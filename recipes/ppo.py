@@ -23,6 +23,7 @@ class CriticSettings:
 
 @dataclass(frozen=True)
 class Settings:
+    group_size: int = setting(1, "Completions per prompt. Above 1, a score counts against the others' mean.", least=1)
     epochs: int = setting(1, "Passes over each rollout.", least=1)
     minibatches: int = setting(1, "Updates in each pass.", least=1)
     kl_coef: float = setting(0.05, "Weight of the per-token KL penalty. 0 holds no reference.", least=0)
@@ -63,13 +64,16 @@ class Recipe:
 
     def step(self, prompts: Batch) -> Metrics:
         s, learner = self.settings, self.run.learner
-        rollout = self.sampler.rollout(prompts)
+        rollout = self.sampler.rollout(prompts, group_size=s.group_size)
         batch, mask, kl_coef = rollout.batch, rollout.batch.mask, self.run.state["kl_coef"]
         kl, kl_metrics = self.kl(batch, rollout.logps)
 
         # Every token pays the KL penalty. The last also gets the score: the step's mean, if it has none.
         scores = torch.where(rollout.rewards.isnan(), rollout.rewards.nanmean().nan_to_num(), rollout.rewards)
-        rewards = (-kl_coef * kl).scatter_add(1, batch.lengths[:, None] - 1, scores[:, None])
+        if s.group_size > 1:
+            scores = ops.group_advantages(rollout.rewards.view(-1, s.group_size), method="leave_one_out").flatten()
+        last = mask.cumsum(1).argmax(1, keepdim=True)  # an episode's observations leave gaps in the mask
+        rewards = (-kl_coef * kl).scatter_add(1, last, scores[:, None])
         if s.whiten_rewards:
             rewards = ops.masked_whiten(rewards, mask, keep_mean=True)
 
@@ -108,7 +112,7 @@ class Recipe:
         metrics = self.run.train_on(rollout, loss, per="token", epochs=s.epochs, minibatches=s.minibatches)
         if s.kl_target is not None:  # Ziegler et al.'s proportional controller
             error = min(max(kl_metrics["kl"] / s.kl_target - 1, -0.2), 0.2)
-            self.run.state["kl_coef"] = kl_coef * (1 + error * min(len(batch) / s.kl_horizon, 1))
+            self.run.state["kl_coef"] = kl_coef * (1 + error * min(len(scores) / s.kl_horizon, 1))
         return metrics | rollout.metrics | kl_metrics | {"kl_coef": kl_coef}
 
     def evaluate(self, prompts: Batch) -> Metrics:

@@ -37,7 +37,7 @@ METHODS = {
     recipe.Run: " ".join(name for name, _ in inspect.getmembers(recipe.Run, inspect.isfunction) if name[0] != "_"),
     recipe.Batch: "__init__ rows tensor",
     Learner: "step evaluate score score_and_learn",
-    Policy: "logprobs outputs",
+    Policy: "logprobs outputs divergence",
     Scorer: "scores values",
     Embedder: "__call__",
     Reference: "logprobs",

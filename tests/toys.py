@@ -21,7 +21,8 @@ from minirl.training.trainer import runtime_for
 from tests.toy_tokenizers import make_tokenizer
 
 RECIPES = shipped_recipes()
-ONLINE = ["ppo", "grpo"]
+ONLINE = ["ppo", "grpo"]  # those that learn from rewards
+SAMPLING = [*ONLINE, "distill"]
 FOR_GPUS = [name for name in shipped_configs() if name.endswith("gb")]
 VOCABULARY = 384
 
@@ -164,6 +165,7 @@ def low_ids(completion_ids):
 
 def make_world(folder):
     save_model(folder / "model")
+    save_model(folder / "teacher", seed=1, hidden_size=48)
     write_rows(folder / "pairs.jsonl", pairs())
     (folder / "rewards.py").write_text(REWARDS)
     return folder
@@ -181,12 +183,15 @@ def config(world, recipe, output_dir):
         "optimizer": {"lr": 1e-3},
         "eval": {"samples": 0},
     }
-    if recipe in ONLINE:
+    if recipe in SAMPLING:
         # Some rows stop early, so that lengths are uneven.
         tree["rollout"] = {"max_new_tokens": 6, "temperature": 0.8, "stop_token_ids": list(range(300, 340))}
+    if recipe in ONLINE:
         tree["rewards"] = {"low": {"function": f"{world}/rewards.py:low_ids"}}
     if recipe == "grpo":
         tree["grpo"] = {"group_size": 3, "kl_coef": 0.05}
+    if recipe == "distill":
+        tree["distill"] = {"teacher": str(world / "teacher")}
     return tree
 
 

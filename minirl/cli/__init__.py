@@ -5,14 +5,25 @@ import io
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 
 from minirl.cli.parser import make_parser
-from minirl.core import console
+from minirl.core import calls, console
 from minirl.core.errors import Interrupted, MinirlError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    status = _run(argv)
+    if argv is None and calls.left_running.is_set():  # Python would wait at its exit for threads that never end
+        sys.stdout.flush()
+        timer = threading.Timer(5, os._exit, [status])
+        timer.daemon = True
+        timer.start()
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
     top = make_parser()
     args, extra = top.parse_known_args(argv)
     if extra and not hasattr(args, "overrides"):

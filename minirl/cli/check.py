@@ -10,11 +10,12 @@ from minirl import config
 from minirl.core import console
 from minirl.core.example import Example
 from minirl.core.pins import Pins
-from minirl.data.pipeline import PreparedSource, Splits, divide, prepare
+from minirl.data.pipeline import PreparedSource, SplitBy, Splits, divide, prepare, split_key
 from minirl.data.records import normalise_name
-from minirl.models import vetting
+from minirl.models import build, families, vetting
 from minirl.models.pretrained import ModelSource
-from minirl.sampling.function_reward import FunctionReward
+from minirl.sampling.function_reward import FunctionReward, RewardContext
+from minirl.sampling.player import Player
 from minirl.training.early_stopping import EarlyStopping
 from minirl.training.optimizer import optimizer_class
 from minirl.training.tokenizing import Tokenizing
@@ -33,17 +34,27 @@ def main(args: argparse.Namespace) -> None:
     tokenizing = Tokenizing(settings, start)
     tokenizer, length = tokenizing.tokenizer, tokenizing.max_length
     parts = prepare(settings.data, job.rows, tokenizer, max_length=length, reserve=reserve, columns=job.uses.columns)
-    splits = divide(parts, settings.data, settings.seed)
-    describe(parts, splits, tokenizer, length - reserve * job.online)
+    splits = divide(parts, settings.data, settings.seed, split_by := split_key(settings.rollout))
+    describe(parts, splits, tokenizer, length - reserve * job.online, split_by)
     if (tokens := tokenizing.use(splits)).largest >= (known := vetting.embeddings(start)):
         console.show(f"\nThe model has embeddings for {known:,} tokens. They will grow to {tokens.size:,}", "yellow")
     EarlyStopping(settings.eval, splits.eval)
     for name, reward in settings.rewards.items():
         if reward.function:
-            FunctionReward(reward.function, f"rewards.{name}.function", splits.train)
+            FunctionReward(name, reward, splits.train, settings.rollout, RewardContext())
+    for key, name in job.uses.frozen_models.items():
+        other = ModelSource(name, key, settings.model.trust_remote_code)
+        families.language_model(other)
+        build.check_vocabulary(other, tokenizer, length)
+    if player := Player.of(job, tokenizer, length, splits):
+        for example in player.first_prompts:
+            console.show("\nAn episode's prompt, with its tools and the text from reset", "bold")
+            _show_example(example, tokenizer)
 
 
-def describe(parts: list[PreparedSource], splits: Splits, tokenizer: Any, limit: int) -> None:
+def describe(
+    parts: list[PreparedSource], splits: Splits, tokenizer: Any, limit: int, split_by: SplitBy = "split_key"
+) -> None:
     train, held_out = splits.train, splits.eval
     for part in parts:
         _describe_source(part, limit)
@@ -52,7 +63,7 @@ def describe(parts: list[PreparedSource], splits: Splits, tokenizer: Any, limit:
 
     console.show(f"Training rows: {len(train):,}", "bold")
     if held_out is not None:
-        shared = np.isin(held_out.column("split_key"), train.column("split_key"))
+        shared = np.isin(held_out.column(split_by), train.column(split_by))
         console.show(f"Evaluation rows: {len(held_out):,}", "bold")
         console.show(f"  with a prompt that is also trained on: {_share(shared.sum(), len(shared))}")
 

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +16,7 @@ from minirl.core.example import RowKind
 from minirl.core.paths import shipped_recipes
 
 ONLINE_SECTIONS = "rollout", "rewards"
+ENVIRONMENT_REWARD = "environment"  # the name under which it is logged
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,8 @@ class Uses:
     frozen_copy: bool = False
     critic: bool | str = False  # a separate one: True for a copy of the policy's backbone, or a model's name
     columns: tuple[str, ...] = ()
+    frozen_models: Mapping[str, str] = dataclasses.field(default_factory=dict)  # names, by the key that gives each
+    rewards: bool = True  # whether a recipe that samples needs one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,10 +96,21 @@ def portable(value: Any, rule: Rule) -> Any:
 
 def _check_together(job: Job) -> None:
     """Settings that are each valid, and cannot be right together."""
-    model, optimizer = job.config.model, job.config.optimizer
+    model, optimizer, rollout, data = job.config.model, job.config.optimizer, job.config.rollout, job.config.data
     lora = model.lora
     for wrong, message in (
-        (job.online and not job.config.rewards, f"rewards: {job.name} needs one, as in rewards.NAME.model=..."),
+        (
+            job.online and job.uses.rewards and not job.config.rewards and not rollout.environment,
+            f"rewards: {job.name} needs one, as in rewards.NAME.model=...",
+        ),
+        (
+            rollout.environment and ENVIRONMENT_REWARD in job.config.rewards,
+            f"rewards.{ENVIRONMENT_REWARD}: that name is taken by the environment's own reward",
+        ),
+        (
+            rollout.has_episodes and any(own.special_tokens != data.special_tokens for _, own in data.sources()),
+            "with tools or an environment, no source can have its own special_tokens. Set data.special_tokens",
+        ),
         (job.online and model.shard, "model.shard is for the offline recipes: sampling cannot keep processes in step"),
         (not lora.rank and (lora.alpha or lora.targets), "model.lora.rank is 0, so its other keys would do nothing"),
         (
@@ -126,5 +141,7 @@ def _check_together(job: Job) -> None:
             raise InputError(f"rewards.{name} needs either `model` or `function`")
         if reward.label is not None and reward.model is None:
             raise InputError(f"rewards.{name}.label is for a `model`")
+        if reward.args is not None and reward.function is None:
+            raise InputError(f"rewards.{name}.args is for a `function`")
     if hasattr(job.module, "check"):
         job.module.check(job.config, job.settings)

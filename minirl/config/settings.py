@@ -191,7 +191,7 @@ class ProfileSettings:
 
 @dataclass(frozen=True)
 class RolloutSettings:
-    max_new_tokens: int = setting(64, "Most tokens in a completion.", least=1)
+    max_new_tokens: int = setting(64, "Most tokens in a completion. In an episode, observations count too.", least=1)
     temperature: float = setting(1.0, "Divides the logits of sampler, policy and reference alike.", above=0)
     top_k: int | None = setting(None, "Sample from the k likeliest tokens only. Biases the KL estimate.", least=1)
     top_p: float = setting(1.0, "Sample from the likeliest tokens that hold this mass. Biases it too.", above=0, most=1)
@@ -201,6 +201,19 @@ class RolloutSettings:
     min_length: int = setting(0, "A completion of fewer tokens, its end included, is too short.", least=0)
     short_penalty: float = setting(1.0, "Taken off the reward of a completion that is too short.", least=0)
     batch_size: int | Auto = setting("auto", "Sequences decoded at once.", least=1, maths=False)
+    tools: list[str] = setting([], "Functions that the model may call, each as `file.py:name`.", path=True)
+    environment: str | None = setting(None, "A class or factory that makes one for each episode.", path=True)
+    max_turns: int = setting(8, "Most turns that the model takes in an episode.", least=1)
+    timeout: float | None = setting(
+        None, "Seconds for one call of a tool, an environment or a reward function.", above=0, most=1e6, maths=False
+    )
+    parallel_calls: bool = setting(
+        True, "Call tools and environments on threads, while decoding goes on. Else one at a time.", maths=False
+    )
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment)
 
     def __post_init__(self) -> None:
         if "" in self.stop:
@@ -214,9 +227,12 @@ class RewardSettings:
     model: str | None = setting(None, "A sequence classifier: hub name, folder, or a run's `reward/`.", path=True)
     label: str | None = setting(None, "For a model with several outputs, the class whose log-odds is the reward.")
     function: str | None = setting(
-        None, "`file.py:name`, `module:name`, or a built-in such as `exact_answer`.", path=True
+        None, "`file.py:name`, `module:name`, or the built-in `exact_answer` or `math_answer`.", path=True
     )
     weight: float = setting(1.0, "Its weight in the sum.")
+    args: dict[str, Any] | None = setting(
+        None, "If given, `function` is called once with these, and returns the reward."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One row of data, as tokens."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ class Example:
     # The prompt before it was tokenised, and the row's other columns.
     source: Content = ""
     columns: dict[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # with which a prompt alone was rendered
 
 
 def as_text(content: Content) -> str:
@@ -35,4 +37,10 @@ def as_text(content: Content) -> str:
 
 def transcript(content: Content) -> str:
     """For a person to read."""
-    return content if isinstance(content, str) else "\n".join(f"{m['role']}: {m.get('content', '')}" for m in content)
+    return content if isinstance(content, str) else "\n".join(map(_spoken, content))
+
+
+def _spoken(message: Message) -> str:
+    calls = message.get("tool_calls") if isinstance(message.get("tool_calls"), list) else None
+    said = [message.get("content"), *(json.dumps(call, ensure_ascii=False, default=str) for call in calls or ())]
+    return f"{message['role']}: {' '.join(filter(None, said))}"

@@ -1,21 +1,24 @@
-"""Importing the user's own code: a recipe, a reward function, an optimizer."""
+"""Importing the user's own code: a recipe, a reward function, a tool, an environment, an optimizer."""
 
 import contextlib
 import importlib
 import importlib.machinery
+import inspect
+import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from minirl.core.errors import InputError
 from minirl.core.files import digest
-from minirl.core.paths import PACKAGE
+from minirl.core.paths import PACKAGE, cache_dir, locate
 
 _PREFIX = "minirl_user_"  # of the names under which users' files are imported
+_STUB = '__file__ = {path}\nexec(compile(__import__("pathlib").Path(__file__).read_bytes(), __file__, "exec"))\n'
 
 
 @contextlib.contextmanager
@@ -36,44 +39,63 @@ def temporary_imports() -> Iterator[None]:
 
 def module(name: str, key: str) -> ModuleType:
     """A `.py` file, which may import its neighbours as a script does, or an installed module."""
-    path = Path(name).expanduser().resolve()
+    path = Path(locate(name)).resolve()
     if name.endswith(".py") and not path.is_file():
         raise InputError(f"{key}: there is no file {name}")
     try:
-        if not name.endswith(".py"):
-            return importlib.import_module(name)
-        source = path.read_bytes()
-        own_name = _PREFIX + digest(bytes(path) + source)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        if own_name not in sys.modules:
-            loaded = sys.modules[own_name] = ModuleType(own_name)  # dataclasses look their module up
-            loaded.__file__ = str(path)
-            try:
-                exec(compile(source, path, "exec"), vars(loaded))
-            except BaseException:
-                del sys.modules[own_name]
-                raise
-        return sys.modules[own_name]
-    except Exception as error:
+        with contextlib.chdir(Path.cwd()):
+            return _file_module(path) if name.endswith(".py") else importlib.import_module(name)
+    except (Exception, SystemExit) as error:
         raise InputError(f"{key}: cannot import {name}: {describe(error)}") from error
 
 
-def attribute(reference: str, key: str) -> Any:
-    """What `file.py:name`, `module:name` or `module.name` names."""
+def _file_module(path: Path) -> ModuleType:
+    """Under a name of its own, through a stub on `sys.path`, by which a spawned process can import it too."""
+    name, stubs = _PREFIX + digest(bytes(path) + path.read_bytes()), cache_dir("imports")
+    sys.path += [str(folder) for folder in (path.parent, stubs) if str(folder) not in sys.path]
+    if name not in sys.modules:
+        if not (stub := stubs / f"{name}.py").exists():
+            aside = stubs / f"{name}.{os.getpid()}"
+            aside.write_text(_STUB.format(path=ascii(str(path))), "ascii")
+            aside.replace(stub)
+        importlib.invalidate_caches()
+        loaded = importlib.import_module(name)
+        # A neighbour that imports it by its file's name must not get a second copy of its classes and its state.
+        found = importlib.machinery.PathFinder.find_spec(path.stem)
+        if found and found.origin == str(path) and sys.modules.get(path.stem, loaded).__name__.startswith(_PREFIX):
+            sys.modules[path.stem] = loaded
+    return sys.modules[name]
+
+
+def attribute(reference: str, key: str, *, or_mapping: bool = False) -> Any:
+    """What `file.py:name`, `module:name` or `module.name` names: something to call, or a mapping of such."""
     where, _, name = reference.rpartition(":" if ":" in reference else ".")
-    if not where or name == "py":
+    if not where or name == "py" or name.endswith(".py"):
         raise InputError(f"{key} must look like file.py:name or module:name, not {reference!r}")
     found = getattr(module(where, key), name, None)
-    if not callable(found):
+    if not all(map(callable, found.values() if or_mapping and isinstance(found, Mapping) and found else [found])):
         raise InputError(f"{key}: {where} has no function or class named {name}")
     return found
+
+
+def accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keywords that the function takes."""
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return keywords
+    return {name: value for name, value in keywords.items() if name in parameters}
+
+
+def lacking(function: Callable[..., Any], offered: Collection[str]) -> str | None:
+    """An argument that the function needs and is not offered."""
+    named = (p for p in inspect.signature(function).parameters.values() if not p.kind.name.startswith("VAR"))
+    return next((p.name for p in named if p.default is p.empty and p.name not in offered), None)
 
 
 def describe(error: BaseException) -> str:
     """An error in the user's code, with the line that raised it."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith("<")]
     own = [f for f in frames if not Path(f.filename).is_relative_to(PACKAGE)]
-    own = [f for f in own if not f.filename.startswith((sys.prefix, sys.base_prefix))]
+    own = [f for f in own if not f.filename.startswith((sys.prefix, sys.base_prefix)) and _PREFIX not in f.filename]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from minirl.config.settings import DataSettings, SourceSettings
+from minirl.config.settings import DataSettings, RolloutSettings, SourceSettings
 from minirl.core import console, text
 from minirl.core.errors import InputError
 from minirl.core.example import RowKind
@@ -22,6 +22,12 @@ from minirl.data.rendering import Renderer
 from minirl.data.store import Rows
 
 _READING = [name for name in SourceSettings.__annotations__ if name not in ("path", "weight", "subset", "split")]
+SplitBy = Literal["split_key", "digest"]  # what no held-out row shares with a training row: its prompt, or all of it
+
+
+def split_key(rollout: RolloutSettings) -> SplitBy:
+    """In an environment, rows with the same prompt are different tasks if their other columns differ."""
+    return "digest" if rollout.environment else "split_key"
 
 
 class PreparedSource(NamedTuple):
@@ -80,6 +86,7 @@ def load(
     seed: int = 0,
     columns: Sequence[str] = (),
     pins: Pins | None = None,
+    split_by: SplitBy = "split_key",
 ) -> Splits:
     """The data as a recipe of this kind needs it. `reserve` is the room to leave after a prompt, for generation.
 
@@ -88,7 +95,7 @@ def load(
     parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve, columns=columns, pins=pins)
     for part in parts:
         console.note("\n".join(part.lines() + part.hints(tokenizer)))
-    data = divide(parts, settings, seed)
+    data = divide(parts, settings, seed, split_by)
     if settings.eval_fraction and data.eval:
         console.note(f"  {len(data.train):,} to train on, {len(data.eval):,} to evaluate on")
     return data
@@ -149,10 +156,10 @@ def _held_out(settings: DataSettings) -> list[tuple[SourceSettings, DataSettings
     return replace(settings, subset=subset, **theirs).sources("eval_path")  # type: ignore[arg-type]
 
 
-def divide(parts: list[PreparedSource], settings: DataSettings, seed: int) -> Splits:
+def divide(parts: list[PreparedSource], settings: DataSettings, seed: int, split_by: SplitBy = "split_key") -> Splits:
     """Rows are held out before they are weighted, so that no copy of one is trained on."""
     if settings.eval_fraction:
-        parts = _hold_out(parts, settings, seed)
+        parts = _hold_out(parts, settings, seed, split_by)
     parts = [part._replace(rows=_weighted(part, seed)) for part in parts]
     train, held_out = ([part.rows for part in parts if part.held_out == held] for held in (False, True))
     return Splits(Rows.concatenated(train), Rows.concatenated(held_out) if held_out else None, parts)
@@ -163,8 +170,10 @@ def _ranked(keys: np.ndarray, seed: int) -> np.ndarray:
     return np.argsort(np.fromiter((store.row_hash([seed, int(key)]) for key in keys), np.uint64), kind="stable")
 
 
-def _hold_out(parts: list[PreparedSource], settings: DataSettings, seed: int) -> list[PreparedSource]:
-    every = np.concatenate([part.rows.column("split_key") for part in parts])
+def _hold_out(
+    parts: list[PreparedSource], settings: DataSettings, seed: int, split_by: SplitBy
+) -> list[PreparedSource]:
+    every = np.concatenate([part.rows.column(split_by) for part in parts])
     keys, sizes = np.unique(every, return_counts=True)
     if len(keys) < 2:
         raise InputError(
@@ -174,7 +183,7 @@ def _hold_out(parts: list[PreparedSource], settings: DataSettings, seed: int) ->
     count = np.searchsorted(sizes[order].cumsum(), round(settings.eval_fraction * len(every))) + 1
     chosen, divided = keys[order[: min(int(count), len(keys) - 1)]], []
     for part in parts:
-        held, origins = np.isin(part.rows.column("split_key"), chosen), part.rows.column("origin")
+        held, origins = np.isin(part.rows.column(split_by), chosen), part.rows.column("origin")
         first = np.isin(origins, np.unique(origins[held])[: settings.eval_limit])
         divided += [
             part._replace(rows=part.rows.select(~held)),

@@ -208,7 +208,8 @@ class Preparer:
         def example(sides: slice, label: bool | None) -> Example:
             masks = tokens.trained[sides]
             trained = None if all(map(all, masks)) else masks
-            return Example(tokens.prompt, tokens.completions[sides], trained, label, row.prompt, row.columns)
+            options = row.options if self.kind == "prompts" else {}
+            return Example(tokens.prompt, tokens.completions[sides], trained, label, row.prompt, row.columns, options)
 
         if self.kind == "labelled" and len(tokens.completions) == 2:
             yield example(slice(0, 1), True)

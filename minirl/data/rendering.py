@@ -15,7 +15,7 @@ from minirl.data.template import MARK, Template
 from minirl.data.turns import is_prefill, is_reply, shared_length, turn
 
 # Unicode noncharacters, put inside a special token's spelling so that the tokenizer does not recognise it.
-_BREAK = "\ufdd0\ufdef"
+BREAK = "\ufdd0\ufdef"
 
 
 class Tokens(NamedTuple):
@@ -51,12 +51,12 @@ class Renderer:
 
         added = tokenizer.added_tokens_decoder
         self.added = frozenset(added)
-        self._terminator = self._find_terminator()
-        self.end_ids: list[int] = list(dict.fromkeys([self.eos, *self._terminator[-1:]]))
-        self._closers = [self.eos, *self._terminator]
+        self.terminator = self._find_terminator()
+        self.end_ids: list[int] = list(dict.fromkeys([self.eos, *self.terminator[-1:]]))
+        self._closers = [self.eos, *self.terminator]
         self.controls = {id: token.content for id, token in added.items() if token.special or id in self._closers}
         spellings = "|".join(map(re.escape, sorted(self.controls.values(), key=len, reverse=True)))
-        whole = "".join(self.controls[id] for id in self._terminator or [self.eos])
+        whole = "".join(self.controls[id] for id in self.terminator or [self.eos])
         self._control = re.compile(f"{re.escape(whole)}|{spellings}")
         self._spelling = re.compile(f"(?={spellings}).")
 
@@ -68,7 +68,7 @@ class Renderer:
     @cached_property
     def ending(self) -> list[int]:
         """A chat's terminator and what the template puts after it. A reward model is read at the last of these."""
-        return self._closing()[len(self._terminator) - 1 :] if self._terminator else []
+        return self._closing()[len(self.terminator) - 1 :] if self.terminator else []
 
     def prompt(self, content: Content, tools: Any = None, **options: Any) -> list[int]:
         """The ids to generate from."""
@@ -130,7 +130,7 @@ class Renderer:
         # Escaped as one, since a spelling may straddle the boundary.
         boundary = len(self._without_bos(prompt))
         if self._as_text:
-            boundary += len(_BREAK) * sum(match.start() < boundary for match in self._spelling.finditer(text))
+            boundary += len(BREAK) * sum(match.start() < boundary for match in self._spelling.finditer(text))
         encoding = self._encode(self._escape(text))
         start = len(self._lead) + bisect_right(encoding.offsets, boundary, key=lambda span: span[1])
         ids = [*self._lead, *encoding.ids, end]
@@ -181,7 +181,7 @@ class Renderer:
         return text
 
     def _as_plain(self, text: str) -> str:
-        return self._spelling.sub(rf"\g<0>{_BREAK}", text)
+        return self._spelling.sub(rf"\g<0>{BREAK}", text)
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -191,7 +191,7 @@ class Renderer:
         return [self._escape(item) for item in value] if isinstance(value, list) else value
 
     def _encode(self, text: str) -> Any:
-        return (self._breaking if _BREAK in text else self._plain).encode(text)
+        return (self._breaking if BREAK in text else self._plain).encode(text)
 
     @cached_property
     def _breaking(self) -> Any:
@@ -206,12 +206,12 @@ class Renderer:
 def _bare_copy(parse: Any, serialised: str, controls: frozenset[int] | None) -> Any:
     """A copy of a tokenizer that adds, trims and pads nothing.
 
-    Given `controls`, it deletes `_BREAK` after it has looked for those tokens and before it splits words, so the
+    Given `controls`, it deletes `BREAK` after it has looked for those tokens and before it splits words, so the
     text around a spelling gets the tokens it would have had anyway.
     """
     spec = json.loads(serialised) | {"post_processor": None, "truncation": None, "padding": None}
     if controls is not None:
-        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}, spec["normalizer"]]
+        steps = [{"type": "Replace", "pattern": {"String": BREAK}, "content": ""}, spec["normalizer"]]
         spec["normalizer"] = {"type": "Sequence", "normalizers": [step for step in steps if step]}
         for token in spec["added_tokens"]:
             token["normalized"] &= token["id"] not in controls

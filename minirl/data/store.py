@@ -19,6 +19,8 @@ from minirl.data.counts import RowCounts
 from minirl.data.preparation import Prepared, trained_on
 from minirl.data.records import normalise_name
 
+_UNTOKENISED = "source", "columns", "chat_template_kwargs"
+
 
 class Rows:
     """Some rows of a memory-mapped data set, in order."""
@@ -29,6 +31,10 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self._positions)
+
+    def __iter__(self) -> Iterator[Example]:
+        for start in range(0, len(self), 1024):
+            yield from self.take(range(start, min(start + 1024, len(self))))
 
     def take(self, indices: Sequence[int]) -> list[Example]:
         batch = self._dataset[self._positions[np.asarray(indices, dtype=np.int64)].tolist()]
@@ -125,7 +131,7 @@ def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
 def _stored(prepared: Prepared, kind: RowKind, columns: Sequence[str]) -> dict[str, Any]:
     example = prepared.example
     return trained_on(example) | {
-        "context": json.dumps({"source": example.source, "columns": example.columns}, default=str),
+        "context": json.dumps({name: getattr(example, name) for name in _UNTOKENISED}, default=str),
         "length": len(example.prompt) + sum(map(len, example.completions)),
         "origin": prepared.origin,
         "split_key": row_hash(prepared.split_key),

@@ -149,8 +149,8 @@ def _call(call: Any) -> Any:
 def _content(content: Any, role: str, what: str) -> str:
     single = isinstance(content, dict) and (role != "tool" or content.get("type") in _TEXT_PARTS)
     parts = [content] if single else content if isinstance(content, list) else None
-    if parts is not None and None not in (texts := [_part_text(part) for part in parts]):
-        return "".join(map(str, texts))
+    if parts is not None and (text := text_parts(parts)) is not None:
+        return text
     media = any(
         isinstance(part, dict) and re.search("image|video|audio", str(part.get("type"))) for part in parts or ()
     )
@@ -159,6 +159,12 @@ def _content(content: Any, role: str, what: str) -> str:
     if parts is not None:
         raise InputError(f"{what} has a part that is not text. minirl trains on text alone")
     return text_of(content, f"the content of {what}")
+
+
+def text_parts(parts: list[Any]) -> str | None:
+    """Content that is a list of parts, if all are text."""
+    texts = [_part_text(part) for part in parts]
+    return None if None in texts else "".join(map(str, texts))
 
 
 def _part_text(part: Any) -> str | None:

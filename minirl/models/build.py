@@ -12,7 +12,7 @@ from minirl.config.settings import ModelSettings
 from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.runtime import AUTOCAST, Runtime
-from minirl.models import families, loading, lora, scalar_head, vocabulary
+from minirl.models import families, fast_layers, loading, lora, scalar_head, vocabulary
 from minirl.models.families import BACKBONE, CLASSIFIER, is_classifier
 from minirl.models.network import Network
 from minirl.models.policy import Policy
@@ -73,6 +73,35 @@ def frozen_copy(of: Policy, source: ModelSource, settings: ModelSettings, runtim
     return of.with_model(model.requires_grad_(False))
 
 
+def check_vocabulary(source: ModelSource, tokenizer: Any, max_length: int, may_lack: Sequence[str] = ()) -> None:
+    """For a model that is to read the policy's tokens, which `tokenizer` makes."""
+    differences = source.tokenizer().get_vocab().items() ^ tokenizer.get_vocab().items()
+    if unlike := sorted((id, token) for token, id in differences if token not in may_lack):
+        raise InputError(
+            f"{source.key}: {source.name} has another vocabulary than the policy, so it cannot read its tokens. "
+            f"They first differ at token {unlike[0][0]}, {unlike[0][1]!r}"
+        )
+    if (context := context_length(source.config())) is not None and context < max_length:
+        raise InputError(f"{source.key}: {source.name} takes {context} tokens, and data.max_length is {max_length}")
+
+
+def frozen_model(
+    source: ModelSource, tokenizer: Any, dtype: torch.dtype, runtime: Runtime, temperature: float, reads: int
+) -> Policy:
+    """Another language model, to score the policy's tokens. It can read `reads` ids, the policy's padding included."""
+    model, missing, _ = loading.plain(source, families.language_model(source), dtype, runtime.device)
+    if missing:
+        raise InputError(
+            f"{source.key}: {source.name} has no weights for {min(missing)}, so its output would be random"
+        )
+    known = vocabulary.size(model)
+    vocabulary.grow(model, reads)
+    fast_layers.use_fast_layers(model.requires_grad_(False), source.name, gradients=False)
+    frozen = Policy(model, tokenizer, source.name, runtime.autocast, temperature=temperature)
+    frozen.vocab = known if known < reads else None
+    return frozen
+
+
 def critic_like(of: Policy) -> Scorer:
     model = of.copy_model()
     model = model if lora.has_adapters(model) else model.base_model
@@ -84,15 +113,10 @@ def critic(
 ) -> Scorer:
     """A critic values the policy's tokens one by one, so it must read them as the policy does."""
     loading.check_quantization(source, settings)
-    tokenizer, context = source.tokenizer(), context_length(source.config())
-    templates = tokenizer.chat_template, of.tokenizer.chat_template
-    differences = tokenizer.get_vocab().items() ^ of.tokenizer.get_vocab().items()
-    if any(token not in settings.add_tokens for token, _ in differences):
-        raise InputError(f"{source.key}: {source.name} has another vocabulary than the policy")
+    check_vocabulary(source, of.tokenizer, max_length, settings.add_tokens)
+    templates = source.tokenizer().chat_template, of.tokenizer.chat_template
     if all(templates) and templates[0] != templates[1]:
         raise InputError(f"{source.key}: {source.name} has another chat template than the policy")
-    if context is not None and context < max_length:
-        raise InputError(f"{source.key}: {source.name} takes {context} tokens, and data.max_length is {max_length}")
     if is_classifier(source):
         return classifier(source, of.tokenizer, settings, runtime, tokens)
     # An adapter's names, and the text part of an image-text model, are those of the whole class.

@@ -47,6 +47,10 @@ class Network:
         with self.autocast():
             return selfcheck.is_half(self.model)
 
+    def is_exact(self) -> bool:
+        """Whether it computes in float32 on a CPU, where results repeat bit for bit and rounding is slight."""
+        return self.model.device.type == "cpu" and not self.is_half()
+
     def hidden(self, inputs: dict[str, Any]) -> Tensor:
         with self.autocast():
             return self.model.base_model(**inputs, use_cache=False)[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import varlen
 
 from minirl.core.batch import Batch, to_device
+from minirl.core.example import Example
 from minirl.models.attention import AttentionOptions, Biases, Unsupported, attend
 
 # torch 2.11 has no such argument, and takes fewer key heads than query heads without being told.
@@ -20,7 +21,7 @@ class Layout:
     """`inputs` for a model, and where in its flattened output to read.
 
     With `ends`, one place is read per completion: its last token. Otherwise one per token that counts: the place
-    before it, which predicts it. A completion's last token then predicts nothing, and is not fed.
+    before it, which predicts it. A completion is then fed only up to that place for its last such token.
     """
 
     inputs: dict[str, Any]
@@ -29,7 +30,9 @@ class Layout:
 
     def __init__(self, batch: Batch, *, ends: bool = False) -> None:
         self.batch, self.device = batch, batch.device
-        fed = [[c if ends else c[:-1] for c in e.completions] for e in batch.examples]
+        fed = [
+            e.completions if ends else [c[: _last(e, i)] for i, c in enumerate(e.completions)] for e in batch.examples
+        ]
         reads, targets, slots = [], [], []
         places = iter(enumerate(self._arrange([e.prompt for e in batch.examples], fed)))
         for example in batch.examples:
@@ -55,6 +58,14 @@ class Layout:
         """One value per token read, as [N, T]."""
         shape = len(self.batch.index), self.batch.width
         return values.new_zeros(shape[0] * shape[1]).index_copy(0, self._slots, values).view(shape)
+
+
+def _last(example: Example, number: int) -> int:
+    """The place of a completion's last token that counts, or 0."""
+    if not example.trained:
+        return len(example.completions[number]) - 1
+    flags = example.trained[number]
+    return len(flags) - 1 - flags[::-1].index(True) if any(flags) else 0
 
 
 class Padded(Layout):

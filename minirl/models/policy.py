@@ -16,8 +16,9 @@ from minirl.models.network import Autocast, Network
 from minirl.models.pretrained import quiet_transformers
 from minirl.models.saving import Extras
 from minirl.models.scalar_head import ScalarHead
-from minirl.ops.logprobs import WithRows
+from minirl.ops.divergence import jsd_from_logps
 from minirl.ops.matmul import operand_dtype, wide_product
+from minirl.ops.tiles import WithRows
 
 
 class PolicyOutput(NamedTuple):
@@ -31,6 +32,13 @@ class PolicyOutput(NamedTuple):
 class NextToken(NamedTuple):
     logits: Tensor  # [B, V], float32
     hidden: Tensor  # [B, H]
+
+
+class _States(NamedTuple):
+    """At the places that predict a trained token."""
+
+    hidden: Tensor
+    logits: Tensor | None  # only from a model whose head cannot be tiled
 
 
 class Policy(Network):
@@ -47,6 +55,7 @@ class Policy(Network):
         super().__init__(model, tokenizer, name, autocast, extras=extras)
         self.temperature = temperature
         self.value_head: ScalarHead | None = None
+        self.vocab: int | None = None  # the tokens that it can predict, if it was grown to read more
         self._head_weight: Tensor | None = None  # while sampling
         transform = selfcheck.declared_transform(model)
         with autocast(), quiet_transformers():
@@ -72,36 +81,79 @@ class Policy(Network):
     def logprobs(self, batch: Batch) -> Tensor:
         """[N, T]: the log-prob of each token of each completion."""
         layout = self.layout(batch)
-        return layout.scatter(self._score(layout, entropy=False)[0])
+        return layout.scatter(self._score(self._states(layout), layout.targets, entropy=False)[0])
 
     def outputs(self, batch: Batch) -> PolicyOutput:
         """The log-probs, with the entropy at each token and a shared critic's values."""
         layout = self.layout(batch)
-        logps, entropy, hidden = self._score(layout, entropy=True)
-        values = None if self.value_head is None else layout.scatter(self.value_head(hidden))
-        return PolicyOutput(layout.scatter(logps), layout.scatter(entropy), values)
+        return self._outputs(layout, self._states(layout))
 
-    def _score(self, layout: Any, *, entropy: bool) -> tuple[Tensor, Any, Tensor]:
+    def divergence(self, batch: Batch, teacher: "Policy", *, beta: float = 1.0) -> Tensor:
+        """[N, T]: `ops.linear_jsd` at each token, which by default is the exact KL to the frozen `teacher`."""
+        targets, layout = teacher._targets(batch), self.layout(batch)
+        return layout.scatter(self._divergence(self._states(layout), teacher, targets, beta))
+
+    def outputs_and_kl(self, batch: Batch, reference: "Policy") -> tuple[PolicyOutput, Tensor]:
+        """`outputs` and `divergence` from one pass through the layers."""
+        targets, layout = reference._targets(batch), self.layout(batch)
+        states = self._states(layout)
+        return self._outputs(layout, states), layout.scatter(self._divergence(states, reference, targets, 1.0))
+
+    def _states(self, layout: Any) -> _States:
         if self.logit_transform is None:
             logits, hidden = self.next_token(layout.inputs, layout.gather)
-            logits = logits / self.temperature
+            return _States(hidden, logits)
+        return _States(layout.gather(self.hidden(layout.inputs)), None)
+
+    @torch.no_grad()
+    def _targets(self, batch: Batch) -> _States:
+        return self._states(self.layout(batch))
+
+    def _tiled_head(self) -> tuple[Tensor | WithRows, dict[str, Any]]:
+        """The head's weight, and its options as the tiled ops take them."""
+        assert self.logit_transform is not None
+        head = self.model.get_output_embeddings()
+        own, weight = token_rows.of(head), head.weight if self.vocab is None else head.weight[: self.vocab]
+        options = {"bias": head.bias, **self.logit_transform._asdict()}
+        return weight if own is None else WithRows(weight, own.ids, own.index, own.rows), options
+
+    def _all_logits(self, states: _States) -> Tensor:
+        if states.logits is not None:
+            return states.logits[:, : self.vocab]
+        assert self.logit_transform is not None
+        with self.autocast():
+            return self.logit_transform(self.model.get_output_embeddings()(states.hidden))[:, : self.vocab]
+
+    def _outputs(self, layout: Any, states: _States) -> PolicyOutput:
+        logps, entropy = self._score(states, layout.targets, entropy=True)
+        values = None if self.value_head is None else layout.scatter(self.value_head(states.hidden))
+        return PolicyOutput(layout.scatter(logps), layout.scatter(entropy), values)
+
+    def _score(self, states: _States, targets: Tensor, *, entropy: bool) -> tuple[Tensor, Any]:
+        if states.logits is not None:
+            logits = self._all_logits(states) / self.temperature
             entropies = (
                 torch.distributions.Categorical(logits=logits, validate_args=False).entropy() if entropy else None
             )
-            return ops.selective_log_softmax(logits, layout.targets), entropies, hidden
-        hidden, head = layout.gather(self.hidden(layout.inputs)), self.model.get_output_embeddings()
-        own = token_rows.of(head)
-        weight = head.weight if own is None else WithRows(head.weight, own.ids, own.index, own.rows)
-        options = {
-            "bias": head.bias,
-            "temperature": self.temperature,
-            "compile": self.compiled is not None,
-            **self.logit_transform._asdict(),
-        }
+            return ops.selective_log_softmax(logits, targets), entropies
+        weight, options = self._tiled_head()
+        options |= {"temperature": self.temperature, "compile": self.compiled is not None}
         with self.autocast():
             if entropy:
-                return *ops.linear_logprobs(hidden, weight, layout.targets, return_entropy=True, **options), hidden
-            return ops.linear_logprobs(hidden, weight, layout.targets, **options), None, hidden
+                return ops.linear_logprobs(states.hidden, weight, targets, return_entropy=True, **options)
+            return ops.linear_logprobs(states.hidden, weight, targets, **options), None
+
+    def _divergence(self, states: _States, teacher: "Policy", targets: _States, beta: float) -> Tensor:
+        if states.logits is not None or targets.logits is not None:
+            sides = self._all_logits(states), teacher._all_logits(targets).detach()
+            vocab = min(side.shape[1] for side in sides)
+            logps, teacher_logps = ((side[:, :vocab] / self.temperature).log_softmax(1) for side in sides)
+            return jsd_from_logps(logps, teacher_logps, beta)
+        (weight, options), (teacher_weight, theirs) = self._tiled_head(), teacher._tiled_head()
+        options |= {f"teacher_{name}": value for name, value in theirs.items()}
+        options |= {"beta": beta, "temperature": self.temperature, "compile": self.compiled is not None}
+        with self.autocast():
+            return ops.linear_jsd(states.hidden, weight, targets.hidden, teacher_weight, **options)
 
     def next_token(self, inputs: dict[str, Any], read: Callable[[Tensor], Tensor]) -> NextToken:
         """The logits and hidden states at the places that `read` picks."""

@@ -60,6 +60,11 @@ class Health:
                 f"in {now('equal_group_fraction'):.0%} of groups all rewards are equal, and those teach nothing. "
                 "Raise group_size or rollout.temperature, or use prompts that the model sometimes gets right"
             )  # fmt: skip
+        if (faults := now("episodes/errors") + now("episodes/timeouts")) > 0.5:
+            yield "faults", (
+                f"the tools or the environment fail {faults:.1f} times in an episode. Read samples.jsonl and the "
+                "first warnings, to see whether the model or the code is at fault"
+            )  # fmt: skip
         # rewards/chosen is the change in the chosen log-probs, so long and short batches can be compared.
         if "reference_logps/chosen" in line:
             fall = now("logps/chosen") / min(now("reference_logps/chosen"), -1e-9) - 1

@@ -1,31 +1,99 @@
-"""The built-in reward functions, which check a completion's answer."""
+"""The built-in rewards by name, and `exact_answer`, which compares plain numbers."""
 
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
+from minirl.core.errors import InputError
 from minirl.core.example import Content
 
-_NUMBER = r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?"
+BUILTIN_REWARDS = {  # by the name that `rewards.NAME.function` takes
+    "exact_answer": f"{__name__}:exact_answer",
+    "math_answer": "minirl.sampling.math_reward:math_answer",
+}
+
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?")
+# What makes a number a part of an expression, a list or a range, where it stands before it and where it stands after.
+_BEFORE = (
+    r"[\d)}π] *(?:[-+*/^_!±×÷·√<>≤≥≠–x]|\*\*|[eE][-+]|or|and|to|over|times|plus|minus) *\(?",  # noqa: RUF001
+    r"\b[a-z] *[-+*/<>≤≥≠] *",  # a variable and a sign
+    r"[\^_/√±] *[({]?|[^\W_]\(?",  # a power, a root, or a function's name
+    r"\d[.,:] ?|\d +",  # another number
+    r"\\(?!boxed|text|math)[a-zA-Z]+[ {(\[]*|\}\{",  # a LaTeX command's argument
+    r"\b(?:root of|negative|minus) ",
+)
+_AFTER = (
+    r"(?!(?:st|nd|rd|th|[ckm]m|[km]g|m[lL]|mph|lbs?|oz|ft|min|hrs?|[ap]m)\b)[^\W_]|\(",  # a letter that is no unit
+    r"[)}]* *(?:[\^√π×÷·]|[-+*/] *[a-z]\b)",  # noqa: RUF001
+    r"[)}]* *\\(?![,;! %$)\]]|text|end|quad)",
+    r" +(?:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|pi|and a half|thirds|fourths|quarters|fifths)\b",
+)
+_MARKED = re.compile(rf"####[ :]*\n?({_NUMBER.pattern})(?:%?(?: [a-z]+){{0,2}}\.?) *$", re.M)
+_DRESS = re.compile(r"\\(?:text|mathrm|mbox)\{[a-zA-Z /.]*\}(?:\^\d)?|\\[,;! %$]|\^\{?\\circ\}?|[$%°]|\A\s*[a-zA-Z] *=")
+
+
+def final_text(completion: Content) -> str:
+    """The last turn, without its reasoning."""
+    return (completion if isinstance(completion, str) else completion[-1]["content"]).rpartition("</think>")[2]
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(re.sub("[$,]", "", number))
+
+
+def _alone(text: str, start: int, stop: int) -> Decimal | None:
+    before, after = text[max(0, start - 30) : start], text[stop : stop + 30]
+    joined = re.search(rf"(?:{'|'.join(_BEFORE)})\Z", before) or re.match("|".join(_AFTER), after)
+    return None if joined else _value(text[start:stop])
+
+
+def _boxed(rest: str) -> Decimal | None:
+    """`rest` follows `\\boxed{`."""
+    if re.match(r"[^{}]*\\text\{ *(?:hundred|thousand|[mb]illion|trillion|dozen)", rest):
+        return None
+    inner = re.sub(r"\A\s*\\(?:text|math)(?:bf|rm)?\{([^{}]*\d[^{}]*)\}", r"\1", rest)
+    inner, closed, _ = _DRESS.sub("", inner).partition("}")
+    number = _NUMBER.match(inner := inner.strip())
+    units = number and re.fullmatch(r"(?: [a-z]{2,})*\.?", inner[number.end() :])
+    return _alone(inner, *number.span()) if closed and number and units else None
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first number after the last `####` or `\\boxed{`, or else the last number."""
-    *before, rest = re.split(r"####|\\boxed\{", text.replace("\N{MINUS SIGN}", "-").replace("{,}", ","))
-    numbers = re.findall(_NUMBER, rest)
-    return Decimal(re.sub("[$,]", "", numbers[0 if before else -1])) if numbers else None
+    """The number in the last `\\boxed{}` or on a line `#### 18`, or else the last. None if it does not stand alone."""
+    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
+    marks, box = list(_MARKED.finditer(text)), text.rfind("\\boxed{")
+    if marks and marks[-1].start() > box:
+        return _alone(text, *marks[-1].span(1))
+    if box >= 0:
+        return _boxed(text[box + len("\\boxed{") :])
+    text = re.sub(r"</?[a-z_]+>|\*\*(?!\d)|(?<![\d)])\*\*", "\n", text.replace("\\$", "$"))  # tags and bold type
+    numbers = list(_NUMBER.finditer(text))
+    return _alone(text, *numbers[-1].span()) if numbers else None
+
+
+def _gold(answer: Any) -> Decimal:
+    text = str(answer)
+    if type(answer) in (int, float):
+        return Decimal(text)
+    single = "####" in text or "\\boxed{" in text or len(_NUMBER.findall(text.replace("{,}", ","))) == 1
+    if not single or (number := final_number(text)) is None:
+        raise ValueError(f"the answer {answer!r:.100} is no plain number. math_answer compares expressions")
+    return number
+
+
+def check_plain_answers(answers: Iterable[Any], key: str) -> None:
+    try:
+        for answer in answers:
+            if answer is not None:
+                _gold(answer)
+    except ValueError as error:
+        raise InputError(f"{key}: {error}") from None
 
 
 def exact_answer(completions: list[Content], answer: list[Any]) -> list[float | None]:
     """1 where the completion's final number is that of the `answer` column, and else 0."""
-    rewards: list[float | None] = []
-    for completion, truth in zip(completions, answer, strict=True):
-        wanted = Decimal(str(truth)) if type(truth) in (int, float) else final_number(str(truth))
-        if truth is not None and wanted is None:
-            raise ValueError(f"the answer {truth!r} holds no number")
-        text = completion if isinstance(completion, str) else completion[-1]["content"]
-        rewards.append(None if truth is None else float(final_number(text) == wanted))
-    return rewards
-
-
-BUILTIN_REWARDS = {"exact_answer": exact_answer}  # by the name that `rewards.NAME.function` takes
+    return [
+        None if gold is None else float(final_number(final_text(completion)) == _gold(gold))
+        for completion, gold in zip(completions, answer, strict=True)
+    ]

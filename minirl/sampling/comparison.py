@@ -6,11 +6,12 @@ from typing import Any
 from minirl.config.settings import RolloutSettings
 from minirl.core import console
 from minirl.core.example import transcript
-from minirl.core.seeds import Stream
+from minirl.core.seeds import Stream, seed_globals
 from minirl.data import Rows
-from minirl.sampling.completer import Completer
+from minirl.sampling.completer import Completer, Completion
 from minirl.sampling.drawing import uniforms
 from minirl.sampling.engine import Engine
+from minirl.sampling.player import Player
 
 OFFLINE = RolloutSettings(max_new_tokens=32, temperature=0.7)  # for recipes that do not sample
 
@@ -19,23 +20,38 @@ class Comparison:
     """Make it before training, and call `rows` after."""
 
     def __init__(
-        self, engine: Engine, settings: RolloutSettings, data: Rows, *, count: int, max_length: int, seed: int
+        self,
+        engine: Engine,
+        settings: RolloutSettings,
+        data: Rows,
+        player: Player | None,
+        *,
+        count: int,
+        max_length: int,
+        seed: int,
     ) -> None:
-        new_tokens = min(settings.max_new_tokens, max_length - 1)
-        distinct = {tuple(example.prompt): example for example in data.take(range(min(len(data), 8 * count)))}
-        whole = [e for e in distinct.values() if len(e.prompt) + new_tokens <= max_length]
-        cut = [replace(e, prompt=e.prompt[new_tokens - max_length :]) for e in distinct.values()]
-        self._examples = (whole or cut)[:count]
+        new_tokens, rows = min(settings.max_new_tokens, max_length - 1), data.take(range(min(len(data), 8 * count)))
+        distinct = rows if player else list({tuple(example.prompt): example for example in rows}.values())
+        whole = [e for e in distinct if len(e.prompt) + new_tokens <= max_length]
+        cut = [replace(e, prompt=e.prompt[new_tokens - max_length :]) for e in distinct]
+        self._examples, self._player, self._seed = (whole or cut)[:count], player, seed
         self._completer = Completer(engine, replace(settings, max_new_tokens=new_tokens))
         self._draws = uniforms(len(self._examples), new_tokens, seed, 0, Stream.COMPARISON)
-        self._before = self._texts()
+        self._before = self._completions()
 
-    def _texts(self) -> list[str]:
-        return [completion.text for completion in self._completer(self._examples, self._draws)[0]]
+    def _completions(self) -> list[Completion]:
+        if self._player is None:
+            return self._completer(self._examples, self._draws)[0]
+        seed_globals(self._completer.engine.policy.model.device, self._seed, 0, Stream.COMPARISON)
+        with self._player.play(self._completer, self._examples, self._draws, self._seed) as episodes:
+            return [episode.completion() for episode in episodes]
 
     def rows(self) -> list[dict[str, Any]]:
-        triples = zip(self._examples, self._before, self._texts(), strict=True)
-        return [{"prompt": example.source, "before": before, "after": after} for example, before, after in triples]
+        def text(completion: Completion) -> str:
+            return completion.text if completion.turns is None else transcript(completion.turns)
+
+        pairs = zip(self._before, self._completions(), strict=True)
+        return [{"prompt": old.example.source, "before": text(old), "after": text(new)} for old, new in pairs]
 
 
 def show(rows: list[dict[str, Any]]) -> None:

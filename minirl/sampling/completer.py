@@ -1,14 +1,16 @@
 """The one way from prompts and settings to completions with their text, for rollouts, comparisons and the CLI."""
 
+import copy
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from minirl.config.settings import RolloutSettings
 from minirl.core.errors import InputError
-from minirl.core.example import Example
+from minirl.core.example import Content, Example, Message
 from minirl.data import Renderer
+from minirl.data.turns import turn
 from minirl.models.policy import Policy
 from minirl.sampling.drawing import SamplingParams
 from minirl.sampling.engine import Engine
@@ -18,7 +20,15 @@ from minirl.sampling.scheduler import Request
 class Completion(NamedTuple):
     example: Example
     ids: list[int]
-    text: str
+    text: str  # of an episode, that of its last turn
+    turns: list[Message] | None = None  # an episode's
+    environment: Any = None
+    reward: float | None = None  # the environment's
+
+    @property
+    def content(self) -> Content:
+        """In the form of its prompt."""
+        return self.text if isinstance(self.example.source, str) else self.turns or [turn("assistant", self.text)]
 
 
 class Completer:
@@ -26,11 +36,19 @@ class Completer:
         model, s = engine.policy.model, settings
         if any(token >= model.get_input_embeddings().weight.shape[0] for token in s.stop_token_ids):
             raise InputError("rollout.stop_token_ids holds an id beyond the model's vocabulary")
-        self.engine, self._tokenizer, self._end_ids = engine, engine.policy.tokenizer, end_ids(engine.policy)
-        stop_ids = self._end_ids + s.stop_token_ids
+        self.engine, self._tokenizer, ends = engine, engine.policy.tokenizer, end_ids(engine.policy)
+        special = {id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        self.end_ids = ends + [id for id in s.stop_token_ids if id in special]  # the stops that are no text
+        self._terminator = Renderer(self._tokenizer).terminator
         self.params = SamplingParams(
-            s.max_new_tokens, s.temperature, s.top_k, s.top_p, stop_ids, s.stop, self._tokenizer
+            s.max_new_tokens, s.temperature, s.top_k, s.top_p, ends + s.stop_token_ids, s.stop, self._tokenizer
         )
+
+    def ending_also_at(self, ids: list[int]) -> "Completer":
+        other = copy.copy(self)
+        other.end_ids = self.end_ids + ids
+        other.params = replace(self.params, stop_token_ids=[*self.params.stop_token_ids, *ids])
+        return other
 
     def __call__(
         self, examples: list[Example], draws: Tensor, *, entropy: bool = False
@@ -38,16 +56,17 @@ class Completer:
         params = replace(self.params, return_entropy=entropy)
         requests = self.engine.complete([example.prompt for example in examples], draws, params)
         pairs = zip(examples, requests, strict=True)
-        return [Completion(e, request.tokens, self._text(e, request.tokens)) for e, request in pairs], requests
+        return [Completion(e, request.tokens, self.text(e, request.tokens)) for e, request in pairs], requests
 
-    def _text(self, example: Example, ids: list[int]) -> str:
-        """Plain text is decoded after its prompt, since some tokenizers drop a space at the start."""
+    def text(self, example: Example, ids: list[int]) -> str:
+        """All but the terminator. Plain text is decoded after its prompt, since some tokenizers drop a first space."""
 
         def decode(ids: list[int]) -> str:
-            return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
         context = example.prompt[-4:] if isinstance(example.source, str) else []
-        ids = ids[:-1] if ids and ids[-1] in self._end_ids else ids
+        if ids and ids[-1] in self.end_ids:
+            ids = ids[: -len(self._terminator) if ids[-len(self._terminator) :] == self._terminator else -1]
         before, after = decode(context), decode(context + ids)
         return after.removeprefix(before) if after.startswith(before) else decode(ids)
 

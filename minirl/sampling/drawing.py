@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 from minirl.core import seeds
+from minirl.core.batch import to_device
+
+_WINDOWS = 2**20  # places in the noise at which a draw can start
+# Batching moved a float32 logit by up to 2**-18 of the largest one's size, where that was measured.
+_CLOSE = 2**-15
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class SamplingParams:
     tokenizer: Any = None
     return_logits: bool = False
     return_entropy: bool = False
+    noise: Tensor | None = None  # from `gumbel_noise`, to sample by Gumbel-max
+    exact: bool = False  # with `noise`: a close race is run again on the row alone
 
     def stops(self, tokens: list[int], start: int) -> bool:
         """Whether the last token ends a completion that began at `start`."""
@@ -43,8 +50,32 @@ def next_uniforms(rows: int, new_tokens: int, generator: np.random.RandomState) 
     return torch.from_numpy(generator.random_sample((rows, new_tokens))).float()
 
 
+def gumbel_noise(seed: int, model: Any) -> Tensor:
+    """Each draw picks a window of it, as long as the vocabulary."""
+    size = _WINDOWS + len(model.get_input_embeddings().weight)
+    return to_device(seeds.generator(seed).gumbel(size=size), model.device, torch.float32)
+
+
+def _race(logps: Tensor, uniform: Tensor, noise: Tensor) -> Tensor:
+    starts = (uniform * _WINDOWS).long().clamp_(max=_WINDOWS - 1)
+    return noise.unfold(0, logps.shape[1], 1).index_select(0, starts).add_(logps)
+
+
+def close_races(logits: Tensor, uniform: Tensor, params: SamplingParams) -> list[int]:
+    """The rows in which rounding could decide between two tokens."""
+    assert params.noise is not None
+    logits = logits / params.temperature
+    leaders, places = _race(logits, uniform, params.noise).topk(2)
+    size = logits.gather(1, places).abs().amax(1).clamp(min=16 / params.temperature)
+    return (leaders[:, 0] - leaders[:, 1] < _CLOSE * size).nonzero()[:, 0].tolist()
+
+
 def sample_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Inverse-CDF sampling: tokens [B], their log-probs, and on request the entropy."""
+    """Tokens [B], their log-probs, and on request the entropy.
+
+    Under the inverse CDF, rounding moves every token's edge, and a draw lies near one of them quite often. Under
+    Gumbel-max it matters only where the first two tokens are all but tied.
+    """
     logps = (logits if params.temperature == 1 else logits / params.temperature).log_softmax(-1)
     probs = logps.exp()
     entropy = -(probs * logps).nansum(-1) if params.return_entropy else None  # -inf adds nothing
@@ -54,6 +85,9 @@ def sample_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tu
         ranked = probs.sort(descending=True).values
         needed = ranked.cumsum(-1) - ranked < params.top_p * ranked.sum(-1, keepdim=True)
         probs = probs * (probs >= ranked.gather(1, (needed.sum(-1, keepdim=True) - 1).clamp(min=0)))
+    if params.noise is not None:
+        tokens = _race(logps, uniform, params.noise).masked_fill_(probs == 0, -torch.inf).argmax(1, keepdim=True)
+        return tokens[:, 0], logps.gather(1, tokens)[:, 0], entropy
     cdf = probs.cumsum_(-1)
     # Strictly below the total, so that the search cannot run past the last token with any probability.
     target = uniform[:, None].clamp(max=1 - 2**-23) * cdf[:, -1:]

@@ -11,6 +11,7 @@ from minirl.core.example import Content, Example, Message, as_text
 from minirl.core.runtime import Runtime
 from minirl.core.sizes import BatchSize
 from minirl.data import Renderer
+from minirl.data.rendering import joined
 from minirl.data.truncation import without_old_turns
 from minirl.models import build, fast_layers, selfcheck, vocabulary
 from minirl.models.attention import use_attention
@@ -77,6 +78,8 @@ class ModelReward:
 
     def _render(self, completion: Completion) -> Example:
         prompt, text = completion.example.source, completion.text
+        if completion.turns and isinstance(prompt, list):
+            prompt = joined(prompt, completion.turns[:-1])
         if not (self.renderer and self.tokenizer.chat_template):
             prompt = as_text(prompt)
         if self.renderer:

@@ -1,28 +1,30 @@
 """Rollouts: a batch of prompts, completed and rewarded."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from minirl.config.settings import RolloutSettings
+from minirl.config.settings import Config
 from minirl.core import console, seeds
 from minirl.core.batch import Batch
-from minirl.core.errors import MinirlError
 from minirl.core.example import Example
 from minirl.core.metrics import Mean, Metrics
-from minirl.core.runtime import Runtime
-from minirl.sampling.completer import Completer, Completion
+from minirl.data import Rows
+from minirl.data.turns import shared_length
 from minirl.sampling.drawing import next_uniforms
-from minirl.sampling.engine import Engine
+from minirl.sampling.episode import COUNTS
+from minirl.sampling.outcomes import Outcome, OutcomeMaker
 
 LOGGED_SAMPLES = 4  # per step
 
-# A number for each completion, or None for one that the reward does not apply to.
-Reward = Callable[[list[Completion]], Sequence[float | None]]
+Score = Callable[[Batch, Callable[[Batch], Tensor]], Tensor]  # a function of a batch, in micro-batches
 
 
 class Rollout(NamedTuple):
@@ -33,30 +35,27 @@ class Rollout(NamedTuple):
     metrics: Metrics
 
 
-class _Outcome(NamedTuple):
-    ids: list[int]
-    text: str
-    finished: bool
-    logps: np.ndarray
-    values: np.ndarray
-    entropy: np.ndarray
-    rewards: tuple[float, ...]
+class _Group(NamedTuple):
+    example: Example
+    outcomes: list[Outcome]
+    rewards: np.ndarray  # the totals
+
+    @property
+    def teaches(self) -> bool:
+        return len(np.unique(self.rewards[~np.isnan(self.rewards)].astype(np.float32))) > 1
 
 
 class Sampler:
-    def __init__(
-        self,
-        engine: Engine,
-        settings: RolloutSettings,
-        rewards: dict[str, tuple[Reward, float]],
-        runtime: Runtime,
-        seed: int,
-    ) -> None:
-        """`rewards` come by name, with their weights."""
-        if settings.top_k is not None or settings.top_p < 1:
+    def __init__(self, maker: OutcomeMaker, config: Config, data: Rows, score: Score) -> None:
+        if config.rollout.top_k is not None or config.rollout.top_p < 1:
             console.warn("rollout.top_k and rollout.top_p change what is sampled, which biases the KL and the gradient")
-        self.completer = Completer(engine, settings)
-        self._settings, self._rewards, self._runtime, self._seed = settings, rewards, runtime, seed
+        self.maker, self._settings, self._seed, self._data, self._score = (
+            maker,
+            config.rollout,
+            config.seed,
+            data,
+            score,
+        )
         self.begin(0)
 
     def begin(self, step: int) -> None:
@@ -69,60 +68,118 @@ class Sampler:
         samples, self._samples = self._samples, []
         return samples
 
-    def rollout(self, prompts: Batch, *, group_size: int = 1, entropy: bool = False) -> Rollout:
-        """`group_size` completions for each prompt. With `entropy`, the metrics have its mean over their tokens."""
-        runtime, settings = self._runtime, self._settings
-        draws = next_uniforms(len(prompts) * group_size, settings.max_new_tokens, self._generator)
-        own = [n for n in range(len(draws)) if n // group_size % runtime.world_size == runtime.rank]
-        examples = [prompts.examples[n // group_size] for n in own]
-        outcomes = self._outcomes(examples, draws[own], entropy) if own else []
+    def rollout(
+        self,
+        prompts: Batch,
+        *,
+        group_size: int = 1,
+        entropy: bool = False,
+        resample: int = 0,
+        mask_truncated: bool = False,
+    ) -> Rollout:
+        """`group_size` completions for each prompt. With `entropy`, the metrics have its mean over their tokens.
+
+        For up to `resample` rounds, other rows of the data take the places of groups whose rewards are all equal.
+        With `mask_truncated`, no token of a completion that was cut off is inside the batch's mask.
+        """
+        self.maker.context.metrics.clear()
+        groups = self._groups(prompts.examples, group_size, entropy)
+        sampled, spare = list(groups), self._other_rows(prompts.examples)
+        for _ in range(resample):
+            if not (places := [place for place, group in enumerate(groups) if not group.teaches]):
+                break
+            sampled += self._groups(list(islice(spare, len(places))), group_size, entropy)
+            for place, group in zip(places, sampled[-len(places) :], strict=True):
+                groups[place] = group
+        metrics = self._metrics(sampled)
+        metrics |= {"resampled_groups": float(len(sampled) - len(groups))} if resample else {}
+        self._samples = self._samples or [
+            group.outcomes[0].shown | ({"reward": group.rewards[0]} if self.maker.rewards else {})
+            for group in groups[:LOGGED_SAMPLES]
+        ]
+
+        batch, scores = self._scored(groups, prompts.device)
+        if entropy and (tokens := sum(each.sampled.sum() for group in groups for each in group.outcomes)):
+            metrics["entropy"] = Mean(scores[..., 2].sum(dtype=float) / tokens, tokens)
+        if mask_truncated:
+            batch = Batch([_example(group, without_cut=True) for group in groups], batch.device)
+            scores[[each.cut for group in groups for each in group.outcomes]] = 0
+        values = None if self.maker.completer.engine.policy.value_head is None else batch.tensor(scores[..., 1])
+        rewards = batch.tensor(np.concatenate([group.rewards for group in groups]))
+        return Rollout(batch, batch.tensor(scores[..., 0]), values, rewards, metrics)
+
+    def _other_rows(self, taken: list[Example]) -> Iterator[Example]:
+        """Training rows in a random order, first those that the rollout has not had."""
+        while True:
+            for row in self._generator.permutation(len(self._data)):
+                if (example := self._data.take([row])[0]) not in taken:
+                    yield example
+            taken = []
+
+    def _groups(self, examples: list[Example], size: int, entropy: bool) -> list[_Group]:
+        """Each process samples a share of the groups, and gets all."""
+        runtime, settings = self.maker.runtime, self._settings
+        draws = next_uniforms(len(examples) * size, settings.max_new_tokens, self._generator)
+        seed = int(self._generator.randint(2**31)) if self.maker.player else 0
+        own = [n for n in range(len(draws)) if n // size % runtime.world_size == runtime.rank]
+        outcomes = self.maker([examples[n // size] for n in own], draws[own], seed, entropy) if own else []
         outcomes = [outcome for _, outcome in sorted(runtime.all_gather(list(zip(own, outcomes, strict=True))))]
 
-        groups = (outcomes[start : start + group_size] for start in range(0, len(outcomes), group_size))
-        examples = [replace(e, completions=[o.ids for o in g]) for e, g in zip(prompts.examples, groups, strict=True)]
-        batch = Batch(examples, prompts.device)
         each = np.array([outcome.rewards for outcome in outcomes])
-        total = np.nansum(each * [weight for _, weight in self._rewards.values()], axis=1)
+        total = np.nansum(each * [weight for _, weight in self.maker.rewards.values()], axis=1)
         total[np.isnan(each).all(1)] = math.nan
-        lengths, cut = np.array([len(o.ids) for o in outcomes]), np.array([not o.finished for o in outcomes])
+        cut, lengths = np.array([(outcome.cut, outcome.sampled.sum()) for outcome in outcomes]).T
         total -= settings.missing_end_penalty * cut + settings.short_penalty * (lengths < settings.min_length)
+        return [
+            _Group(example, outcomes[start : start + size], total[start : start + size])
+            for example, start in zip(examples, range(0, len(outcomes), size), strict=True)
+        ]
 
-        logged = {"reward": total} | {f"reward/{name}": each[:, i] for i, name in enumerate(self._rewards)}
-        logged |= {"completion_length": lengths, "cut_fraction": cut}
-        logged |= {"entropy": np.concatenate([outcome.entropy for outcome in outcomes])} if entropy else {}
+    def _metrics(self, groups: list[_Group]) -> Metrics:
+        outcomes, total = [o for group in groups for o in group.outcomes], np.concatenate([g.rewards for g in groups])
+        logged: dict[str, Any] = defaultdict(list)
+        for name, value in self.maker.runtime.all_gather(self.maker.context.metrics):
+            logged[name].append(value)
+        logged["reward"] = total
+        logged |= {f"reward/{name}": [o.rewards[i] for o in outcomes] for i, name in enumerate(self.maker.rewards)}
+        logged |= {"completion_length": [o.sampled.sum() for o in outcomes], "cut_fraction": [o.cut for o in outcomes]}
+        if self.maker.player:
+            logged["turns"] = [o.counts["turns"] for o in outcomes]
+            logged |= {f"episodes/{name}": [o.counts[name] for o in outcomes] for name in COUNTS}
         metrics: Metrics = {
             name: Mean(np.nanmean(x, dtype=float), count)
             for name, x in logged.items()
             if (count := np.isfinite(x).sum())
         }
-        if np.isnan(total).any():  # where an evaluation's chunk lacks a plain number, it counts as 0
+        if self.maker.rewards and np.isnan(total).any():  # where an evaluation's chunk lacks a number, it counts as 0
             metrics["unrated_fraction"] = float(np.isnan(total).mean())
-        self._samples = self._samples or [
-            {"prompt": example.source, "completion": outcomes[n].text, "reward": total[n]}
-            for example, n in zip(examples[:LOGGED_SAMPLES], range(0, len(outcomes), group_size), strict=False)
-        ]
+        return metrics
 
-        def tensor(rows: list[np.ndarray]) -> Tensor:
-            return batch.tensor(np.stack([np.pad(row, (0, batch.width - len(row))) for row in rows]))
+    def _scored(self, groups: list[_Group], device: torch.device) -> tuple[Batch, np.ndarray]:
+        """The batch, and [N, T, 3]: each token's log-prob, value and entropy."""
+        batch, policy = Batch(list(map(_example, groups)), device), self.maker.completer.engine.policy
+        if self.maker.player and policy.is_exact():
+            # The sampler's last digits depend on which episodes were decoded together, and so on the calls' timing.
+            def outputs(part: Batch) -> Tensor:
+                logps, entropy, values = policy.outputs(part)
+                return torch.stack([logps, logps if values is None else values, entropy], 2)
 
-        values = None if self.completer.engine.policy.value_head is None else tensor([o.values for o in outcomes])
-        return Rollout(batch, tensor([o.logps for o in outcomes]), values, batch.tensor(total), metrics)
-
-    def _outcomes(self, examples: list[Example], draws: Tensor, entropy: bool) -> list[_Outcome]:
-        with self._runtime.phase("rollout"):
-            completions, requests = self.completer(examples, draws, entropy=entropy)
-        with self._runtime.phase("reward"):
-            rewards = [_checked(name, reward, completions) for name, (reward, _) in self._rewards.items()]
-        rows = zip(completions, requests, zip(*rewards, strict=True), strict=True)
-        return [_Outcome(c.ids, c.text, r.stopped, *r.scores[: len(c.ids)].T, given) for c, r, given in rows]  # type: ignore[call-arg]
+            return batch, self._score(batch, outputs).numpy()
+        outcomes = [outcome for group in groups for outcome in group.outcomes]
+        stops = [len(completion) for example in batch.examples for completion in example.completions]
+        scores = np.zeros((len(outcomes), batch.width, 3), np.float32)
+        for row, outcome, stop in zip(scores, outcomes, stops, strict=True):
+            row[stop - len(outcome.ids) : stop] = outcome.scores
+        return batch, scores
 
 
-def _checked(name: str, reward: Reward, completions: list[Completion]) -> list[float]:
-    """The rewards, with NaN in place of None."""
-    values = reward(completions)
-    for value, completion in zip(values, completions, strict=True):
-        if value is not None and not math.isfinite(value):
-            raise MinirlError(
-                f"rewards.{name} gave {value} for {completion.text!r:.200}. To give no reward, return None"
-            )
-    return [math.nan if value is None else value for value in values]
+def _example(group: _Group, *, without_cut: bool = False) -> Example:
+    """Where an environment gives each episode its own prompt, what they do not share opens their completions."""
+    opened = [outcome.prompt for outcome in group.outcomes if outcome.sampled.any()] or [group.example.prompt]
+    shared, completions, trained = min(shared_length(opened[0], prompt) for prompt in opened), [], []
+    for outcome in group.outcomes:
+        own = outcome.prompt[shared:] if outcome.sampled.any() else []
+        completions.append(own + outcome.ids)
+        trained.append([False] * len(own) + (outcome.sampled & (not (without_cut and outcome.cut))).tolist())
+    masks = None if all(map(all, trained)) else trained
+    return replace(group.example, prompt=opened[0][:shared], completions=completions, trained=masks)

@@ -15,7 +15,7 @@ from minirl.core.errors import MinirlError
 from minirl.core.sizes import BatchSize
 from minirl.models.decoders import Decoder, prefill_tokens
 from minirl.models.policy import NextToken
-from minirl.sampling.drawing import SamplingParams, sample_tokens
+from minirl.sampling.drawing import SamplingParams, close_races, sample_tokens
 
 
 @dataclass(eq=False)
@@ -155,7 +155,7 @@ class Scheduler:
         for start in range(0, len(requests), self.slots.value):
             some = requests[start : start + self.slots.value]
             index = to_device([places[request] for request in some], decoder.device)
-            drawn = self._draw(NextToken(*(x[index] for x in output)), self._draws(some, 1)[0])
+            drawn = self._draw(some, NextToken(*(x[index] for x in output)), self._draws(some, 1)[0])
             self.ready += self._record(some, [drawn])
             for _ in some:
                 self.waiting.popleft()
@@ -166,7 +166,7 @@ class Scheduler:
         decoder.select([request.row for request in running], steps)
         tokens, drawn = to_device([request.tokens[-1] for request in running], decoder.device), []
         for draws in self._draws(running, steps):
-            drawn.append(self._draw(decoder.step(tokens), draws))
+            drawn.append(self._draw(running, decoder.step(tokens), draws))
             tokens = drawn[-1][0]
         for request in running:
             request.cached += steps
@@ -176,8 +176,12 @@ class Scheduler:
         draws = np.stack([request.draws[len(request.tokens) :][:steps] for request in requests], 1)
         return to_device(draws, self.decoder.device, torch.float32)
 
-    def _draw(self, output: NextToken, draws: Tensor) -> list[Tensor]:
+    def _draw(self, requests: list[Request], output: NextToken, draws: Tensor) -> list[Tensor]:
         """Tokens, their log-probs, values and entropies, and on request the logits."""
+        for row in close_races(output.logits, draws, self.params) if self.params.exact else ():
+            # A pass over the row alone rounds the same way whatever else is being decoded.
+            alone = Decoder(self.decoder.policy).start([requests[row].prompt + requests[row].tokens], [1])[1]
+            output.logits[row] = alone.logits[0]
         tokens, logps, entropy = sample_tokens(output.logits, draws, self.params)
         critic = self.decoder.policy.value_head
         values = None if critic is None else critic(output.hidden)

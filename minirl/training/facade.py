@@ -69,6 +69,10 @@ class Run:
         """The starting policy as a model, for completions that are not known in advance."""
         return self._models.add_frozen_copy(policy)
 
+    def frozen_model(self, source: ModelSource) -> Policy:
+        """Another language model with the policy's tokenizer, such as a teacher, at `rollout.temperature`."""
+        return self._models.add_frozen_model(source)
+
     def embedder(self, source: ModelSource) -> Embedder:
         """An encoder that gives a vector for each row's prompt."""
         return self._models.add_embedder(source)

@@ -52,7 +52,9 @@ def log_paths(trainer: Trainer) -> None:
 
 
 def train(job: Job) -> RunResult:
-    runtime, folder = runtime_for(job.config), RunFolder(Path(job.config.output_dir).expanduser())
+    # Absolute, since a tool that has timed out runs on, and may change the working directory at any time.
+    path = Path(job.config.output_dir).expanduser()
+    runtime, folder = runtime_for(job.config), RunFolder(path.absolute() if job.config.rollout.timeout else path)
     try:
         with (
             seeds.preserved_globals(runtime.device),
@@ -115,4 +117,4 @@ def _comparison(trainer: Trainer) -> Comparison | None:
         return None
     settings, rows = config.rollout if trainer.samplers else OFFLINE, trainer.eval_data or trainer.data
     options = {"count": config.eval.samples, "max_length": trainer.max_length, "seed": config.seed}
-    return Comparison(trainer.engine(policy), settings, rows, **options)
+    return Comparison(trainer.engine(policy), settings, rows, trainer.player, **options)

@@ -198,13 +198,14 @@ class Learner:
         return sums
 
     def _average(self, sums: dict[str, Tensor]) -> Metrics:
-        """A metric with no values, such as that of a class that is absent, is left out."""
+        """A metric with no values, such as that of a class that is absent, is left out. A loss with none is 0."""
         own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)) if sums else {}
         totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for name, (total, count) in self.runtime.all_gather(list(own.items())):
             totals[name][0] += total
             totals[name][1] += count
-        return {name: Mean(total / count, count) for name, (total, count) in totals.items() if count}
+        means: Metrics = {name: Mean(total / count, count) for name, (total, count) in totals.items() if count}
+        return {"loss": Mean(0.0, 0)} | means
 
     @property
     def _scale(self) -> float:
@@ -296,7 +297,7 @@ def _without(batch: Batch, rows: Collection[int], per: Per) -> Batch:
 
 
 def _count(batch: Batch, per: Per) -> Any:
-    return batch.lengths.sum() if per == "token" else len(batch) if per == "row" else len(batch.index)
+    return batch.lengths.sum().clamp(min=1) if per == "token" else len(batch) if per == "row" else len(batch.index)
 
 
 def _total(values: Tensor, part: Batch) -> Tensor:

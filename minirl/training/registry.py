@@ -103,6 +103,17 @@ class ModelRegistry:
         self.frozen["reference" if "reference" not in self.frozen else f"reference {len(self.frozen) + 1}"] = copy
         return copy
 
+    def add_frozen_model(self, source: ModelSource) -> Policy:
+        self.require_open("frozen")
+        dtype, config = build.frozen_dtype(self._config.model, self._runtime.precision), self._config
+        build.check_vocabulary(source, self._tokenizer, self._max_length)
+        reads = getattr(self._start.config().get_text_config(), "vocab_size", 0)
+        with preserved_globals(self._runtime.device):
+            model = build.frozen_model(source, self._tokenizer, dtype, self._runtime, config.rollout.temperature, reads)
+        self.frozen[source.key] = self._wrapped(model, trains=False)
+        self.fingerprints[source.key] = source.fingerprint()
+        return model
+
     def add_embedder(self, source: ModelSource) -> Embedder:
         embedder = Embedder(source, self._runtime.device)
         self.fingerprints[source.key] = source.fingerprint()

@@ -13,6 +13,7 @@ import torch
 
 from minirl import __version__, data
 from minirl.config import Job
+from minirl.config.job import ENVIRONMENT_REWARD
 from minirl.config.settings import Config
 from minirl.core.batch import Batch
 from minirl.core.errors import InputError, MinirlError
@@ -21,12 +22,16 @@ from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime
 from minirl.core.seeds import Stream, seed_globals
 from minirl.core.sizes import BatchSize
+from minirl.data.pipeline import split_key
 from minirl.models import vetting
 from minirl.models.policy import Policy
 from minirl.models.pretrained import ModelSource
+from minirl.sampling.completer import Completer
 from minirl.sampling.engine import Engine
-from minirl.sampling.function_reward import FunctionReward
-from minirl.sampling.sampler import Reward, Sampler
+from minirl.sampling.function_reward import FunctionReward, RewardContext, TrainerState
+from minirl.sampling.outcomes import OutcomeMaker, Reward
+from minirl.sampling.player import Player
+from minirl.sampling.sampler import Sampler
 from minirl.training import memory
 from minirl.training.data_order import DataOrder
 from minirl.training.early_stopping import EarlyStopping
@@ -82,8 +87,13 @@ class Trainer:
         vetting.check_kind(start, config.model, job.uses)
         tokenizing = Tokenizing(config, start)
         self.tokenizer, self.max_length = tokenizing.tokenizer, tokenizing.max_length
-        options = {"max_length": self.max_length, "reserve": config.rollout.max_new_tokens, "seed": config.seed}
-        splits = data.load(config.data, job.rows, self.tokenizer, columns=job.uses.columns, pins=pins, **options)
+        options: dict[str, Any] = {
+            "max_length": self.max_length,
+            "reserve": config.rollout.max_new_tokens,
+            "seed": config.seed,
+        }
+        options |= {"columns": job.uses.columns, "pins": pins, "split_by": split_key(config.rollout)}
+        splits = data.load(config.data, job.rows, self.tokenizer, **options)
         self.data, self.eval_data, self.chat = splits.train, splits.eval, splits.chat
         self.versions = {"minirl": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
 
@@ -97,7 +107,10 @@ class Trainer:
         self.references: list[Reference] = []
         self.samplers: list[Sampler] = []
         self._engines: dict[Policy, Engine] = {}
+        self._steps_done = 0  # as reward functions are told
 
+        seed_globals(runtime.device, config.seed)
+        self.player = Player.of(job, self.tokenizer, self.max_length, splits)
         seed_globals(runtime.device, config.seed)
         self.recipe = make_recipe(self)
         if self.eval_data is not None and not hasattr(self.recipe, "evaluate"):
@@ -121,14 +134,23 @@ class Trainer:
         return self.references[-1]
 
     def add_sampler(self, policy: Policy) -> Sampler:
-        rewards = {name: (self._reward(name), settings.weight) for name, settings in self.config.rewards.items()}
-        self.samplers.append(Sampler(self.engine(policy), self.config.rollout, rewards, self.runtime, self.config.seed))
+        config, context = self.config, RewardContext(self._trainer_state)
+        rewards = {name: (self._reward(name, context), settings.weight) for name, settings in config.rewards.items()}
+        if self.player and self.player.gives_reward:
+            rewards[ENVIRONMENT_REWARD] = (lambda completions: [each.reward for each in completions], 1.0)
+        maker = OutcomeMaker(
+            Completer(self.engine(policy), config.rollout), self.player, rewards, context, self.runtime
+        )
+        self.samplers.append(Sampler(maker, config, self.data, self.learner.score))
         return self.samplers[-1]
 
-    def _reward(self, name: str) -> Reward:
+    def _trainer_state(self) -> TrainerState:
+        return TrainerState(self._steps_done, self.order.steps, self._steps_done / self.order.per_epoch)
+
+    def _reward(self, name: str, context: RewardContext) -> Reward:
         settings = self.config.rewards[name]
         if settings.function is not None:
-            return FunctionReward(settings.function, f"rewards.{name}.function", self.data)
+            return FunctionReward(name, settings, self.data, self.config.rollout, context)
         assert settings.model is not None
         source = self.models.source(settings.model, f"rewards.{name}.model")
         return self.models.add_reward(source, settings.label, self.learner.size)
@@ -141,10 +163,13 @@ class Trainer:
 
     def description(self) -> dict[str, Any]:
         """What the run is. Its `identity` must be the same on a resume."""
+        rollout, rewards = self.config.rollout, self.config.rewards if self.samplers else {}
+        named = {f"rewards.{name}.function": [reward.function] for name, reward in rewards.items()}
+        named |= {"rollout.tools": list(rollout.tools), "rollout.environment": [rollout.environment]}
         functions = {  # only their names, since their code may be mended
-            f"rewards.{name}.function": reward.function.replace(":", ".").rpartition(".")[2]
-            for name, reward in self.config.rewards.items()
-            if reward.function and self.samplers
+            key: " ".join(str(each).replace(":", ".").rpartition(".")[2] for each in references)
+            for key, references in named.items()
+            if any(references)
         }
         return {
             "versions": self.versions,
@@ -178,7 +203,7 @@ class Trainer:
     def step(self, batch: Batch | None = None, lr_scale: float | None = None) -> Metrics:
         """The next step, with its timings. By default the batch and the rate are that step's own."""
         runtime, progress = self.runtime, self.progress
-        progress.step += 1
+        self._steps_done, progress.step = progress.step, progress.step + 1
         batch = self.batch(progress.step) if batch is None else batch
         lr_scale = schedule(self.config.optimizer, progress.step, self.order.steps) if lr_scale is None else lr_scale
         seed_globals(runtime.device, self.config.seed, progress.step, Stream.GLOBALS_IN_STEP)
@@ -204,6 +229,7 @@ class Trainer:
     def evaluate(self) -> Metrics:
         """Every evaluation draws the same random numbers, so that a difference is the model's."""
         seed_globals(self.runtime.device, self.config.seed, 0, Stream.GLOBALS_IN_EVALUATION)
+        self._steps_done = self.progress.step
         for sampler in self.samplers:
             sampler.begin(0)
         means = pooled((len(rows), self.recipe.evaluate(self._eval_batch(rows))) for rows in self._eval_chunks())

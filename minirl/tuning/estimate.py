@@ -53,8 +53,9 @@ class Estimator:
     def __init__(self, job: Job, device: str, precision: str) -> None:
         self.config, self.uses, self.device, self.precision = job.config, job.uses, device, precision
 
-        def count(name: str, key: str, kind: str) -> ParameterCount:
-            return ParameterCount.of(ModelSource(name, key, job.config.model.trust_remote_code), kind)
+        def count(name: str, key: str, kind: str | None = None) -> ParameterCount:
+            source = ModelSource(name, key, job.config.model.trust_remote_code)
+            return ParameterCount.of(source, kind or families.language_model(source))
 
         start = ModelSource.start(job.config.model, Pins())
         kind = families.CLASSIFIER if families.is_classifier(start) else families.language_model(start)
@@ -64,13 +65,14 @@ class Estimator:
         self.loaded += [count(critic, "the critic", families.BACKBONE)] if isinstance(critic, str) else []
         self.trained = self.loaded + [backbone] * (critic is True)  # under LoRA, that copy shares the policy's base
         rewards = job.config.rewards.items()
-        self.rewards = [count(r.model, f"rewards.{name}.model", families.CLASSIFIER) for name, r in rewards if r.model]
+        self.frozen = [count(r.model, f"rewards.{name}.model", families.CLASSIFIER) for name, r in rewards if r.model]
+        self.frozen += [count(name, key) for key, name in self.uses.frozen_models.items()]
 
     def footprint(self, config: Config | None = None) -> Footprint:
         model, optimizer = (config or self.config).model, (config or self.config).optimizer
         precision = self.precision if model.precision == "auto" else model.precision
         itemsize, frozen_itemsize = 2 if precision == "bf16" else 4, build.frozen_dtype(model, precision).itemsize
-        frozen: float = sum(each.size for each in self.rewards) * frozen_itemsize
+        frozen: float = sum(each.size for each in self.frozen) * frozen_itemsize
         if model.lora.rank:
             itemsize, adapters = 4, [each.adapters(model.lora.rank, model.lora.targets) for each in self.trained]
             count, largest = sum(adapters), 0

@@ -11,6 +11,7 @@ import itertools
 import json
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,11 +26,11 @@ from minirl import config
 from minirl.core import console
 from minirl.core.batch import Batch
 from minirl.core.errors import MinirlError, OutOfMemory
+from minirl.core.example import Example
 from minirl.core.runtime import is_out_of_memory, tune_allocators
 from minirl.models.decoders import prefill_tokens
-from minirl.sampling.drawing import SamplingParams, sample_tokens
-from minirl.sampling.engine import Engine
-from minirl.sampling.scheduler import Request
+from minirl.sampling.drawing import sample_tokens
+from minirl.sampling.outcomes import Outcome, OutcomeMaker
 from minirl.training import launch
 from minirl.training.learner import LossFunction, Per
 from minirl.training.memory import HEADROOM
@@ -75,19 +76,22 @@ class Trial:
         batches = [Batch(data.take(rows), trainer.runtime.device) for rows in (longest.tolist(), step[:USUAL_ROWS])]
         for reference in trainer.references:
             reference.prepare(batches, 2, scratch)  # scores rounded under these sizes must not reach a real run
-        with mock.patch.object(Engine, "complete", self._made_up_completions):
+        with mock.patch.object(OutcomeMaker, "__call__", self._made_up_outcomes):
             self.longest, self.usual = map(self._first_update, batches)
         self.group = self.completions // sum(map(len, batches))
         start = self.clock()
         self._again(self.longest, trainer.learner.step, self.longest.batch)
         self.update_speed = self.longest.batch.tokens() / (self.clock() - start)
 
-    def _made_up_completions(self, prompts: list[list[int]], draws: Tensor, params: SamplingParams) -> list[Request]:
-        """The worst case, without the wait: none ends early."""
-        self.completions += len(prompts)
-        tokens = (draws.double() * (len(self.trainer.tokenizer) - 1)).long().tolist()
-        rows = zip(prompts, draws.numpy(), tokens, strict=True)
-        return [Request(prompt, own_draws, tokens=own, stopped=True) for prompt, own_draws, own in rows]
+    def _made_up_outcomes(self, examples: list[Example], draws: Tensor, seed: int, entropy: bool) -> list[Outcome]:
+        """The worst case, without the wait and without the user's code: none ends early, and no rewards are equal."""
+        self.completions += len(examples)
+        tokens, count = (draws.double() * (len(self.trainer.tokenizer) - 1)).long().tolist(), draws.shape[1]
+        rewards = len(self.trainer.samplers[0].maker.rewards)
+        return [
+            Outcome(e.prompt, ids, np.ones(count, bool), np.zeros((count, 3)), False, (n,) * rewards, Counter(), {})
+            for n, (e, ids) in enumerate(zip(examples, tokens, strict=True))
+        ]
 
     def _again(self, update: _Update, action: Callable[..., Any], batch: Batch) -> None:
         self.trainer.learner.early_loss = update.early_loss
@@ -129,7 +133,7 @@ class Trial:
 
     def sequences(self, rows: int) -> tuple[float, bool]:
         """Tokens per second, and whether a whole step was one piece."""
-        completer, words = self.trainer.samplers[0].completer, len(self.trainer.tokenizer)
+        completer, words = self.trainer.samplers[0].maker.completer, len(self.trainer.tokenizer)
         engine, params = completer.engine, replace(completer.params, stop=(), stop_token_ids=())
         prompt = self.trainer.data.take([int(self.trainer.data.lengths.argmax())])[0].prompt
         steps, times = min(TIMED_TOKENS, params.max_new_tokens), []

@@ -39,7 +39,7 @@ def test_half_precision_takes_the_tuned_paths_agrees_with_the_cpu_and_resumes(tr
     assert "using" not in said
     assert "packed rows with flash attention" in said
     assert "because model.compile is false" in said
-    assert ("sampling by CUDA graph" in said) == (recipe in toys.ONLINE)
+    assert ("sampling by CUDA graph" in said) == (recipe in toys.SAMPLING)
     assert_agrees(straight, train(recipe, "optimizer.lr=1e-4", out="cpu"))
     train(recipe, *on_cuda, "train.steps=1")
     assert_resumed(train(recipe, *on_cuda), straight)

@@ -57,6 +57,7 @@ OFFLINE = {"loss": 0.6, "logps/chosen": -105, "reference_logps/chosen": -100, "r
         (ONLINE, {"entropy": 0.1}, "entropy has collapsed"),
         (ONLINE, {"cut_fraction": 0.9}, "rollout.max_new_tokens"),
         (ONLINE | {"sampler_gap": 0.03}, {"sampler_gap": 0.3}, "nats a token from training's"),
+        (ONLINE | {"episodes/errors": 0.1, "episodes/timeouts": 0}, {"episodes/errors": 0.9}, "environment fail"),
         (ONLINE, {"equal_group_fraction": 1.0}, "Raise group_size"),
         (OFFLINE, {"logps/chosen": -170}, "add an SFT term"),
         (OFFLINE, {"loss": 0.2, "eval/loss": 0.8}, "evaluation is getting worse"),

@@ -15,6 +15,7 @@ from tests.toys import RECIPES, assert_same_curve, assert_same_run, lines
 BUSY = {
     "ppo": ["ppo.epochs=2", "ppo.minibatches=2", "ppo.kl_target=0.1", "ppo.kl_horizon=8", "ppo.whiten_rewards=true"],
     "grpo": ["grpo.epochs=2", "grpo.minibatches=2"],
+    "distill": ["distill.beta=0.3"],
     "dpo": ["dpo.loss={sigmoid: 1, sft: 0.5}", "dpo.ld_alpha=0.5"],
 }
 

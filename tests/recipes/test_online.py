@@ -174,3 +174,44 @@ def test_the_samplers_gap_is_its_mean_distance_from_trainings_log_probs(train, m
 
     monkeypatch.setattr(Sampler, "rollout", off)
     assert train(recipe, f"{recipe}.epochs=2").metrics["sampler_gap"] == pytest.approx(0.25, abs=1e-5)
+
+
+def test_resampling_replaces_groups_whose_rewards_are_equal(train, tmp_path, rollouts):
+    (tmp_path / "mine.py").write_text(
+        "def f(completion_ids, hard): return [h or sum(ids) for ids, h in zip(completion_ids, hard)]"
+    )
+    rows = toys.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Q{n}", "hard": n % 2} for n in range(12)])
+    common = f"data.path={rows}", f"rewards.low.function={tmp_path}/mine.py:f", "data.shuffle=false"
+    plain = lines(train("grpo", *common, "train.steps=1", out="plain"))[0]
+    straight = train("grpo", *common, "grpo.resample=20", "train.steps=3", out="straight")
+    first, before, after = lines(straight)[0], rollouts[0].batch.examples, rollouts[1].batch.examples
+    assert (plain["equal_group_fraction"], first["equal_group_fraction"]) == (0.5, 0)
+    assert after[::2] == before[::2]
+    assert len({example.source for example in after}) == 4 and not any(e.columns["hard"] for e in after)
+    discarded = first["resampled_groups"]  # each of them had a reward of 1, and counts in the mean
+    assert first["reward"] == pytest.approx((4 * rollouts[1].rewards.mean().item() + discarded) / (4 + discarded))
+    train("grpo", *common, "grpo.resample=20", "train.steps=1")
+    toys.assert_same_run(straight, train("grpo", *common, "grpo.resample=20", "train.steps=3"))
+
+
+def test_resampling_ends_when_no_prompt_teaches(train):
+    metrics = train("grpo", "grpo.resample=5", "rewards.low.weight=0").metrics
+    assert (metrics["resampled_groups"], metrics["equal_group_fraction"]) == (20, 1)
+
+
+@pytest.mark.parametrize("settings", [["grpo.kl_coef=0"], ["grpo.epochs=2", "grpo.normalize=sequence"]])
+def test_a_step_in_which_every_completion_is_masked_changes_nothing(train, toy, monkeypatch, settings):
+    monkeypatch.setattr("minirl.sampling.completer.end_ids", lambda policy: [])
+    run = train("grpo", "grpo.mask_truncated=true", "rollout.stop_token_ids=[]", *settings)
+    assert (run.metrics["cut_fraction"], run.metrics["loss"], run.metrics["grad_norm"]) == (1, 0, 0)
+    assert "skipped" not in run.metrics
+    torch.testing.assert_close(load(run.output_dir / "policy").state_dict(), load(toy / "model").state_dict())
+
+
+def test_in_a_group_ppo_counts_a_score_against_the_others_mean(train, rollouts):
+    """Values start at 0, so each token's return is its completion's score."""
+    run = train("ppo", "train.steps=1", "ppo.group_size=3", "ppo.kl_coef=0", "ppo.lam=1")
+    scores, lengths = rollouts[0].rewards.view(4, 3), rollouts[0].batch.lengths
+    returns = (scores - (scores.sum(1, keepdim=True) - scores) / 2).flatten().repeat_interleave(lengths)
+    assert run.metrics["value_loss"] == pytest.approx(0.5 * returns.square().mean().item(), rel=1e-4)
+    assert run.metrics["reward"] == pytest.approx(scores.mean().item())

@@ -19,7 +19,9 @@ COMMON = [
     "data.limit=9",
     "data.eval_fraction=0.2",
 ]
+EPISODES = ["data.as_chat=true", "rollout.environment=tests.sampling.worlds:Counting", "rollout.max_new_tokens=60"]
 CASES = {recipe: (recipe, []) for recipe in RECIPES} | {
+    "episodes": ("grpo", [*EPISODES, "grpo.resample=1", "grpo.mask_truncated=true"]),
     "minibatches": ("ppo", ["ppo.minibatches=3", "ppo.critic.mode=separate", "model.lora.rank=2"]),
     "one-class-each": ("kto", ["data.shuffle=false", "train.batch_size=2"]),
     "sharded-dpo": ("dpo", ["model.shard=true", "eval.samples=2"]),

@@ -1,0 +1,90 @@
+"""From prompts to what became of each: a completion or an episode, with its rewards."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from minirl.core.errors import MinirlError
+from minirl.core.example import Content, Example
+from minirl.core.runtime import Runtime
+from minirl.sampling.completer import Completer, Completion
+from minirl.sampling.function_reward import RewardContext
+from minirl.sampling.player import Player
+from minirl.sampling.scheduler import Request
+
+# A number for each completion, or None for one that the reward does not apply to.
+Reward = Callable[[list[Completion]], Sequence[float | None]]
+
+
+class Outcome(NamedTuple):
+    prompt: list[int]  # an environment may have added to the row's
+    ids: list[int]
+    sampled: np.ndarray  # which of the ids the model wrote
+    scores: np.ndarray  # for each id: its log-prob, a shared critic's value, and the entropy
+    cut: bool
+    rewards: tuple[float, ...]  # NaN for None
+    counts: Mapping[str, int]  # an episode's
+    shown: dict[str, Any]  # for samples.jsonl
+
+    @classmethod
+    def of(cls, completion: Completion, request: Request | None, cut: bool, rewards: Any, counts: Any) -> "Outcome":
+        """An episode that never opened has one token that does not count, since a completion cannot be empty."""
+        said: Content = completion.text if completion.turns is None else completion.turns
+        shown, ids = {"prompt": completion.example.source, "completion": said}, completion.ids or [0]
+        request = request or Request([], np.zeros(1))
+        size = len(ids)
+        return cls(
+            completion.example.prompt, ids, request.sampled[:size], request.scores[:size], cut, rewards, counts, shown
+        )
+
+
+class OutcomeMaker(NamedTuple):
+    completer: Completer
+    player: Player | None  # with tools or an environment
+    rewards: dict[str, tuple[Reward, float]]  # by name, with their weights
+    context: RewardContext
+    runtime: Runtime
+
+    def __call__(self, examples: list[Example], draws: Tensor, seed: int, entropy: bool) -> list[Outcome]:
+        with contextlib.ExitStack() as environments:
+            with self.runtime.phase("rollout"):
+                if self.player is None:
+                    completions, requests = self.completer(examples, draws, entropy=entropy)
+                    states: list[tuple] = [(request, not request.stopped, {}) for request in requests]
+                    sound = list(range(len(examples)))
+                else:
+                    playing = self.player.play(self.completer, examples, draws, seed, entropy=entropy)
+                    episodes = environments.enter_context(playing)
+                    completions = [episode.completion() for episode in episodes]
+                    states = [(episode.request, episode.cut, episode.counts) for episode in episodes]
+                    sound = [number for number, episode in enumerate(episodes) if episode.failure is None]
+            with self.runtime.phase("reward"):
+                rewards = np.full((len(examples), len(self.rewards)), math.nan)
+                self.context.columns.clear()
+                for column, (name, (reward, _)) in enumerate(self.rewards.items() if sound else ()):
+                    rewards[sound, column] = _checked(name, reward, [completions[number] for number in sound])
+        outcomes = [
+            Outcome.of(completion, request, cut, tuple(given), counts)
+            for completion, (request, cut, counts), given in zip(completions, states, rewards, strict=True)
+        ]
+        for name, values in self.context.columns.items():
+            if len(values) != len(sound):
+                raise MinirlError(f"log_extra: {name} has {len(values)} values for {len(sound)} completions")
+            for number, value in zip(sound, values, strict=True):
+                outcomes[number].shown.setdefault("extra", {})[name] = value
+        return outcomes
+
+
+def _checked(name: str, reward: Reward, completions: list[Completion]) -> list[float]:
+    """The rewards, with NaN in place of None."""
+    values = reward(completions)
+    for value, completion in zip(values, completions, strict=True):
+        if value is not None and not math.isfinite(value):
+            raise MinirlError(
+                f"rewards.{name} gave {value} for {completion.text!r:.200}. To give no reward, return None"
+            )
+    return [math.nan if value is None else value for value in values]

@@ -1,0 +1,136 @@
+"""Plays many episodes at once. Decoding goes on while their calls run, and no result depends on how long they take."""
+
+import contextlib
+import inspect
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain, groupby, islice
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from minirl.config import Job
+from minirl.config.settings import Config
+from minirl.core.calls import Call, CallPool, preserved_process
+from minirl.core.errors import InputError
+from minirl.core.example import Example
+from minirl.data import Splits
+from minirl.data.continuation import Continuation
+from minirl.sampling.completer import Completer
+from minirl.sampling.drawing import gumbel_noise
+from minirl.sampling.environments import KEY, Environments
+from minirl.sampling.episode import Episode, Rules, Waiting
+from minirl.sampling.scheduler import Scheduler
+
+_TRIED_ROWS = 8  # at the start, until one's episode opens
+
+
+class Player:
+    def __init__(self, config: Config, tokenizer: Any, max_length: int, data: Splits) -> None:
+        """Opens one episode in each environment, so that what is wrong with it shows before the weights load."""
+        if not all(part.chat for part in data.parts):
+            raise InputError("rollout: tools and environments need conversations. Set data.as_chat=true")
+        renderer = Continuation(tokenizer, config.data.special_tokens)
+        self.rules = Rules(config.rollout, Environments(config.rollout), renderer, max_length)
+        environments, tried = self.rules.environments, dict[int, list[Example]]()
+        several = None not in environments.factories and environments.factories
+        for example in chain(data.train, data.eval or ()) if several else islice(data.train, _TRIED_ROWS):
+            rows = tried.setdefault(id(environments.factory(example)), [])
+            rows += [example] * (len(rows) < _TRIED_ROWS)
+        self.first_prompts: list[Example] = []
+        self.gives_reward = any([self._try(rows) for rows in tried.values()])  # noqa: C419
+
+    @classmethod
+    def of(cls, job: Job, tokenizer: Any, max_length: int, data: Splits) -> "Player | None":
+        """None for a run without tools or an environment."""
+        player = cls(job.config, tokenizer, max_length, data) if job.config.rollout.has_episodes else None
+        if player and job.uses.rewards and not job.config.rewards and not player.gives_reward:
+            raise InputError(f"rewards: {job.name} needs one, and the environment has no `step` or `get_reward`")
+        return player
+
+    def _try(self, examples: list[Example]) -> bool:
+        failures = []
+        for example in examples:
+            episode = Episode(self.rules, example, np.zeros(self.rules.settings.max_new_tokens), quiet=True)
+            with self._opened([episode]):
+                if episode.failure is None:
+                    contract = self.rules.environments.contract(episode.environment)
+                    if contract.steps:
+                        self.rules.renderer.following(0, (), [], ["Hello"], example.chat_template_kwargs)
+                    self.first_prompts.append(episode.example)
+                    return contract.gives_reward
+                failures.append(episode.failure)
+        raise InputError(f"{KEY if self.rules.settings.environment else 'rollout.tools'}: {failures[0]}")
+
+    @contextlib.contextmanager
+    def _opened(self, episodes: list[Episode]) -> Iterator[CallPool]:
+        """Resets that are not async are made in order, so that they may draw from the global generators."""
+        settings = self.rules.settings
+        pool = CallPool(settings.timeout, parallel=settings.parallel_calls, bound=self.rules.bound)
+        with preserved_process(), contextlib.closing(pool):
+            try:
+                together = []
+                for episode in episodes:
+                    _finish(pool, [(episode, episode.make())])
+                    if inspect.iscoroutinefunction(getattr(episode.environment, "reset", None)):
+                        together.append((episode, episode.reset()))
+                    elif episode.failure is None:
+                        _finish(pool, [(episode, episode.reset())])
+                _finish(pool, together)
+                yield pool
+            finally:
+                _finish(pool, [(episode, episode.close()) for episode in episodes])
+
+    @contextlib.contextmanager
+    def play(
+        self, completer: Completer, examples: list[Example], draws: Tensor, seed: int, *, entropy: bool = False
+    ) -> Iterator[list[Episode]]:
+        """Gives the ended episodes. Their environments are closed afterwards, whatever has happened."""
+        episodes = [Episode(self.rules, *each) for each in zip(examples, draws.numpy(), strict=True)]
+        with self._opened(episodes) as pool:
+            policy, parser = completer.engine.policy, self.rules.parser
+            completer = completer.ending_also_at(parser.stop_ids if parser else [])
+            noise = gumbel_noise(seed, policy.model)
+            params = replace(completer.params, return_entropy=entropy, noise=noise, exact=policy.is_exact())
+            with preserved_process(), completer.engine.session(params) as scheduler:
+                _finish(pool, [(each, each.play(completer)) for each in episodes if each.request], scheduler)
+            yield episodes
+
+
+def _finish(pool: CallPool, work: Iterable[tuple[Episode, Waiting]], scheduler: Scheduler | None = None) -> None:
+    """Runs each episode's generator to its end."""
+    running = {episode: episode.guarded(generator) for episode, generator in work}
+    owners = {episode.request: episode for episode in running}
+    queued = deque(list(group) for _, group in groupby(running, key=lambda episode: episode.example.prompt))
+    begun: set[Episode] = set()
+
+    def resume(episode: Episode, answer: Any) -> None:
+        try:
+            wanted = running[episode].send(answer)
+        except StopIteration:
+            begun.remove(episode)
+            if scheduler and episode.request:
+                scheduler.release(episode.request)
+            return
+        if isinstance(wanted, Call):
+            pool.start(episode, wanted)
+            return
+        assert scheduler and episode.request
+        if wanted:
+            scheduler.extend(episode.request, wanted)
+        else:
+            scheduler.add(episode.request)
+
+    while queued or begun:
+        # An episode that waits for a call keeps its cache, so no more are begun than twice the slots.
+        while queued and (scheduler is None or len(begun) < 2 * scheduler.slots.value):
+            for episode in queued.popleft():
+                begun.add(episode)
+                resume(episode, None)
+        for request in scheduler.step() if scheduler and scheduler.busy else ():
+            resume(owners[request], None)
+        for episode, result in pool.finished(wait=not (scheduler and scheduler.busy)):
+            if episode in begun:
+                resume(episode, result)
