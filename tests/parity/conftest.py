@@ -1,8 +1,13 @@
 import pytest
+import trl
 
+from minirl.sampling.sampler import Sampler
 from tests import toys
 from tests.parity.oracle import Sides
 from tests.toy_tokenizers import make_tokenizer
+
+# TRL has dropped PPO and BCO, so test_old_trl.py runs their tests with the last version that has them.
+collect_ignore = [] if trl.__version__ == "1.12.0" else ["old_trl"]
 
 
 @pytest.fixture(scope="session")
@@ -13,9 +18,24 @@ def models(tmp_path_factory):
     options = {"tokenizer": tokenizer, "pad_token_id": tokenizer.pad_token_id, "vocab_size": len(tokenizer)}
     toys.save_model(folder / "model", **options)
     toys.save_model(folder / "classifier", kind="AutoModelForSequenceClassification", num_labels=1, **options)
+    toys.save_model(folder / "teacher", seed=1, hidden_size=48, **options)
     return folder
 
 
 @pytest.fixture
 def sides(models, tmp_path):
     return Sides(models, tmp_path)
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """The completions of each of minirl's rollouts."""
+    rollouts, rollout = [], Sampler.rollout
+
+    def recorded(*args, **options):
+        made = rollout(*args, **options)
+        rollouts.append([ids for example in made.batch.examples for ids in example.completions])
+        return made
+
+    monkeypatch.setattr(Sampler, "rollout", recorded)
+    return rollouts

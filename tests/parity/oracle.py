@@ -13,6 +13,7 @@ STEPS, BATCH, LR = 6, 4, 1e-3
 # apart by an amount that depends on the processor.
 EPSILON = 1e-6
 PAIRS = toys.pairs(8)  # three epochs, so that the rows come back to a model that has learnt from them
+PROMPTS, STOPS = [{"prompt": pair["prompt"]} for pair in PAIRS], list(range(200, 250))
 LABELLED = [
     {"prompt": pair["prompt"], "completion": pair["chosen" if label else "rejected"], "label": label}
     for pair, label in zip(PAIRS, [True, False, True, True, False, True, False, True], strict=True)
@@ -71,6 +72,17 @@ class Sides:
         trainer = self.trainer(*args, **options)
         trainer.train()
         return [line for line in trainer.state.log_history if "grad_norm" in line]
+
+
+def replaying(trainer, rollouts):
+    """The two samplers draw different tokens, so TRL is given the completions that we drew."""
+
+    class Replaying(trainer):
+        def _generate_single_turn(self, *args, **options):
+            self.eos_token_ids = [*STOPS, self.processing_class.eos_token_id]
+            return (rollouts.pop(0), None, None) if trainer.__name__ == "GRPOTrainer" else rollouts.pop(0)
+
+    return Replaying
 
 
 def assert_close(ours, theirs):

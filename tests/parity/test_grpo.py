@@ -1,5 +1,3 @@
-"""The two samplers draw different tokens, so TRL is given the completions that we drew."""
-
 import math
 
 import pytest
@@ -7,24 +5,14 @@ import torch
 import trl
 
 from minirl import ops
-from minirl.sampling.sampler import Sampler
-from tests.parity.oracle import BATCH, PAIRS, assert_close, assert_same_curves
+from tests.parity.oracle import BATCH, PROMPTS, STOPS, assert_close, assert_same_curves, replaying
 
 GROUP, ROLLOUTS = 3, 4
-PROMPTS = [{"prompt": pair["prompt"]} for pair in PAIRS]
 SAMPLING = {"num_generations": GROUP, "per_device_train_batch_size": BATCH * GROUP, "shuffle_dataset": False}
 
 
 def mean_id(completion_ids, **_):
     return [sum(ids) / len(ids) / 100 for ids in completion_ids]
-
-
-def replaying(trainer, rollouts):
-    class Replaying(trainer):
-        def _generate_single_turn(self, *args, **options):
-            return (rollouts.pop(0), None) if trainer is trl.GRPOTrainer else rollouts.pop(0)
-
-    return Replaying
 
 
 @pytest.mark.parametrize(
@@ -35,24 +23,28 @@ def replaying(trainer, rollouts):
         ({"epochs": 2, "clip": 0.1, "clip_high": 0.28}, {"num_iterations": 2, "epsilon": 0.1, "epsilon_high": 0.28}),
         # By default TRL multiplies the KL term by the probability ratio, which changes its gradient.
         ({"kl_coef": 0.5}, {"beta": 0.5, "use_bias_correction_kl": False}),
+        # TRL's epsilon_high is CISPO's limit itself.
+        (
+            {"epochs": 2, "loss": "cispo", "clip_high": 0.1},
+            {"num_iterations": 2, "loss_type": "cispo", "epsilon_high": 1.1},
+        ),
+        (
+            {"epochs": 2, "ratio": "sequence", "normalize": "sequence", "clip": 0.05},
+            {"num_iterations": 2, "importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 0.05},
+        ),
+        ({"mask_truncated": True}, {"mask_truncated_completions": True}),
+        ({"mask_truncated": True, "normalize": "sequence"}, {"mask_truncated_completions": True, "loss_type": "grpo"}),
     ],
-    ids=["token", "sequence", "asymmetric_clip", "kl"],
+    ids=["token", "sequence", "asymmetric_clip", "kl", "cispo", "gspo", "masked", "masked_sequence"],
 )
-def test_curves(sides, monkeypatch, settings, options):
-    rollouts, rollout, epochs = [], Sampler.rollout, settings.get("epochs", 1)
-
-    def recorded(*args, **keywords):
-        made = rollout(*args, **keywords)
-        rollouts.append([ids for example in made.batch.examples for ids in example.completions])
-        return made
-
-    monkeypatch.setattr(Sampler, "rollout", recorded)
+def test_curves(sides, sampled, settings, options):
+    rollouts, epochs = sampled, settings.get("epochs", 1)
     ours = sides.ours(
         "grpo",
         PROMPTS,
         {"group_size": GROUP} | settings,
         train={"steps": ROLLOUTS, "batch_size": BATCH, "micro_batch_tokens": 100},
-        rollout={"max_new_tokens": 8, "temperature": 0.8, "stop_token_ids": list(range(200, 250))},
+        rollout={"max_new_tokens": 8, "temperature": 0.8, "stop_token_ids": STOPS},
         rewards={"mean_id": {"function": f"{__name__}:mean_id"}},
     )
     assert len(set(map(len, rollouts[0]))) > 2  # or tokens and sequences would weigh the same
@@ -62,11 +54,13 @@ def test_curves(sides, monkeypatch, settings, options):
     trainer = replaying(trl.GRPOTrainer, rollouts)
     updates = sides.theirs("grpo", trainer, trl.GRPOConfig, PROMPTS, parts={"reward_funcs": mean_id}, **options)
     names = {"loss": "loss", "grad_norm": "grad_norm", "entropy": "entropy", "clip_fraction": "clip_ratio/region_mean"}
+    if {"loss", "ratio"} & set(settings):  # TRL counts CISPO's cuts only under a positive advantage, and GSPO's by row
+        del names["clip_fraction"]
     theirs = [  # we log the mean of a rollout's updates
         {name: sum(line[key] for line in updates[start : start + epochs]) / epochs for name, key in names.items()}
         for start in range(0, len(updates), epochs)
     ]
-    assert_same_curves(ours, theirs, "entropy", "clip_fraction")
+    assert_same_curves(ours, theirs, *list(names)[2:])
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,8 @@ def test_orpo_odds_ratio(sides):
 
 @pytest.mark.parametrize("loss", ["kto", "apo_zero_unpaired"])
 @pytest.mark.parametrize("options", [{}, {"beta": 0.3, "desirable_weight": 0.7, "undesirable_weight": 1.4}])
-def test_kto(sides, loss, options):
+def test_kto(sides, monkeypatch, loss, options):
+    monkeypatch.setattr("datasets.Dataset.shuffle", lambda rows, **_: rows)  # TRL has no switch for it
     ours = sides.ours("kto", LABELLED, {"loss": loss} | options)
     theirs = sides.theirs("kto", trl.KTOTrainer, trl.KTOConfig, LABELLED, loss_type=loss, **options)
     assert_same_curves(ours, theirs, *PAIR_METRICS)
