@@ -57,6 +57,7 @@ CASES = {
     "ppo": Case("PPO, 32 prompts, up to 48 new", "ppo", 32, stop=".", **PPO),
     "grpo": Case("GRPO, 2 GSM8K questions x 8, up to 64 new", "grpo", 2, micro=8, new=64, group=8),
     "grpo-long": Case("GRPO, 2 prompts of 512 tokens x 8, up to 512 new", "grpo", 2, micro=2, **LONG),
+    "distill": Case("Distillation, 16 GSM8K questions, up to 128 new", "distill", 16, micro=8, new=128),
     "kto": Case("KTO, 8 HH rows", "kto", 8, micro=2),
     "bco": Case("BCO, 8 HH rows", "bco", 8, LAST_WITH_PPO, micro=1),
     "sample": Case("Sampling, 32 prompts, 48 new", "sample", 32, **SAMPLE),
@@ -113,13 +114,15 @@ def weight_counts(model) -> tuple[int, int]:
     return body, model.get_input_embeddings().weight.numel()
 
 
-def flops(case: Case, steps: int, result: dict, in_body: int, in_head: int) -> float:
+def flops(case: Case, steps: int, result: dict, in_body: int, in_head: int, in_teacher: int = 0) -> float:
     """A prompt is fed once for all its completions, a last token is not fed, and backward is two passes."""
     scored = result["tokens"]
     completions = steps * case.batch * (2 if case.kind == "dpo" else case.group)
     body, head = in_body * (result["prompt_tokens"] + scored - completions), in_head * scored
     if case.kind == "ppo":  # sampler 1, reference 1, update 3; with no head, critic 3 and reward model 1
         return 2 * (9 * body + 5 * head)
+    if case.kind == "distill":  # sampler 1, update 3, and the teacher's pass
+        return 2 * (4 * (body + head) + in_teacher * body / in_body)
     mismatched = 2 * (in_body + in_head) * scored if case.kind == "kto" else 0
     return 2 * ((1 if case.kind == "sample" else 4) * (body + head) + mismatched)
 
@@ -143,6 +146,18 @@ class Inputs:
         self.model = str(source.folder)  # so that no side's time includes asking the hub
         self.sizes = weight_counts(model)
 
+    @cached_property
+    def teacher(self) -> tuple[str, int]:
+        """Its folder, and the entries of its matrices."""
+        import torch
+
+        from minirl.models.pretrained import ModelSource
+
+        source = ModelSource(self.args.teacher, "--teacher")
+        source.tokenizer()
+        model, _ = source.weights("AutoModelForCausalLM", "auto", torch.device("cpu"))
+        return str(source.folder), sum(weight_counts(model))
+
     def ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
@@ -162,7 +177,7 @@ class Inputs:
 
     def rows(self, case: Case) -> Iterator[dict]:
         draw, seen = random.Random(0), set()
-        if case.prompt or (case.kind == "grpo" and not case.even):
+        if case.prompt or (case.kind in ("grpo", "distill") and not case.even):
             problems = read_lines(self.args.data / "gsm8k_test.jsonl")
             for row in problems:
                 text = f"Question: {row['question']}\nAnswer:"
@@ -236,11 +251,12 @@ class Bench:
         key = {"case": name, "side": side, "steps": steps, "seed": seed} | key
         job = asdict(case) | key | {"rows": str(path), "overrides": self.args.overrides}
         job |= {"model": inputs.model, "reward_model": inputs.reward_model, "without": self.args.without}
+        job |= {"teacher": inputs.teacher[0]} if case.kind == "distill" else {}
         job["stop"] = inputs.ids(case.stop)[0] if case.stop else None
         python = peer_python(key["trl"]) if side == "peer" else sys.executable
         result = self.launch(python, job, caches or self.new_folder())
         if side == "ours":
-            result["flops"] = flops(case, steps, result, *inputs.sizes)
+            result["flops"] = flops(case, steps, result, *inputs.sizes, inputs.teacher[1] if "teacher" in job else 0)
         what = " ".join(f"{k}={v}" for k, v in key.items())
         say(f"{what}: {result['seconds']:.1f} s, {result['bytes'] / 1e9:.2f} GB")
         return self.setup | key | result
@@ -353,6 +369,7 @@ def main() -> None:
     add("--data", type=Path, required=True, help="a folder with hh_helpful_base_test.jsonl and gsm8k_test.jsonl")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--model", default="HuggingFaceTB/SmolLM2-135M")
+    add("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="for distillation")
     add(
         "--trl",
         default=LATEST,

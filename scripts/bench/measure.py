@@ -128,6 +128,9 @@ def minirl_train(job, watch: Stopwatch) -> dict:
     if job.kind == "grpo":
         tree |= {"grpo": {"group_size": job.group}, "rewards": {"scatter": {"function": f"{__file__}:scatter"}}}
 
+    if job.kind == "distill":
+        tree["distill"] = {"teacher": job.teacher}
+
     if "packing" in job.without:
         patches["models.selfcheck.choose_layout"] = lambda model, name: (Padded, None)
     if "head" in job.without:
@@ -165,7 +168,8 @@ def trl_train(job, watch: Stopwatch) -> dict:
     import datasets
 
     module = importlib.import_module(f"trl.experimental.{job.kind}" if job.kind in ("ppo", "bco") else "trl")
-    config, trainer_class = (getattr(module, job.kind.upper() + suffix) for suffix in ("Config", "Trainer"))
+    name = "Distillation" if job.kind == "distill" else job.kind.upper()
+    config, trainer_class = (getattr(module, name + suffix) for suffix in ("Config", "Trainer"))
     tokenizer, rows, counts = padding_tokenizer(job), datasets.Dataset.from_list(read_rows(job)), []
     options = {
         "output_dir": job.scratch,
@@ -187,7 +191,9 @@ def trl_train(job, watch: Stopwatch) -> dict:
     }
     with watch.paused():
         parts = {"model": load(job, job.model)}
-        if job.kind != "grpo":
+        if job.kind == "distill":
+            parts["teacher_model"] = load(job, job.teacher)
+        elif job.kind != "grpo":
             parts["ref_model"] = load(job, job.model)
         if job.kind == "ppo":
             for name in "reward_model", "value_model":
@@ -217,6 +223,17 @@ def trl_train(job, watch: Stopwatch) -> dict:
             return scatter(completion_ids)
 
         parts["reward_funcs"] = reward
+    elif job.kind == "distill":
+        options |= {"max_completion_length": job.new, "temperature": job.temperature, "shuffle_dataset": False}
+        generate = trainer_class._generate_single_turn
+
+        class Counting(trainer_class):
+            def _generate_single_turn(self, *args, **keywords):
+                completions = generate(self, *args, **keywords)
+                counts.extend(map(len, completions))
+                return completions
+
+        trainer_class = Counting
     else:
         tokenizer.padding_side = "right"
         options |= {"max_length": job.max_length, "train_sampling_strategy": "sequential"}
