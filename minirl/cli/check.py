@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> None:
     EarlyStopping(settings.eval, splits.eval)
     for name, reward in settings.rewards.items():
         if reward.function:
-            FunctionReward(name, reward, splits.train, settings.rollout, RewardContext())
+            FunctionReward(name, reward, splits, settings.rollout, RewardContext())
     for key, name in job.uses.frozen_models.items():
         other = ModelSource(name, key, settings.model.trust_remote_code)
         families.language_model(other)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import inspect
 import math
 import os
@@ -14,16 +13,17 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minirl.core import console
 
 PATIENCE = 15.0  # seconds before a line says what the run is waiting for. It doubles with each line about the same
-_MAIN_THREAD_ONLY = "signal only works in main thread", "can only be used in that same thread"
 
 left_running = threading.Event()  # a call has timed out, and threads of its own may keep the process from ending
 _patience: dict[str, float] = defaultdict(lambda: PATIENCE)
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process
 
 
 class TimedOut(BaseException):
@@ -37,6 +37,7 @@ class TimedOut(BaseException):
 class Call(NamedTuple):
     what: str  # for messages
     function: Callable[[], Any]  # if its result is awaitable, that is awaited
+    discard: Callable[[Any], Any] | None = None  # is given a result that has come too late
 
 
 class Result(NamedTuple):
@@ -44,10 +45,13 @@ class Result(NamedTuple):
     error: BaseException | None = None
 
 
-@functools.cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+def _event_loop() -> asyncio.AbstractEventLoop:
     """One for the life of the process, since a module's semaphores and clients stay bound to the first they meet."""
-    loop = asyncio.new_event_loop()
+    if os.getpid() in _loops:
+        return _loops[os.getpid()]
+    if (first := _loops.setdefault(os.getpid(), loop := asyncio.new_event_loop())) is not loop:
+        loop.close()  # another thread was quicker
+        return first
 
     def run() -> None:
         while True:
@@ -75,7 +79,7 @@ def _end_forked_child(process: int, error: BaseException | None) -> None:
 def _invoke(function: Callable[[], Any], timeout: float | None) -> Any:
     if not inspect.isawaitable(value := function()):
         return value
-    future = asyncio.run_coroutine_threadsafe(_awaited(value, os.getpid()), _event_loop(os.getpid()))
+    future = asyncio.run_coroutine_threadsafe(_awaited(value, os.getpid()), _event_loop())
     try:
         value, error = future.result(timeout)
     except TimeoutError:
@@ -148,9 +152,9 @@ class _Running(NamedTuple):
 class CallPool:
     """Calls that go on while the caller works. Each owner makes one at a time, all on a thread of its own."""
 
-    def __init__(self, timeout: float | None, *, parallel: bool = True, bound: set[str] | None = None) -> None:
-        """Without `parallel`, each call is made at once on the caller's thread. So are those named in `bound`."""
-        self._timeout, self._parallel, self._bound = timeout, parallel, bound
+    def __init__(self, timeout: float | None, *, parallel: bool = True) -> None:
+        """Without `parallel`, each call is made at once on the caller's thread."""
+        self._timeout, self.parallel = timeout, parallel
         self._inboxes: dict[Hashable, queue.SimpleQueue] = {}
         self._running: dict[Hashable, _Running] = {}
         self._results: queue.SimpleQueue[tuple[Hashable, _Running, Result]] = queue.SimpleQueue()
@@ -159,8 +163,7 @@ class CallPool:
         if owner in self._running:
             self._abandon(owner)
         self._running[owner] = running = _Running(call, time.monotonic())
-        if not self._parallel or call.what in (self._bound or ()):
-            self._running[owner] = running = _Running(call, math.inf)
+        if not self.parallel:
             self._results.put((owner, running, call_here(call, self._timeout)))
             return
         if owner not in self._inboxes:
@@ -174,6 +177,8 @@ class CallPool:
             # The caller may have been busy, and whether a call was in time must not depend on that.
             late = time.monotonic() - running.start > (self._timeout or math.inf)
             self._results.put((owner, running, Result(error=TimedOut(self._timeout)) if late else result))
+            if late and result.error is None and running.call.discard:
+                _result(partial(running.call.discard, result.value), self._timeout)
 
     def _abandon(self, owner: Hashable) -> None:
         """A thread cannot be stopped. It ends when its call does, and the owner's next call gets a new one."""
@@ -199,23 +204,7 @@ class CallPool:
                 continue
             if self._running.get(owner) is running:
                 del self._running[owner]
-                if running.start < math.inf and self._binds(running.call, result):
-                    self.start(owner, running.call)
-                else:
-                    found.append((owner, result))
-
-    def _binds(self, call: Call, result: Result) -> bool:
-        """Whether the call failed for not being on the caller's thread. A tool may return its error as its result."""
-        said = repr(result.error or (result.value if type(result.value) in (str, dict) else ""))
-        if self._bound is None or not any(phrase in said for phrase in _MAIN_THREAD_ONLY):
-            return False
-        if call.what not in self._bound:
-            self._bound.add(call.what)
-            console.warn(
-                f"{call.what} works only on the main thread, so it is called again there, and from now on. Decoding "
-                "waits for it. rollout.parallel_calls=false makes all calls there from the start"
-            )
-        return True
+                found.append((owner, result))
 
     def close(self) -> None:
         for inbox in self._inboxes.values():

@@ -8,6 +8,7 @@ import os
 import pkgutil
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
@@ -19,6 +20,7 @@ from minirl.core.paths import PACKAGE, cache_dir, locate
 
 _PREFIX = "minirl_user_"  # of the names under which users' files are imported
 _STUB = '__file__ = {path}\nexec(compile(__import__("pathlib").Path(__file__).read_bytes(), __file__, "exec"))\n'
+_neighbours: weakref.WeakSet[ModuleType] = weakref.WeakSet()  # that such a file has imported from beside itself
 
 
 @contextlib.contextmanager
@@ -53,13 +55,17 @@ def _file_module(path: Path) -> ModuleType:
     """Under a name of its own, through a stub on `sys.path`, by which a spawned process can import it too."""
     name, stubs = _PREFIX + digest(bytes(path) + path.read_bytes()), cache_dir("imports")
     sys.path += [str(folder) for folder in (path.parent, stubs) if str(folder) not in sys.path]
+    if (known := sys.modules.get(path.stem)) and known in _neighbours and known.__file__ == str(path):
+        return known
     if name not in sys.modules:
         if not (stub := stubs / f"{name}.py").exists():
             aside = stubs / f"{name}.{os.getpid()}"
             aside.write_text(_STUB.format(path=ascii(str(path))), "ascii")
             aside.replace(stub)
         importlib.invalidate_caches()
-        loaded = importlib.import_module(name)
+        before, loaded = set(sys.modules), importlib.import_module(name)
+        beside = {each.stem for each in path.parent.glob("*.py")} - before
+        _neighbours.update(sys.modules[stem] for stem in beside & set(sys.modules))
         # A neighbour that imports it by its file's name must not get a second copy of its classes and its state.
         found = importlib.machinery.PathFinder.find_spec(path.stem)
         if found and found.origin == str(path) and sys.modules.get(path.stem, loaded).__name__.startswith(_PREFIX):

@@ -13,24 +13,31 @@ BUILTIN_REWARDS = {  # by the name that `rewards.NAME.function` takes
     "math_answer": "minirl.sampling.math_reward:math_answer",
 }
 
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?")
+_NUMBER = re.compile(r"(?:(?<![a-zA-Z\d)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?")
+_SYMBOL = r"[a-zA-Z\u0391-\u03c9\d¼-¾²³]"  # Chinese and Japanese have no spaces, so their letters are none
+_UNIT = r"(?:st|nd|rd|th|[ckm]m|[km]g|m[lL]|mph|lbs?|oz|ft|min|hrs?|[ap]m)\b"
+_FACTOR = (
+    r"(?i:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|pi|and a|halves|thirds|fourths|quarters|fifths)\b"
+    r"|[百千万萬亿億]"
+)
 # What makes a number a part of an expression, a list or a range, where it stands before it and where it stands after.
 _BEFORE = (
-    r"[\d)}π] *(?:[-+*/^_!±×÷·√<>≤≥≠–x]|\*\*|[eE][-+]|or|and|to|over|times|plus|minus) *\(?",  # noqa: RUF001
-    r"\b[a-z] *[-+*/<>≤≥≠] *",  # a variable and a sign
-    r"[\^_/√±] *[({]?|[^\W_]\(?",  # a power, a root, or a function's name
-    r"\d[.,:] ?|\d +",  # another number
+    r"[\d)}π],? *(?:[-+*/^_!±×÷·√x]|\*\*|[eE][-+]|or|and|to|over|times|plus|minus) *\(?",  # noqa: RUF001
+    r"(?:\b[a-z]|=) *[-+*/] *|(?<![->=])[<>≤≥≠]=? *",  # a sign after a variable, or a bound
+    rf"[\^_/√±] *[({{]?|{_SYMBOL}\(?",  # a power, a root, or a function's name
+    r"\d[.,] ?|\d:|\d +",  # another number
     r"\\(?!boxed|text|math)[a-zA-Z]+[ {(\[]*|\}\{",  # a LaTeX command's argument
-    r"\b(?:root of|negative|minus) ",
+    r"\b(?:root of|negative|minus) |[负負]",
 )
 _AFTER = (
-    r"(?!(?:st|nd|rd|th|[ckm]m|[km]g|m[lL]|mph|lbs?|oz|ft|min|hrs?|[ap]m)\b)[^\W_]|\(",  # a letter that is no unit
+    rf"(?!{_UNIT}){_SYMBOL}|\(| *(?:{_FACTOR})",
     r"[)}]* *(?:[\^√π×÷·]|[-+*/] *[a-z]\b)",  # noqa: RUF001
     r"[)}]* *\\(?![,;! %$)\]]|text|end|quad)",
-    r" +(?:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|pi|and a half|thirds|fourths|quarters|fifths)\b",
 )
-_MARKED = re.compile(rf"####[ :]*\n?({_NUMBER.pattern})(?:%?(?: [a-z]+){{0,2}}\.?) *$", re.M)
-_DRESS = re.compile(r"\\(?:text|mathrm|mbox)\{[a-zA-Z /.]*\}(?:\^\d)?|\\[,;! %$]|\^\{?\\circ\}?|[$%°]|\A\s*[a-zA-Z] *=")
+_WORDS = rf"(?: (?:[a-z]{{3,}}|{_UNIT})){{0,2}}"  # that say what is counted
+_MARKED = re.compile(rf"####[ :]*\n?({_NUMBER.pattern})%?{_WORDS}(?: *$|\.\s*\Z)", re.M)
+_UNIT_IN_LATEX = re.compile(rf"\\(?:text|mathrm|mbox)\{{(?![ ~]*(?:{_FACTOR}|[ei] *\}}))[a-zA-Z /.~]*\}}(?:\^\d)?")
+_DRESS = re.compile(r"\\[,;! %$]|\^\{?\\circ\}?|[$%°]|\A\s*[a-zA-Z] *=")
 
 
 def final_text(completion: Content) -> str:
@@ -50,24 +57,24 @@ def _alone(text: str, start: int, stop: int) -> Decimal | None:
 
 def _boxed(rest: str) -> Decimal | None:
     """`rest` follows `\\boxed{`."""
-    if re.match(r"[^{}]*\\text\{ *(?:hundred|thousand|[mb]illion|trillion|dozen)", rest):
-        return None
     inner = re.sub(r"\A\s*\\(?:text|math)(?:bf|rm)?\{([^{}]*\d[^{}]*)\}", r"\1", rest)
-    inner, closed, _ = _DRESS.sub("", inner).partition("}")
+    inner, closed, _ = _DRESS.sub("", _UNIT_IN_LATEX.sub("", inner)).partition("}")
     number = _NUMBER.match(inner := inner.strip())
-    units = number and re.fullmatch(r"(?: [a-z]{2,})*\.?", inner[number.end() :])
+    units = number and re.fullmatch(rf"{_WORDS}\.?", inner[number.end() :])
     return _alone(inner, *number.span()) if closed and number and units else None
 
 
 def final_number(text: str) -> Decimal | None:
     """The number in the last `\\boxed{}` or on a line `#### 18`, or else the last. None if it does not stand alone."""
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",")
+    text = re.sub("[\N{MINUS SIGN}\N{EN DASH}]", "-", text).replace("{,}", ",")
     marks, box = list(_MARKED.finditer(text)), text.rfind("\\boxed{")
     if marks and marks[-1].start() > box:
         return _alone(text, *marks[-1].span(1))
     if box >= 0:
         return _boxed(text[box + len("\\boxed{") :])
-    text = re.sub(r"</?[a-z_]+>|\*\*(?!\d)|(?<![\d)])\*\*", "\n", text.replace("\\$", "$"))  # tags and bold type
+    text = re.sub(
+        r"</?[a-z_]+>|<<[^<>]*>>|<\|\w+\|>|\*\*(?!\d)|(?<![\d)])\*\*", "\n", text.replace("\\$", "$")
+    )  # tags and bold type
     numbers = list(_NUMBER.finditer(text))
     return _alone(text, *numbers[-1].span()) if numbers else None
 

@@ -8,6 +8,7 @@ from typing import Any
 from minirl.core.errors import InputError, first_line
 from minirl.core.example import Message
 from minirl.data.continuation import Continuation
+from minirl.data.records import check_limits
 from minirl.data.template import parsed_arguments
 from minirl.data.turns import turn
 from minirl.sampling.response_templates import RESPONSE_TEMPLATES
@@ -83,4 +84,5 @@ def _normal(call: dict[str, Any]) -> dict[str, Any]:
     arguments = parsed_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
     if not isinstance(name, str) or not name.strip() or not name.isprintable() or arguments is None:
         raise ValueError("a call needs a name, and its arguments as an object")
+    check_limits(arguments)
     return {"type": "function", "function": {"name": name.strip(), "arguments": arguments}}

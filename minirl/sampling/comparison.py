@@ -1,12 +1,13 @@
 """The same few prompts, completed with the same random numbers before and after training."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from minirl.config.settings import RolloutSettings
 from minirl.core import console
 from minirl.core.example import transcript
-from minirl.core.seeds import Stream, seed_globals
+from minirl.core.seeds import Stream
 from minirl.data import Rows
 from minirl.sampling.completer import Completer, Completion
 from minirl.sampling.drawing import uniforms
@@ -42,8 +43,10 @@ class Comparison:
     def _completions(self) -> list[Completion]:
         if self._player is None:
             return self._completer(self._examples, self._draws)[0]
-        seed_globals(self._completer.engine.policy.model.device, self._seed, 0, Stream.COMPARISON)
-        with self._player.play(self._completer, self._examples, self._draws, self._seed) as episodes:
+        return self._player.on_the_right_thread(partial(self._episodes, self._player))
+
+    def _episodes(self, player: Player) -> list[Completion]:
+        with player.play(self._completer, self._examples, self._draws, self._seed) as episodes:
             return [episode.completion() for episode in episodes]
 
     def rows(self) -> list[dict[str, Any]]:

@@ -56,18 +56,29 @@ def gumbel_noise(seed: int, model: Any) -> Tensor:
     return to_device(seeds.generator(seed).gumbel(size=size), model.device, torch.float32)
 
 
-def _race(logps: Tensor, uniform: Tensor, noise: Tensor) -> Tensor:
+def _race(logps: Tensor, probs: Tensor, uniform: Tensor, noise: Tensor) -> Tensor:
     starts = (uniform * _WINDOWS).long().clamp_(max=_WINDOWS - 1)
-    return noise.unfold(0, logps.shape[1], 1).index_select(0, starts).add_(logps)
+    return noise.unfold(0, logps.shape[1], 1).index_select(0, starts).add_(logps).masked_fill_(probs == 0, -torch.inf)
 
 
 def close_races(logits: Tensor, uniform: Tensor, params: SamplingParams) -> list[int]:
     """The rows in which rounding could decide between two tokens."""
     assert params.noise is not None
-    logits = logits / params.temperature
-    leaders, places = _race(logits, uniform, params.noise).topk(2)
-    size = logits.gather(1, places).abs().amax(1).clamp(min=16 / params.temperature)
+    logps = (logits / params.temperature).log_softmax(-1)
+    leaders, places = _race(logps, _likeliest(logps.exp(), params), uniform, params.noise).topk(2)
+    size = logits.gather(1, places).abs().amax(1).clamp(min=16) / params.temperature
     return (leaders[:, 0] - leaders[:, 1] < _CLOSE * size).nonzero()[:, 0].tolist()
+
+
+def _likeliest(probs: Tensor, params: SamplingParams) -> Tensor:
+    """With 0 for the tokens that top-k and top-p leave out."""
+    if params.top_k is not None and params.top_k < probs.shape[-1]:
+        probs = probs * (probs >= probs.topk(params.top_k).values[:, -1:])
+    if params.top_p < 1:
+        ranked = probs.sort(descending=True).values
+        needed = ranked.cumsum(-1) - ranked < params.top_p * ranked.sum(-1, keepdim=True)
+        probs = probs * (probs >= ranked.gather(1, (needed.sum(-1, keepdim=True) - 1).clamp(min=0)))
+    return probs
 
 
 def sample_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -79,14 +90,9 @@ def sample_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tu
     logps = (logits if params.temperature == 1 else logits / params.temperature).log_softmax(-1)
     probs = logps.exp()
     entropy = -(probs * logps).nansum(-1) if params.return_entropy else None  # -inf adds nothing
-    if params.top_k is not None and params.top_k < probs.shape[-1]:
-        probs = probs * (probs >= probs.topk(params.top_k).values[:, -1:])
-    if params.top_p < 1:
-        ranked = probs.sort(descending=True).values
-        needed = ranked.cumsum(-1) - ranked < params.top_p * ranked.sum(-1, keepdim=True)
-        probs = probs * (probs >= ranked.gather(1, (needed.sum(-1, keepdim=True) - 1).clamp(min=0)))
+    probs = _likeliest(probs, params)
     if params.noise is not None:
-        tokens = _race(logps, uniform, params.noise).masked_fill_(probs == 0, -torch.inf).argmax(1, keepdim=True)
+        tokens = _race(logps, probs, uniform, params.noise).argmax(1, keepdim=True)
         return tokens[:, 0], logps.gather(1, tokens)[:, 0], entropy
     cdf = probs.cumsum_(-1)
     # Strictly below the total, so that the search cannot run past the last token with any probability.

@@ -71,12 +71,14 @@ class Environments:
 
 
 def _is_step_form(step: Callable[..., Any]) -> bool:
-    """A class written for TRL may have a tool that is named `step`. That takes other arguments, or returns no tuple."""
+    """A class written for TRL may have a tool that is named `step`."""
     signature = inspect.signature(step)
     returns, parameters = signature.return_annotation, list(signature.parameters.values())
-    one = parameters and all(each.default is not each.empty or "VAR" in each.kind.name for each in parameters[1:])
-    named = returns.__name__ if isinstance(returns, type) else str(returns)
-    return bool(one) and not re.match(r"(typing\.)?(str|int|float|bool|dict|list|None)\b", named, re.I)
+    if not parameters or any(each.default is each.empty and "VAR" not in each.kind.name for each in parameters[1:]):
+        return False
+    if returns in (signature.empty, Any, "Any"):
+        return parameters[0].name == "text" or "Args:" not in (step.__doc__ or "")
+    return issubclass(returns, tuple) if type(returns) is type else bool(re.match(r"(\w+\.)?[tT]uple", str(returns)))
 
 
 def _schema(tool: Callable[..., Any], key: str) -> dict[str, Any]:

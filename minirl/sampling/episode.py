@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from minirl.config.settings import RolloutSettings
 from minirl.core import console, plugins
 from minirl.core.calls import Call, Result, TimedOut
 from minirl.core.errors import InputError
 from minirl.core.example import Example, Message
+from minirl.core.seeds import seed_globals
 from minirl.data.continuation import Continuation
 from minirl.data.truncation import without_old_turns
 from minirl.data.turns import calls_of, is_prefill, text_parts, turn
@@ -23,7 +25,7 @@ from minirl.sampling.completer import Completer, Completion
 from minirl.sampling.environments import Environments
 from minirl.sampling.scheduler import Request
 
-COUNTS = "tool_calls", "malformed_calls", "unknown_tools", "errors", "timeouts", "overlong", "out_of_turns"
+COUNTS = "tool_calls", "malformed_calls", "unknown_tools", "errors", "timeouts", "failed", "overlong", "out_of_turns"
 _UNKNOWN = "unknown"  # the name under which a call that reached no tool is answered
 
 # A call is answered by its `Result`. Tokens are to be appended, and are answered when the next turn has been sampled.
@@ -39,7 +41,6 @@ class Rules:
     renderer: Continuation
     max_length: int
     parser: CallParser | None = None  # once an episode has tools
-    bound: set[str] = field(default_factory=set)  # calls that have turned out to need the main thread
     _said: set[tuple[str, str]] = field(default_factory=set)
 
     def warn_once(self, what: str, kind: str, text: str) -> None:
@@ -79,10 +80,12 @@ class Episode:
             return self._fault(what, "timeouts", f"{what} gave {error}")
         return self._fault(what, "errors", f"{what} raised {plugins.describe(error)}")
 
-    def _ask(self, method: str, function: Callable[[], Any], read: Callable[[Any], Any] = lambda x: x) -> Waiting:
+    def _ask(
+        self, method: str, function: Callable[[], Any], read: Callable[[Any], Any] = lambda x: x, discard: Any = None
+    ) -> Waiting:
         """A call to the environment that the episode cannot do without."""
         what = f"the environment's {method}"
-        value, error = yield Call(what, function)
+        value, error = yield Call(what, function, discard)
         if error is not None:
             raise _Broken(self._error(what, error))
         try:
@@ -94,11 +97,13 @@ class Episode:
         try:
             yield from work
         except _Broken as failure:
-            self.failure, self.reward = str(failure), None
+            self.failure, self.reward, self.counts["failed"] = str(failure), None, 1
 
     def make(self) -> Waiting:
+        # Its own numbers, whatever was made before it and in whichever process.
+        seed_globals(torch.device("cpu"), *(self._draws[:4] * 2**24).astype(int).tolist())
         if (factory := self.rules.environments.factory(self.example)) is not None:
-            self.environment = yield from self._ask("constructor", factory)
+            self.environment = yield from self._ask("constructor", factory, discard=lambda late: late.close())
 
     def reset(self) -> Waiting:
         """Renders the prompt, with the tools and with what the environment adds to it."""

@@ -1,25 +1,21 @@
 """A reward from a Python function."""
 
 import copy
-import inspect
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from minirl.config.settings import RewardSettings, RolloutSettings
-from minirl.core import plugins
+from minirl.core import console, plugins
 from minirl.core.calls import Call, TimedOut, call_here
 from minirl.core.errors import InputError, MinirlError
-from minirl.data import Rows
+from minirl.data import Splits
 from minirl.sampling.builtin_rewards import BUILTIN_REWARDS, check_plain_answers, exact_answer
 from minirl.sampling.completer import Completion
-
-_OUR_METRICS = "step", "lr", "loss", "grad_norm", "reward", "kl", "entropy", "turns", "completion_length", "skipped"
-_OUR_SECTIONS = "eval/", "time/", "reward/", "episodes/"
 
 
 @dataclass(frozen=True)
@@ -37,23 +33,31 @@ class RewardContext:
 
     trainer_state: Callable[[], TrainerState] = TrainerState
     metrics: list[tuple[str, float]] = field(default_factory=list)
-    columns: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    columns: dict[str, list[Any]] = field(default_factory=dict)
+
+
+@dataclass
+class _Log:
+    """Of one call. It refers to nothing else, so that a function can pickle its arguments for a pool of workers."""
+
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    columns: dict[str, list[Any]] = field(default_factory=dict)
 
     def log_metric(self, name: str, value: float) -> None:
-        if name in _OUR_METRICS or name.startswith(_OUR_SECTIONS):
-            raise ValueError(f"log_metric: {name} would hide one of the run's own metrics. Choose another name")
-        self.metrics.append((name, float(value)))
+        self.metrics.append((str(name), float(value)))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self.columns[str(column)] += [x if isinstance(x, str | int | float | None) else str(x) for x in values]
+        plain = (x if isinstance(x, str | int | float | None) else str(x) for x in values)
+        self.columns.setdefault(str(column), []).extend(plain)
 
 
 class FunctionReward:
     """Calls a function with the keywords that it accepts, as TRL does."""
 
     def __init__(
-        self, name: str, settings: RewardSettings, rows: Rows, rollout: RolloutSettings, context: RewardContext
+        self, name: str, settings: RewardSettings, data: Splits, rollout: RolloutSettings, context: RewardContext
     ) -> None:
+        rows = data.train
         # Row numbers start again with each source, and sources differ in their columns.
         starts = np.flatnonzero(np.diff(rows.column("origin")) <= 0)[:1000] + 1
         columns = {name for each in rows.take([*range(min(len(rows), 1000)), *starts]) for name in each.columns}
@@ -69,7 +73,7 @@ class FunctionReward:
                 * (settings.args is None and plugins.accepted(self.function, {"completions": 0}) == {})
             )
         if self.function is exact_answer:
-            check_plain_answers((example.columns.get("answer") for example in rows), self.key)
+            check_plain_answers((example.columns.get("answer") for example in chain(rows, data.eval or ())), self.key)
 
     def _load(self, settings: RewardSettings) -> Callable[..., Any]:
         reference = str(settings.function)
@@ -87,16 +91,14 @@ class FunctionReward:
             raise InputError(f"{self.key} has args, so it must return the reward function, not {made!r:.100}")
         return made
 
-    def _arguments(self, completions: list[Completion]) -> dict[str, Any]:
+    def _arguments(self, completions: list[Completion], log: _Log) -> dict[str, Any]:
         names = sorted(self.columns.union(*(c.example.columns for c in completions)))
         lists: dict[str, Any] = {name: [c.example.columns.get(name) for c in completions] for name in names} | {
             "prompts": [c.example.source for c in completions],
             "completions": [c.content for c in completions],
             "completion_ids": [c.ids for c in completions],
         }
-        context = self.context
-        live = {"trainer_state": context.trainer_state(), "log_metric": context.log_metric}
-        live |= {"log_extra": context.log_extra}
+        live = {"trainer_state": self.context.trainer_state(), "log_metric": log.log_metric, "log_extra": log.log_extra}
         live |= {"environments": [c.environment for c in completions]} if self.in_environment else {}
         # Copies, so that a function that changes them changes nothing else.
         copies = {name: list(map(copy.deepcopy, each)) for name, each in plugins.accepted(self.function, lists).items()}
@@ -111,11 +113,10 @@ class FunctionReward:
         return result
 
     def __call__(self, completions: list[Completion]) -> list[float | None]:
-        result = self._call(partial(self.function, **self._arguments(completions)))
+        log = _Log()
+        result = self._call(partial(self.function, **self._arguments(completions, log)))
         if isinstance(result, Iterator):  # the user's code has yet to run
             result = self._call(partial(list, result))
-        elif inspect.isasyncgen(result):
-            result = self._call(partial(_listed, result))
         try:
             if isinstance(result, Mapping | Set | str | bytes):  # their items are no rewards, or have no order
                 raise TypeError
@@ -124,8 +125,10 @@ class FunctionReward:
             raise MinirlError(f"{self.key} must return a list of numbers or None, not {result!r:.200}") from error
         if len(rewards) != len(completions):
             raise MinirlError(f"{self.key} returned {len(rewards)} rewards for {len(completions)} completions")
+        self.context.metrics += log.metrics
+        for name, values in log.columns.items():
+            if len(values) == len(completions):
+                self.context.columns[name] = values
+            else:
+                console.warn(f"{self.key}: log_extra leaves out {name}, which has not one value for each completion")
         return rewards
-
-
-async def _listed(items: Any) -> list[Any]:
-    return [item async for item in items]

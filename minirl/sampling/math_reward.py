@@ -6,7 +6,6 @@ import importlib.util
 import json
 import subprocess
 import sys
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +52,9 @@ def math_answer(completions: list[Content], answer: list[Any]) -> list[float | N
     """1 where the completion's final answer is mathematically that of the `answer` column, and else 0."""
     rewards: list[float | None] = []
     for completion, truth in zip(completions, answer, strict=True):
-        gold = f"{Decimal(str(truth)):f}" if type(truth) is float else str(truth)
-        verdict = None if truth is None else _verdict(gold, final_text(completion))
+        verdict = None if truth is None else _verdict(str(truth), final_text(completion))
         if verdict is None and truth is not None:
-            _warn_of_unreadable(gold)
+            _warn_of_unreadable(str(truth))
         rewards.append(None if verdict is None else float(verdict))
     return rewards
 

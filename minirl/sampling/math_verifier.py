@@ -15,6 +15,12 @@ def verdict(gold: str, text: str) -> bool | None:
     from math_verify import parse, verify
 
     gold = gold.rpartition("####")[2].strip()
+    if re.fullmatch(r"(?i)[a-z][a-z ]{2,}|no", gold):  # a word is no product of its letters
+        said = re.findall(r"\\boxed\{(?:\\\w+\{)?([^{}]*)", text)[-1:] or [text]
+        return said[0].strip(" .\n").lower() == gold.lower()
+    if plain := re.fullmatch(r"\$?(-?[\d.]*\d)[eE]([-+]?\d+)", gold):
+        gold = rf"{plain[1]} \times 10^{{{plain[2]}}}"
+    gold = re.sub(r"\A(\$?-?[\d.,]+) ([a-z]{3,})\Z", r"\1 \\text{ \2}", gold)  # a unit
     if not re.search(r"\\boxed|\\[(\[]|(?<!\\)\$.*\$", gold):
         gold = f"${gold.removeprefix('$')}$"
     if not (wanted := parse(gold, fallback_mode="no_fallback", parsing_timeout=None)):

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minirl.core import console
 from minirl.core.batch import Batch
 from minirl.core.errors import InputError
-from minirl.core.example import Content, Example, Message, as_text
+from minirl.core.example import Content, Example, Message, as_text, transcript
 from minirl.core.runtime import Runtime
 from minirl.core.sizes import BatchSize
 from minirl.data import Renderer
@@ -39,6 +40,7 @@ class ModelReward:
         config = self.model.config
         self.pad_id = config.get_text_config().pad_token_id
         self.context = context_length(config) or self.tokenizer.model_max_length
+        self._has_flattened = False
         self.column = _column(config, label, source)
         # Decoders have a `score` layer and are read at the end. Encoders bring special tokens of their own.
         self.renderer = Renderer(self.tokenizer, special_tokens) if hasattr(self.model, "score") else None
@@ -77,13 +79,22 @@ class ModelReward:
         return Example(ids[:-1], [ids[-1:]])
 
     def _render(self, completion: Completion) -> Example:
-        prompt, text = completion.example.source, completion.text
-        if completion.turns and isinstance(prompt, list):
-            prompt = joined(prompt, completion.turns[:-1])
+        prompt, turns, tools = completion.example.source, completion.turns, completion.example.columns.get("tools")
+        if not turns or isinstance(prompt, str):
+            return self._rendered(prompt, completion.text, tools)
+        try:
+            return self._rendered(joined(prompt, turns[:-1]), completion.text, tools)
+        except InputError as error:  # what the policy wrote must not end the run
+            if not self._has_flattened:
+                console.warn(f"{self.source.key}: {error}. It reads such an episode as one reply that holds all turns")
+            self._has_flattened = True
+            return self._rendered(prompt, transcript(turns), tools)
+
+    def _rendered(self, prompt: Content, text: str, tools: Any) -> Example:
         if not (self.renderer and self.tokenizer.chat_template):
             prompt = as_text(prompt)
         if self.renderer:
-            return self._example(*self._sequence(self.renderer, prompt, text, completion.example.columns.get("tools")))
+            return self._example(*self._sequence(self.renderer, prompt, text, tools))
         self.tokenizer.truncation_side = "left"
         options = {"truncation": True, "max_length": self.context, "split_special_tokens": True}
         ids = self.tokenizer(f"{prompt}{text}", **options)["input_ids"]

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,10 @@ class OutcomeMaker(NamedTuple):
     runtime: Runtime
 
     def __call__(self, examples: list[Example], draws: Tensor, seed: int, entropy: bool) -> list[Outcome]:
+        make = partial(self._outcomes, examples, draws, seed, entropy)
+        return self.player.on_the_right_thread(make) if self.player else make()
+
+    def _outcomes(self, examples: list[Example], draws: Tensor, seed: int, entropy: bool) -> list[Outcome]:
         with contextlib.ExitStack() as environments:
             with self.runtime.phase("rollout"):
                 if self.player is None:
@@ -72,8 +77,6 @@ class OutcomeMaker(NamedTuple):
             for completion, (request, cut, counts), given in zip(completions, states, rewards, strict=True)
         ]
         for name, values in self.context.columns.items():
-            if len(values) != len(sound):
-                raise MinirlError(f"log_extra: {name} has {len(values)} values for {len(sound)} completions")
             for number, value in zip(sound, values, strict=True):
                 outcomes[number].shown.setdefault("extra", {})[name] = value
         return outcomes

@@ -2,19 +2,22 @@
 
 import contextlib
 import inspect
+import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from minirl.config import Job
 from minirl.config.settings import Config
-from minirl.core.calls import Call, CallPool, preserved_process
-from minirl.core.errors import InputError
+from minirl.core import console
+from minirl.core.calls import Call, CallPool, Result, preserved_process
+from minirl.core.errors import InputError, MinirlError
 from minirl.core.example import Example
 from minirl.data import Splits
 from minirl.data.continuation import Continuation
@@ -25,6 +28,12 @@ from minirl.sampling.episode import Episode, Rules, Waiting
 from minirl.sampling.scheduler import Scheduler
 
 _TRIED_ROWS = 8  # at the start, until one's episode opens
+# What Python says to code that works only on the main thread, or on the thread that made its objects.
+_WRONG_THREAD = re.compile(
+    "signal only works in main thread|can only be used in that same thread|no current event loop"
+)
+
+T = TypeVar("T")
 
 
 class Player:
@@ -39,8 +48,9 @@ class Player:
         for example in chain(data.train, data.eval or ()) if several else islice(data.train, _TRIED_ROWS):
             rows = tried.setdefault(id(environments.factory(example)), [])
             rows += [example] * (len(rows) < _TRIED_ROWS)
+        self._parallel = config.rollout.parallel_calls
         self.first_prompts: list[Example] = []
-        self.gives_reward = any([self._try(rows) for rows in tried.values()])  # noqa: C419
+        self.gives_reward = sum(self.on_the_right_thread(partial(self._try, rows)) for rows in tried.values()) > 0
 
     @classmethod
     def of(cls, job: Job, tokenizer: Any, max_length: int, data: Splits) -> "Player | None":
@@ -49,6 +59,20 @@ class Player:
         if player and job.uses.rewards and not job.config.rewards and not player.gives_reward:
             raise InputError(f"rewards: {job.name} needs one, and the environment has no `step` or `get_reward`")
         return player
+
+    def on_the_right_thread(self, work: Callable[[], T]) -> T:
+        """`work` plays episodes. If the user's code turns out to need the main thread, it starts again there."""
+        try:
+            return work()
+        except MinirlError as error:
+            if not (self._parallel and _WRONG_THREAD.search(str(error))):
+                raise
+            console.warn(
+                f"{error!s:.300}\nThese episodes are played again with one call at a time on the main thread, and so "
+                "are all later ones. rollout.parallel_calls=false does that from the start"
+            )
+        self._parallel = False
+        return work()
 
     def _try(self, examples: list[Example]) -> bool:
         failures = []
@@ -67,8 +91,7 @@ class Player:
     @contextlib.contextmanager
     def _opened(self, episodes: list[Episode]) -> Iterator[CallPool]:
         """Resets that are not async are made in order, so that they may draw from the global generators."""
-        settings = self.rules.settings
-        pool = CallPool(settings.timeout, parallel=settings.parallel_calls, bound=self.rules.bound)
+        pool = CallPool(self.rules.settings.timeout, parallel=self._parallel)
         with preserved_process(), contextlib.closing(pool):
             try:
                 together = []
@@ -81,7 +104,7 @@ class Player:
                 _finish(pool, together)
                 yield pool
             finally:
-                _finish(pool, [(episode, episode.close()) for episode in episodes])
+                _finish(pool, [(episode, episode.close()) for episode in episodes], whatever_happens=True)
 
     @contextlib.contextmanager
     def play(
@@ -99,7 +122,20 @@ class Player:
             yield episodes
 
 
-def _finish(pool: CallPool, work: Iterable[tuple[Episode, Waiting]], scheduler: Scheduler | None = None) -> None:
+def _check_thread(result: Result) -> None:
+    """A tool may catch its own errors, and return them."""
+    said = result.error or (result.value if type(result.value) in (str, dict, tuple) else "")
+    if found := _WRONG_THREAD.search(text := str(said)):
+        raise MinirlError(f"a tool or an environment needs the main thread: {text[max(0, found.start() - 80) :]:.200}")
+
+
+def _finish(
+    pool: CallPool,
+    work: Iterable[tuple[Episode, Waiting]],
+    scheduler: Scheduler | None = None,
+    *,
+    whatever_happens: bool = False,
+) -> None:
     """Runs each episode's generator to its end."""
     running = {episode: episode.guarded(generator) for episode, generator in work}
     owners = {episode.request: episode for episode in running}
@@ -132,5 +168,7 @@ def _finish(pool: CallPool, work: Iterable[tuple[Episode, Waiting]], scheduler: 
         for request in scheduler.step() if scheduler and scheduler.busy else ():
             resume(owners[request], None)
         for episode, result in pool.finished(wait=not (scheduler and scheduler.busy)):
+            if pool.parallel and not whatever_happens:
+                _check_thread(result)
             if episode in begun:
                 resume(episode, result)

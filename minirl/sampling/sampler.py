@@ -1,6 +1,7 @@
 """Rollouts: a batch of prompts, completed and rewarded."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,6 +15,7 @@ from torch import Tensor
 from minirl.config.settings import Config
 from minirl.core import console, seeds
 from minirl.core.batch import Batch
+from minirl.core.errors import MinirlError
 from minirl.core.example import Example
 from minirl.core.metrics import Mean, Metrics
 from minirl.data import Rows
@@ -23,6 +25,12 @@ from minirl.sampling.episode import COUNTS
 from minirl.sampling.outcomes import Outcome, OutcomeMaker
 
 LOGGED_SAMPLES = 4  # per step
+MAX_FAILED_ROLLOUTS = 10  # in a row, with not one sound episode
+# The names that the loop and the recipes give to metrics. One that a reward logs must not take such a place.
+_TAKEN = re.compile(
+    r"step|lr|loss|grad_norm|kl|entropy|ratio|skipped|sampler_gap|(eval|time)/.*"
+    r"|(policy|value)_loss|(clip|equal_group|unrated)_fraction|kl_coef|step_seconds|tokens_per_second|peak_memory_gb"
+)
 
 Score = Callable[[Batch, Callable[[Batch], Tensor]], Tensor]  # a function of a batch, in micro-batches
 
@@ -56,6 +64,7 @@ class Sampler:
             data,
             score,
         )
+        self._failed = 0
         self.begin(0)
 
     def begin(self, step: int) -> None:
@@ -125,6 +134,13 @@ class Sampler:
         outcomes = self.maker([examples[n // size] for n in own], draws[own], seed, entropy) if own else []
         outcomes = [outcome for _, outcome in sorted(runtime.all_gather(list(zip(own, outcomes, strict=True))))]
 
+        self._failed = self._failed + 1 if all(outcome.counts.get("failed") for outcome in outcomes) else 0
+        if self._failed >= MAX_FAILED_ROLLOUTS:
+            raise MinirlError(
+                f"rollout.environment has failed in every episode of the last {self._failed} rollouts, so there is "
+                "nothing to learn from. The first warnings have the cause"
+            )
+
         each = np.array([outcome.rewards for outcome in outcomes])
         total = np.nansum(each * [weight for _, weight in self.maker.rewards.values()], axis=1)
         total[np.isnan(each).all(1)] = math.nan
@@ -137,18 +153,18 @@ class Sampler:
 
     def _metrics(self, groups: list[_Group]) -> Metrics:
         outcomes, total = [o for group in groups for o in group.outcomes], np.concatenate([g.rewards for g in groups])
-        logged: dict[str, Any] = defaultdict(list)
-        for name, value in self.maker.runtime.all_gather(self.maker.context.metrics):
-            logged[name].append(value)
-        logged["reward"] = total
+        logged: dict[str, Any] = {"reward": total}
         logged |= {f"reward/{name}": [o.rewards[i] for o in outcomes] for i, name in enumerate(self.maker.rewards)}
         logged |= {"completion_length": [o.sampled.sum() for o in outcomes], "cut_fraction": [o.cut for o in outcomes]}
         if self.maker.player:
             logged["turns"] = [o.counts["turns"] for o in outcomes]
             logged |= {f"episodes/{name}": [o.counts[name] for o in outcomes] for name in COUNTS}
+        theirs = defaultdict(list)
+        for name, value in self.maker.runtime.all_gather(self.maker.context.metrics):
+            theirs[f"logged/{name}" if name in logged or _TAKEN.fullmatch(name) else name].append(value)
         metrics: Metrics = {
             name: Mean(np.nanmean(x, dtype=float), count)
-            for name, x in logged.items()
+            for name, x in (logged | theirs).items()
             if (count := np.isfinite(x).sum())
         }
         if self.maker.rewards and np.isnan(total).any():  # where an evaluation's chunk lacks a number, it counts as 0

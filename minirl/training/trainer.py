@@ -94,7 +94,7 @@ class Trainer:
         }
         options |= {"columns": job.uses.columns, "pins": pins, "split_by": split_key(config.rollout)}
         splits = data.load(config.data, job.rows, self.tokenizer, **options)
-        self.data, self.eval_data, self.chat = splits.train, splits.eval, splits.chat
+        self._splits, self.data, self.eval_data, self.chat = splits, splits.train, splits.eval, splits.chat
         self.versions = {"minirl": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
 
         self.progress, self.order = Progress(), DataOrder(len(self.data), config)
@@ -150,7 +150,7 @@ class Trainer:
     def _reward(self, name: str, context: RewardContext) -> Reward:
         settings = self.config.rewards[name]
         if settings.function is not None:
-            return FunctionReward(name, settings, self.data, self.config.rollout, context)
+            return FunctionReward(name, settings, self._splits, self.config.rollout, context)
         assert settings.model is not None
         source = self.models.source(settings.model, f"rewards.{name}.model")
         return self.models.add_reward(source, settings.label, self.learner.size)

@@ -32,6 +32,11 @@ from tests import toys
         ("\\boxed{18 \\text{ eggs}}", "18"),
         ("\\boxed{\\text{18}}", "18"),
         ("\\boxed{x = 25\\%}", "25"),
+        ("答案是18个", "18"),
+        ("Step 3: 18", "18"),
+        ("\N{EN DASH}5", "-5"),
+        ("so -> 5", "5"),
+        ("#### 3.\nThe answer is 10.", "10"),
         ("#### Step 2:\nThe answer is 10.", "10"),
         ("#### 2. Add them\nThe answer is 10.", "10"),
         ("\\boxed{10}\n#### Step 3: Check", "10"),
@@ -42,6 +47,7 @@ def test_the_final_number(text, number):
 
 
 EXPRESSIONS = [
+    *("x = - A", "> A", "A Million", "A万", "A, or B"),
     *("A/B", "A / B", "A-B", "A + B", "A*B", "A**B", "A^B", "A^{B}", "A:B", "A,B,A", "A, B", "A or B", "A to B"),
     *("\\frac{A}{B}", "\\dfrac AB", "A\\sqrt{B}", "\\sqrt{A}", "\\sqrt A", "sqrt(A)", "√A", "A\\pi", "Aπ", "A pi"),
     *("Ax", "x + A", "A + x", "x > A", "x^A", "A²", "A½", "A million", "Ak", "Ae-B", "(A, B)", "\\pm A", "A \\times B"),
@@ -59,6 +65,11 @@ def test_no_part_of_an_expression_is_rewarded(form):
             assert exact_answer([text] * 3, [a, b, -b]) == [0, 0, 0], text
         with pytest.raises(ValueError, match="math_answer"):
             exact_answer(["1"], [expression])
+
+
+@pytest.mark.parametrize("inner", ["\\text{ and a half}", "\\text{ squared}", "\\mathrm{i}", " xy", "\\text{ million}"])
+def test_a_box_holds_only_a_number_and_its_unit(inner):
+    assert final_number(f"\\boxed{{5{inner}}}") is None
 
 
 def test_exact_answer():
@@ -85,6 +96,10 @@ def test_math_answer(capsys):
         (10, "#### Step 2:\nThe answer is 10.", 1),
         (1e-5, "\\boxed{10^{-5}}", 1),
         ("$18", "18", 1),
+        ("18 dollars", "18", 1),
+        ("1e-5", "\\boxed{0.00001}", 1),
+        ("yes", "\\boxed{sey}", 0),
+        ("yes", "So \\boxed{\\text{Yes}}.", 1),
         ("3", "no idea", 0),
         (None, "3", None),
         ("}{", "3", None),

@@ -3,6 +3,8 @@
 import json
 import re
 import sys
+import threading
+import time
 from itertools import groupby
 from pathlib import Path
 
@@ -13,7 +15,9 @@ import transformers
 
 from minirl import InputError, MinirlError
 from minirl.cli import main
+from minirl.core import calls
 from minirl.sampling import drawing
+from minirl.sampling.environments import _is_step_form
 from minirl.sampling.sampler import Sampler
 from minirl.sampling.scheduler import Scheduler
 from scripts import template_sweep
@@ -150,6 +154,7 @@ def test_a_true_done_ends_the_episode_at_once(scripted):
     [
         ("<tool_call>\n{'name': \n</tool_call>", "malformed_calls", "could not be parsed"),
         ('<tool_call>\n{"name": "add", "arguments": [1]}\n</tool_call>', "malformed_calls", "could not be parsed"),
+        (call("add", a=json.loads("[" * 120 + "]" * 120)), "malformed_calls", "could not be parsed"),
         (call("nothing"), "unknown_tools", "Tool nothing not found"),
         (call("add", a=1), "errors", "missing 1 required"),
         (call("misbehave", how="raise"), "errors", "{'error': 'no such luck'}"),
@@ -192,7 +197,59 @@ def test_an_observation_brings_no_control_token(scripted, tmp_path, monkeypatch)
 def test_a_tool_that_needs_the_main_thread_gets_it(scripted, capsys):
     metrics, messages, _ = scripted("Counter", [call("alarmed"), "Done"], f"rollout.tools=[{WORLDS}:alarmed]")
     assert (messages[1]["content"], metrics["episodes/errors"]) == ("fine", 0)
-    assert capsys.readouterr().err.count("works only on the main thread") == 1
+    assert capsys.readouterr().err.count("needs the main thread") == 1
+
+
+@pytest.mark.parametrize("world", ["Alarming", "Database"])
+def test_episodes_that_need_the_main_thread_are_played_again_there_to_the_same_result(play, world):
+    rewards = f"rewards.rows.function={WORLDS}:counting_rows", "eval.samples=1"
+    serial = play(world, *rewards, "rollout.parallel_calls=false", out="serial")
+    toys.assert_same_run(serial, play(world, *rewards))
+    assert 1 < serial.metrics["reward/rows"] <= serial.metrics["turns"]
+
+
+def test_an_environment_that_is_made_too_late_is_closed():
+    pool, closed = calls.CallPool(0.01), threading.Event()
+    pool.start(0, calls.Call("the constructor", lambda: time.sleep(0.2) or closed, lambda late: late.set()))
+    assert isinstance(pool.finished(wait=True)[0][1].error, calls.TimedOut)
+    assert closed.wait(30)
+
+
+def test_a_run_stops_once_no_episode_works_any_more(play, tmp_path):
+    with pytest.raises(MinirlError, match="failed in every episode of the last 10 rollouts"):
+        play("Failing", "train.steps=20", "train.batch_size=1", rows=[{"prompt": "Guess", "fails": "step"}])
+    assert (tmp_path / "run/checkpoints/step-000009").is_dir()
+
+
+def test_a_reward_model_reads_an_episode_that_its_template_refuses(scripted, tmp_path, capsys):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = (template_sweep.installed() / "llama3_1.jinja").read_text()
+    judge = toys.save_model(
+        tmp_path / "judge", tokenizer=tokenizer, kind="AutoModelForSequenceClassification", num_labels=1
+    )
+    metrics = scripted("Counter", [call("step", amount=1) * 2, "Done"], f"rewards.judge.model={judge}")[0]
+    assert "reward/judge" in metrics
+    assert capsys.readouterr().err.count("as one reply that holds all turns") == 1
+
+
+@pytest.mark.parametrize(
+    ("signature", "doc", "is_form"),
+    [
+        ("text", "", True),
+        ("action: str, extra=1", "", True),
+        ("text: str", "Args:", True),
+        ("action: str) -> tuple[str, float, bool]", "Args:", True),
+        ("action: str) -> 'typing.Tuple'", "", True),
+        ("action: str", "Args:", False),
+        ("text: str) -> str | None", "", False),
+        ("x, y", "", False),
+        ("", "", False),
+    ],
+)
+def test_a_method_named_step_may_be_a_tool(signature, doc, is_form):
+    head, _, returns = signature.partition(")")
+    exec(f"def step({head}){returns}: {doc!r}", names := {})
+    assert _is_step_form(names["step"]) == is_form
 
 
 def test_the_tokenizers_own_response_template_is_used(scripted, qwen, tmp_path):

@@ -210,10 +210,13 @@ def test_a_file_that_exits_as_it_is_imported_is_refused(with_function):
         with_function("import sys\nsys.exit(0)")
 
 
-def test_a_neighbour_shares_the_files_state(with_function, tmp_path):
+@pytest.mark.parametrize("first", ["mine.py:f", "other.py:g"])
+def test_a_neighbour_shares_the_files_state(with_function, tmp_path, first):
     (tmp_path / "other.py").write_text("import mine\ndef g(prompts): return [len(mine.seen)] * len(prompts)")
     source = "seen = []\ndef f(prompts):\n    seen.append(1)\n    return [0] * len(prompts)"
-    assert with_function(source, f"rewards.next.function={tmp_path}/other.py:g").metrics["reward/next"] == 2
+    order = {"low": first, "next": "mine.py:f", "last": "other.py:g"}
+    overrides = [f"rewards.{name}.function={tmp_path}/{function}" for name, function in order.items()]
+    assert with_function(source, *overrides).metrics["reward/last"] == (4 if "mine" in first else 2)
 
 
 def test_only_the_terminator_is_taken_out_of_a_completion(assemble):
@@ -261,9 +264,41 @@ def f(scale, word):
         ("def f(limit): return 3", ["rewards.low.args={limit: 1}"], "must return the reward function, not 3"),
         ("def f(): ...", ["rewards.low.args={limit: 1}"], "unexpected keyword argument 'limit'"),
         ("def f(environments): ...", [], "needs `environments`"),
-        ("def f(log_metric): log_metric('loss', 1)", [], "would hide one of the run's own"),
     ],
 )
 def test_a_misused_function_gets_a_message(with_function, source, overrides, message):
     with pytest.raises(MinirlError, match=re.escape(message)):
         with_function(source, *overrides)
+
+
+def test_logging_never_hides_a_metric_or_stops_a_run_and_the_arguments_can_be_pickled(with_function, tmp_path, capsys):
+    source = """
+import pickle
+def f(completions, **kwargs):
+    pickle.dumps(kwargs)
+    for name in "loss", "unrated_fraction", "reward/low", "reward/other":
+        kwargs["log_metric"](name, 7)
+    kwargs["log_extra"]("same", completions)
+    kwargs["log_extra"]("short", [1])
+    return [0] * len(completions)
+"""
+    metrics = with_function(source, f"rewards.twin.function={tmp_path}/mine.py:f").metrics
+    logged = {name for name, value in metrics.items() if value == 7}
+    assert logged == {"logged/loss", "logged/unrated_fraction", "logged/reward/low", "reward/other"}
+    assert "log_extra leaves out short" in capsys.readouterr().err
+
+
+def test_threads_that_make_their_first_async_call_together_share_one_loop(monkeypatch):
+    async def own_loop():
+        return asyncio.get_running_loop()
+
+    together, make = threading.Barrier(4), asyncio.new_event_loop
+    monkeypatch.setattr(calls, "_loops", {})
+    monkeypatch.setattr(asyncio, "new_event_loop", lambda: (together.wait(30), make())[1])
+    pool, loops = calls.CallPool(None), []
+    for owner in range(4):
+        pool.start(owner, calls.Call("a tool", own_loop))
+    while len(loops) < 4:
+        loops += [result.value for _, result in pool.finished(wait=True)]
+    pool.close()
+    assert set(loops) == {*calls._loops.values()}

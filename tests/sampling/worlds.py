@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import signal
+import sqlite3
 import sys
 import threading
 import time
@@ -167,6 +168,29 @@ class Waiting:
         if not self.slow:
             self.others.release()
         return "", 1, False
+
+
+class Database:
+    """Its connection belongs to the thread that made it, and a reward reads it."""
+
+    def reset(self):
+        self.db = sqlite3.connect(":memory:")
+        self.db.execute("create table turns (size)")
+
+    def step(self, text):
+        self.db.execute("insert into turns values (?)", [len(text)])
+        return "", len(text), False
+
+
+class Alarming(Database):
+    def step(self, text):
+        result = super().step(text)
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        return result
+
+
+def counting_rows(environments, completions):
+    return [len(each.db.execute("select * from turns").fetchall()) for each in environments]
 
 
 class NoReset:
