@@ -165,7 +165,7 @@ def low_ids(completion_ids):
 
 def make_world(folder):
     save_model(folder / "model")
-    save_model(folder / "teacher", seed=1, hidden_size=48)
+    save_model(folder / "teacher", seed=1, hidden_size=64)
     write_rows(folder / "pairs.jsonl", pairs())
     (folder / "rewards.py").write_text(REWARDS)
     return folder

@@ -49,8 +49,7 @@ class Continuation(Renderer):
     def call_text(self, name: str, arguments: dict[str, Any], options: Options) -> tuple[str, list[int]]:
         """A call as the model is to write it, and the token at which it is to stop, if there is one."""
         reply = self._reply(self._exchange([name], [_RESULT], arguments), options)
-        begun = re.search(r"(<[^<>\s]*)?\Z", reply.before[-40:])  # `<tool_call>` starts as `<think>` does
-        return (begun[0] if begun else "") + reply.text, self._plain.encode(reply.closer).ids[-1:]
+        return reply.text, self._plain.encode(reply.closer).ids[-1:]
 
     def following(
         self, last: int, ends: Collection[int], tools: list[str], observations: list[str], options: Options
@@ -86,6 +85,8 @@ class Continuation(Renderer):
         start, stop, closed = next(iter(finder.spans(1)))
         if _RESULT not in finder.text[stop:]:
             raise InputError(f"the chat template does not show a {exchange[-1]['role']} turn after the assistant's")
+        if begun := re.search(r"<[^<>\s]{0,40}\Z", finder.text[:start]):  # `<tool_call>` starts as `<think>` does
+            start = begun.start()
         text = finder.text[start:stop]
         closer = [match[0] for match in self._control.finditer(text)][-1] if closed else ""
         return _Reply(finder.text[:start], text.removesuffix(closer), closer)

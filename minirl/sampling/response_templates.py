@@ -74,7 +74,7 @@ RESPONSE_TEMPLATES = {
         {
             "open_pattern": rf"(?:{_deepseek('calls begin')})?{_deepseek('call begin')}"
             rf"(?:function{_deepseek('sep')})?(?P<name>[^\s<]*)(?:{_deepseek('sep')}|\s*```json)?",
-            "close_pattern": rf"(?:```)?{_deepseek('call end')}(?:{_deepseek('calls end')})?",
+            "close_pattern": rf"```\Z|(?:```)?{_deepseek('call end')}(?:{_deepseek('calls end')})?",
         }
     ),
     "LFM2": _template(

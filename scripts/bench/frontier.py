@@ -8,6 +8,7 @@ summed over a completion. Measurements are appended to --out, and those in it ar
 """
 
 import argparse
+import copy
 import gc
 import json
 import tempfile
@@ -22,6 +23,7 @@ from minirl import config
 from minirl.core import console
 from minirl.core.batch import Batch
 from minirl.core.runtime import tune_allocators
+from minirl.models import lora
 from minirl.training import launch
 from minirl.training.trainer import Trainer, runtime_for
 
@@ -60,6 +62,8 @@ class Judge:
 
     def measure(self, model: torch.nn.Module, samples: int) -> dict:
         policy, sampler = self.recipe.policy, self.recipe.sampler
+        if lora.has_adapters(model):
+            lora.merge_in_place(model := copy.deepcopy(model))
         policy.model.load_state_dict(model.state_dict())
         sampler.begin(0)
         rollout = sampler.rollout(self.prompts, group_size=samples)

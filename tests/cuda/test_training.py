@@ -31,7 +31,7 @@ def test_float32_gives_the_cpus_curve_and_says_why_it_has_no_flash_attention(tra
 
 @pytest.mark.usefixtures("flash", "same_rollouts")
 @pytest.mark.parametrize("precision", ["auto", "bf16", "fp16-mixed"])
-@pytest.mark.parametrize("recipe", ["ppo", "dpo", "grpo", "reward"])
+@pytest.mark.parametrize("recipe", ["ppo", "dpo", "grpo", "reward", "distill"])
 def test_half_precision_takes_the_tuned_paths_agrees_with_the_cpu_and_resumes(train, recipe, precision, capsys):
     on_cuda = "device=cuda", f"model.precision={precision}", "optimizer.lr=1e-4"
     straight = train(recipe, *on_cuda, out="straight")
@@ -43,6 +43,16 @@ def test_half_precision_takes_the_tuned_paths_agrees_with_the_cpu_and_resumes(tr
     assert_agrees(straight, train(recipe, "optimizer.lr=1e-4", out="cpu"))
     train(recipe, *on_cuda, "train.steps=1")
     assert_resumed(train(recipe, *on_cuda), straight)
+
+
+@pytest.mark.usefixtures("flash")
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+def test_episodes_go_on_from_the_cache_under_a_graph(train, precision, capsys):
+    episodes = "data.as_chat=true", "rollout.environment=tests.sampling.worlds:Counting", "rollout.max_new_tokens=60"
+    metrics = train("ppo", "device=cuda", f"model.precision={precision}", "train.steps=1", *episodes).metrics
+    assert "sampling by CUDA graph" in capsys.readouterr().err
+    assert metrics["turns"] > 1
+    assert metrics["sampler_gap"] < (1e-4 if precision == "fp32" else 0.05)
 
 
 @pytest.mark.usefixtures("flash")

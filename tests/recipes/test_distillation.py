@@ -38,7 +38,8 @@ def test_a_step(train, toy, tmp_path, monkeypatch, kind, beta):
     run = train("distill", f"distill.teacher={folder}", f"distill.beta={beta}", "train.steps=1", *overrides)
 
     student = transformers.AutoModelForCausalLM.from_pretrained(toy / "model")
-    teacher = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16 if overrides else None)
+    options = {"dtype": torch.bfloat16 if overrides else None, "attn_implementation": "eager"}  # which has the soft cap
+    teacher = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     table, losses = teacher.get_input_embeddings(), []
     if table.num_embeddings == SIZE:  # it reads the student's padding as the mean token
         rows = torch.cat([table.weight, table.weight.mean(0).expand(toys.VOCABULARY - SIZE, -1)])

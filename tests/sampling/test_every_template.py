@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from minirl import InputError
 from minirl.data.continuation import Continuation
@@ -11,7 +12,8 @@ from scripts.template_sweep import TOOLS, Oracle, ask, call, installed, result, 
 from tests.toy_tokenizers import make_tokenizer
 
 NAMES = sorted(path.stem for path in installed().glob("*.jinja") if "training" not in path.stem)
-PARSED = r"qwen(2_5|3)|nemotron_3|glm|laguna|llama3_[12]|mistral_(large|medium)|gptoss|gemma4|deepseekv3|lfm2_(2|v2)"
+PARSED = r"qwen(2_5|3)|nemotron_3|glm|laguna|llama3_[12]|mistral_(large|medium)|gptoss|gemma4|deepseekv3"
+PARSED += "|lfm2_(2|v2)" * ("python-call-list" in CONTENT_PARSERS)  # transformers 5.17 lacks it
 
 
 def load(name):
