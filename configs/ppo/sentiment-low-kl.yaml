@@ -1,4 +1,4 @@
-# The task of ppo/sentiment, for less KL at the same reward. Under ten minutes on a CPU.
+# The task of ppo/sentiment, for less KL at the same reward. About ten minutes on one core.
 recipe: ppo
 model:
   name: distilbert/distilgpt2

@@ -86,28 +86,23 @@ class Policy(Network):
     def outputs(self, batch: Batch) -> PolicyOutput:
         """The log-probs, with the entropy at each token and a shared critic's values."""
         layout = self.layout(batch)
-        return self._outputs(layout, self._states(layout))
+        states = self._states(layout)
+        logps, entropy = self._score(states, layout.targets, entropy=True)
+        values = None if self.value_head is None else layout.scatter(self.value_head(states.hidden))
+        return PolicyOutput(layout.scatter(logps), layout.scatter(entropy), values)
 
     def divergence(self, batch: Batch, teacher: "Policy", *, beta: float = 1.0) -> Tensor:
         """[N, T]: `ops.linear_jsd` at each token, which by default is the exact KL to the frozen `teacher`."""
-        targets, layout = teacher._targets(batch), self.layout(batch)
+        with torch.no_grad():
+            targets = teacher._states(teacher.layout(batch))
+        layout = self.layout(batch)
         return layout.scatter(self._divergence(self._states(layout), teacher, targets, beta))
-
-    def outputs_and_kl(self, batch: Batch, reference: "Policy") -> tuple[PolicyOutput, Tensor]:
-        """`outputs` and `divergence` from one pass through the layers."""
-        targets, layout = reference._targets(batch), self.layout(batch)
-        states = self._states(layout)
-        return self._outputs(layout, states), layout.scatter(self._divergence(states, reference, targets, 1.0))
 
     def _states(self, layout: Any) -> _States:
         if self.logit_transform is None:
             logits, hidden = self.next_token(layout.inputs, layout.gather)
             return _States(hidden, logits)
         return _States(layout.gather(self.hidden(layout.inputs)), None)
-
-    @torch.no_grad()
-    def _targets(self, batch: Batch) -> _States:
-        return self._states(self.layout(batch))
 
     def _tiled_head(self) -> tuple[Tensor | WithRows, dict[str, Any]]:
         """The head's weight, and its options as the tiled ops take them."""
@@ -123,11 +118,6 @@ class Policy(Network):
         assert self.logit_transform is not None
         with self.autocast():
             return self.logit_transform(self.model.get_output_embeddings()(states.hidden))[:, : self.vocab]
-
-    def _outputs(self, layout: Any, states: _States) -> PolicyOutput:
-        logps, entropy = self._score(states, layout.targets, entropy=True)
-        values = None if self.value_head is None else layout.scatter(self.value_head(states.hidden))
-        return PolicyOutput(layout.scatter(logps), layout.scatter(entropy), values)
 
     def _score(self, states: _States, targets: Tensor, *, entropy: bool) -> tuple[Tensor, Any]:
         if states.logits is not None:

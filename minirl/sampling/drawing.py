@@ -12,8 +12,8 @@ from minirl.core import seeds
 from minirl.core.batch import to_device
 
 _WINDOWS = 2**20  # places in the noise at which a draw can start
-# Batching moved a float32 logit by up to 2**-18 of the largest one's size, where that was measured.
-_CLOSE = 2**-15
+# Of the logits' size. In SmolLM2 and GPT-2, batching moves the gap between two float32 logits by up to a sixth of this.
+_CLOSE = 2**-16
 
 
 @dataclass(frozen=True)

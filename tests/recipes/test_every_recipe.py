@@ -62,7 +62,11 @@ def test_the_first_step_starts_at_the_reference(train, recipe, name, value, fres
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_learns_and_leaves_a_model_that_transformers_loads(train, toy, recipe):
     online = recipe in toys.ONLINE
-    steps = ["train.steps=20", "train.batch_size=10", "optimizer.lr=1e-2"] if recipe in toys.SAMPLING else ["train.steps=12"]
+    steps = (
+        ["train.steps=20", "train.batch_size=10", "optimizer.lr=1e-2"]
+        if recipe in toys.SAMPLING
+        else ["train.steps=12"]
+    )
     run = train(recipe, *steps, f"data.eval_path={toy}/pairs.jsonl")
     first, last = lines(run, evaluations=True)
     assert last["eval/reward"] > first["eval/reward"] + 0.2 if online else last["eval/loss"] < 0.85 * first["eval/loss"]
