@@ -9,14 +9,14 @@ data:
   system: You write reviews.
   eval_fraction: 0.2
 train:
-  steps: 20
+  steps: 16
   batch_size: 16
 optimizer:
-  lr: 5.0e-5
+  lr: 2.0e-5
   schedule: linear
 rollout:
   max_new_tokens: 40
 distill:
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct
 eval:
-  every: 10
+  every: 8
