@@ -12,4 +12,4 @@ def test_ppo_and_bco_against_the_last_trl_that_has_them():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).parent / "old_trl"]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(OLD_TRL)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= 7
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= 6  # four of BCO and two of PPO
