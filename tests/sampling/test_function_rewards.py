@@ -210,13 +210,14 @@ def test_a_file_that_exits_as_it_is_imported_is_refused(with_function):
         with_function("import sys\nsys.exit(0)")
 
 
-@pytest.mark.parametrize("first", ["mine.py:f", "other.py:g"])
-def test_a_neighbour_shares_the_files_state(with_function, tmp_path, first):
-    (tmp_path / "other.py").write_text("import mine\ndef g(prompts): return [len(mine.seen)] * len(prompts)")
-    source = "seen = []\ndef f(prompts):\n    seen.append(1)\n    return [0] * len(prompts)"
-    order = {"low": first, "next": "mine.py:f", "last": "other.py:g"}
+@pytest.mark.parametrize("first", ["tally.py:f", "reader.py:g"])
+def test_a_neighbour_shares_the_files_state(train, tmp_path, first):
+    """The names are this test's own, since tests that call the command line leave their folders on `sys.path`."""
+    (tmp_path / "reader.py").write_text("import tally\ndef g(prompts): return [len(tally.seen)] * len(prompts)")
+    (tmp_path / "tally.py").write_text("seen = []\ndef f(prompts):\n    seen.append(1)\n    return [0] * len(prompts)")
+    order = {"low": first, "next": "tally.py:f", "last": "reader.py:g"}
     overrides = [f"rewards.{name}.function={tmp_path}/{function}" for name, function in order.items()]
-    assert with_function(source, *overrides).metrics["reward/last"] == (4 if "mine" in first else 2)
+    assert train("grpo", *overrides).metrics["reward/last"] == (4 if "tally" in first else 2)
 
 
 def test_only_the_terminator_is_taken_out_of_a_completion(assemble):
