@@ -44,6 +44,9 @@ def make_parser() -> argparse.ArgumentParser:
     export = command("export", "write a run's model as a standalone Hugging Face folder, adapters merged")
     export.add_argument("run", metavar="RUN", type=Path, help="a run's folder, or one of its checkpoints")
     export.add_argument("destination", metavar="DEST", type=Path, help="a new folder")
+    export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="of the weights. Default: as they were saved")
+    export.add_argument("--push", metavar="OWNER/NAME", help="upload it to this repository on the hub")
+    export.add_argument("--public", action="store_true", help="make a new repository public. Default: private")
     for sub in generate, export:
         sub.add_argument("--trust-remote-code", action="store_true", help="allow a model's own Python code")
 
