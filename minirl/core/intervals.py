@@ -1,0 +1,88 @@
+"""The difference between two models on the same rows, with its 95% interval."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_Z = 1.959963984540054  # 2.5% of a standard normal lies above
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One model's figure, row by row. The figure is sum(sums) / sum(weights), and a row of weight 0 has no say."""
+
+    sums: np.ndarray
+    weights: np.ndarray
+    logarithmic: bool = False  # the figure is the exponential of that ratio, as a perplexity is
+
+    @classmethod
+    def of(cls, values: Sequence[float | None]) -> "Scores":
+        """Rows that count equally. None is a row to which the figure does not apply."""
+        applies = np.array([value is not None for value in values], dtype=float)
+        return cls(np.array([value or 0.0 for value in values], dtype=float), applies)
+
+    @property
+    def figure(self) -> float:
+        with np.errstate(all="ignore"):
+            ratio = self.sums.sum() / self.weights.sum()
+            return float(np.exp(ratio) if self.logarithmic else ratio)
+
+    def influences(self) -> np.ndarray:
+        """How far each row moves the figure, to first order. They add up to 0."""
+        total = self.weights.sum()
+        moved = (self.sums - self.weights * (self.sums.sum() / total)) / total
+        return moved * self.figure if self.logarithmic else moved
+
+
+def t_quantile(freedom: int) -> float:
+    """The 97.5% point of Student's t: exact for 1 and 2 degrees of freedom, and then by Fisher's series."""
+    if freedom <= 2:
+        return math.tan(0.475 * math.pi) if freedom == 1 else 0.95 * math.sqrt(2 / (1 - 0.95**2))
+    z, square = _Z, _Z**2
+    terms = (
+        (square + 1) / 4,
+        (5 * square**2 + 16 * square + 3) / 96,
+        (3 * square**3 + 19 * square**2 + 17 * square - 15) / 384,
+        (79 * square**4 + 776 * square**3 + 1482 * square**2 - 1920 * square - 945) / 92160,
+    )
+    return z * (1 + sum(term / freedom**power for power, term in enumerate(terms, 1)))
+
+
+def rows_scored(before: Scores, after: Scores) -> np.ndarray:
+    return (before.weights > 0) | (after.weights > 0)
+
+
+def paired_interval(before: Scores, after: Scores, units: Sequence[Hashable]) -> tuple[float, float] | None:
+    """A paired t interval for after - before, or None where the rows cannot give one.
+
+    Rows of one unit, such as the pairs of one prompt, rise and fall together, and so count as one observation.
+    """
+    scored, difference = rows_scored(before, after), after.figure - before.figure
+    places: dict[Hashable, int] = {}
+    index = [places.setdefault(unit, len(places)) for unit, kept in zip(units, scored, strict=True) if kept]
+    if len(places) < 2 or not math.isfinite(difference):
+        return None
+    moved = np.bincount(index, (after.influences() - before.influences())[scored])
+    differences = difference + len(places) * moved  # one for each unit, and their mean is the difference
+    if not before.logarithmic:
+        differences = np.append(differences, _unseen(before, after, differences))
+    half = t_quantile(len(differences) - 1) * differences.std(ddof=1) / math.sqrt(len(differences))
+    centre = differences.mean()
+    return float(min(centre - half, difference)), float(max(centre + half, difference))
+
+
+def _unseen(before: Scores, after: Scores, differences: np.ndarray) -> list[float]:
+    """One win and one loss more, where scores take few values, as pass or fail does.
+
+    A small sample of those often shows no loss at all, and its spread alone would claim a certainty that it lacks.
+    This is Bonett and Price's adjustment for paired proportions, at the scores' own scale.
+    """
+    pairs = [scores.sums[scores.weights > 0] / scores.weights[scores.weights > 0] for scores in (before, after)]
+    values = np.concatenate(pairs)
+    repeats = len(np.unique(values.round(9))) <= len(values) / 2 and not np.array_equal(*pairs)
+    if not repeats and len(np.unique(differences.round(9))) > len(differences) / 2:
+        return []
+    width = float(np.ptp(values)) or 1.0
+    return [-width, width]

@@ -1,0 +1,90 @@
+"""Whether a model got better: the records of an evaluation, and the table that is made of them."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.table import Table
+
+from minirl.core import console
+from minirl.core.intervals import Scores, paired_interval, rows_scored
+
+Record = dict[str, Any]
+HEADINGS = ("set", "metric", "n", "before", "after", "change", "95% interval", "verdict")
+BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One model on one set."""
+
+    units: Sequence[Hashable]  # of each row
+    metrics: Mapping[str, Scores]
+
+
+def lower_is_better(metric: str) -> bool:
+    return metric == "perplexity" or (metric.endswith("_kl") and "/" not in metric)
+
+
+def records(run: str, before: Mapping[str, Measured], after: Mapping[str, Measured] | None) -> list[Record]:
+    """One for each set and metric. Without `after` nothing was trained, and so the change is known to be 0."""
+    found = []
+    for name, start in before.items():
+        for metric, first in start.metrics.items():
+            last = after[name].metrics[metric] if after else first
+            low, high = (paired_interval(first, last, start.units) if after else (0.0, 0.0)) or (None, None)
+            figures = {"before": _finite(first.figure), "after": _finite(last.figure), "low": low, "high": high}
+            record = {"run": run, "set": name, "metric": metric, "n": int(rows_scored(first, last).sum())} | figures
+            found.append(record | {"verdict": _verdict(metric, low, high)})
+    return found
+
+
+def _finite(figure: float) -> float | None:
+    return figure if math.isfinite(figure) else None
+
+
+def _verdict(metric: str, low: float | None, high: float | None) -> str:
+    if low is None or high is None or low <= 0 <= high:
+        return UNCLEAR
+    return BETTER if (low > 0) != lower_is_better(metric) else WORSE
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return "n/a"
+    return format(value, sign + (".3f" if value == 0 or 0.01 <= abs(value) < 1000 else ".3g"))
+
+
+def cells(record: Record) -> list[str]:
+    """Under `HEADINGS`."""
+    before, after, low, high = (record[key] for key in ("before", "after", "low", "high"))
+    change = _number(None if before is None or after is None else after - before, "+")
+    interval = "n/a" if low is None else f"{_number(low, '+')} to {_number(high, '+')}"
+    named = [record["set"], record["metric"], str(record["n"])]
+    return [*named, _number(before), _number(after), change, interval, record["verdict"]]
+
+
+def shown(found: Sequence[Record]) -> list[Record]:
+    """Without the rows that only repeat another, as a run's one reward repeats the total."""
+
+    def key(record: Record, metric: str) -> tuple:
+        return record["run"], record["set"], metric, *(record[name] for name in ("n", "before", "after", "low"))
+
+    every = {key(record, record["metric"]) for record in found}
+    return [record for record in found if key(record, record["metric"].rpartition("/")[0]) not in every]
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """At its full width, whatever the terminal's, so that no figure is cut."""
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, justify="left" if heading in {"run", "set", "metric", "verdict"} else "right")
+    for row in rows:
+        table.add_row(*(console.plain(cell, {BETTER: "green", WORSE: "red"}.get(cell, "")) for cell in row))
+    table.width = console.out.measure(table, options=console.out.options.update_width(10_000)).maximum
+    console.out.print(table, crop=False)
+
+
+def show(found: Sequence[Record]) -> None:
+    print_table(HEADINGS, map(cells, shown(found)))
