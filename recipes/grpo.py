@@ -62,6 +62,7 @@ class Recipe:
         )
         grouped = ops.group_advantages(rollout.rewards.view(-1, s.group_size), method=s.advantage)
         advantages = grouped.flatten()
+        self.sampler.log_advantages(advantages)
         reference_logps, kl = self.score_reference(rollout.batch, rollout.logps)
 
         def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:

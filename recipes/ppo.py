@@ -91,6 +91,7 @@ class Recipe:
         advantages, returns = ops.gae(rewards, values, mask, gamma=s.gamma, lam=s.lam)
         if s.whiten_advantages:
             advantages = ops.masked_whiten(advantages, mask)
+        self.sampler.log_advantages((advantages * mask).sum(1) / mask.sum(1).clamp(min=1))
 
         def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
             out = self.policy.outputs(part)

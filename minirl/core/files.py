@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +40,12 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    """All or nothing. The text may come in pieces, which are never held together."""
     aside = path.with_name(f".{path.name}.partial")
     try:
-        aside.write_text(text, "utf-8", errors="backslashreplace")
+        with aside.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines([text] if isinstance(text, str) else text)
         sync(aside)
         aside.replace(path)
     finally:

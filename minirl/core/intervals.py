@@ -79,10 +79,8 @@ def _unseen(before: Scores, after: Scores, differences: np.ndarray) -> list[floa
     A small sample of those often shows no loss at all, and its spread alone would claim a certainty that it lacks.
     This is Bonett and Price's adjustment for paired proportions, at the scores' own scale.
     """
-    pairs = [scores.sums[scores.weights > 0] / scores.weights[scores.weights > 0] for scores in (before, after)]
-    values = np.concatenate(pairs)
-    repeats = len(np.unique(values.round(9))) <= len(values) / 2 and not np.array_equal(*pairs)
-    if not repeats and len(np.unique(differences.round(9))) > len(differences) / 2:
+    values = np.concatenate([each.sums[each.weights > 0] / each.weights[each.weights > 0] for each in (before, after)])
+    if all(len(np.unique(each.round(9))) > len(each) / 2 for each in (values, differences)):
         return []
     width = float(np.ptp(values)) or 1.0
     return [-width, width]

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 WINDOW = 5  # steps averaged, so that one odd batch raises no alarm
+_VARIES = "reward_varies/"
 
 
 class Health:
@@ -25,6 +26,19 @@ class Health:
         new = {kind: text for kind, text in self._findings(line) if kind not in self._said}
         self._said.update(new)
         return [f"step {line['step']}: {text}" for text in new.values()]
+
+    def conclude(self) -> list[str]:
+        """At the end of a run too short to fill a window, the rewards that never varied."""
+        short = [name for name, values in self._recent.items() if len(values) < WINDOW and not any(values)]
+        return [self._constant(name) for name in short if name.startswith(_VARIES)]
+
+    def _constant(self, metric: str) -> str:
+        name, share = metric.removeprefix(_VARIES), fmean(self._recent[metric])
+        return (
+            f"the reward {name} {f'varies in only {share:.0%} of groups' if share else 'does not vary within any group'}"
+            f", at a mean of {fmean(self._recent[f'reward/{name}']):.3g}, and so teaches almost nothing. Unless the "
+            "model has mastered it, read samples.jsonl, and make it easier to earn or give partial credit"
+        )
 
     def _now(self, name: str) -> float:
         """NaN, which fails every comparison, until there is a full window."""
@@ -60,6 +74,9 @@ class Health:
                 f"in {now('equal_group_fraction'):.0%} of groups all rewards are equal, and those teach nothing. "
                 "Raise group_size or rollout.temperature, or use prompts that the model sometimes gets right"
             )  # fmt: skip
+        for name in line:
+            if name.startswith(_VARIES) and now(name) <= 0.1:
+                yield name, self._constant(name)
         if (faults := now("episodes/errors") + now("episodes/timeouts")) > 0.5:
             yield "faults", (
                 f"the tools or the environment fail {faults:.1f} times in an episode. Read samples.jsonl and the "

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,18 @@ from minirl.config import schema
 from minirl.core import files
 from minirl.core.errors import InputError
 from minirl.core.example import transcript
+from minirl.outputs import verdicts
 from minirl.outputs.health import Health
-from minirl.outputs.run_folder import COMPARISON, METRICS, read_lines, read_record
+from minirl.outputs.run_folder import (
+    COMPARISON,
+    EVALUATION,
+    METRICS,
+    SAMPLES,
+    is_evaluation,
+    read_lines,
+    read_list,
+    read_record,
+)
 
 _FIRST = "reward", "loss", "kl", "rewards/accuracies", "rewards/margins", "entropy", "completion_length"
 _COLOURS = "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"
@@ -24,10 +35,15 @@ class LoggedRun(NamedTuple):
     colour: str
     config: dict[str, Any]
     lines: list[dict[str, Any]]
-    samples: list[dict[str, Any]]
+    verdicts: list[list[str]]
+    groups: dict[int, list[list[dict[str, Any]]]]  # of a few steps
+    comparison: list[dict[str, Any]]
+
+    def points(self, y: str, x: str = "step") -> list[tuple[float, float]]:
+        return [(line[x], line[y]) for line in self.lines if line.get(x) is not None and line.get(y) is not None]
 
     def curve(self, y: str, x: str = "step") -> tuple[list[float], list[float]]:
-        points = [(line[x], line[y]) for line in self.lines if line.get(x) is not None and line.get(y) is not None]
+        points = self.points(y, x)
         size = max(1, math.ceil(len(points) / _POINTS))
         groups = [points[start : start + size] for start in range(0, len(points), size)]
         xs, ys = ([sum(point[axis] for point in group) / len(group) for group in groups] for axis in (0, 1))
@@ -38,24 +54,36 @@ class LoggedRun(NamedTuple):
 
     def warnings(self) -> list[str]:
         health = Health()
-        return [warning for line in self.lines for warning in health.observe(line)]
+        return [warning for line in self.lines for warning in health.observe(line)] + health.conclude()
 
     def results(self) -> list[tuple[str, float, float]]:
-        """The main metrics at the start and the end: held out, if there are such."""
+        """The main metrics at the first and the last step: held out, if there are such."""
         prefix = "eval/" if any(name.startswith("eval/") for line in self.lines for name in line) else ""
-        curves = {prefix + name: self.curve(prefix + name)[1] for name in _FIRST}
-        return [(name, values[0], values[-1]) for name, values in curves.items() if values]
+        curves = {prefix + name: self.points(prefix + name) for name in _FIRST}
+        return [(name, points[0][1], points[-1][1]) for name, points in curves.items() if points]
+
+
+def _as_text(sample: dict[str, Any]) -> dict[str, Any]:
+    return sample | {key: transcript(sample[key]) for key in ("prompt", "completion") if key in sample}
+
+
+def _groups(path: Path, lines: list[dict[str, Any]]) -> dict[int, list[list[dict[str, Any]]]]:
+    """The logged groups of the first, the middle and the last step."""
+    steps = [line["step"] for line in lines if not is_evaluation(line)]
+    chosen = {steps[0], steps[len(steps) // 2], steps[-1]} if steps else set()
+    groups: dict[int, dict[int, list]] = defaultdict(lambda: defaultdict(list))
+    for number, sample in enumerate(read_lines(path / SAMPLES)):
+        if sample["step"] in chosen and not is_evaluation(sample):
+            groups[sample["step"]][sample.get("group", number)].append(_as_text(sample))
+    return {step: list(each.values()) for step, each in groups.items()}
 
 
 def _read(path: Path, name: str, colour: str) -> LoggedRun:
     config = schema.flatten(read_record(path).get("config", {}))
     config.pop("output_dir", None)
-    try:
-        samples = json.loads((path / COMPARISON).read_bytes()) if (path / COMPARISON).exists() else []
-    except ValueError as error:
-        raise InputError(f"{path / COMPARISON} is damaged. Delete it, or run the config again") from error
-    samples = [sample | {"prompt": transcript(sample["prompt"])} for sample in samples]
-    return LoggedRun(name, colour, config, read_lines(path / METRICS), samples)
+    lines, table = list(read_lines(path / METRICS)), verdicts.shown(read_list(path / EVALUATION))
+    comparison = list(map(_as_text, read_list(path / COMPARISON)))
+    return LoggedRun(name, colour, config, lines, list(map(verdicts.cells, table)), _groups(path, lines), comparison)
 
 
 def _axes(title: str, label: str, size: tuple[float, float] = (3.6, 2.3)) -> Any:
@@ -112,10 +140,12 @@ def write_report(paths: list[Path], out: Path) -> None:
     names = short if len(set(short)) == len(short) else list(map(str, paths))
     runs = [_read(path, names[i], _COLOURS[i % len(_COLOURS)]) for i, path in enumerate(paths)]
     logged = dict.fromkeys(name.removeprefix("eval/") for run in runs for line in run.lines for name in line)
-    main = [_plot(runs, name) for name in _FIRST if name in logged]
+    each = [name for name in logged if name.startswith("reward/")]
+    first = [name for name in (_FIRST[0], *each, *_FIRST[1:]) if name in logged]
+    main = [_plot(runs, name) for name in first]
     if "reward" in logged and "kl" in logged:
-        main.insert(1, _plot(runs, "reward", "kl"))
-    rest = [name for name in sorted(logged) if name not in (*_FIRST, "step") and not name.startswith("time/")]
+        main.insert(1 + len(each), _plot(runs, "reward", "kl"))
+    rest = [name for name in sorted(logged) if name not in (*first, "step") and not name.startswith("time/")]
     keys = dict.fromkeys(key for run in runs for key in run.config)
     settings = {
         key: [json.dumps(r.config[key], ensure_ascii=False) if key in r.config else "" for r in runs] for key in keys
@@ -123,6 +153,7 @@ def write_report(paths: list[Path], out: Path) -> None:
     template = jinja2.Template(Path(__file__).with_suffix(".html").read_text("utf-8"), autoescape=True)
     page = template.render(
         runs=runs,
+        headings=verdicts.HEADINGS,
         main=[*main, _time(runs)],
         rest=[_plot(runs, name) for name in rest],
         settings=settings,

@@ -34,6 +34,8 @@ class Monitor:
             with self.bar:
                 yield
             failed = False
+            for warning in self.health.conclude():
+                console.warn(warning)
         finally:
             self.tracker.close(failed=failed)
 

@@ -18,22 +18,31 @@ from minirl.core.paths import RUN_FILE
 from minirl.outputs import checkpoints
 from minirl.outputs.checkpoints import Checkpoints
 
-METRICS, SAMPLES, COMPARISON = "metrics.jsonl", "samples.jsonl", "comparison.json"
+METRICS, SAMPLES, COMPARISON, EVALUATION = "metrics.jsonl", "samples.jsonl", "comparison.json", "evaluation.json"
 MODELS = "policy", "value", "reward"
-_OURS = "config.yaml", "checkpoints", "report.html", METRICS, SAMPLES, COMPARISON, *MODELS
+_OURS = "config.yaml", "checkpoints", "report.html", METRICS, SAMPLES, COMPARISON, EVALUATION, *MODELS
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
-    """A log's records, without a last line that a kill cut short."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    records = []
-    for number, line in enumerate(lines, 1):
-        try:
-            records.append(json.loads(line))
-            int(records[-1]["step"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path}, line {number} is damaged. Delete that line to go on") from error
-    return records
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """A log's records, one at a time, without a last line that a kill cut short."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate((line for line in file if line.endswith(b"\n")), 1):
+            try:
+                record = json.loads(line)
+                int(record["step"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(f"{path}, line {number} is damaged. Delete that line to go on") from error
+            yield record
+
+
+def read_list(path: Path) -> list[dict[str, Any]]:
+    """The records of a file that the end of a run writes, or none if the run has not got there."""
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else []
+    except ValueError as error:
+        raise InputError(f"{path} is damaged. Delete it, or run the config again") from error
 
 
 def _line(record: dict[str, Any]) -> str:
@@ -117,7 +126,7 @@ class RunFolder:
             self.record = read_record(self.path)
         elif taken := [name for name in _OURS if (self.path / name).exists()]:
             raise InputError(f"output_dir: {self.path} is no run, and a run would overwrite its {taken[0]}")
-        trained = any(line["step"] for line in read_lines(self.path / METRICS)) or self.checkpoints.steps()
+        trained = sum(line["step"] > 0 for line in read_lines(self.path / METRICS)) or self.checkpoints.steps()
         if resume == "never" and trained:
             raise InputError(f"resume is never, and {self.path} holds a run. Choose another output_dir")
         own = self.checkpoints.newest()
@@ -149,12 +158,13 @@ class RunFolder:
         for folder in self.path, self.checkpoints.folder:
             files.remove_leftovers(folder)
         self.checkpoints.set_aside_after(step)
+        (self.path / EVALUATION).unlink(missing_ok=True)  # it is of the model as it was when the run last ended
         history = start.parent.parent if start and is_run(start.parent.parent) else self.path
         for name in METRICS, SAMPLES:
             if (history / name).exists():
-                kept = [line for line in read_lines(history / name) if start and line["step"] <= step]
-                kept = [line for line in kept if not (evaluation_due and line["step"] == step and is_evaluation(line))]
-                files.write_text(self.path / name, "".join(map(_line, kept)))
+                kept = (line for line in read_lines(history / name) if start and line["step"] <= step)
+                kept = (line for line in kept if not (evaluation_due and line["step"] == step and is_evaluation(line)))
+                files.write_text(self.path / name, map(_line, kept))
 
     def update_record(self, **changes: Any) -> None:
         self.record |= changes

@@ -14,7 +14,8 @@ from minirl.sampling.drawing import uniforms
 from minirl.sampling.engine import Engine
 from minirl.sampling.player import Player
 
-OFFLINE = RolloutSettings(max_new_tokens=32, temperature=0.7)  # for recipes that do not sample
+OFFLINE = RolloutSettings(max_new_tokens=256, temperature=0.7)  # for recipes that do not sample
+_SHOWN = 600  # characters of a completion in the terminal. The report has all
 
 
 class Comparison:
@@ -40,21 +41,26 @@ class Comparison:
         self._draws = uniforms(len(self._examples), new_tokens, seed, 0, Stream.COMPARISON)
         self._before = self._completions()
 
-    def _completions(self) -> list[Completion]:
+    def _completions(self) -> list[tuple[Completion, bool]]:
+        """Each with whether it was cut off."""
         if self._player is None:
-            return self._completer(self._examples, self._draws)[0]
+            pairs = zip(*self._completer(self._examples, self._draws), strict=True)
+            return [(completion, not request.stopped) for completion, request in pairs]
         return self._player.on_the_right_thread(partial(self._episodes, self._player))
 
-    def _episodes(self, player: Player) -> list[Completion]:
+    def _episodes(self, player: Player) -> list[tuple[Completion, bool]]:
         with player.play(self._completer, self._examples, self._draws, self._seed) as episodes:
-            return [episode.completion() for episode in episodes]
+            return [(episode.completion(), episode.cut) for episode in episodes]
 
     def rows(self) -> list[dict[str, Any]]:
         def text(completion: Completion) -> str:
             return completion.text if completion.turns is None else transcript(completion.turns)
 
-        pairs = zip(self._before, self._completions(), strict=True)
-        return [{"prompt": old.example.source, "before": text(old), "after": text(new)} for old, new in pairs]
+        return [
+            {"prompt": old.example.source, "before": text(old), "after": text(new)}
+            | {"cut": ["before"] * old_cut + ["after"] * new_cut}
+            for (old, old_cut), (new, new_cut) in zip(self._before, self._completions(), strict=True)
+        ]
 
 
 def show(rows: list[dict[str, Any]]) -> None:
@@ -62,6 +68,9 @@ def show(rows: list[dict[str, Any]]) -> None:
         prompt = transcript(row["prompt"]).strip()
         console.show(f"\n{prompt if len(prompt) < 300 else '...' + prompt[-297:]}", "bold")
         for when, style in ("before", "dim"), ("after", ""):
-            console.show(f"  {when + ':':7} " + row[when].strip().replace("\n", "\n" + " " * 10), style)
+            text = row[when].strip()
+            text = f"{text[:_SHOWN]}... [the report has the rest]" if len(text) > _SHOWN else text
+            text += " [cut off]" * (when in row["cut"])
+            console.show(f"  {when + ':':7} " + text.replace("\n", "\n" + " " * 10), style)
     if rows:
         console.show("")

@@ -36,6 +36,7 @@ class Completer:
         model, s = engine.policy.model, settings
         if any(token >= model.get_input_embeddings().weight.shape[0] for token in s.stop_token_ids):
             raise InputError("rollout.stop_token_ids holds an id beyond the model's vocabulary")
+        self.settings = settings
         self.engine, self._tokenizer, ends = engine, engine.policy.tokenizer, end_ids(engine.policy)
         special = {id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
         self.end_ids = ends + [id for id in s.stop_token_ids if id in special]  # the stops that are no text

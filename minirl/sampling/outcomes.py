@@ -76,10 +76,20 @@ class OutcomeMaker(NamedTuple):
             Outcome.of(completion, request, cut, tuple(given), counts)
             for completion, (request, cut, counts), given in zip(completions, states, rewards, strict=True)
         ]
+        for outcome in outcomes:
+            outcome.shown["ended"] = self._ending(outcome)
         for name, values in self.context.columns.items():
             for number, value in zip(sound, values, strict=True):
                 outcomes[number].shown.setdefault("extra", {})[name] = value
         return outcomes
+
+    def _ending(self, outcome: Outcome) -> str:
+        for name in "failed", "overlong", "out_of_turns":
+            if outcome.counts.get(name):
+                return name
+        if outcome.cut:
+            return "max_new_tokens"
+        return "done" if self.player else "end_token" if outcome.ids[-1] in self.completer.end_ids else "stop"
 
 
 def _checked(name: str, reward: Reward, completions: list[Completion]) -> list[float]:

@@ -1,10 +1,8 @@
 """Rollouts: a batch of prompts, completed and rewarded."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -19,16 +17,16 @@ from minirl.core.errors import MinirlError
 from minirl.core.example import Example
 from minirl.core.metrics import Mean, Metrics
 from minirl.data import Rows
-from minirl.data.turns import shared_length
-from minirl.sampling.drawing import next_uniforms
 from minirl.sampling.episode import COUNTS
-from minirl.sampling.outcomes import Outcome, OutcomeMaker
+from minirl.sampling.groups import Group, sample_groups, samples, varying_share
+from minirl.sampling.outcomes import OutcomeMaker
 
-LOGGED_SAMPLES = 4  # per step
+LOGGED_GROUPS, LOGGED_SAMPLES = 2, 4  # the least that a step logs of each
 MAX_FAILED_ROLLOUTS = 10  # in a row, with not one sound episode
 # The names that the loop and the recipes give to metrics. One that a reward logs must not take such a place.
 _TAKEN = re.compile(
-    r"step|lr|loss|grad_norm|kl|entropy|ratio|skipped|sampler_gap|(eval|time)/.*"
+    r"step|lr|loss|grad_norm|kl|entropy|ratio|skipped|sampler_gap|(eval|time|reward_varies)/.*"
+    r"|resampled_groups|loss_scale|teacher_kl"
     r"|(policy|value)_loss|(clip|equal_group|unrated)_fraction|kl_coef|step_seconds|tokens_per_second|peak_memory_gb"
 )
 
@@ -43,39 +41,32 @@ class Rollout(NamedTuple):
     metrics: Metrics
 
 
-class _Group(NamedTuple):
-    example: Example
-    outcomes: list[Outcome]
-    rewards: np.ndarray  # the totals
-
-    @property
-    def teaches(self) -> bool:
-        return len(np.unique(self.rewards[~np.isnan(self.rewards)].astype(np.float32))) > 1
-
-
 class Sampler:
     def __init__(self, maker: OutcomeMaker, config: Config, data: Rows, score: Score) -> None:
         if config.rollout.top_k is not None or config.rollout.top_p < 1:
             console.warn("rollout.top_k and rollout.top_p change what is sampled, which biases the KL and the gradient")
-        self.maker, self._settings, self._seed, self._data, self._score = (
-            maker,
-            config.rollout,
-            config.seed,
-            data,
-            score,
-        )
+        self.maker, self._seed, self._data, self._score = maker, config.seed, data, score
         self._failed = 0
         self.begin(0)
 
     def begin(self, step: int) -> None:
         """The same step always draws the same random numbers. Each of its rollouts takes the next ones."""
         self._generator = seeds.generator(self._seed, step, seeds.Stream.ROLLOUT)
+        self._step = step
         self._samples: list[dict[str, Any]] = []
+        self._rollouts = 0
+        self.evaluated: list[Group] = []  # what an evaluation, which is step 0, has sampled
 
     def take_samples(self) -> list[dict[str, Any]]:
-        """A few completions of the step's first rollout, to log once."""
-        samples, self._samples = self._samples, []
-        return samples
+        """A few whole groups of the step's first rollout, to log once."""
+        logged, self._samples = self._samples, []
+        return logged
+
+    def log_advantages(self, advantages: Tensor) -> None:
+        """Show `advantages`, one for each completion of the latest rollout, beside the samples that are logged."""
+        if self._rollouts == 1:
+            for sample, advantage in zip(self._samples, advantages.flatten().tolist(), strict=False):
+                sample["advantage"] = advantage
 
     def rollout(
         self,
@@ -102,16 +93,17 @@ class Sampler:
                 groups[place] = group
         metrics = self._metrics(sampled)
         metrics |= {"resampled_groups": float(len(sampled) - len(groups))} if resample else {}
-        self._samples = self._samples or [
-            group.outcomes[0].shown | ({"reward": group.rewards[0]} if self.maker.rewards else {})
-            for group in groups[:LOGGED_SAMPLES]
-        ]
+        self._rollouts += 1
+        if self._rollouts == 1:
+            self._samples = samples(groups[: max(LOGGED_GROUPS, LOGGED_SAMPLES // group_size)], self.maker.rewards)
+        if self._step == 0:
+            self.evaluated += sampled[: len(groups)]
 
         batch, scores = self._scored(groups, prompts.device)
         if entropy and (tokens := sum(each.sampled.sum() for group in groups for each in group.outcomes)):
             metrics["entropy"] = Mean(scores[..., 2].sum(dtype=float) / tokens, tokens)
         if mask_truncated:
-            batch = Batch([_example(group, without_cut=True) for group in groups], batch.device)
+            batch = Batch([group.as_example(without_cut=True) for group in groups], batch.device)
             scores[[each.cut for group in groups for each in group.outcomes]] = 0
         values = None if self.maker.completer.engine.policy.value_head is None else batch.tensor(scores[..., 1])
         rewards = batch.tensor(np.concatenate([group.rewards for group in groups]))
@@ -125,33 +117,18 @@ class Sampler:
                     yield example
             taken = []
 
-    def _groups(self, examples: list[Example], size: int, entropy: bool) -> list[_Group]:
-        """Each process samples a share of the groups, and gets all."""
-        runtime, settings = self.maker.runtime, self._settings
-        draws = next_uniforms(len(examples) * size, settings.max_new_tokens, self._generator)
-        seed = int(self._generator.randint(2**31)) if self.maker.player else 0
-        own = [n for n in range(len(draws)) if n // size % runtime.world_size == runtime.rank]
-        outcomes = self.maker([examples[n // size] for n in own], draws[own], seed, entropy) if own else []
-        outcomes = [outcome for _, outcome in sorted(runtime.all_gather(list(zip(own, outcomes, strict=True))))]
-
-        self._failed = self._failed + 1 if all(outcome.counts.get("failed") for outcome in outcomes) else 0
+    def _groups(self, examples: list[Example], size: int, entropy: bool) -> list[Group]:
+        groups = sample_groups(self.maker, examples, size, self._generator, entropy=entropy)
+        failed = all(outcome.counts.get("failed") for group in groups for outcome in group.outcomes)
+        self._failed = self._failed + 1 if failed else 0
         if self._failed >= MAX_FAILED_ROLLOUTS:
             raise MinirlError(
                 f"rollout.environment has failed in every episode of the last {self._failed} rollouts, so there is "
                 "nothing to learn from. The first warnings have the cause"
             )
+        return groups
 
-        each = np.array([outcome.rewards for outcome in outcomes])
-        total = np.nansum(each * [weight for _, weight in self.maker.rewards.values()], axis=1)
-        total[np.isnan(each).all(1)] = math.nan
-        cut, lengths = np.array([(outcome.cut, outcome.sampled.sum()) for outcome in outcomes]).T
-        total -= settings.missing_end_penalty * cut + settings.short_penalty * (lengths < settings.min_length)
-        return [
-            _Group(example, outcomes[start : start + size], total[start : start + size])
-            for example, start in zip(examples, range(0, len(outcomes), size), strict=True)
-        ]
-
-    def _metrics(self, groups: list[_Group]) -> Metrics:
+    def _metrics(self, groups: list[Group]) -> Metrics:
         outcomes, total = [o for group in groups for o in group.outcomes], np.concatenate([g.rewards for g in groups])
         logged: dict[str, Any] = {"reward": total}
         logged |= {f"reward/{name}": [o.rewards[i] for o in outcomes] for i, name in enumerate(self.maker.rewards)}
@@ -169,11 +146,14 @@ class Sampler:
         }
         if self.maker.rewards and np.isnan(total).any():  # where an evaluation's chunk lacks a number, it counts as 0
             metrics["unrated_fraction"] = float(np.isnan(total).mean())
+        for column, (name, (_, weight)) in enumerate(self.maker.rewards.items() if self._step else ()):
+            if weight and (share := varying_share(groups, column)) is not None:
+                metrics[f"reward_varies/{name}"] = share
         return metrics
 
-    def _scored(self, groups: list[_Group], device: torch.device) -> tuple[Batch, np.ndarray]:
+    def _scored(self, groups: list[Group], device: torch.device) -> tuple[Batch, np.ndarray]:
         """The batch, and [N, T, 3]: each token's log-prob, value and entropy."""
-        batch, policy = Batch(list(map(_example, groups)), device), self.maker.completer.engine.policy
+        batch, policy = Batch([g.as_example() for g in groups], device), self.maker.completer.engine.policy
         if self.maker.player and policy.is_exact():
             # The sampler's last digits depend on which episodes were decoded together, and so on the calls' timing.
             def outputs(part: Batch) -> Tensor:
@@ -187,15 +167,3 @@ class Sampler:
         for row, outcome, stop in zip(scores, outcomes, stops, strict=True):
             row[stop - len(outcome.ids) : stop] = outcome.scores
         return batch, scores
-
-
-def _example(group: _Group, *, without_cut: bool = False) -> Example:
-    """Where an environment gives each episode its own prompt, what they do not share opens their completions."""
-    opened = [outcome.prompt for outcome in group.outcomes if outcome.sampled.any()] or [group.example.prompt]
-    shared, completions, trained = min(shared_length(opened[0], prompt) for prompt in opened), [], []
-    for outcome in group.outcomes:
-        own = outcome.prompt[shared:] if outcome.sampled.any() else []
-        completions.append(own + outcome.ids)
-        trained.append([False] * len(own) + (outcome.sampled & (not (without_cut and outcome.cut))).tolist())
-    masks = None if all(map(all, trained)) else trained
-    return replace(group.example, prompt=opened[0][:shared], completions=completions, trained=masks)

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +115,9 @@ def _comparison(trainer: Trainer) -> Comparison | None:
     config, policy = trainer.config, trainer.models.policy
     if policy is None or not config.eval.samples:
         return None
-    settings, rows = config.rollout if trainer.samplers else OFFLINE, trainer.eval_data or trainer.data
-    options = {"count": config.eval.samples, "max_length": trainer.max_length, "seed": config.seed}
+    settings, rows, room = config.rollout, trainer.eval_data or trainer.data, trainer.max_length
+    if not trainer.samplers:  # data.max_length bounds the rows that are trained on, and not what the model can say
+        room = min(room + OFFLINE.max_new_tokens, trainer.context_length)
+        settings = replace(OFFLINE, max_new_tokens=min(OFFLINE.max_new_tokens, room // 2))
+    options = {"count": config.eval.samples, "max_length": room, "seed": config.seed}
     return Comparison(trainer.engine(policy), settings, rows, trainer.player, **options)

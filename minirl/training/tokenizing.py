@@ -1,5 +1,6 @@
 """A run's tokenizer: the model's own, with the chat template and the new tokens that the config names."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class Tokenizing:
                 f"data.max_length is {self.max_length}, and {source.name} takes {context} tokens: using {context}"
             )
             self.max_length = context
+        self.context_length = context or sys.maxsize
         self._source, self.tokenizer = source, source.tokenizer()
         self._first_template = config.data.chat_template is not None and not self.tokenizer.chat_template
         if config.data.chat_template is not None:

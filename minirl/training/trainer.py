@@ -87,6 +87,7 @@ class Trainer:
         vetting.check_kind(start, config.model, job.uses)
         tokenizing = Tokenizing(config, start)
         self.tokenizer, self.max_length = tokenizing.tokenizer, tokenizing.max_length
+        self.context_length = tokenizing.context_length
         options: dict[str, Any] = {
             "max_length": self.max_length,
             "reserve": config.rollout.max_new_tokens,
