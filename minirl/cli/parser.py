@@ -24,6 +24,12 @@ def make_parser() -> argparse.ArgumentParser:
     tune = command("tune", "measure batch sizes; the last line is the overrides to use", config=True)
     tune.add_argument("--memory-limit", metavar="SIZE", help="as in 24GB. Default: what is free on the device")
 
+    evaluate = command("eval", "compare a run's trained model with its starting one, or rank several runs")
+    evaluate.add_argument(
+        "words", metavar="RUN_OR_CONFIG", nargs="+", help="then any further runs, and any overrides as key=value"
+    )
+    evaluate.add_argument("--json", action="store_true", help="print one JSON list of records")
+
     generate = command("generate", "sample from a model; for a run, before and after side by side")
     generate.add_argument("model", metavar="MODEL_OR_RUN")
     generate.add_argument("prompts", metavar="PROMPT", nargs="+")

@@ -69,17 +69,17 @@ class Job:
             return declare(self.settings)
         return Uses(columns=("margin",) if self.rows == "pairs" else ())  # saved runs' fingerprints rest on this
 
-    def _tree(self, leaf: Any) -> dict[str, Any]:
+    def _tree(self, leaf: Any, *, sampling: bool) -> dict[str, Any]:
         tree = schema.to_tree(self.config, leaf) | {self.name: schema.to_tree(self.settings, leaf)}
-        return {key: value for key, value in tree.items() if self.online or key not in ONLINE_SECTIONS}
+        return {key: value for key, value in tree.items() if sampling or key not in ONLINE_SECTIONS}
 
     def tree(self) -> dict[str, Any]:
         """Every setting, such that `load` gives the same from any working directory."""
-        return self._tree(portable) | {"resume": "auto"}
+        return self._tree(portable, sampling=self.online or bool(self.config.rewards)) | {"resume": "auto"}
 
     def maths(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key."""
-        flat = schema.flatten(self._tree(lambda value, rule: value if rule.maths else ...))
+        flat = schema.flatten(self._tree(lambda value, rule: value if rule.maths else ..., sampling=self.online))
         return {key: value for key, value in flat.items() if value is not ...}
 
 
@@ -111,6 +111,11 @@ def _check_together(job: Job) -> None:
             rollout.has_episodes and any(own.special_tokens != data.special_tokens for _, own in data.sources()),
             "with tools or an environment, no source can have its own special_tokens. Set data.special_tokens",
         ),
+        (
+            not job.online and rollout.has_episodes,
+            f"rollout.tools and rollout.environment do not apply to the {job.name} recipe",
+        ),
+        (job.config.rewards and not job.online and model.shard, "with model.shard, leave rewards to `minirl eval`"),
         (job.online and model.shard, "model.shard is for the offline recipes: sampling cannot keep processes in step"),
         (not lora.rank and (lora.alpha or lora.targets), "model.lora.rank is 0, so its other keys would do nothing"),
         (

@@ -3,14 +3,14 @@
 import dataclasses
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
 
 from minirl.config import schema, validation
 from minirl.config.job import ONLINE_SECTIONS, Job, portable
-from minirl.config.overrides import resolve, split_override
+from minirl.config.overrides import Overrides, as_pairs, resolve
 from minirl.config.parsing import nested, parse_yaml
 from minirl.config.schema import Rule
 from minirl.config.settings import Config
@@ -23,13 +23,13 @@ from minirl.core.text import read_text
 LORA_LR_FACTOR = 10
 
 
-def load(source: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str] = ()) -> Job:
-    """`source` is a YAML file, a shipped config's name, or a mapping. Each override is `key=value`."""
+def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = ()) -> Job:
+    """`source` is a YAML file, a shipped config's name, or a mapping. Overrides are `key=value`, or a mapping."""
     if isinstance(source, Mapping):
         tree, name = nested(source, "the config"), None
     else:
         tree, name = _read(os.fspath(source))
-    pairs = [split_override(override) for override in ([overrides] if isinstance(overrides, str) else overrides)]
+    pairs = as_pairs(overrides)
     recipe = dict(pairs).get("recipe", tree.get("recipe"))
     if recipe is not None:
         tree["recipe"] = recipe = str(recipe).lower() if str(recipe).lower() in shipped_recipes() else str(recipe)
@@ -38,7 +38,11 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str]
     own = section, module.Settings, dataclasses.field(kw_only=True)
     root = dataclasses.make_dataclass("Root", [own], bases=(Config,), frozen=True)
     tree = resolve(root, tree, pairs)
-    for key in set(shipped_recipes()) - {section} | (set() if module.ROWS == "prompts" else set(ONLINE_SECTIONS)):
+    evaluation = tree.get("eval")
+    samples = module.ROWS == "prompts" or (
+        tree.get("rewards") and isinstance(evaluation, dict) and evaluation.get("sets")
+    )
+    for key in set(shipped_recipes()) - {section} | (set() if samples else set(ONLINE_SECTIONS)):
         if tree.pop(key, None) is not None:
             raise InputError(f"{key} does not apply to the {section} recipe. Remove it, or override it with {key}=null")
     built = validation.build(root, tree)

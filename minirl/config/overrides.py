@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from omegaconf import ListConfig, OmegaConf
@@ -11,25 +11,48 @@ from omegaconf.errors import OmegaConfBaseException
 
 from minirl.config import schema
 from minirl.config.parsing import parse_yaml
+from minirl.core import live
 from minirl.core.errors import InputError, first_line
+
+Overrides = Iterable[str | tuple[str, Any]] | Mapping[str, Any]
+_TAKES_OBJECTS = re.compile(r"rewards\.[^.]+\.function|rollout\.(tools|environment)")
+
+
+class _Typed(str):
+    """What follows the = of an override, which has yet to be parsed. Any other value stands as it is."""
+
+
+def as_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
+    items = (
+        overrides.items()
+        if isinstance(overrides, Mapping)
+        else [overrides]
+        if isinstance(overrides, str)
+        else overrides
+    )
+    return [item if isinstance(item, tuple) else split_override(item) for item in items]
 
 
 def split_override(override: str) -> tuple[str, str]:
     key, equals, value = override.partition("=")
     if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key := key.strip().removeprefix("--")):
         raise InputError(f"an override looks like optimizer.lr=1e-5, with no spaces; this one is {override!r}")
-    return key, value
+    return key, _Typed(value)
 
 
 def _escape(value: Any, root: type, path: list[str]) -> Any:
     """Free text as bytes, in which OmegaConf sees no `${...}`."""
     if isinstance(value, Mapping):
         return {str(name): _escape(item, root, [*path, str(name)]) for name, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_escape(item, root, path) for item in value]
     key, rule = ".".join(path), schema.find(root, path).rule
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if callable(value):
+        if path[0] == "rewards" and len(path) == 2:
+            return {"function": live.reference(value)}
+        if _TAKES_OBJECTS.fullmatch(key):
+            return live.reference(value)
         raise InputError(f"{key} must be given by name, as in file.py:function, so that the run can be resumed")
     if isinstance(value, str):
         if not rule.text and value.startswith(("\u201c", "\u2018")):
@@ -58,20 +81,25 @@ def _open_list_items(tree: Any, key: str) -> None:
             OmegaConf.update(tree, place, {"path": found}, merge=False)
 
 
-def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, str]]) -> dict[str, Any]:
+def _parsed(text: str, kind: Any, key: str) -> Any:
+    holds_more = (
+        dataclasses.is_dataclass(kind) or kind is Any or schema.item_type(kind, list) or schema.item_type(kind, dict)
+    )
+    is_glob = str in schema.union_members(kind) and not text.rstrip().endswith(("]", "}"))  # as [ab].jsonl
+    if holds_more and text.startswith(("[", "{")) and not is_glob:
+        return parse_yaml(text, f"the override of {key}")
+    return None if text in ("", "null") else text
+
+
+def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, Any]]) -> dict[str, Any]:
     """`tree` with the overrides applied and `${other.key}` filled in."""
     try:
         merged = OmegaConf.create(_escape(tree, root, []))
-        for key, text in overrides:
+        for key, value in overrides:
             kind = schema.find(root, key.split(".")).kind
-            section = dataclasses.is_dataclass(kind)
-            holds_more = section or kind is Any or schema.item_type(kind, list) or schema.item_type(kind, dict)
-            value: Any = None if text in ("", "null") else text
-            is_glob = str in schema.union_members(kind) and not text.rstrip().endswith(("]", "}"))  # as [ab].jsonl
-            if holds_more and text.startswith(("[", "{")) and not is_glob:
-                value = parse_yaml(text, f"the override of {key}")
+            value = _parsed(str(value), kind, key) if isinstance(value, _Typed) else value
             _open_list_items(merged, key)
-            OmegaConf.update(merged, key, _escape(value, root, key.split(".")), merge=section)
+            OmegaConf.update(merged, key, _escape(value, root, key.split(".")), merge=dataclasses.is_dataclass(kind))
         return _unescape(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         missing = "Missing mandatory value" in str(error)

@@ -116,6 +116,8 @@ def to_tree(settings: Any, leaf: Callable[[Any, Rule], Any], rule: Rule | None =
     if dataclasses.is_dataclass(settings):
         return {name: to_tree(getattr(settings, name), leaf, key.rule) for name, key in fields(type(settings)).items()}
     if isinstance(settings, dict) and any(map(dataclasses.is_dataclass, settings.values())):
+        if rule and not rule.maths and leaf(None, rule) is ...:
+            return ...
         return {name: to_tree(item, leaf) for name, item in settings.items()}
     if isinstance(settings, list) and rule and rule.path:
         return [to_tree(item, leaf, rule) for item in settings] if leaf(settings, rule) is not ... else ...

@@ -43,16 +43,17 @@ Overlong = Literal["truncate", "drop", "error", "split"]
 SpecialTokens = Literal["text", "tokens"]
 
 
+OWN_SET = "eval"  # the name under which the held-out rows of `data` are reported
+
+
 def _own(**rule: Any) -> Any:
-    return setting(None, "", **rule)
+    return setting(None, "As in `data`.", **rule)
 
 
 @dataclass(frozen=True)
-class SourceSettings:
-    """One of several sources. A key that it leaves out is as in `data`."""
+class OwnKeys:
+    """The keys of `data` that a source or an evaluation set may have for itself."""
 
-    path: str = setting(REQUIRED, "File, folder, glob, hub name, or `bundled:NAME`.", path=True)
-    weight: float = setting(1.0, "How many times an epoch has each of its rows.", above=0, most=1000)
     subset: str | None = _own()
     split: str | None = _own()
     limit: int | None = _own(least=1)
@@ -64,6 +65,14 @@ class SourceSettings:
     chat_template_kwargs: dict[str, Any] | None = _own(text=True)
     special_tokens: SpecialTokens | None = _own()
     overlong: Overlong | None = _own()
+
+
+@dataclass(frozen=True)
+class SourceSettings(OwnKeys):
+    """One of several sources. A key that it leaves out is as in `data`."""
+
+    path: str = setting(REQUIRED, "File, folder, glob, hub name, or `bundled:NAME`.", path=True)
+    weight: float = setting(1.0, "How many times an epoch has each of its rows.", above=0, most=1000)
 
 
 @dataclass(frozen=True)
@@ -152,6 +161,17 @@ class OptimizerSettings:
 
 
 @dataclass(frozen=True)
+class SetSettings(OwnKeys):
+    """A further set to evaluate on."""
+
+    path: str | list[str | SourceSettings] = setting(REQUIRED, "In any form that `data.path` takes.", path=True)
+    max_length: int | None = _own(least=2)
+    rows: Literal["auto", "prompts", "pairs", "completions"] = setting(
+        "auto", "Whether to reward, compare or score its rows. `auto` goes by the first row."
+    )
+
+
+@dataclass(frozen=True)
 class EvalSettings:
     every: int = setting(
         50, "Steps between evaluations. Step 0 and the last step are evaluated too.", least=1, maths=False
@@ -162,8 +182,19 @@ class EvalSettings:
         "auto", "Whether `best` should be low or high. `auto` knows losses, rewards and accuracies.", maths=False
     )
     patience: int | None = setting(None, "Stop after N evaluations without a new best.", least=1, maths=False)
+    temperature: float | None = setting(
+        None, "To sample held-out prompts at. 0 is greedy. Default: the rollout's.", least=0, maths=False
+    )
+    completions: int = setting(
+        1, "Samples of each prompt in the final table. Above 1, it has pass@k.", least=1, most=1024, maths=False
+    )
+    sets: dict[str, SetSettings] = setting({}, "Further data for the final table, by name.", maths=False)
 
     def __post_init__(self) -> None:
+        if OWN_SET in self.sets:
+            raise InputError(f"eval.sets.{OWN_SET}: that is the name of the run's own held-out rows. Choose another")
+        if self.temperature == 0 and self.completions > 1:
+            raise InputError("eval.completions is above 1, and at eval.temperature=0 they would all be the same")
         if self.patience is not None and self.best is None:
             raise InputError("eval.patience needs eval.best, the metric to watch")
 
@@ -215,6 +246,12 @@ class RolloutSettings:
     def has_episodes(self) -> bool:
         return bool(self.tools or self.environment)
 
+    def at(self, temperature: float | None) -> "RolloutSettings":
+        """At 0 only the likeliest token is kept, which leaves the log-probs that are reported as they are."""
+        if temperature is None:
+            return self
+        return replace(self, temperature=temperature) if temperature else replace(self, top_k=1)
+
     def __post_init__(self) -> None:
         if "" in self.stop:
             raise InputError("rollout.stop holds an empty string, which would end every completion at once")
@@ -237,7 +274,7 @@ class RewardSettings:
 
 @dataclass(frozen=True)
 class Config:
-    """A whole run's settings. `rollout` and `rewards` apply to recipes that sample."""
+    """A whole run's settings. `rollout` and `rewards` apply to recipes that sample, and to prompts in `eval.sets`."""
 
     recipe: str = setting(REQUIRED, "The name of a shipped recipe, or a `.py` file of your own.", path=True)
     output_dir: str = setting("", "The run's folder. Default: `runs/<the config's name>`.", maths=False)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _Z = 1.959963984540054  # 2.5% of a standard normal lies above
 
@@ -16,12 +17,14 @@ class Scores:
     sums: np.ndarray
     weights: np.ndarray
     logarithmic: bool = False  # the figure is the exponential of that ratio, as a perplexity is
+    lower_is_better: bool = False
 
     @classmethod
-    def of(cls, values: Sequence[float | None]) -> "Scores":
-        """Rows that count equally. None is a row to which the figure does not apply."""
-        applies = np.array([value is not None for value in values], dtype=float)
-        return cls(np.array([value or 0.0 for value in values], dtype=float), applies)
+    def of(cls, values: ArrayLike, *, lower_is_better: bool = False) -> "Scores":
+        """Rows that count equally. NaN marks a row to which the figure does not apply."""
+        values = np.asarray(values, float)
+        applies = ~np.isnan(values)
+        return cls(np.where(applies, values, 0), applies.astype(float), lower_is_better=lower_is_better)
 
     @property
     def figure(self) -> float:

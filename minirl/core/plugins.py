@@ -14,6 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from minirl.core import live
 from minirl.core.errors import InputError
 from minirl.core.files import digest
 from minirl.core.paths import PACKAGE, cache_dir, locate
@@ -75,6 +76,8 @@ def _file_module(path: Path) -> ModuleType:
 
 def attribute(reference: str, key: str, *, or_mapping: bool = False) -> Any:
     """What `file.py:name`, `module:name` or `module.name` names: something to call, or a mapping of such."""
+    if reference.startswith(live.PREFIX):
+        return live.find(reference, key)
     where, _, name = reference.rpartition(":" if ":" in reference else ".")
     if not where or name == "py" or name.endswith(".py"):
         raise InputError(f"{key} must look like file.py:name or module:name, not {reference!r}")

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from minirl.config.settings import DataSettings, RolloutSettings, SourceSettings
+from minirl.config.settings import DataSettings, OwnKeys, RolloutSettings, SourceSettings
 from minirl.core import console, text
 from minirl.core.errors import InputError
 from minirl.core.example import RowKind
@@ -21,7 +21,7 @@ from minirl.data.preparation import Preparer
 from minirl.data.rendering import Renderer
 from minirl.data.store import Rows
 
-_READING = [name for name in SourceSettings.__annotations__ if name not in ("path", "weight", "subset", "split")]
+_READING = [name for name in OwnKeys.__annotations__ if name not in ("subset", "split")]
 SplitBy = Literal["split_key", "digest"]  # what no held-out row shares with a training row: its prompt, or all of it
 
 

@@ -34,10 +34,10 @@ class Health:
 
     def _constant(self, metric: str) -> str:
         name, share = metric.removeprefix(_VARIES), fmean(self._recent[metric])
+        how = f"varies in only {share:.0%} of groups" if share else "does not vary within any group"
         return (
-            f"the reward {name} {f'varies in only {share:.0%} of groups' if share else 'does not vary within any group'}"
-            f", at a mean of {fmean(self._recent[f'reward/{name}']):.3g}, and so teaches almost nothing. Unless the "
-            "model has mastered it, read samples.jsonl, and make it easier to earn or give partial credit"
+            f"the reward {name} {how}, at a mean of {fmean(self._recent[f'reward/{name}']):.3g}, and so teaches almost "
+            "nothing. Unless the model has mastered it, read samples.jsonl, and make it easier to earn"
         )
 
     def _now(self, name: str) -> float:

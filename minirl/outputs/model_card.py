@@ -1,36 +1,80 @@
 """A short model card for a final model."""
 
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 import yaml
 
 from minirl import __version__
+from minirl.config import schema
+from minirl.core import live
+from minirl.outputs import verdicts
+
+# They say where and how fast the run went, and not what it did.
+_LEFT_OUT = "output_dir", "resume", "device", "checkpoint", "wandb", "trackers", "profile"
+LICENCE_KEYS = "license", "license_name", "license_link"
 
 
-def _public(name: str) -> str:
-    """A card gets published, so it names a file and not where it was."""
-    return Path(name).name if Path(name).is_absolute() else name
+def _public(value: Any, key: str = "") -> Any:
+    """A card gets published, so it names a file and not where it was. A reward's `args` may hold a key to a service."""
+    if isinstance(value, dict):
+        hidden = key.startswith("rewards.") and key.endswith(".args.")
+        return {name: "..." if hidden else _public(item, f"{key}{name}.") for name, item in value.items()}
+    if isinstance(value, list):
+        return [_public(item, key) for item in value]
+    if isinstance(value, str) and value.startswith(live.PREFIX):
+        return value.rpartition(":")[2]
+    return PurePath(value).name if isinstance(value, str) and PurePath(value).is_absolute() else value
 
 
-def model_card(part: str, config: dict[str, Any], step: int, rows: int, metrics: dict[str, float]) -> str:
-    base, recipe, given = _public(config["model"]["name"]), Path(config["recipe"]).stem, config["data"]["path"]
-    sources = given if isinstance(given, list) else [given]
-    data = "`, `".join(_public(each if isinstance(each, str) else each["path"]) for each in sources)
-    header = {"tags": ["minirl", recipe]} | ({"base_model": base} if base == config["model"]["name"] else {})
-    shown = {name: value for name, value in metrics.items() if name.startswith("eval/")} or {
+def _results(table: list[verdicts.Record], metrics: dict[str, float]) -> list[str]:
+    if table:
+        method = (
+            "The starting model against this one, on held-out rows. The interval is that of the change, paired by row."
+        )
+        return ["## Results\n", f"{method}\n", verdicts.markdown(table), ""]
+    held_out = {name: value for name, value in metrics.items() if name.startswith("eval/")}
+    shown = held_out or {
         name: metrics[name] for name in ("loss", "reward", "kl", "rewards/accuracies") if name in metrics
     }
-    where = "held-out data" if any(name.startswith("eval/") for name in shown) else "the last training batch"
+    return [
+        f"## Results on {'held-out data' if held_out else 'the last training batch'}\n\n| Metric | Value |\n|---|---|",
+        *(f"| {name} | {value:.4g} |" for name, value in shown.items()),
+        "",
+    ]
+
+
+def model_card(
+    part: str,
+    config: dict[str, Any],
+    step: int,
+    rows: int,
+    metrics: dict[str, float],
+    table: list[verdicts.Record],
+    licence: dict[str, str],
+) -> str:
+    """`licence` has the `LICENCE_KEYS` that the base's own card has."""
+    public = _public({key: value for key, value in config.items() if key not in _LEFT_OUT})
+    base, recipe, given = public["model"]["name"], PurePath(config["recipe"]).stem, public["data"]["path"]
+    data = "`, `".join(
+        each if isinstance(each, str) else each["path"] for each in (given if isinstance(given, list) else [given])
+    )
+    header = {"tags": ["minirl", recipe]} | ({"base_model": base} if base == config["model"]["name"] else {}) | licence
+    terms = licence.get("license_name") or licence.get("license")
+    settings = {key: value for key, value in schema.flatten(public).items() if value not in (None, [], {})}
+    listed = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=1000)
     return "\n".join(
         [
             f"---\n{yaml.safe_dump(header)}---\n",
             f"# {base}: {part} model trained with {recipe}\n",
+            *_results(table, metrics),
+            "## Training\n",
             f"- Base: `{base}`",
+            f"- Licence of the base: {f'`{terms}`' if terms else 'its card states none'}",
             f"- Recipe: `{recipe}`, {step} steps of {config['train']['batch_size']} rows, with minirl {__version__}",
             f"- Data: `{data}`, {rows:,} rows\n",
-            f"## Results on {where}\n\n| Metric | Value |\n|---|---|",
-            *(f"| {name} | {value:.4g} |" for name, value in shown.items()),
+            "## Settings\n",
+            *(f"    {line}" for line in listed.splitlines()),  # indented, since no text can close such a block
             "",
         ]
     )

@@ -1,6 +1,7 @@
 """Whether a model got better: the records of an evaluation, and the table that is made of them."""
 
 import math
+import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from minirl.core.intervals import Scores, paired_interval, rows_scored
 
 Record = dict[str, Any]
 HEADINGS = ("set", "metric", "n", "before", "after", "change", "95% interval", "verdict")
+_WORDS = {"run", "set", "metric", "verdict", "against the first"}  # the columns that hold no numbers
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
 
 
@@ -21,10 +23,7 @@ class Measured:
 
     units: Sequence[Hashable]  # of each row
     metrics: Mapping[str, Scores]
-
-
-def lower_is_better(metric: str) -> bool:
-    return metric == "perplexity" or (metric.endswith("_kl") and "/" not in metric)
+    identity: str  # equal for two runs only if their figures can be compared
 
 
 def records(run: str, before: Mapping[str, Measured], after: Mapping[str, Measured] | None) -> list[Record]:
@@ -36,7 +35,7 @@ def records(run: str, before: Mapping[str, Measured], after: Mapping[str, Measur
             low, high = (paired_interval(first, last, start.units) if after else (0.0, 0.0)) or (None, None)
             figures = {"before": _finite(first.figure), "after": _finite(last.figure), "low": low, "high": high}
             record = {"run": run, "set": name, "metric": metric, "n": int(rows_scored(first, last).sum())} | figures
-            found.append(record | {"verdict": _verdict(metric, low, high)})
+            found.append(record | {"verdict": verdict(first, low, high)})
     return found
 
 
@@ -44,13 +43,13 @@ def _finite(figure: float) -> float | None:
     return figure if math.isfinite(figure) else None
 
 
-def _verdict(metric: str, low: float | None, high: float | None) -> str:
+def verdict(scores: Scores, low: float | None, high: float | None) -> str:
     if low is None or high is None or low <= 0 <= high:
         return UNCLEAR
-    return BETTER if (low > 0) != lower_is_better(metric) else WORSE
+    return BETTER if (low > 0) != scores.lower_is_better else WORSE
 
 
-def _number(value: float | None, sign: str = "") -> str:
+def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return "n/a"
     return format(value, sign + (".3f" if value == 0 or 0.01 <= abs(value) < 1000 else ".3g"))
@@ -59,10 +58,10 @@ def _number(value: float | None, sign: str = "") -> str:
 def cells(record: Record) -> list[str]:
     """Under `HEADINGS`."""
     before, after, low, high = (record[key] for key in ("before", "after", "low", "high"))
-    change = _number(None if before is None or after is None else after - before, "+")
-    interval = "n/a" if low is None else f"{_number(low, '+')} to {_number(high, '+')}"
+    change = number(None if before is None or after is None else after - before, "+")
+    interval = "n/a" if low is None else f"{number(low, '+')} to {number(high, '+')}"
     named = [record["set"], record["metric"], str(record["n"])]
-    return [*named, _number(before), _number(after), change, interval, record["verdict"]]
+    return [*named, number(before), number(after), change, interval, record["verdict"]]
 
 
 def shown(found: Sequence[Record]) -> list[Record]:
@@ -79,7 +78,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """At its full width, whatever the terminal's, so that no figure is cut."""
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, justify="left" if heading in {"run", "set", "metric", "verdict"} else "right")
+        table.add_column(heading, justify="left" if heading in _WORDS else "right")
     for row in rows:
         table.add_row(*(console.plain(cell, {BETTER: "green", WORSE: "red"}.get(cell, "")) for cell in row))
     table.width = console.out.measure(table, options=console.out.options.update_width(10_000)).maximum
@@ -88,3 +87,9 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def show(found: Sequence[Record]) -> None:
     print_table(HEADINGS, map(cells, shown(found)))
+
+
+def markdown(found: Sequence[Record]) -> str:
+    rows = [HEADINGS, *map(cells, shown(found))]
+    lines = ["| " + " | ".join(re.sub(r"[\\|*_<\[`]", r"\\\g<0>", cell) for cell in row) + " |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(HEADINGS) + "|", *lines[1:]])

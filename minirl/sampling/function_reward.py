@@ -13,7 +13,7 @@ from minirl.config.settings import RewardSettings, RolloutSettings
 from minirl.core import console, plugins
 from minirl.core.calls import Call, TimedOut, call_here
 from minirl.core.errors import InputError, MinirlError
-from minirl.data import Splits
+from minirl.data import Rows, Splits
 from minirl.sampling.builtin_rewards import BUILTIN_REWARDS, check_plain_answers, exact_answer
 from minirl.sampling.completer import Completion
 
@@ -51,29 +51,39 @@ class _Log:
         self.columns.setdefault(str(column), []).extend(plain)
 
 
+def _columns(rows: Rows) -> set[str]:
+    # Row numbers start again with each source, and sources differ in their columns.
+    starts = np.flatnonzero(np.diff(rows.column("origin")) <= 0)[:1000] + 1
+    return {name for each in rows.take([*range(min(len(rows), 1000)), *starts]) for name in each.columns}
+
+
 class FunctionReward:
     """Calls a function with the keywords that it accepts, as TRL does."""
 
     def __init__(
         self, name: str, settings: RewardSettings, data: Splits, rollout: RolloutSettings, context: RewardContext
     ) -> None:
-        rows = data.train
-        # Row numbers start again with each source, and sources differ in their columns.
-        starts = np.flatnonzero(np.diff(rows.column("origin")) <= 0)[:1000] + 1
-        columns = {name for each in rows.take([*range(min(len(rows), 1000)), *starts]) for name in each.columns}
-        self.key, self.columns, self.context = f"rewards.{name}.function", columns, context
+        self.key, self.columns, self.context = f"rewards.{name}.function", _columns(data.train), context
         self.timeout, self.in_environment = rollout.timeout, rollout.environment is not None
         self.function = self._load(settings)
-        offered = {"prompts", "completions", "completion_ids", *columns}
-        offered |= {"environments"} if self.in_environment else set()
-        if lacking := plugins.lacking(self.function, {*offered, "trainer_state", "log_metric", "log_extra"}):
+        if lacking := self.lacks(data):
+            offered = ", ".join(sorted(self._offered(self.columns)))
             raise InputError(
-                f"{self.key}: {settings.function} needs `{lacking}`, and the data gives {', '.join(sorted(offered))}"
+                f"{self.key}: {settings.function} needs `{lacking}`, and the data gives {offered}"
                 + f". If it makes the reward function, give its arguments in rewards.{name}.args"
                 * (settings.args is None and plugins.accepted(self.function, {"completions": 0}) == {})
             )
-        if self.function is exact_answer:
-            check_plain_answers((example.columns.get("answer") for example in chain(rows, data.eval or ())), self.key)
+
+    def _offered(self, columns: set[str]) -> set[str]:
+        return {"prompts", "completions", "completion_ids", *columns, *["environments"] * self.in_environment}
+
+    def lacks(self, data: Splits) -> str | None:
+        """An argument that the function needs and `data` does not give."""
+        offered = {*self._offered(_columns(data.train)), "trainer_state", "log_metric", "log_extra"}
+        lacking = plugins.lacking(self.function, offered)
+        if self.function is exact_answer and not lacking:
+            check_plain_answers((each.columns.get("answer") for each in chain(data.train, data.eval or ())), self.key)
+        return lacking
 
     def _load(self, settings: RewardSettings) -> Callable[..., Any]:
         reference = str(settings.function)

@@ -50,6 +50,12 @@ class OutcomeMaker(NamedTuple):
     context: RewardContext
     runtime: Runtime
 
+    def at(self, temperature: float | None) -> "OutcomeMaker":
+        """The same at another temperature, where 0 is greedy. None changes nothing."""
+        if temperature is None:
+            return self
+        return self._replace(completer=Completer(self.completer.engine, self.completer.settings.at(temperature)))
+
     def __call__(self, examples: list[Example], draws: Tensor, seed: int, entropy: bool) -> list[Outcome]:
         make = partial(self._outcomes, examples, draws, seed, entropy)
         return self.player.on_the_right_thread(make) if self.player else make()

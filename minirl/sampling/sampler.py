@@ -46,16 +46,21 @@ class Sampler:
         if config.rollout.top_k is not None or config.rollout.top_p < 1:
             console.warn("rollout.top_k and rollout.top_p change what is sampled, which biases the KL and the gradient")
         self.maker, self._seed, self._data, self._score = maker, config.seed, data, score
-        self._failed = 0
+        self._failed, self._evaluation_maker = 0, maker.at(config.eval.temperature)
         self.begin(0)
 
     def begin(self, step: int) -> None:
         """The same step always draws the same random numbers. Each of its rollouts takes the next ones."""
         self._generator = seeds.generator(self._seed, step, seeds.Stream.ROLLOUT)
-        self._step = step
+        self._evaluating = False
         self._samples: list[dict[str, Any]] = []
         self._rollouts = 0
-        self.evaluated: list[Group] = []  # what an evaluation, which is step 0, has sampled
+        self.evaluated: list[Group] = []  # what an evaluation has sampled, until the next step begins
+
+    def begin_evaluation(self) -> None:
+        """Every evaluation draws the same random numbers, and samples at `eval.temperature`."""
+        self.begin(0)
+        self._evaluating = True
 
     def take_samples(self) -> list[dict[str, Any]]:
         """A few whole groups of the step's first rollout, to log once."""
@@ -96,7 +101,7 @@ class Sampler:
         self._rollouts += 1
         if self._rollouts == 1:
             self._samples = samples(groups[: max(LOGGED_GROUPS, LOGGED_SAMPLES // group_size)], self.maker.rewards)
-        if self._step == 0:
+        if self._evaluating:
             self.evaluated += sampled[: len(groups)]
 
         batch, scores = self._scored(groups, prompts.device)
@@ -118,7 +123,8 @@ class Sampler:
             taken = []
 
     def _groups(self, examples: list[Example], size: int, entropy: bool) -> list[Group]:
-        groups = sample_groups(self.maker, examples, size, self._generator, entropy=entropy)
+        maker = self._evaluation_maker if self._evaluating else self.maker
+        groups = sample_groups(maker, examples, size, self._generator, entropy=entropy)
         failed = all(outcome.counts.get("failed") for group in groups for outcome in group.outcomes)
         self._failed = self._failed + 1 if failed else 0
         if self._failed >= MAX_FAILED_ROLLOUTS:
@@ -146,7 +152,7 @@ class Sampler:
         }
         if self.maker.rewards and np.isnan(total).any():  # where an evaluation's chunk lacks a number, it counts as 0
             metrics["unrated_fraction"] = float(np.isnan(total).mean())
-        for column, (name, (_, weight)) in enumerate(self.maker.rewards.items() if self._step else ()):
+        for column, (name, (_, weight)) in enumerate(() if self._evaluating else self.maker.rewards.items()):
             if weight and (share := varying_share(groups, column)) is not None:
                 metrics[f"reward_varies/{name}"] = share
         return metrics
@@ -154,8 +160,10 @@ class Sampler:
     def _scored(self, groups: list[Group], device: torch.device) -> tuple[Batch, np.ndarray]:
         """The batch, and [N, T, 3]: each token's log-prob, value and entropy."""
         batch, policy = Batch([g.as_example() for g in groups], device), self.maker.completer.engine.policy
-        if self.maker.player and policy.is_exact():
-            # The sampler's last digits depend on which episodes were decoded together, and so on the calls' timing.
+        tempered = self._evaluation_maker.completer.settings.temperature != self.maker.completer.settings.temperature
+        # In episodes, the sampler's last digits depend on which were decoded together, and so on the calls' timing.
+        if (self._evaluating and tempered) or (self.maker.player and policy.is_exact()):
+
             def outputs(part: Batch) -> Tensor:
                 logps, entropy, values = policy.outputs(part)
                 return torch.stack([logps, logps if values is None else values, entropy], 2)

@@ -3,23 +3,27 @@
 import contextlib
 import gc
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from minirl.config import Job, load
+from minirl.config.overrides import Overrides, as_pairs
 from minirl.core import console, plugins, seeds
 from minirl.core.errors import MinirlError, OutOfMemory
 from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime, is_out_of_memory
+from minirl.outputs import verdicts
 from minirl.outputs.monitor import Monitor
 from minirl.outputs.run_folder import RunFolder
 from minirl.outputs.trackers import Tracker
 from minirl.sampling.comparison import OFFLINE, Comparison
 from minirl.training import resuming
 from minirl.training.facade import Run
+from minirl.training.inputs import Inputs
 from minirl.training.loop import Loop
+from minirl.training.measuring import Measuring
 from minirl.training.publishing import publish
 from minirl.training.trainer import Trainer, runtime_for
 
@@ -31,10 +35,24 @@ class RunResult:
     metrics: dict[str, float]  # of the last step and the last evaluation
 
 
-def run(config: str | os.PathLike | Mapping[str, Any], overrides: Iterable[str] = ()) -> RunResult:
-    """Train, or continue. `config` is a YAML file, a shipped name or a mapping; each override is `key=value`."""
+def run(
+    config: str | os.PathLike | Mapping[str, Any],
+    overrides: Overrides = (),
+    *,
+    data: Any = None,
+    eval_data: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+) -> RunResult:
+    """Train, or continue. `config` is a YAML file, a shipped name or a mapping; overrides are `key=value`, or a mapping.
+
+    `data` and `eval_data` are each a `Dataset` or a list of rows. `model` is left as it is, and a copy is trained.
+    """
+    pairs, inputs = as_pairs(overrides), Inputs(data, eval_data, model, tokenizer)
     with plugins.temporary_imports():
-        result = train(load(config, overrides))
+        job = load(config, [*pairs, *inputs.overrides({})])
+        with inputs.saved(job.config) as saved:
+            result = train(load(config, [*pairs, *saved]) if saved else job)
     gc.collect()  # a run's parts refer to each other, and the next run should not find their weights in its way
     return result
 
@@ -57,12 +75,19 @@ def train(job: Job) -> RunResult:
     runtime, folder = runtime_for(job.config), RunFolder(path.absolute() if job.config.rollout.timeout else path)
     try:
         with (
+            explaining_memory(),
             seeds.preserved_globals(runtime.device),
             folder.locked() if runtime.rank == 0 else contextlib.nullcontext(),
         ):
             return _train(job, runtime, folder)
     except OSError as error:
         raise MinirlError(f"{error}. Saved checkpoints are whole: the same command continues from them") from error
+
+
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -88,9 +113,11 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     log_paths(trainer)
     if state:
         trainer.load_sizes(state)
+    measuring, start = Measuring(trainer), {}
     trainer.score_references()
     comparison = _comparison(trainer)
     if checkpoint:
+        start = measuring()
         console.note(f"resuming from {checkpoint}")
         trainer.load(checkpoint, state)
 
@@ -101,12 +128,17 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
         monitor = Monitor(folder, tracker, job.name, step, trainer.order.steps)
     branched = checkpoint is not None and checkpoint.resolve() != folder.checkpoints.path(step).resolve()
     with monitor.showing() if monitor else contextlib.nullcontext():
-        Loop(trainer, folder, monitor, saved_step=0 if branched else step).train(evaluation_due=evaluation_due)
+        loop = Loop(trainer, folder, monitor, saved_step=0 if branched else step)
+        if step == 0 or evaluation_due:
+            loop.evaluate()
+        start = start or measuring()  # after the first evaluation, whose samples it takes over
+        loop.train()
+        table = verdicts.records(config.output_dir, start, measuring())
         compared = comparison.rows() if comparison else []
         if monitor:
             monitor.tracker.log_samples(trainer.progress.step, compared)
     if first:
-        publish(trainer, folder, compared)
+        publish(trainer, folder, compared, table)
     runtime.all_gather([None])  # no process returns before the models are there
     return RunResult(folder.path, trainer.progress.step, trainer.progress.metrics)
 

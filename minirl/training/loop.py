@@ -22,15 +22,13 @@ class Loop:
         self.config, self.is_main = trainer.config, trainer.runtime.rank == 0
         self.description = trainer.description()
 
-    def train(self, *, evaluation_due: bool) -> None:
+    def train(self) -> None:
         """To the last step, or until `eval.patience` runs out. That step is then saved."""
         trainer, config = self.trainer, self.config
         progress, steps, stopping = trainer.progress, trainer.order.steps, trainer.early_stopping
         first = progress.step
         self._prune()
         with signals.deferred() as received:
-            if progress.step == 0 or evaluation_due:
-                self._evaluate()
             while (step := progress.step + 1) <= steps and not stopping.out_of_patience:
                 if stop := trainer.runtime.all_gather(received[:1]):
                     self._interrupt(stop[0])
@@ -41,7 +39,7 @@ class Loop:
                     metrics = trainer.step()
                 self._log(metrics)
                 if step % config.eval.every == 0 or step == steps:
-                    self._evaluate()
+                    self.evaluate()
                 if step % config.checkpoint.every == 0 or step == stopping.best_step:
                     self._save(trainer.state_dict())
             if self.saved_step != progress.step:
@@ -49,7 +47,7 @@ class Loop:
         if progress.step < steps:
             console.note(f"stopped early: {config.eval.patience} evaluations brought no better {config.eval.best}")
 
-    def _evaluate(self) -> None:
+    def evaluate(self) -> None:
         if self.trainer.eval_data is not None:
             with self._saving_on_error(evaluation_due=True):
                 metrics = self.trainer.evaluate()

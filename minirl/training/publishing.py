@@ -3,37 +3,65 @@
 from pathlib import Path
 from typing import Any
 
+import yaml
+from huggingface_hub import metadata_load
+
 from minirl.core import console, files
-from minirl.core.errors import MinirlError
+from minirl.core.errors import InputError, MinirlError, first_line
 from minirl.models import build, quantization
 from minirl.models.pretrained import ModelSource
-from minirl.outputs import html_report
-from minirl.outputs.model_card import model_card
-from minirl.outputs.run_folder import COMPARISON, RunFolder
+from minirl.outputs import html_report, verdicts
+from minirl.outputs.model_card import LICENCE_KEYS, model_card
+from minirl.outputs.run_folder import COMPARISON, EVALUATION, RunFolder
 from minirl.sampling import comparison
 from minirl.training.trainer import Trainer
 
 
-def publish(trainer: Trainer, folder: RunFolder, compared: list[dict[str, Any]]) -> None:
+def publish(trainer: Trainer, folder: RunFolder, compared: list[dict[str, Any]], table: list[verdicts.Record]) -> None:
     step, stopping = trainer.progress.step, trainer.early_stopping
     console.note("writing the final models and the report")
+    licence = _licence(ModelSource.start(trainer.config.model, trainer.pins))
     for name in trainer.models.trained:
         # transformers cannot load a classifier's head from beside an adapter, so a reward model is merged.
         merge = name == "reward" and trainer.config.model.lora.rank > 0
         with folder.publishing(name, step, copy=not merge) as final:
             if merge:
                 _merge_reward_model(trainer, folder.checkpoints.path(step) / name, final)
-            card = model_card(name, trainer.job.tree(), step, len(trainer.data), trainer.progress.metrics)
+            results = table if name != "value" else []  # the table is not of the critic
+            card = model_card(
+                name, trainer.job.tree(), step, len(trainer.data), trainer.progress.metrics, results, licence
+            )
             (final / "README.md").write_text(card, "utf-8")
     folder.update_record(published=step)
     files.write_json(folder.path / COMPARISON, compared)
+    if table:
+        files.write_json(folder.path / EVALUATION, table)
     html_report.write_report([folder.path], folder.path / "report.html")
+    if table:
+        console.show("")
+        verdicts.show(table)
+    elif trainer.eval_data is None:
+        console.note(
+            "nothing was held out, so there is no telling whether the model got better. See data.eval_fraction"
+        )
     comparison.show(compared)
     if (best := stopping.best_step) is not None:
         place = folder.checkpoints.path(best) if best else "the model that the run started from"
         console.show(f"best:   {place} ({trainer.config.eval.best} {stopping.record['value']:.4g})")
     console.show(f"report: {folder.path / 'report.html'}")
     console.show(f"model:  {folder.path / next(iter(trainer.models.trained))}")
+
+
+def _licence(source: ModelSource) -> dict[str, str]:
+    """As the model's card states it, or else that of the base under its adapters."""
+    try:
+        card = source.companion("README.md")
+        stated = (metadata_load(card) if card else None) or {}
+        found = {key: stated[key] for key in LICENCE_KEYS if key in stated}
+        return found or (_licence(source.base) if source.base else {})
+    except (InputError, OSError, ValueError, yaml.YAMLError) as error:
+        console.warn(f"the model card has no licence, since that of {source.name} cannot be read: {first_line(error)}")
+        return {}
 
 
 def _merge_reward_model(trainer: Trainer, adapter: Path, final: Path) -> None:

@@ -64,7 +64,8 @@ class ModelRegistry:
         return any(network.layout.padded for network in self.trained_networks.values())
 
     def add_policy(self) -> Policy:
-        settings, temperature = self._config.model, self._config.rollout.temperature
+        settings = self._config.model
+        temperature = self._config.rollout.temperature if self._data.train.kind == "prompts" else 1.0
         policy = build.policy(self._start, self._tokenizer, settings, self._runtime, temperature, self._tokens)
         self._after_policy = torch.get_rng_state()
         if self._data.marked_up:

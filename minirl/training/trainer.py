@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from minirl import __version__, data
+from minirl import __version__
 from minirl.config import Job
 from minirl.config.job import ENVIRONMENT_REWARD
 from minirl.config.settings import Config
@@ -22,6 +22,7 @@ from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime
 from minirl.core.seeds import Stream, seed_globals
 from minirl.core.sizes import BatchSize
+from minirl.data import Splits, pipeline
 from minirl.data.pipeline import split_key
 from minirl.models import vetting
 from minirl.models.policy import Policy
@@ -94,8 +95,8 @@ class Trainer:
             "seed": config.seed,
         }
         options |= {"columns": job.uses.columns, "pins": pins, "split_by": split_key(config.rollout)}
-        splits = data.load(config.data, job.rows, self.tokenizer, **options)
-        self._splits, self.data, self.eval_data, self.chat = splits, splits.train, splits.eval, splits.chat
+        splits = pipeline.load(config.data, job.rows, self.tokenizer, **options)
+        self.splits, self.data, self.eval_data, self.chat = splits, splits.train, splits.eval, splits.chat
         self.versions = {"minirl": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
 
         self.progress, self.order = Progress(), DataOrder(len(self.data), config)
@@ -135,23 +136,26 @@ class Trainer:
         return self.references[-1]
 
     def add_sampler(self, policy: Policy) -> Sampler:
+        self.samplers.append(
+            Sampler(self.outcome_maker(policy, self.splits), self.config, self.data, self.learner.score)
+        )
+        return self.samplers[-1]
+
+    def outcome_maker(self, policy: Policy, prompts: Splits) -> OutcomeMaker:
+        """It loads the rewards."""
         config, context = self.config, RewardContext(self._trainer_state)
-        rewards = {name: (self._reward(name, context), settings.weight) for name, settings in config.rewards.items()}
+        rewards = {name: (self._reward(name, prompts, context), each.weight) for name, each in config.rewards.items()}
         if self.player and self.player.gives_reward:
             rewards[ENVIRONMENT_REWARD] = (lambda completions: [each.reward for each in completions], 1.0)
-        maker = OutcomeMaker(
-            Completer(self.engine(policy), config.rollout), self.player, rewards, context, self.runtime
-        )
-        self.samplers.append(Sampler(maker, config, self.data, self.learner.score))
-        return self.samplers[-1]
+        return OutcomeMaker(Completer(self.engine(policy), config.rollout), self.player, rewards, context, self.runtime)
 
     def _trainer_state(self) -> TrainerState:
         return TrainerState(self._steps_done, self.order.steps, self._steps_done / self.order.per_epoch)
 
-    def _reward(self, name: str, context: RewardContext) -> Reward:
+    def _reward(self, name: str, prompts: Splits, context: RewardContext) -> Reward:
         settings = self.config.rewards[name]
         if settings.function is not None:
-            return FunctionReward(name, settings, self._splits, self.config.rollout, context)
+            return FunctionReward(name, settings, prompts, self.config.rollout, context)
         assert settings.model is not None
         source = self.models.source(settings.model, f"rewards.{name}.model")
         return self.models.add_reward(source, settings.label, self.learner.size)
@@ -172,10 +176,13 @@ class Trainer:
             for key, references in named.items()
             if any(references)
         }
+        models = {  # an offline recipe's rewards only evaluate
+            key: digest for key, digest in self.models.fingerprints.items() if self.samplers or "rewards." not in key
+        }
         return {
             "versions": self.versions,
             "config": self.job.tree(),
-            "identity": {"data.path": self.data.fingerprint} | self.models.fingerprints | functions,
+            "identity": {"data.path": self.data.fingerprint} | models | functions,
             "columns": self.data.context_fingerprint,
             "chat": self.chat,
             "pins": asdict(self.pins),
@@ -184,8 +191,7 @@ class Trainer:
     def batch(self, step: int) -> Batch:
         return Batch(self.data.take(self.order[step]), self.runtime.device)
 
-    def _eval_chunks(self) -> list[range]:
-        total = len(self.eval_data or ())
+    def eval_chunks(self, total: int) -> list[range]:
         size = self.job.eval_rows or max(total, 1)
         return [range(start, min(start + size, total)) for start in range(0, total, size)]
 
@@ -197,7 +203,7 @@ class Trainer:
         """While the weights are the starting ones. Always from step 1, since a row's batch can change its last bit."""
         for reference in self.references:
             steps = self.order.steps if reference.also else min(self.order.steps, self.order.per_epoch)
-            held_out = self._eval_chunks()
+            held_out = self.eval_chunks(len(self.eval_data or ()))
             batches = itertools.chain(map(self.batch, range(1, steps + 1)), map(self._eval_batch, held_out))
             reference.prepare(batches, steps + len(held_out))
 
@@ -226,14 +232,18 @@ class Trainer:
         progress.metrics = {name: x for name, x in progress.metrics.items() if name.startswith("eval/")} | metrics
         return metrics
 
-    @torch.no_grad()
-    def evaluate(self) -> Metrics:
+    def seed_evaluation(self) -> None:
         """Every evaluation draws the same random numbers, so that a difference is the model's."""
         seed_globals(self.runtime.device, self.config.seed, 0, Stream.GLOBALS_IN_EVALUATION)
         self._steps_done = self.progress.step
+
+    @torch.no_grad()
+    def evaluate(self) -> Metrics:
+        self.seed_evaluation()
         for sampler in self.samplers:
-            sampler.begin(0)
-        means = pooled((len(rows), self.recipe.evaluate(self._eval_batch(rows))) for rows in self._eval_chunks())
+            sampler.begin_evaluation()
+        chunks = self.eval_chunks(len(self.eval_data or ()))
+        means = pooled((len(rows), self.recipe.evaluate(self._eval_batch(rows))) for rows in chunks)
         summarize = getattr(self.recipe, "summarize", dict)
         metrics = {f"eval/{name}": float(value) for name, value in summarize(means).items()}
         self.progress.metrics |= metrics
@@ -256,13 +266,14 @@ class Trainer:
         for size in self.learner.size, self.rollout_size:
             size.load_state_dict(state["sizes"][size.key])
 
-    def load(self, checkpoint: Path, state: dict[str, Any]) -> None:
+    def load_part(self, name: str, home: Path, state: dict[str, Any]) -> None:
         try:
-            for name, part in self.tensor_parts().items():
-                part.load(checkpoint / name)
+            self.tensor_parts()[name].load(home / name)
         except KeyError as error:
-            raise InputError(
-                f"{checkpoint} has no weight named {error}. It was saved under {state['versions']}"
-            ) from error
+            raise InputError(f"{home} has no weight named {error}. It was saved under {state['versions']}") from error
+
+    def load(self, checkpoint: Path, state: dict[str, Any]) -> None:
+        for name in self.tensor_parts():
+            self.load_part(name, checkpoint, state)
         for part in self._parts():
             part.load_state_dict(state)

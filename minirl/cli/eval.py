@@ -1,0 +1,30 @@
+"""`minirl eval`: whether a run's model got better, or which of several runs is best."""
+
+import argparse
+import json
+from pathlib import Path
+
+from minirl.core import console
+from minirl.core.errors import InputError
+from minirl.core.runtime import tune_allocators
+from minirl.outputs import ranking, verdicts
+from minirl.training import evaluation
+
+
+def main(args: argparse.Namespace) -> None:
+    tune_allocators()
+    overrides = [word for word in args.words if "=" in word and not Path(word).exists()]
+    if not (names := list(dict.fromkeys(word for word in args.words if word not in overrides))):
+        raise InputError("name a run's folder or a config to evaluate")
+    subjects = [evaluation.find(name, overrides) for name in names]  # a mistake in the last need not wait for the first
+    results = {subject.name: evaluation.measure(subject) for subject in subjects}
+    records = [record for result in results.values() for record in result.records]
+    if args.json:
+        console.show(json.dumps(records))
+    elif len(results) > 1:
+        final = {name: result.final for name, result in results.items()}
+        verdicts.print_table(ranking.HEADINGS, ranking.rows(records, final))
+    elif subjects[0].weights:
+        verdicts.show(records)
+    else:
+        verdicts.print_table(["set", "metric", "n", "value"], (verdicts.cells(r)[:4] for r in verdicts.shown(records)))
