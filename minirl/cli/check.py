@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from minirl import config
+from minirl.cli.trial import try_rewards
 from minirl.core import console
+from minirl.core.errors import InputError
 from minirl.core.example import Example
 from minirl.core.pins import Pins
+from minirl.data import Rows
+from minirl.data.eval_sets import load_set
 from minirl.data.pipeline import PreparedSource, SplitBy, Splits, divide, prepare, split_key
 from minirl.data.records import normalise_name
 from minirl.models import build, families, vetting
@@ -27,6 +31,14 @@ SHOWN_TOKENS = 120
 
 def main(args: argparse.Namespace) -> None:
     job = config.load(args.config, args.overrides)
+    if args.sample and not job.online:
+        raise InputError(f"--sample is for the recipes that sample, and {job.name} does not")
+    _check(job)
+    if args.sample:
+        try_rewards(job)
+
+
+def _check(job: config.Job) -> None:
     settings, reserve = job.config, job.config.rollout.max_new_tokens
     optimizer_class(settings.optimizer.name)
     start = ModelSource.start(settings.model, Pins())
@@ -39,9 +51,12 @@ def main(args: argparse.Namespace) -> None:
     if (tokens := tokenizing.use(splits)).largest >= (known := vetting.embeddings(start)):
         console.show(f"\nThe model has embeddings for {known:,} tokens. They will grow to {tokens.size:,}", "yellow")
     EarlyStopping(settings.eval, splits.eval)
+    sets = [load_set(name, settings, tokenizer, tokenizing.context_length, splits.train) for name in settings.eval.sets]
+    prompts = [splits.train] if job.online else [each.train for each in sets if each.train.kind == "prompts"]
     for name, reward in settings.rewards.items():
-        if reward.function:
-            FunctionReward(name, reward, splits, settings.rollout, RewardContext())
+        if reward.function and prompts:
+            rewarded = splits if job.online else Splits(Rows.concatenated(prompts), None, [])
+            FunctionReward(name, reward, rewarded, settings.rollout, RewardContext())
     for key, name in job.uses.frozen_models.items():
         other = ModelSource(name, key, settings.model.trust_remote_code)
         families.language_model(other)

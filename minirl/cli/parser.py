@@ -6,6 +6,10 @@ from pathlib import Path
 from minirl import __version__
 
 
+class Unset(int):
+    """A flag's default, which a command can tell from the same number typed out."""
+
+
 def make_parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="minirl", description="Align language models on one device.")
     top.add_argument("--version", action="version", version=f"minirl {__version__}")
@@ -20,7 +24,8 @@ def make_parser() -> argparse.ArgumentParser:
         return sub
 
     command("run", "train, or continue a run", config=True)
-    command("check", "validate a config and its data, and show what would be trained on", config=True)
+    check = command("check", "validate a config and its data, and show what would be trained on", config=True)
+    check.add_argument("--sample", action="store_true", help="also load the model, and try the rewards on its samples")
     tune = command("tune", "measure batch sizes; the last line is the overrides to use", config=True)
     tune.add_argument("--memory-limit", metavar="SIZE", help="as in 24GB. Default: what is free on the device")
 
@@ -30,15 +35,24 @@ def make_parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--json", action="store_true", help="print one JSON list of records")
 
-    generate = command("generate", "sample from a model; for a run, before and after side by side")
+    generate = command("generate", "chat with a model, or complete prompts: side by side, or into a file")
     generate.add_argument("model", metavar="MODEL_OR_RUN")
-    generate.add_argument("prompts", metavar="PROMPT", nargs="+")
+    generate.add_argument("prompts", metavar="PROMPT", nargs="*", default=[], help="with none, it starts a chat")
+    generate.add_argument("--prompts", dest="file", metavar="FILE", help="data to complete, as JSON Lines with rewards")
+    generate.add_argument("-n", dest="count", type=int, default=1, metavar="N", help="completions of each prompt")
+    generate.add_argument("--out", type=Path, metavar="FILE.jsonl", help="a new file. Default: standard output")
     generate.add_argument(
         "--chat",
         action=argparse.BooleanOptionalAction,
         help="use the chat template. Default: as the run's data did, or if the model has one",
     )
-    generate.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
+    generate.add_argument(
+        "--max-new-tokens",
+        type=int,
+        default=Unset(64),
+        metavar="N",
+        help="default: 64 side by side, else the run's or 512",
+    )
     generate.add_argument("--temperature", type=float, default=0.7, metavar="T", help="default: 0.7. 0 is greedy")
     generate.add_argument("--seed", type=int, default=0, metavar="N")
     generate.add_argument("--device", choices=["auto", "cuda", "mps", "cpu"], default="auto")

@@ -13,7 +13,7 @@ from minirl.core.intervals import Scores, paired_interval, rows_scored
 
 Record = dict[str, Any]
 HEADINGS = ("set", "metric", "n", "before", "after", "change", "95% interval", "verdict")
-_WORDS = {"run", "set", "metric", "verdict", "against the first"}  # the columns that hold no numbers
+_WORDS = {"run", "set", "metric", "reward", "verdict", "against the first"}  # the columns that hold no numbers
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
 
 

@@ -18,6 +18,10 @@ from minirl.sampling.builtin_rewards import BUILTIN_REWARDS, check_plain_answers
 from minirl.sampling.completer import Completion
 
 
+class LacksColumn(InputError):
+    """A reward function needs an argument that the rows do not give."""
+
+
 @dataclass(frozen=True)
 class TrainerState:
     """The members of transformers' class that rewards use."""
@@ -68,7 +72,7 @@ class FunctionReward:
         self.function = self._load(settings)
         if lacking := self.lacks(data):
             offered = ", ".join(sorted(self._offered(self.columns)))
-            raise InputError(
+            raise LacksColumn(
                 f"{self.key}: {settings.function} needs `{lacking}`, and the data gives {offered}"
                 + f". If it makes the reward function, give its arguments in rewards.{name}.args"
                 * (settings.args is None and plugins.accepted(self.function, {"completions": 0}) == {})

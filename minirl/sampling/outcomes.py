@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from minirl.config.job import ENVIRONMENT_REWARD
 from minirl.core.errors import MinirlError
 from minirl.core.example import Content, Example
 from minirl.core.runtime import Runtime
@@ -49,6 +50,20 @@ class OutcomeMaker(NamedTuple):
     rewards: dict[str, tuple[Reward, float]]  # by name, with their weights
     context: RewardContext
     runtime: Runtime
+
+    @classmethod
+    def of(
+        cls,
+        completer: Completer,
+        player: Player | None,
+        rewards: dict[str, tuple[Reward, float]],
+        context: RewardContext,
+        runtime: Runtime,
+    ) -> "OutcomeMaker":
+        """With the environment's own reward after the others, if it gives one."""
+        if player and player.gives_reward:
+            rewards = rewards | {ENVIRONMENT_REWARD: (lambda completions: [each.reward for each in completions], 1.0)}
+        return cls(completer, player, rewards, context, runtime)
 
     def at(self, temperature: float | None) -> "OutcomeMaker":
         """The same at another temperature, where 0 is greedy. None changes nothing."""

@@ -95,7 +95,7 @@ def _copy_model(source: ModelSource, path: Path) -> None:
     if source.base:
         raise InputError(f"{source.name} holds adapters, and cannot be given another tokenizer. Export it first")
     path.mkdir()
-    folder = source.folder()
+    folder = source.folder
     for file in *source.weight_files(), *folder.glob("*.index.json"), *folder.glob("*.py"), folder / "config.json":
         shutil.copyfile(file, path / file.name)
     if generation := source.companion("generation_config.json"):

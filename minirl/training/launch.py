@@ -44,8 +44,9 @@ def run(
     model: Any = None,
     tokenizer: Any = None,
 ) -> RunResult:
-    """Train, or continue. `config` is a YAML file, a shipped name or a mapping; overrides are `key=value`, or a mapping.
+    """Train, or continue. `config` is a YAML file, a shipped name or a mapping.
 
+    `overrides` are `key=value` strings, or a mapping, whose values may be functions.
     `data` and `eval_data` are each a `Dataset` or a list of rows. `model` is left as it is, and a copy is trained.
     """
     pairs, inputs = as_pairs(overrides), Inputs(data, eval_data, model, tokenizer)

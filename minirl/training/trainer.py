@@ -13,7 +13,6 @@ import torch
 
 from minirl import __version__
 from minirl.config import Job
-from minirl.config.job import ENVIRONMENT_REWARD
 from minirl.config.settings import Config
 from minirl.core.batch import Batch
 from minirl.core.errors import InputError, MinirlError
@@ -145,9 +144,8 @@ class Trainer:
         """It loads the rewards."""
         config, context = self.config, RewardContext(self._trainer_state)
         rewards = {name: (self._reward(name, prompts, context), each.weight) for name, each in config.rewards.items()}
-        if self.player and self.player.gives_reward:
-            rewards[ENVIRONMENT_REWARD] = (lambda completions: [each.reward for each in completions], 1.0)
-        return OutcomeMaker(Completer(self.engine(policy), config.rollout), self.player, rewards, context, self.runtime)
+        completer = Completer(self.engine(policy), config.rollout)
+        return OutcomeMaker.of(completer, self.player, rewards, context, self.runtime)
 
     def _trainer_state(self) -> TrainerState:
         return TrainerState(self._steps_done, self.order.steps, self._steps_done / self.order.per_epoch)

@@ -1,0 +1,74 @@
+"""A conversation in the terminal, with each reply shown as it is sampled."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+
+from minirl.cli.speaker import LONG_REPLY, Speaker
+from minirl.core import console
+from minirl.core.errors import InputError
+from minirl.core.example import Example, Message
+from minirl.data.turns import turn
+from minirl.sampling.completer import Completer
+from minirl.sampling.drawing import uniforms
+from minirl.sampling.scheduler import Request
+
+CLEAR = "/clear"
+
+
+def talk(speaker: Speaker) -> None:
+    new_tokens = speaker.new_tokens(min(LONG_REPLY, speaker.context // 2))
+    if new_tokens >= speaker.context:
+        raise InputError(f"--max-new-tokens leaves no room for a prompt in the model's {speaker.context} tokens")
+    engine = speaker.engine(speaker.source, max(speaker.example("Hello").prompt))
+    completer, history = Completer(engine, speaker.sampling(new_tokens)), list[Message]()
+    how = f"{CLEAR} starts anew" if speaker.chat else "Each line is continued as plain text"
+    console.note(f"{how}, Ctrl-C stops a reply, and Ctrl-D leaves.")
+    for number, line in enumerate(_lines()):
+        if line.strip() == CLEAR:
+            history.clear()
+        elif example := _fitting(speaker, line, history, speaker.context - new_tokens):
+            draws = uniforms(1, new_tokens, speaker.args.seed, *[number] * bool(number)).numpy()[0]
+            history += [
+                turn("user", line),
+                turn("assistant", _reply(completer, example, Request(example.prompt, draws))),
+            ]
+
+
+def _lines() -> Iterator[str]:
+    if typed := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):  # Windows edits lines by itself
+            import readline  # noqa: F401
+    with contextlib.suppress(EOFError):
+        yield from filter(str.strip, map(input, itertools.repeat("\n> " if typed else "")))
+
+
+def _fitting(speaker: Speaker, line: str, history: list[Message], room: int) -> Example | None:
+    if len(speaker.example(line).prompt) > room:
+        console.warn(f"that is more than the {room:,} tokens that the model has room for")
+        return None
+    while len((example := speaker.example(line, history)).prompt) > room:
+        console.note("the conversation fills the model's context, so its oldest exchange is dropped")
+        del history[:2]
+    return example
+
+
+def _reply(completer: Completer, example: Example, request: Request) -> str:
+    shown = ""
+
+    def show(text: str) -> None:
+        nonlocal shown
+        console.out.print(console.plain(text[len(shown) :]), end="", soft_wrap=True)
+        shown += text[len(shown) :]
+
+    with contextlib.suppress(KeyboardInterrupt), completer.engine.session(completer.params) as scheduler:
+        scheduler.add(request)
+        while scheduler.busy:
+            scheduler.step()
+            show(completer.text(example, request.tokens).rstrip("\ufffd"))  # a token may hold part of a character
+    show(text := completer.text(example, request.tokens))
+    console.show("")
+    if not request.stopped and len(request.tokens) == completer.params.max_new_tokens:
+        console.note("[cut off by --max-new-tokens]")
+    return text

@@ -1,0 +1,119 @@
+"""Completions of many prompts as JSON Lines, with the rewards of the model's run."""
+
+import contextlib
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from minirl import config
+from minirl.cli.speaker import LONG_REPLY, Speaker
+from minirl.config import Job
+from minirl.config.settings import DataSettings, RolloutSettings
+from minirl.core import console, seeds
+from minirl.core.errors import InputError
+from minirl.core.sizes import BatchSize
+from minirl.data import Splits, eval_sets, pipeline
+from minirl.models import build
+from minirl.models.pretrained import ModelSource
+from minirl.sampling.completer import Completer
+from minirl.sampling.function_reward import FunctionReward, LacksColumn, RewardContext
+from minirl.sampling.groups import sample_groups, samples
+from minirl.sampling.model_reward import ModelReward
+from minirl.sampling.outcomes import OutcomeMaker, Reward
+from minirl.sampling.player import Player
+
+_CHUNK = 256  # completions that are written at a time, so that an interruption loses no more
+
+
+def write(speaker: Speaker) -> None:
+    args = speaker.args
+    job = config.load(speaker.config) if "rollout" in speaker.config else None
+    if job:
+        new_tokens = speaker.new_tokens(job.config.rollout.max_new_tokens)
+        shortest = min(job.config.rollout.min_length, new_tokens)
+        settings = replace(job.config.rollout, max_new_tokens=new_tokens, min_length=shortest).at(args.temperature)
+    else:
+        settings = speaker.sampling(speaker.new_tokens(min(LONG_REPLY, speaker.context // 2)))
+    prompts = _read(speaker, settings.max_new_tokens)
+    chunks, written = _records(_maker(speaker, job, settings, prompts), prompts, args.count, args.seed), 0
+    for records in chunks:
+        with _opened(args.out) as file:
+            file.write("".join(json.dumps(record, default=str) + "\n" for record in records))
+        written += len(records)
+        console.note(f"{written:,} of {len(prompts.train) * args.count:,} completions")
+    if args.out:
+        console.show(str(args.out))
+
+
+@contextlib.contextmanager
+def _opened(path: Path | None) -> Iterator[Any]:
+    if path is None:
+        yield sys.stdout
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a", encoding="utf-8") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"--out: cannot write {path}: {error.strerror}") from error
+
+
+def _read(speaker: Speaker, new_tokens: int) -> Splits:
+    """No prompt is cut short, since a completion must answer what stands beside it."""
+    if new_tokens >= speaker.context:
+        raise InputError(f"--max-new-tokens leaves no room for a prompt in the model's {speaker.context} tokens")
+    with tempfile.TemporaryDirectory() as scratch:
+        if (path := speaker.args.file) is None:
+            path = Path(scratch, "prompts.jsonl")
+            path.write_text("".join(json.dumps({"prompt": each}) + "\n" for each in speaker.args.prompts))
+        data = DataSettings(**speaker.config.get("data", {}) | {"path": str(path), "eval_path": None})
+        settings = eval_sets.like(data, path=str(path), as_chat=speaker.chat, overlong="error")
+        return pipeline.load(settings, "prompts", speaker.tokenizer, max_length=speaker.context, reserve=new_tokens)
+
+
+def _maker(speaker: Speaker, job: Job | None, settings: RolloutSettings, prompts: Splits) -> OutcomeMaker:
+    context, runtime, player = RewardContext(), speaker.runtime, None
+    rewards: dict[str, tuple[Reward, float]] = {}
+    for name, reward in job.config.rewards.items() if job else ():
+        try:
+            rewards[name] = _reward(speaker, job, name, prompts, context), reward.weight  # type: ignore[arg-type]
+        except LacksColumn as error:
+            console.warn(f"{error}. That reward is left out")
+    if job:
+        playing = replace(job, config=replace(job.config, rollout=settings))
+        player = Player.of(playing, speaker.tokenizer, speaker.context, prompts)
+    engine = speaker.engine(speaker.source, max(part.counts.largest for part in prompts.parts))
+    return OutcomeMaker.of(Completer(engine, settings), player, rewards, context, runtime)
+
+
+def _reward(speaker: Speaker, job: Job, name: str, prompts: Splits, context: RewardContext) -> Reward:
+    run, runtime, reward = job.config, speaker.runtime, job.config.rewards[name]
+    if reward.model is None:
+        return FunctionReward(name, reward, prompts, run.rollout, context)
+    source = ModelSource(
+        reward.model, f"rewards.{name}.model", speaker.args.trust_remote_code, pins=speaker.source.pins
+    )
+    dtype, size = (
+        build.frozen_dtype(run.model, runtime.precision),
+        BatchSize("the reward's batch", 4096, runtime.device),
+    )
+    return ModelReward(source, reward.label, dtype, runtime, size, run.data.special_tokens)
+
+
+def _records(maker: OutcomeMaker, prompts: Splits, count: int, seed: int) -> Iterator[list[dict[str, Any]]]:
+    rows, generator, size = prompts.train, seeds.generator(seed), max(1, _CHUNK // count)
+    seeds.seed_globals(maker.runtime.device, seed)
+    for start in range(0, len(rows), size):
+        groups, records = (
+            sample_groups(maker, rows.take(range(start, min(start + size, len(rows)))), count, generator),
+            [],
+        )
+        for sample in samples(groups, maker.rewards):
+            columns = groups[sample["group"]].example.columns
+            kept = {f"data_{name}" if name in sample else name: value for name, value in columns.items()}
+            records.append(sample | {"group": start + sample["group"]} | kept)
+        yield records

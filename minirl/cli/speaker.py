@@ -1,0 +1,70 @@
+"""The model that `minirl generate` is given, with what its run says of how to prompt it."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from minirl.cli.parser import Unset
+from minirl.config.settings import LoraSettings, ModelSettings, RolloutSettings
+from minirl.core.errors import InputError
+from minirl.core.example import Content, Example, Message
+from minirl.core.pins import Pins
+from minirl.core.runtime import Runtime
+from minirl.core.sizes import BatchSize
+from minirl.data import Renderer
+from minirl.data.turns import turn
+from minirl.models import build, families
+from minirl.models.pretrained import ModelSource, context_length
+from minirl.models.vocabulary import TokenUse
+from minirl.outputs import checkpoints
+from minirl.outputs.run_folder import is_run, trained_model
+from minirl.sampling.engine import Engine
+
+LONG_REPLY = 512  # tokens, where --max-new-tokens is not given and the reply is to be used
+
+
+class Speaker:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args, path, trust = args, Path(args.model).expanduser(), args.trust_remote_code
+        self.record: dict[str, Any] | None = None
+        self.source = ModelSource(args.model, "MODEL_OR_RUN", trust)
+        if is_run(path) or (path / checkpoints.STATE).is_file():
+            trained, self.record = trained_model(path)
+            self.source = ModelSource(str(trained.resolve()), "MODEL_OR_RUN", trust, pins=Pins.of(self.record))
+        self.config: dict[str, Any] = self.record["config"] if self.record else {}
+        if families.is_classifier(self.source):
+            raise InputError(f"{args.model} is a reward model, which scores text and cannot write any")
+        self.tokenizer, self.context = self.source.tokenizer(), context_length(self.source.config()) or sys.maxsize
+        by_default = self.record["chat"] if self.record else bool(self.tokenizer.chat_template)
+        self.chat: bool = by_default if args.chat is None else args.chat
+        if self.chat and not self.tokenizer.chat_template:
+            raise InputError(f"--chat: {args.model} has no chat template")
+        self.runtime = Runtime(args.device)
+        if self.runtime.precision == "bf16-mixed":  # nothing trains here, so no float32 copy is needed
+            self.runtime = Runtime(args.device, "bf16")
+        self._data = self.config.get("data", {})
+        self._renderer = Renderer(self.tokenizer, self._data.get("special_tokens", "text"))
+
+    def example(self, prompt: str, history: list[Message] | None = None) -> Example:
+        """Rendered as the run's `data` was."""
+        opening = [turn("system", self._data["system"])] if self._data.get("system") else []
+        content: Content = [*opening, *(history or ()), turn("user", prompt)] if self.chat else prompt
+        return Example(self._renderer.prompt(content, **self._data.get("chat_template_kwargs", {})), source=content)
+
+    def new_tokens(self, otherwise: int) -> int:
+        given = self.args.max_new_tokens
+        return otherwise if isinstance(given, Unset) else given
+
+    def sampling(self, new_tokens: int) -> RolloutSettings:
+        stops = {key: value for key, value in self.config.get("rollout", {}).items() if key.startswith("stop")}
+        return RolloutSettings(new_tokens, **stops).at(self.args.temperature)
+
+    def engine(self, source: ModelSource, largest_token: int) -> Engine:
+        """A QLoRA run's base is loaded in 4 bits, as it was trained. Its adapters then stay unmerged."""
+        settings = ModelSettings(name=source.name)
+        if (trained := self.config.get("model")) and trained["quantize"] != "none":
+            settings = ModelSettings(name=source.name, quantize="nf4", lora=LoraSettings(rank=trained["lora"]["rank"]))
+        tokens = TokenUse(largest_token, len(self.tokenizer))
+        policy = build.policy(source, self.tokenizer, settings, self.runtime, tokens=tokens)
+        return Engine(policy, BatchSize("the batch size", 32, self.runtime.device))
