@@ -26,10 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str] | None) -> int:
     top = make_parser()
     args, extra = top.parse_known_args(argv)
-    if extra and not hasattr(args, "overrides"):
+    words = next((getattr(args, name) for name in ("overrides", "words", "prompts") if hasattr(args, name)), None)
+    flagged = any(word.startswith("-") for word in extra) and not hasattr(args, "overrides")  # --key=value is one
+    if extra and (words is None or flagged):
         top.error(f"unrecognized arguments: {' '.join(extra)}")
-    if extra:  # overrides that follow a flag
-        args.overrides += extra
+    if words is not None:  # those that follow a flag
+        words.extend(extra)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a sample must not crash a terminal that lacks its characters
         sys.stdout.reconfigure(errors="backslashreplace")

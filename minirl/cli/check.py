@@ -18,6 +18,7 @@ from minirl.data.pipeline import PreparedSource, SplitBy, Splits, divide, prepar
 from minirl.data.records import normalise_name
 from minirl.models import build, families, vetting
 from minirl.models.pretrained import ModelSource
+from minirl.outputs import trackers
 from minirl.sampling.function_reward import FunctionReward, RewardContext
 from minirl.sampling.player import Player
 from minirl.training.early_stopping import EarlyStopping
@@ -41,6 +42,7 @@ def main(args: argparse.Namespace) -> None:
 def _check(job: config.Job) -> None:
     settings, reserve = job.config, job.config.rollout.max_new_tokens
     optimizer_class(settings.optimizer.name)
+    trackers.check_names(settings)
     start = ModelSource.start(settings.model, Pins())
     vetting.check_all(start, settings.model, job.uses)
     tokenizing = Tokenizing(settings, start)

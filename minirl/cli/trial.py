@@ -1,5 +1,7 @@
 """`minirl check --sample`: the rewards, tried on the starting model's samples."""
 
+from statistics import fmean
+
 import numpy as np
 import torch
 
@@ -24,7 +26,7 @@ def try_rewards(job: Job) -> None:
             return
         size = size if (size := getattr(job.settings, "group_size", 1)) > 1 else GROUP_SIZE
         maker, generator = trainer.samplers[0].maker, seeds.generator(job.config.seed)
-        rows = np.sort(generator.permutation(len(trainer.data))[:GROUPS])
+        rows = np.sort(generator.permutation(len(trainer.data))[:GROUPS]).tolist()
         groups = sample_groups(maker, trainer.data.take(rows), size, generator)
     for group in groups:
         _show(group, list(maker.rewards))
@@ -57,7 +59,7 @@ def _summarise(groups: list[Group], names: list[str]) -> None:
     rows, shares = [], {name: varying_share(groups, column) for column, name in enumerate(names)}
     for column, (name, share) in enumerate(shares.items()):
         given = [outcome.rewards[column] for outcome in outcomes if not np.isnan(outcome.rewards[column])]
-        figures = [verdicts.number(of(given) if given else None) for of in (np.mean, np.min, np.max)]
+        figures = [verdicts.number(float(of(given)) if given else None) for of in (fmean, min, max)]
         rows.append([name, str(len(given)), *figures, "n/a" if share is None else f"{share:.0%}"])
     verdicts.print_table(["reward", "n", "mean", "least", "most", "groups in which it varies"], rows)
     teaching = sum(group.teaches for group in groups)

@@ -290,6 +290,7 @@ class Config:
     eval: EvalSettings = field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = field(default_factory=CheckpointSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
+    trackers: list[str] = setting([], "Others to log to, by accelerate's names, as `[tensorboard]`.", maths=False)
     profile: ProfileSettings = field(default_factory=ProfileSettings)
     rollout: RolloutSettings = field(default_factory=RolloutSettings)
     rewards: dict[str, RewardSettings] = field(default_factory=dict)

@@ -14,10 +14,9 @@ from minirl.core import console, plugins, seeds
 from minirl.core.errors import MinirlError, OutOfMemory
 from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime, is_out_of_memory
-from minirl.outputs import verdicts
+from minirl.outputs import trackers, verdicts
 from minirl.outputs.monitor import Monitor
 from minirl.outputs.run_folder import RunFolder
-from minirl.outputs.trackers import Tracker
 from minirl.sampling.comparison import OFFLINE, Comparison
 from minirl.training import resuming
 from minirl.training.facade import Run
@@ -99,6 +98,7 @@ def explaining_memory() -> Iterator[None]:
 
 def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     config, first = job.config, runtime.rank == 0
+    trackers.check_names(config)
     checkpoint, saved = runtime.all_gather([folder.find_start(config.resume)] if first else [])[0]
     if saved:
         resuming.check_settings(job, saved, folder)
@@ -125,7 +125,7 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     step, evaluation_due, monitor = trainer.progress.step, state.get("evaluation_due", False), None
     if first:
         folder.begin(trainer.description(), checkpoint, step, evaluation_due=evaluation_due)
-        tracker = Tracker(config.wandb, folder.path, folder.record["id"], job.tree())
+        tracker = trackers.Tracker(config, job.tree(), folder.path, folder.record["id"], step)
         monitor = Monitor(folder, tracker, job.name, step, trainer.order.steps)
     branched = checkpoint is not None and checkpoint.resolve() != folder.checkpoints.path(step).resolve()
     with monitor.showing() if monitor else contextlib.nullcontext():
