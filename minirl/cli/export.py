@@ -1,38 +1,37 @@
-"""`minirl export`: a run's model as a folder that needs neither minirl nor peft."""
+"""`minirl export`: a run's model as a standalone folder, checked by loading it again."""
 
 import argparse
-import shutil
-from pathlib import Path
+import shlex
 
 from minirl.core import console, files
 from minirl.core.errors import InputError
 from minirl.core.pins import Pins
+from minirl.export import modelfile, proof, standalone_folder, upload
+from minirl.models import families
+from minirl.models.pretrained import ModelSource
 from minirl.outputs.run_folder import trained_model
 
 
 def main(args: argparse.Namespace) -> None:
-    _export(args.run, args.destination, trust_remote_code=args.trust_remote_code)
-    console.show(str(args.destination))
-
-
-def _export(run: Path, destination: Path, *, trust_remote_code: bool) -> None:
-    model, record = trained_model(run)
+    (model, record), destination = trained_model(args.run), args.destination
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise InputError(f"{destination} exists and is not an empty folder")
-    from minirl.models import build
-    from minirl.models.pretrained import ModelSource
-
-    source = ModelSource(str(model.resolve()), "RUN", trust_remote_code, pins=Pins.of(record))
+    if destination.resolve().is_relative_to(model.resolve()):
+        raise InputError(f"{destination} is inside the model that is to be exported")
+    if args.push is not None:
+        upload.check_name(args.push)
+    elif args.public:
+        raise InputError("--public needs --push")
+    source = ModelSource(str(model.resolve()), "RUN", args.trust_remote_code, pins=Pins.of(record))
+    start = ModelSource.start_of(record, args.trust_remote_code)
     try:
         with files.write_folder(destination.resolve()) as folder:
-            if source.base is None:
-                shutil.copytree(model, folder, dirs_exist_ok=True)
-                return
-            start = ModelSource.start_of(record, trust_remote_code)
-            build.merge(source, folder)
-            if start.fingerprint() != record["identity"]["model.name"]:
-                raise InputError(f"{start.name} has changed since the adapters were trained on it")
-            if (model / "README.md").exists():
-                shutil.copy(model / "README.md", folder)
+            standalone_folder.write(source, start, record, folder, args.dtype)
+            found = proof.prove(source, record["config"]["model"], folder, rounded=args.dtype in ("bf16", "fp16"))
+            if not families.is_classifier(source) and modelfile.write(source.tokenizer(), record, folder):
+                found.append(f"for Ollama: ollama create NAME -f {shlex.quote(str(destination / 'Modelfile'))}")
     except OSError as error:
         raise InputError(f"cannot write {destination}: {error}") from error
+    console.show("\n".join([*found, str(destination)]))
+    if args.push:
+        console.show(upload.push(destination, args.push, public=args.public))
