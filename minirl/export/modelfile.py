@@ -24,7 +24,11 @@ class _Prober:
     """Renders conversations as the run did: with its template options, and its system turn where there is none."""
 
     def __init__(self, tokenizer: Any, data: Mapping[str, Any]) -> None:
-        self._tokenizer, self._options, self._system = tokenizer, data.get("chat_template_kwargs", {}), data.get("system")
+        self._tokenizer, self._options, self._system = (
+            tokenizer,
+            data.get("chat_template_kwargs", {}),
+            data.get("system"),
+        )
 
     def pieces(self, roles: Sequence[str]) -> list[str] | None:
         """The texts around the turns' contents. None if the template refuses these roles, or moves a turn."""
@@ -32,7 +36,9 @@ class _Prober:
         opening = [turn("system", self._system)] if self._system and roles[0] != "system" else []
         chat = opening + list(map(turn, roles, marks))
         try:
-            text = self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **self._options)
+            text = self._tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=True, **self._options
+            )
         except jinja2.TemplateError:
             return None
         return _MARKS.split(text) if _MARKS.findall(text) == marks else None
@@ -40,7 +46,12 @@ class _Prober:
 
 def _joints(prober: _Prober) -> Joints:
     joints: Joints = {}
-    for roles in ["user", "assistant", "user"], ["system", "user"], ["assistant", "user"], ["system", "assistant", "user"]:
+    for roles in (
+        ["user", "assistant", "user"],
+        ["system", "user"],
+        ["assistant", "user"],
+        ["system", "assistant", "user"],
+    ):
         for pair, piece in zip(itertools.pairwise([_START, *roles, _END]), prober.pieces(roles) or (), strict=False):
             joints.setdefault(pair, piece)
     return joints
@@ -68,13 +79,19 @@ def _go_template(joints: Joints) -> str:
     """A turn for which there is no joint is left out, as when Ollama cuts a long chat and a reply comes first."""
     lines = [f'{{{{- $previous := "{_START}" }}}}']
     if (_START, "system") in joints:  # Ollama gathers all system turns in .System
-        lines.append(f'{{{{- if .System }}}}{{{{ {_literal(joints[_START, "system"])} }}}}{{{{ .System }}}}{{{{ $previous = "system" }}}}{{{{ end }}}}')
+        lines.append(
+            f'{{{{- if .System }}}}{{{{ {_literal(joints[_START, "system"])} }}}}{{{{ .System }}}}{{{{ $previous = "system" }}}}{{{{ end }}}}'
+        )
     lines.append("{{- range .Messages }}")
     turns = [(pair, text) for pair, text in joints.items() if pair[1] in ("user", "assistant")]
     for number, ((previous, role), text) in enumerate(turns):
         lines.append(f'{{{{- {"else if" if number else "if"} and (eq $previous "{previous}") (eq .Role "{role}") }}}}')
         lines.append(f"  {{{{- {_literal(text)} }}}}{{{{ .Content }}}}{{{{ $previous = .Role }}}}")
-    lines += ["{{- end }}", "{{- end }}", f'{{{{- if eq $previous "user" }}}}{{{{ {_literal(joints["user", _END])} }}}}{{{{ end }}}}']
+    lines += [
+        "{{- end }}",
+        "{{- end }}",
+        f'{{{{- if eq $previous "user" }}}}{{{{ {_literal(joints["user", _END])} }}}}{{{{ end }}}}',
+    ]
     return "\n".join(lines)
 
 
@@ -82,7 +99,9 @@ def _chat_template(tokenizer: Any, data: Mapping[str, Any], added: str) -> str |
     """`added` is what Ollama puts before every prompt by itself."""
     joints = _joints(prober := _Prober(tokenizer, data))
     if ("user", _END) not in joints:
-        console.warn("there is no Modelfile, since the chat template does not render a user's and an assistant's turns in order")
+        console.warn(
+            "there is no Modelfile, since the chat template does not render a user's and an assistant's turns in order"
+        )
         return None
     if wrong := _unfaithful(prober, joints):
         console.warn(f"the Modelfile's template differs from the model's own for {', '.join(wrong)}")
@@ -90,7 +109,9 @@ def _chat_template(tokenizer: Any, data: Mapping[str, Any], added: str) -> str |
         console.note("the chat template takes no system turn, so in Ollama a system prompt is left out")
     if not all(text.startswith(added) for (previous, _), text in joints.items() if previous == _START):
         console.warn(f"Ollama will put {added} before each chat, and the chat template does not")
-    return _go_template({pair: text.removeprefix(added) if pair[0] == _START else text for pair, text in joints.items()})
+    return _go_template(
+        {pair: text.removeprefix(added) if pair[0] == _START else text for pair, text in joints.items()}
+    )
 
 
 def _stops(tokenizer: Any, folder: Path, rollout: Mapping[str, Any]) -> list[str]:

@@ -37,7 +37,9 @@ def prove(source: ModelSource, trained: dict[str, Any], folder: Path, *, rounded
         reloaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
     texts = _renderings(tokenizer := source.tokenizer())
     if texts != _renderings(reloaded):
-        raise MinirlError("the export's tokenizer renders or splits a text otherwise than the run's. Nothing was written")
+        raise MinirlError(
+            "the export's tokenizer renders or splits a text otherwise than the run's. Nothing was written"
+        )
     classifier = families.is_classifier(source)
     ids, expected = _trained(source, trained, texts[-1][: context_length(source.config())], tokenizer, classifier)
     gc.collect()
@@ -46,7 +48,9 @@ def prove(source: ModelSource, trained: dict[str, Any], folder: Path, *, rounded
     gap = f"a mean of {mean:.2g} and at most {gaps.max():.2g}, over {len(ids) - 1} tokens"
     gap = f"{mean:.2g}" if classifier else gap
     if not rounded and trained["quantize"] == "none" and not mean <= EXACT:
-        raise MinirlError(f"the export does not reload as the trained model: the gap in {what} is {gap}. Nothing was written")
+        raise MinirlError(
+            f"the export does not reload as the trained model: the gap in {what} is {gap}. Nothing was written"
+        )
     if not mean <= ROUNDED:
         cause = "The adapters were trained on a 4-bit base" if trained["quantize"] != "none" else "Try --dtype fp32"
         console.warn(f"the export is noticeably another model than the one that was trained. {cause}")
