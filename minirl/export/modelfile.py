@@ -77,21 +77,19 @@ def _literal(text: str) -> str:
 
 def _go_template(joints: Joints) -> str:
     """A turn for which there is no joint is left out, as when Ollama cuts a long chat and a reply comes first."""
-    lines = [f'{{{{- $previous := "{_START}" }}}}']
+
+    def line(*actions: str) -> str:
+        return "{{- " + " }}{{ ".join(actions) + " }}"
+
+    lines = [line(f'$previous := "{_START}"')]
     if (_START, "system") in joints:  # Ollama gathers all system turns in .System
-        lines.append(
-            f'{{{{- if .System }}}}{{{{ {_literal(joints[_START, "system"])} }}}}{{{{ .System }}}}{{{{ $previous = "system" }}}}{{{{ end }}}}'
-        )
-    lines.append("{{- range .Messages }}")
+        lines.append(line("if .System", _literal(joints[_START, "system"]), ".System", '$previous = "system"', "end"))
+    lines.append(line("range .Messages"))
     turns = [(pair, text) for pair, text in joints.items() if pair[1] in ("user", "assistant")]
     for number, ((previous, role), text) in enumerate(turns):
-        lines.append(f'{{{{- {"else if" if number else "if"} and (eq $previous "{previous}") (eq .Role "{role}") }}}}')
-        lines.append(f"  {{{{- {_literal(text)} }}}}{{{{ .Content }}}}{{{{ $previous = .Role }}}}")
-    lines += [
-        "{{- end }}",
-        "{{- end }}",
-        f'{{{{- if eq $previous "user" }}}}{{{{ {_literal(joints["user", _END])} }}}}{{{{ end }}}}',
-    ]
+        lines.append(line(f'{"else " * bool(number)}if and (eq $previous "{previous}") (eq .Role "{role}")'))
+        lines.append("  " + line(_literal(text), ".Content", "$previous = .Role"))
+    lines += [line("end", "end"), line('if eq $previous "user"', _literal(joints["user", _END]), "end")]
     return "\n".join(lines)
 
 

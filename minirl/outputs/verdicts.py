@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,13 +66,14 @@ def cells(record: Record) -> list[str]:
 
 
 def shown(found: Sequence[Record]) -> list[Record]:
-    """Without the rows that only repeat another, as a run's one reward repeats the total."""
+    """Without the row of a set's only reward, where that repeats the total."""
 
-    def key(record: Record, metric: str) -> tuple:
-        return record["run"], record["set"], metric, *(record[name] for name in ("n", "before", "after", "low"))
+    def place(record: Record, *, parent: bool) -> tuple:
+        return record["run"], record["set"], record["metric"].rpartition("/")[0] if parent else record["metric"]
 
-    every = {key(record, record["metric"]) for record in found}
-    return [record for record in found if key(record, record["metric"].rpartition("/")[0]) not in every]
+    figures = {place(record, parent=False): cells(record)[2:] for record in found}
+    parts = Counter(place(record, parent=True) for record in found)
+    return [r for r in found if parts[total := place(r, parent=True)] > 1 or figures.get(total) != cells(r)[2:]]
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
