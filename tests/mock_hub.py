@@ -1,5 +1,6 @@
-"""A hub on loopback, which serves folders as commits."""
+"""A hub on loopback, which serves folders as commits and takes uploads."""
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -15,6 +16,27 @@ class MockHub:
         self.storage, self.url = Path(storage), None
         self.refs = {}  # by repository: the commit of each branch, tag and commit
         self.refusals = {}  # by the end of a request's path: a status and the hub's name for the error
+        self.private, self.uploads = {}, {}  # by repository: whether it is, and the files that it was sent
+
+    def receive(self, path, body):
+        """The status and the answer to a POST."""
+        if refused := next((status for ending, (status, _) in self.refusals.items() if path.endswith(ending)), None):
+            return refused, {"error": "refused"}
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            if (repository := f"{asked['organization']}/{asked['name']}") in self.private:
+                return 409, {"error": "it exists"}
+            self.private[repository] = asked.get("private") or asked.get("visibility") == "private"
+            return 200, {"url": f"{self.url}/{repository}"}
+        if path.endswith("/preupload/main"):
+            listed = json.loads(body)["files"]
+            return 200, {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in listed]}
+        if path.endswith("/commit/main"):
+            repository = path.removeprefix("/api/models/").removesuffix("/commit/main")
+            sent = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            self.uploads.setdefault(repository, {}).update({f["path"]: base64.b64decode(f["content"]) for f in sent})
+            return 200, {"commitUrl": f"{self.url}/{repository}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        return (200 if path == "/api/validate-yaml" else 404), {}
 
     def push(self, repository, folder, ref="main"):
         commit = hashlib.sha1(f"{repository}{len(list(self.storage.glob('*')))}".encode()).hexdigest()
@@ -28,7 +50,9 @@ class MockHub:
             if path.endswith(ending):
                 return status, {"X-Error-Code": code} if code else {}, b""
         owner, name, action, revision, file = [*path.removeprefix("/api/models")[1:].split("/", 4), "", "", "", ""][:5]
-        if (refs := self.refs.get(f"{owner}/{name}")) is None:
+        if (repository := f"{owner}/{name}") in self.private and not action:
+            return 200, {}, json.dumps({"id": repository, "private": self.private[repository]}).encode()
+        if (refs := self.refs.get(repository)) is None:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         if (commit := refs.get(revision or "main")) is None:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
@@ -61,6 +85,14 @@ class MockHub:
 
             def do_GET(self):
                 self.wfile.write(self.do_HEAD())
+
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers["Content-Length"]))
+                status, answer = hub.receive(unquote(urlsplit(self.path).path), body)
+                self.send_response(status)
+                self.send_header("Content-Type", "application/json")
+                self.end_headers()
+                self.wfile.write(json.dumps(answer).encode())
 
             def log_message(self, *args):
                 pass

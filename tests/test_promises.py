@@ -42,7 +42,7 @@ METHODS = {
     Embedder: "__call__",
     Reference: "logprobs",
     Rows: "__len__ take",
-    Sampler: "rollout",
+    Sampler: "rollout log_advantages",
 }
 
 

@@ -121,6 +121,14 @@ def _stops(tokenizer: Any, folder: Path, rollout: Mapping[str, Any]) -> list[str
     return list(dict.fromkeys(filter(None, [*texts, *rollout.get("stop", ())])))
 
 
+def _split_otherwise(folder: Path) -> bool:
+    """Ollama knows a byte-level tokenizer by its own splitting pattern. GPT-2's and SmolLM2's have none."""
+    path = folder / "tokenizer.json"
+    first = (json.loads(path.read_bytes()).get("pre_tokenizer") if path.exists() else None) or {}
+    kinds = {step.get("type") for step in first.get("pretokenizers", [first])}
+    return "ByteLevel" in kinds and "Split" not in kinds
+
+
 def write(tokenizer: Any, record: Mapping[str, Any], folder: Path) -> bool:
     """Whether there is one. A model that was trained on plain text is given its prompt as it is, template or not."""
     config, bos = record["config"], tokenizer.bos_token or ""
@@ -133,6 +141,8 @@ def write(tokenizer: Any, record: Mapping[str, Any], folder: Path) -> bool:
     if template is None:
         return False
     stops = [f'PARAMETER stop """{stop}"""' for stop in _stops(tokenizer, folder, config.get("rollout", {}))]
+    if _split_otherwise(folder):
+        console.note("to split text at punctuation as this tokenizer does, Ollama's server needs OLLAMA_NEW_ENGINE=1")
     # Ollama penalises repeats unless it is told not to, and that changes even a greedy reply.
     lines = ["FROM .", f'TEMPLATE """{template}"""', *stops, "PARAMETER repeat_penalty 1"]
     (folder / "Modelfile").write_text("\n".join(lines) + "\n", "utf-8")

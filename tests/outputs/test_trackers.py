@@ -1,6 +1,10 @@
 import json
 import shutil
+import time
 
+import pytest
+
+from minirl import InputError
 from tests.toys import lines
 
 
@@ -50,3 +54,27 @@ def test_training_goes_on_when_wandb_fails(train, monkeypatch, capsys):
     monkeypatch.setattr("wandb.init", fail)
     assert train("sft", "wandb.mode=offline").step == 2
     assert capsys.readouterr().err.count("wandb failed (no route)") == 1
+
+
+def test_tensorboard_has_each_step_once_after_a_resume_that_repeats_some(train):
+    from accelerate import PartialState
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    logged = "trackers=[tensorboard]", "data.eval_fraction=0.2", "checkpoint.every=2"
+    run = train("sft", *logged, "train.steps=3").output_dir
+    shutil.rmtree(max((run / "checkpoints").iterdir()))
+    time.sleep(1)  # TensorBoard orders its files by the second in their names
+    train("sft", *logged, "train.steps=4")
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    for name, logged_lines in ("loss", lines(run)), ("eval/loss", lines(run, evaluations=True)):
+        assert [(each.step, each.value) for each in events.Scalars(name)] == [
+            (line["step"], pytest.approx(line[name])) for line in logged_lines
+        ]
+    assert PartialState._shared_state == {}
+
+
+@pytest.mark.parametrize(("name", "message"), [("tensorbored", "is none of .*tensorboard"), ("aim", "pip install aim")])
+def test_a_tracker_that_cannot_be_used_is_refused_before_training(train, tmp_path, name, message):
+    with pytest.raises(InputError, match=message):
+        train("sft", f"trackers=[{name}]")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,108 @@
+"""The paired intervals: against textbook values, and by how often they hold the true change."""
+
+import numpy as np
+import pytest
+
+from minirl.core.intervals import Scores, paired_interval, t_quantile
+from minirl.outputs import verdicts
+
+TRIALS = 1500  # a coverage of 95% is then measured to within 1.7 points, at three standard errors
+
+
+@pytest.mark.parametrize(
+    ("freedom", "table"),
+    [(1, 12.7062), (2, 4.3027), (3, 3.1824), (5, 2.5706), (10, 2.2281), (30, 2.0423), (999, 1.9623)],
+)
+def test_quantiles_are_those_of_the_table(freedom, table):
+    assert t_quantile(freedom) == pytest.approx(table, rel=2e-3)
+
+
+def test_students_sleep_data_gives_the_textbook_interval():
+    before = Scores.of([0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0])
+    after = Scores.of([1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4])
+    assert paired_interval(before, after, range(10)) == pytest.approx((0.7001, 2.4599), abs=1e-3)
+
+
+def continuous(draw, n):
+    rows = draw.normal(0, 3, n)
+    return Scores.of(rows + draw.normal(0, 1, n)), Scores.of(rows + draw.normal(0.4, 1, n)), range(n), 0.4
+
+
+def passes(first, second):
+    def simulate(draw, n):
+        luck = draw.random(n)
+        again = np.where(draw.random(n) < 0.7, luck, draw.random(n))
+        return Scores.of(luck < first), Scores.of(again < second), range(n), second - first
+
+    return simulate
+
+
+def shared_prompts(draw, n):
+    units = np.repeat(np.arange(n), 5)
+    return Scores.of(np.zeros(5 * n)), Scores.of(draw.normal(1, 1, n)[units] + draw.normal(0, 0.3, 5 * n)), units, 1
+
+
+def partly_unrated(draw, n):
+    before, after, units, truth = continuous(draw, 2 * n)
+    before, after = (Scores.of(np.where(draw.random(2 * n) < 0.3, np.nan, each.sums)) for each in (before, after))
+    return before, after, units, truth
+
+
+def perplexities(draw, n):
+    tokens, rate = draw.integers(5, 200, n).astype(float), draw.normal(3, 0.3, n)
+    before, after = (Scores(x * tokens, tokens, logarithmic=True) for x in (rate, rate + draw.normal(-0.2, 0.1, n)))
+    return before, after, range(n), np.exp(2.8) - np.exp(3)
+
+
+SETTINGS = {
+    "continuous": continuous,
+    "even": passes(0.5, 0.5),
+    "rising": passes(0.2, 0.6),
+    "rare": passes(0.02, 0.08),
+    "nearly all": passes(0.9, 0.99),
+    "shared prompts": shared_prompts,
+    "partly unrated": partly_unrated,
+    "perplexity": perplexities,
+}
+
+
+def coverage(setting, n, trials=TRIALS):
+    draw, covered = np.random.default_rng(n), 0
+    for _ in range(trials):
+        before, after, units, truth = SETTINGS[setting](draw, n)
+        low, high = paired_interval(before, after, units)
+        covered += low <= truth <= high
+    return covered / trials
+
+
+@pytest.mark.parametrize("n", [10, 30, 200])
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_intervals_cover(setting, n):
+    share = coverage(setting, n)
+    assert share >= 0.95 - 3 * (0.95 * 0.05 / TRIALS) ** 0.5
+    assert n < 200 or share < 0.98  # nor is it wider than it need be
+
+
+def test_rows_that_all_pass_do_not_prove_that_nothing_changed():
+    low, high = paired_interval(Scores.of(np.ones(29)), Scores.of(np.ones(29)), range(29))
+    assert low == pytest.approx(-high)
+    assert 0.05 < high < 0.15
+
+
+def verdict(before, after, **options):
+    measured = [
+        {"eval": verdicts.Measured(range(len(before)), {"m": Scores.of(each, **options)}, "")}
+        for each in (before, after)
+    ]
+    (record,) = verdicts.records("run", *measured)
+    assert len(verdicts.cells(record)) == len(verdicts.HEADINGS)
+    return record["verdict"]
+
+
+def test_the_verdict_follows_the_interval_and_the_direction():
+    rows, noise = np.random.default_rng(0).normal(size=(2, 50))
+    assert verdict(rows, rows + 1 + noise) == "better"
+    assert verdict(rows, rows - 1 + noise) == "worse"
+    assert verdict(rows, rows + 1 + noise, lower_is_better=True) == "worse"
+    assert verdict(rows, rows + noise - noise.mean() + 0.01) == "no clear difference"
+    assert verdict([0, 0], [1, 1]) == verdict([0.0], [9.0]) == verdict([np.nan] * 3, [1, 2, 3]) == "no clear difference"

@@ -1,0 +1,144 @@
+"""Rows, models and functions that are passed as Python objects, as from a notebook."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+import nbformat
+import numpy as np
+import peft
+import pytest
+import torch
+from nbclient import NotebookClient
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import minirl
+from minirl import InputError
+from tests import toys
+
+NOTEBOOK = Path(__file__).parents[2] / "docs" / "notebook.ipynb"
+
+
+def bare(toy, recipe, out):
+    """A config that names no model, data or reward."""
+    config = toys.config(toy, recipe, out)
+    return {key: value for key, value in config.items() if key not in ("model", "rewards")} | {
+        "data": {"max_length": 128}
+    }
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+@pytest.mark.parametrize("as_rows", [list, datasets.Dataset.from_list])
+def test_objects_train_and_resume_as_files_do(train, toy, tmp_path, as_rows, lora):
+    whole = train("grpo", "train.steps=3", f"model.lora.rank={lora}", f"data.eval_path={toy}/pairs.jsonl", out="files")
+    model = AutoModelForCausalLM.from_pretrained(toy / "model")
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for steps in 1, 3:  # each time with new objects, as after a restart of the kernel
+        low = lambda completion_ids: [sum(id < 128 for id in ids) / len(ids) for ids in completion_ids]  # noqa: E731
+        changes = {"train.steps": steps, "model.lora.rank": lora, "rewards.low.function": low}
+        rows = as_rows(toys.pairs())
+        run = minirl.run(
+            bare(toy, "grpo", tmp_path / "run"), changes, data=rows, eval_data=rows, model=model
+        ).output_dir
+    toys.assert_same_run(whole.output_dir, run)
+    assert all(torch.equal(weights[name], tensor) for name, tensor in model.state_dict().items())
+    assert len(list((run / "inputs").iterdir())) == 3
+    assert minirl.evaluate(run)[0]["after"] == minirl.evaluate(whole.output_dir)[0]["after"]
+
+
+def test_changed_objects_are_refused_and_leave_nothing_behind(toy, tmp_path):
+    config, model = bare(toy, "sft", tmp_path / "run"), AutoModelForCausalLM.from_pretrained(toy / "model")
+    run = minirl.run(config, data=toys.pairs(), model=model).output_dir
+    kept = sorted((run / "inputs").iterdir())
+    with pytest.raises(InputError, match=r"data\.path: not what it was"):
+        minirl.run(config, data=toys.pairs(9), model=model)
+    model.lm_head.weight.data += 1
+    with pytest.raises(InputError, match=r"model\.name: not what it was"):
+        minirl.run(config, data=toys.pairs(), model=model)
+    assert sorted((run / "inputs").iterdir()) == kept
+    assert minirl.run(run, ["train.steps=3"]).step == 3  # the folder alone is enough
+
+
+def test_a_tokenizer_may_be_given_beside_a_named_model(toy, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(toy / "model")
+    tokenizer.chat_template = "{# mine #}" + tokenizer.chat_template
+    run = minirl.run(toys.config(toy, "sft", tmp_path / "run"), tokenizer=tokenizer).output_dir
+    assert AutoTokenizer.from_pretrained(run / "policy").chat_template == tokenizer.chat_template
+
+
+def test_a_value_in_a_mapping_of_overrides_is_not_parsed(toy, tmp_path):
+    config = toys.config(toy, "sft", tmp_path / "run")
+    assert minirl.config.load(config, {"data.system": "null"}).config.data.system == "null"
+    assert minirl.config.load(config, ["data.system=null"]).config.data.system is None
+
+
+@pytest.mark.parametrize(
+    ("objects", "message"),
+    [
+        ({"data": ["a text"]}, r"data\[0\] must be a dict"),
+        ({"data": [{"text": "a", "n": np.int64(1)}, {"text": "b", "n": object()}]}, r"data\[1\] cannot be saved"),
+        ({"data": []}, "has no rows"),
+        ({"eval_data": datasets.DatasetDict()}, "Choose a split"),
+        ({"model": torch.nn.Linear(1, 1)}, "must be a transformers model"),
+        ({"model": peft.get_peft_model(toys.make_model(), peft.LoraConfig())}, "merge_and_unload"),
+        ({"model": toys.make_model()}, "pass its tokenizer"),
+        ({"tokenizer": 3}, "must be a transformers tokenizer"),
+    ],
+)
+def test_refusals(toy, tmp_path, objects, message):
+    with pytest.raises(InputError, match=message):
+        minirl.run(toys.config(toy, "sft", tmp_path / "runs" / "run"), **objects)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_another_process_is_told_to_pass_the_function_again(toy, tmp_path):
+    changes = {"rewards.low": lambda completions: list(map(len, completions)), "data.eval_fraction": 0.2}
+    run = minirl.run(toys.config(toy, "grpo", tmp_path / "run"), changes).output_dir
+    done = subprocess.run([sys.executable, "-m", "minirl", "eval", run], capture_output=True, text=True, check=False)
+    assert done.returncode == 2
+    assert "rewards.low.function was the Python object <lambda>, in another process" in done.stderr
+
+
+def test_an_async_reward_inside_a_running_event_loop(toy, tmp_path):
+    async def seven(completions):
+        await asyncio.sleep(0)
+        return [7] * len(completions)
+
+    async def cell():
+        return minirl.run(toys.config(toy, "grpo", tmp_path / "run"), {"rewards.low": seven})
+
+    assert asyncio.run(cell()).metrics["reward"] == 7
+
+
+def execute(notebook, folder):
+    """In a real kernel of this Python. Returns all that the cells printed."""
+    NotebookClient(notebook, kernel_name="python3", resources={"metadata": {"path": folder}}, timeout=900).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return "".join(output.get("text") or output.get("data", {}).get("text/plain", "") for output in outputs)
+
+
+def test_a_run_in_a_kernel_resumes_exactly_in_the_next(train, toy, tmp_path):
+    cell = """
+import asyncio, minirl, transformers
+asyncio.get_running_loop()
+async def low(completion_ids):
+    return [sum(id < 128 for id in ids) / len(ids) for ids in completion_ids]
+model = transformers.AutoModelForCausalLM.from_pretrained({model!r})
+minirl.run({config}, {{"train.steps": {steps}, "rewards.low": low}}, data={rows}, model=model)
+"""
+    for steps in 1, 3:
+        given = {"model": str(toy / "model"), "config": bare(toy, "grpo", "run"), "rows": toys.pairs(), "steps": steps}
+        printed = execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.format(**given))]), tmp_path)
+    assert "resuming from" in printed
+    toys.assert_same_run(tmp_path / "run", train("grpo", "train.steps=3", out="files").output_dir)
+
+
+@pytest.mark.real_model
+@pytest.mark.slow
+def test_the_shipped_notebook_runs_and_its_model_gets_better(tmp_path):
+    assert "resuming from" in execute(nbformat.read(NOTEBOOK, 4), tmp_path)
+    table = json.loads((tmp_path / "runs" / "notebook" / "evaluation.json").read_text())
+    assert (table[0]["metric"], table[0]["verdict"]) == ("reward", "better")
