@@ -7,7 +7,6 @@ from minirl.core import console, files
 from minirl.core.errors import InputError
 from minirl.core.pins import Pins
 from minirl.export import modelfile, proof, standalone_folder, upload
-from minirl.models import families
 from minirl.models.pretrained import ModelSource
 from minirl.outputs.run_folder import trained_model
 
@@ -28,7 +27,7 @@ def main(args: argparse.Namespace) -> None:
         with files.write_folder(destination.resolve()) as folder:
             standalone_folder.write(source, start, record, folder, args.dtype)
             found = proof.prove(source, record["config"]["model"], folder, rounded=args.dtype in ("bf16", "fp16"))
-            if not families.is_classifier(source) and modelfile.write(source.tokenizer(), record, folder):
+            if model.name == "policy" and modelfile.write(source.tokenizer(), record, folder):
                 found.append(f"for Ollama: ollama create NAME -f {shlex.quote(str(destination / 'Modelfile'))}")
     except OSError as error:
         raise InputError(f"cannot write {destination}: {error}") from error

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,17 +27,17 @@ class Scores:
         applies = ~np.isnan(values)
         return cls(np.where(applies, values, 0), applies.astype(float), lower_is_better=lower_is_better)
 
+    def _figure(self, sums: Any, weights: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return np.exp(sums / weights) if self.logarithmic else sums / weights
+
     @property
     def figure(self) -> float:
-        with np.errstate(all="ignore"):
-            ratio = self.sums.sum() / self.weights.sum()
-            return float(np.exp(ratio) if self.logarithmic else ratio)
+        return float(self._figure(self.sums.sum(), self.weights.sum()))
 
-    def influences(self) -> np.ndarray:
-        """How far each row moves the figure, to first order. They add up to 0."""
-        total = self.weights.sum()
-        moved = (self.sums - self.weights * (self.sums.sum() / total)) / total
-        return moved * self.figure if self.logarithmic else moved
+    def without_each(self, units: list[int], rows: np.ndarray) -> np.ndarray:
+        """The figure with each unit left out in turn. `units` numbers those of the chosen `rows`."""
+        return self._figure(*(each.sum() - np.bincount(units, each[rows]) for each in (self.sums, self.weights)))
 
 
 def t_quantile(freedom: int) -> float:
@@ -67,8 +68,11 @@ def paired_interval(before: Scores, after: Scores, units: Sequence[Hashable]) ->
     index = [places.setdefault(unit, len(places)) for unit, kept in zip(units, scored, strict=True) if kept]
     if len(places) < 2 or not math.isfinite(difference):
         return None
-    moved = np.bincount(index, (after.influences() - before.influences())[scored])
-    differences = difference + len(places) * moved  # one for each unit, and their mean is the difference
+    # The jackknife's value for each unit. Where the figure is a plain mean of rows, it is that row's own difference.
+    left_out = after.without_each(index, scored) - before.without_each(index, scored)
+    if not np.isfinite(left_out).all():
+        return None
+    differences = difference + (len(places) - 1) * (left_out.mean() - left_out)
     if not before.logarithmic:
         differences = np.append(differences, _unseen(before, after, differences))
     half = t_quantile(len(differences) - 1) * differences.std(ddof=1) / math.sqrt(len(differences))

@@ -40,7 +40,7 @@ def prove(source: ModelSource, trained: dict[str, Any], folder: Path, *, rounded
         raise MinirlError(
             "the export's tokenizer renders or splits a text otherwise than the run's. Nothing was written"
         )
-    classifier = families.is_classifier(source)
+    classifier = families.is_classifier(exported)
     ids, expected = _trained(source, trained, texts[-1][: context_length(source.config())], tokenizer, classifier)
     gc.collect()
     gaps = (_stock(exported, ids, classifier) - expected).abs()

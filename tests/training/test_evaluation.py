@@ -59,7 +59,7 @@ def test_eval_repeats_the_runs_own_table_and_touches_nothing(train, recipe, lora
     before, table = contents(), json.loads((run / "evaluation.json").read_text())
     records = minirl.evaluate(run)
     assert contents() == before
-    assert [pytest.approx(record, abs=1e-4, rel=1e-4) for record in table] == records
+    assert table == records
     assert all(each["low"] <= each["after"] - each["before"] <= each["high"] for each in records)
     expected = {"sft": "perplexity", "grpo": "greedy/reward", "ppo": "greedy/reward", "distill": "teacher_kl"}
     assert expected.get(recipe, "accuracy") in by_metric(records)
