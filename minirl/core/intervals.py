@@ -73,9 +73,11 @@ def paired_interval(before: Scores, after: Scores, units: Sequence[Hashable]) ->
     if not np.isfinite(left_out).all():
         return None
     differences = difference + (len(places) - 1) * (left_out.mean() - left_out)
-    if not before.logarithmic:
-        differences = np.append(differences, _unseen(before, after, differences))
-    half = t_quantile(len(differences) - 1) * differences.std(ddof=1) / math.sqrt(len(differences))
+    unseen = [] if before.logarithmic else _unseen(before, after, differences)
+    sizes = np.bincount(index, (before.weights + after.weights)[scored])
+    effective = int(sizes.sum() ** 2 / (sizes**2).sum() + 1e-6)  # Kish's: units of uneven size count as fewer
+    differences = np.append(differences, unseen)
+    half = t_quantile(max(effective - 1, 1) + len(unseen)) * differences.std(ddof=1) / math.sqrt(len(differences))
     centre = differences.mean()
     return float(min(centre - half, difference)), float(max(centre + half, difference))
 
