@@ -97,10 +97,8 @@ def _reward(speaker: Speaker, job: Job, name: str, prompts: Splits, context: Rew
     source = ModelSource(
         reward.model, f"rewards.{name}.model", speaker.args.trust_remote_code, pins=speaker.source.pins
     )
-    dtype, size = (
-        build.frozen_dtype(run.model, runtime.precision),
-        BatchSize("the reward's batch", 4096, runtime.device),
-    )
+    dtype = build.frozen_dtype(run.model, runtime.precision)
+    size = BatchSize("the reward's batch", 4096, runtime.device)
     return ModelReward(source, reward.label, dtype, runtime, size, run.data.special_tokens)
 
 
@@ -108,12 +106,11 @@ def _records(maker: OutcomeMaker, prompts: Splits, count: int, seed: int) -> Ite
     rows, generator, size = prompts.train, seeds.generator(seed), max(1, _CHUNK // count)
     seeds.seed_globals(maker.runtime.device, seed)
     for start in range(0, len(rows), size):
-        groups, records = (
-            sample_groups(maker, rows.take(range(start, min(start + size, len(rows)))), count, generator),
-            [],
-        )
+        groups = sample_groups(maker, rows.take(range(start, min(start + size, len(rows)))), count, generator)
+        records = []
         for sample in samples(groups, maker.rewards):
             columns = groups[sample["group"]].example.columns
-            kept = {f"data_{name}" if name in sample else name: value for name, value in columns.items()}
+            others = {name: value for name, value in columns.items() if (name, value) != ("prompt", sample["prompt"])}
+            kept = {f"data_{name}" if name in sample else name: value for name, value in others.items()}
             records.append(sample | {"group": start + sample["group"]} | kept)
         yield records
