@@ -1,5 +1,7 @@
 """The command line. A command's file is imported only when it is called, so that the quick ones stay quick."""
 
+import argparse
+import contextlib
 import importlib
 import io
 import os
@@ -29,18 +31,27 @@ def _run(argv: Sequence[str] | None) -> int:
     words = next((getattr(args, name) for name in ("overrides", "words", "prompts") if hasattr(args, name)), None)
     flagged = any(word.startswith("-") for word in extra) and not hasattr(args, "overrides")  # --key=value is one
     if extra and (words is None or flagged):
-        top.error(f"unrecognized arguments: {' '.join(extra)}")
+        top.error(f"unrecognized arguments: {console.escaped(' '.join(extra))}")
     if words is not None:  # those that follow a flag
         words.extend(extra)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a sample must not crash a terminal that lacks its characters
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Where the output is all that a command makes, there is no reason to go on without a reader.
+    with contextlib.nullcontext() if args.command == "generate" and not args.out else console.unfailing():
+        return _status(args)
+
+
+def _status(args: argparse.Namespace) -> int:
     try:
         importlib.import_module(f"minirl.cli.{args.command}").main(args)
     except MinirlError as error:
         console.fail(str(error) if isinstance(error, Interrupted) else f"error: {error}")
         return error.status
     except KeyboardInterrupt:
-        console.fail("stopped at once. The same command continues from the last checkpoint")
+        console.fail("stopped" + ". The same command goes on from what is saved" * (args.command == "run"))
         return 128 + signal.SIGINT
+    except BrokenPipeError:
+        console.silence(sys.stdout)
+        return 1
     return 0

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -91,7 +92,12 @@ def portable(value: Any, rule: Rule) -> Any:
         path = os.path.expanduser(path)  # noqa: PTH111
         if Path(path).exists() or glob.glob(path, recursive=True):  # noqa: PTH207
             value = f"{Path(path).absolute()}{colon}{name}"
-    return value.replace("${", "\\${")
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+
+
+def literal(saved: str) -> str:
+    """The text that `portable` has escaped."""
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", saved)
 
 
 def _check_together(job: Job) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +12,7 @@ from typing import Any, get_args
 from minirl.config import schema, validation
 from minirl.config.job import ONLINE_SECTIONS, Job, portable
 from minirl.config.overrides import Overrides, as_pairs, resolve
-from minirl.config.parsing import nested, parse_yaml
+from minirl.config.parsing import MAX_CHARACTERS, NO_PATH, can_be_path, nested, parse_yaml
 from minirl.config.schema import Rule
 from minirl.config.settings import Config
 from minirl.core import plugins
@@ -34,6 +35,7 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = (
     if recipe is not None:
         tree["recipe"] = recipe = str(recipe).lower() if str(recipe).lower() in shipped_recipes() else str(recipe)
         pairs = [(key, value) for key, value in pairs if key != "recipe"]
+        _require_path(recipe, "recipe")
     module, section = _recipe(recipe)
     own = section, module.Settings, dataclasses.field(kw_only=True)
     root = dataclasses.make_dataclass("Root", [own], bases=(Config,), frozen=True)
@@ -51,12 +53,22 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = (
         lr = getattr(module, "LR", config.optimizer.lr) * (LORA_LR_FACTOR if config.model.lora.rank else 1)
         config = dataclasses.replace(config, optimizer=dataclasses.replace(config.optimizer, lr=float(f"{lr:g}")))
     config = dataclasses.replace(config, output_dir=config.output_dir or f"runs/{name or section}")
+    _require_path(config.output_dir, "output_dir")
+    _require_path(config.resume, "resume")
     return Job(config, module, getattr(built, section))
+
+
+def _require_path(text: str, key: str) -> None:
+    if not can_be_path(text):
+        raise InputError(f"{key}: {NO_PATH}")
+    if os.path.expanduser(text).startswith("~") and key in ("output_dir", "resume"):  # noqa: PTH111
+        raise InputError(f"{key}: there is no home folder for {text.partition('/')[0]}")
 
 
 def _read(source: str) -> tuple[dict[str, Any], str]:
     """The tree in a file, and the name that its run has by default."""
-    path = Path(source).expanduser()
+    _require_path(source, "the config's name")
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
     if (path / RUN_FILE).is_file():
         path /= "config.yaml"
     name = path.stem
@@ -72,8 +84,10 @@ def _read(source: str) -> tuple[dict[str, Any], str]:
     if path.suffix in (".jsonl", ".csv", ".tsv", ".parquet"):
         raise InputError(f"{path} is data, and a YAML config is needed first. Name it there as data.path")
     try:
+        if path.stat().st_size > 4 * MAX_CHARACTERS:
+            raise InputError(f"{path} is too long: a config has at most {MAX_CHARACTERS:,} characters")
         tree = parse_yaml(read_text(path), str(path))
-    except (OSError, UnicodeError) as error:
+    except (OSError, UnicodeError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {first_line(error)}") from error
     if not isinstance(tree, Mapping):
         raise InputError(f"{path} must hold keys and values, such as `recipe: dpo`")

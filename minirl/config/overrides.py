@@ -3,18 +3,19 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from minirl.config import schema
-from minirl.config.parsing import parse_yaml
+from minirl.config.parsing import checked, parse_yaml
 from minirl.core import live
 from minirl.core.errors import InputError, first_line
 
 Overrides = Iterable[str | tuple[str, Any]] | Mapping[str, Any]
+MAX_REFERENCES, MAX_CHAINED = 200, 10  # references that lead to further ones multiply the work
 _TAKES_OBJECTS = re.compile(r"rewards\.[^.]+\.function|rollout\.(tools|environment)")
 
 
@@ -30,13 +31,15 @@ def as_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
         if isinstance(overrides, str)
         else overrides
     )
-    return [item if isinstance(item, tuple) else split_override(item) for item in items]
+    pairs = [item if isinstance(item, tuple) else split_override(item) for item in items]
+    checked(dict(pairs), "the overrides")
+    return pairs
 
 
 def split_override(override: str) -> tuple[str, str]:
     key, equals, value = override.partition("=")
     if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key := key.strip().removeprefix("--")):
-        raise InputError(f"an override looks like optimizer.lr=1e-5, with no spaces; this one is {override!r}")
+        raise InputError(f"an override looks like optimizer.lr=1e-5, with no spaces; this one is {override!r:.200}")
     return key, _Typed(value)
 
 
@@ -57,7 +60,7 @@ def _escape(value: Any, root: type, path: list[str]) -> Any:
     if isinstance(value, str):
         if not rule.text and value.startswith(("\u201c", "\u2018")):
             raise InputError(f"{key} is in curly quotes: {value}. Use straight quotes, or none")
-        return value.encode(errors="surrogatepass") if rule.text else value
+        return value.encode() if rule.text else value
     return value if value is None or type(value) in (bool, int, float) else str(value)
 
 
@@ -66,7 +69,7 @@ def _unescape(value: Any) -> Any:
         return {key: _unescape(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_unescape(item) for item in value]
-    return value.decode(errors="surrogatepass") if isinstance(value, bytes) else value
+    return value.decode() if isinstance(value, bytes) else value
 
 
 def _open_list_items(tree: Any, key: str) -> None:
@@ -91,6 +94,29 @@ def _parsed(text: str, kind: Any, key: str) -> Any:
     return None if text in ("", "null") else text
 
 
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value
+
+
+def _check_references(tree: Any) -> None:
+    leaves = dict(_leaves(tree))
+    holders = {key: value for key, value in leaves.items() if isinstance(value, str) and "${" in value}
+    targets = [
+        name for value in holders.values() for name in re.findall(r"(?<!\\)(?:\\\\)*\$\{(?=([^}]{0,200}))", value)
+    ]
+    short = {key for key, value in leaves.items() if key not in holders and len(str(value)) <= 4000}
+    chained = [name for name in targets if name.strip() not in short and not name.startswith("oc.env:")]
+    if len(targets) > MAX_REFERENCES or len(chained) > MAX_CHAINED:
+        raise InputError(
+            f"a config has at most {MAX_REFERENCES} references such as ${{model.name}}, of which at most {MAX_CHAINED} "
+            "lead to anything but a plain value"
+        )
+
+
 def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, Any]]) -> dict[str, Any]:
     """`tree` with the overrides applied and `${other.key}` filled in."""
     try:
@@ -98,9 +124,15 @@ def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, Any]]) 
         for key, value in overrides:
             kind = schema.find(root, key.split(".")).kind
             value = _parsed(str(value), kind, key) if isinstance(value, _Typed) else value
+            (value,) = checked({key: value}, "the overrides").values()
             _open_list_items(merged, key)
             OmegaConf.update(merged, key, _escape(value, root, key.split(".")), merge=dataclasses.is_dataclass(kind))
-        return _unescape(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True))
+        _check_references(OmegaConf.to_container(merged))
+        return checked(_unescape(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)), "the config")
+    except RecursionError as error:
+        raise InputError("the config has a ${...} that leads back to itself, or is nested too deeply") from error
     except OmegaConfBaseException as error:
         missing = "Missing mandatory value" in str(error)
-        raise InputError(f"{error.full_key}: {'give it a value' if missing else first_line(error)}") from error
+        raise InputError(
+            f"{error.full_key or 'the config'}: {'give it a value' if missing else first_line(error)}"
+        ) from error

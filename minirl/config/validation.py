@@ -16,9 +16,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, Tag, Ty
 from typing_extensions import TypedDict
 
 from minirl.config import schema
+from minirl.config.parsing import NO_PATH, can_be_path
 from minirl.config.schema import Rule
 from minirl.core.errors import InputError
 
+MAX_WHOLE = 10**15  # sums and products of a few such still fit the integers of numpy and torch
 _DECIMAL: TypeAdapter = TypeAdapter(Annotated[Decimal, Field(gt=-1e308, lt=1e308)])
 _MEMBER = Tag("|")  # what stands for a union's member in an error's location
 _UNION_ORDER = {Literal: 0, types.NoneType: 1, dict: 2, list: 3}  # and then the others, as they are declared
@@ -73,9 +75,11 @@ def _annotation(kind: Any, rule: Rule) -> Any:
     if origin is dict:
         return Annotated[dict[str, _annotation(item, rule)], BeforeValidator(_entries)]  # type: ignore[misc]
     if kind in (int, float):
-        return Annotated[
-            kind, Field(ge=rule.least, gt=rule.above, le=rule.most, lt=rule.below), BeforeValidator(_number)
-        ]
+        bound = MAX_WHOLE if kind is int and rule.below is None else None
+        least = bound and -bound if rule.least is None else rule.least
+        most = bound if rule.most is None else rule.most
+        number = BeforeValidator(_number if kind is float else lambda value: _whole_number(_number(value)))
+        return Annotated[kind, Field(ge=least, gt=rule.above, le=most, lt=rule.below), number]
     if kind is bool:
         return Annotated[StrictBool, BeforeValidator(lambda value: _BOOLEANS.get(_keyword(str(value)), value))]
     if origin is list:
@@ -98,9 +102,16 @@ def _number(value: Any) -> Decimal:
     return _DECIMAL.validate_python(str(value).strip().replace("\N{MINUS SIGN}", "-"))
 
 
+def _whole_number(number: Decimal) -> int | str:
+    """Text where it is not whole. Left to pydantic, an exponent such as that of 1e-99999999 takes minutes."""
+    return int(number) if number == number.to_integral_value() else str(number)
+
+
 def _text(value: Any, rule: Rule) -> Any:
     if value == "" and not rule.text:
         raise ValueError("it is empty")
+    if rule.path and isinstance(value, str) and not can_be_path(value):
+        raise ValueError(NO_PATH)
     return str(value) if type(value) is int else value
 
 

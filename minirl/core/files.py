@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,14 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def settle(path: Path) -> None:
+    """Put it on the disk, with the permissions that the umask gives. safetensors makes its files private."""
+    for item in [*path.rglob("*"), path]:
+        if item.is_file() and item != path and (mode := item.parent.stat().st_mode & 0o666) & ~item.stat().st_mode:
+            item.chmod(mode)
+        sync(item)
+
+
 def write_text(path: Path, text: str | Iterable[str]) -> None:
     """All or nothing. The text may come in pieces, which are never held together."""
     aside = path.with_name(f".{path.name}.partial")
@@ -57,16 +65,18 @@ def write_json(path: Path, value: Any) -> None:
 
 
 @contextlib.contextmanager
-def write_folder(path: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `path` once it is complete and on the disk."""
+def write_folder(path: Path, retire: Callable[[Path], None] | None = None) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `path` once it is complete and on the disk.
+
+    What was at `path` is removed, unless `retire` moves it away.
+    """
     aside = path.with_name(f".{path.name}.partial")
     shutil.rmtree(aside, ignore_errors=True)
     aside.mkdir(parents=True)
     try:
         yield aside
-        for item in [*aside.rglob("*"), aside]:
-            sync(item)
-        remove_folder(path)
+        settle(aside)
+        (retire or remove_folder)(path)
         aside.rename(path)
         sync(path.parent)
     finally:
@@ -78,10 +88,10 @@ def write_sealed(path: Path) -> Iterator[Path]:
     """`write_folder`, with a manifest for `verify`."""
     with write_folder(path) as folder:
         yield folder
-        (folder / MANIFEST).write_text(json.dumps(_checksums(folder), indent=1))
+        (folder / MANIFEST).write_text(json.dumps(checksums(folder), indent=1))
 
 
-def _checksums(folder: Path) -> dict[str, str]:
+def checksums(folder: Path) -> dict[str, str]:
     written = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): digest_file(path) for path in written}
 

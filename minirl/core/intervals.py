@@ -40,6 +40,15 @@ class Scores:
         return self._figure(*(each.sum() - np.bincount(units, each[rows]) for each in (self.sums, self.weights)))
 
 
+def standard_error(rows: Sequence[Sequence[float]]) -> float:
+    """Of sum(totals) / sum(counts), from each row's total and count. NaN for fewer than two rows."""
+    totals, counts = np.array([row for row in rows if row[1]], float).reshape(-1, 2).T
+    if len(totals) < 2:
+        return math.nan
+    with np.errstate(all="ignore"):
+        return float(np.std(totals - counts * totals.sum() / counts.sum(), ddof=1) / counts.mean() / len(totals) ** 0.5)
+
+
 def t_quantile(freedom: int) -> float:
     """The 97.5% point of Student's t: exact for 1 and 2 degrees of freedom, and then by Fisher's series."""
     if freedom <= 2:

@@ -1,5 +1,6 @@
 """The device, its precision, the other processes, and the clock."""
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -112,7 +113,14 @@ def _join_processes(kind: str) -> torch.device:
     if not torch.distributed.is_initialized():
         patience = timedelta(hours=3)  # the others wait while the first saves
         torch.distributed.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=patience)
+        atexit.register(_leave_processes)
     return device
+
+
+def _leave_processes() -> None:
+    """Threads of the group that are still alive when Python shuts down abort the process."""
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 
+from minirl.config.job import literal
 from minirl.config.settings import ModelSettings
 from minirl.core import hub
 from minirl.core.errors import InputError
@@ -72,7 +73,8 @@ class ModelSource:
     def start_of(cls, record: dict[str, Any], trust_remote_code: bool) -> "ModelSource":
         """The model that a saved run started from."""
         model = record["config"]["model"]
-        return cls(model["name"], "the run's model.name", trust_remote_code, model.get("revision"), Pins.of(record))
+        name = literal(model["name"])
+        return cls(name, "the run's model.name", trust_remote_code, model.get("revision"), Pins.of(record))
 
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from minirl.core.errors import InputError, MinirlError, first_line
 
 FORMAT = 2  # format 1 lacks `pins` and `columns`, and `Pins.of` reads it
 STATE = "state.json"
+_LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
 
 
 def check_format(found: object, where: Path) -> None:
@@ -30,7 +32,7 @@ def read(folder: Path) -> dict[str, Any]:
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._spared = folder, set[int]()
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
@@ -82,5 +84,24 @@ class Checkpoints:
 
     def prune(self, keep: int, best_step: int | None) -> None:
         for step in self.steps()[:-keep]:
-            if step != best_step:
+            if step == best_step or step in self._spared:
+                continue
+            if added := self._added_files(step):
+                self._spared.add(step)
+                console.note(f"{self.path(step)} is not pruned, since it holds your {added[0]}")
+            else:
                 files.remove_folder(self.path(step))
+
+    def manifest(self, step: int) -> dict[str, str]:
+        """Empty if it is lost."""
+        try:
+            return dict(json.loads((self.path(step) / files.MANIFEST).read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return {}
+
+    def _added_files(self, step: int) -> list[str]:
+        """Without those that a file manager leaves by itself."""
+        folder, ours = self.path(step), self.manifest(step)
+        found = (path for path in folder.rglob("*") if not path.is_dir() and not _LITTER.fullmatch(path.name))
+        names = {path.relative_to(folder).as_posix() for path in found}
+        return sorted(names - {*ours, files.MANIFEST}) if ours else []

@@ -1,19 +1,28 @@
 """The known ways in which runs go bad, read off their metrics. Each is reported once, with what to try."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 WINDOW = 5  # steps averaged, so that one odd batch raises no alarm
 _VARIES = "reward_varies/"
+
+
+class _Point(NamedTuple):
+    """At an evaluation. Lower is better."""
+
+    held_out: float
+    error: float
+    training: float | None
 
 
 class Health:
     def __init__(self) -> None:
         self._first: dict[str, list[float]] = defaultdict(list)
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
-        self._evaluations: list[tuple[float, float | None]] = []  # held-out and training loss: the best, and since
+        self._evaluations: list[_Point] = []  # the best, and the last two since
         self._said: set[str] = set()
 
     def observe(self, line: dict[str, Any]) -> list[str]:
@@ -97,17 +106,20 @@ class Health:
             )  # fmt: skip
 
     def _overfits(self, line: dict[str, Any]) -> bool:
-        """Two evaluations in a row are clearly worse than the best, and training is better than it was then."""
+        """Two evaluations in a row are worse than the best beyond their noise, and training is better than then."""
         name, sign = ("reward", -1) if "eval/reward" in line else ("loss", 1)
-        if line.get(f"eval/{name}") is None:
+        if line.get(f"eval/{name}") is None or line.get(f"eval/{name}_stderr") is None:
             return False
-        training = self._recent[name] or self._first[name]
-        point = sign * line[f"eval/{name}"], sign * fmean(training) if training else None
-        if not self._evaluations or point[0] < self._evaluations[0][0]:
+        training = sign * fmean(self._recent[name]) if self._recent[name] else None
+        point = _Point(sign * line[f"eval/{name}"], line[f"eval/{name}_stderr"], training)
+        if not self._evaluations or point.held_out < self._evaluations[0].held_out:
             self._evaluations = [point]
         else:
             self._evaluations = [self._evaluations[0], *self._evaluations[1:][-1:], point]
-        (best, then), *since = self._evaluations
-        then = sign * self._start(name) if then is None else then
-        worse = len(since) == 2 and all(held_out > best + 0.1 * abs(best) for held_out, _ in since)
-        return worse and point[1] is not None and point[1] < then
+        best, *since = self._evaluations
+        then = sign * self._start(name) if best.training is None else best.training
+        worse = [
+            each.held_out - best.held_out > max(0.1 * abs(best.held_out), 2 * math.hypot(each.error, best.error))
+            for each in since
+        ]
+        return worse == [True, True] and training is not None and training < then

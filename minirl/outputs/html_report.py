@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minirl.config import schema
-from minirl.core import files
+from minirl.core import console, files
 from minirl.core.errors import InputError
 from minirl.core.example import transcript
 from minirl.outputs import verdicts
@@ -38,6 +38,8 @@ class LoggedRun(NamedTuple):
     verdicts: list[list[str]]
     groups: dict[int, list[list[dict[str, Any]]]]  # of a few steps
     comparison: list[dict[str, Any]]
+    code_changes: list[dict[str, Any]]
+    held_out: int | None  # rows
 
     def points(self, y: str, x: str = "step") -> list[tuple[float, float]]:
         return [(line[x], line[y]) for line in self.lines if line.get(x) is not None and line.get(y) is not None]
@@ -45,7 +47,9 @@ class LoggedRun(NamedTuple):
     def curve(self, y: str, x: str = "step") -> tuple[list[float], list[float]]:
         points = self.points(y, x)
         size = max(1, math.ceil(len(points) / _POINTS))
-        groups = [points[start : start + size] for start in range(0, len(points), size)]
+        between = points[1:-1]  # the ends stay as they are
+        groups = [points[:1], *(between[i : i + size] for i in range(0, len(between), size)), points[1:][-1:]]
+        groups = list(filter(None, groups))
         xs, ys = ([sum(point[axis] for point in group) / len(group) for group in groups] for axis in (0, 1))
         return xs, ys
 
@@ -54,13 +58,20 @@ class LoggedRun(NamedTuple):
 
     def warnings(self) -> list[str]:
         health = Health()
-        return [warning for line in self.lines for warning in health.observe(line)] + health.conclude()
+        changes = [
+            f"step {change['step']}: the code of {change['key']} changed here, at the dotted line in the curves"
+            for change in self.code_changes
+        ]
+        return changes + [warning for line in self.lines for warning in health.observe(line)] + health.conclude()
 
     def results(self) -> list[tuple[str, float, float]]:
-        """The main metrics at the first and the last step: held out, if there are such."""
+        """Until there is a table: the main metrics at the first and the last step, held out if there are such.
+
+        Accuracy is left to the table, where it has an interval. Against the reference, all pairs start as ties.
+        """
         prefix = "eval/" if any(name.startswith("eval/") for line in self.lines for name in line) else ""
-        curves = {prefix + name: self.points(prefix + name) for name in _FIRST}
-        return [(name, points[0][1], points[-1][1]) for name, points in curves.items() if points]
+        curves = {prefix + name: self.points(prefix + name) for name in _FIRST if name != "rewards/accuracies"}
+        return [(name, points[0][1], points[-1][1]) for name, points in curves.items() if points and not self.verdicts]
 
 
 def _as_text(sample: dict[str, Any]) -> dict[str, Any]:
@@ -79,11 +90,14 @@ def _groups(path: Path, lines: list[dict[str, Any]]) -> dict[int, list[list[dict
 
 
 def _read(path: Path, name: str, colour: str) -> LoggedRun:
-    config = schema.flatten(read_record(path).get("config", {}))
+    record = read_record(path)
+    config = schema.flatten(record.get("config", {}))
     config.pop("output_dir", None)
     lines, table = list(read_lines(path / METRICS)), verdicts.shown(read_list(path / EVALUATION))
     comparison = list(map(_as_text, read_list(path / COMPARISON)))
-    return LoggedRun(name, colour, config, lines, list(map(verdicts.cells, table)), _groups(path, lines), comparison)
+    cells, rows = list(map(verdicts.cells, table)), (record.get("held_out") or {}).get("rows")
+    changes = record.get("code_changes", [])
+    return LoggedRun(name, colour, config, lines, cells, _groups(path, lines), comparison, changes, rows)
 
 
 def _axes(title: str, label: str, size: tuple[float, float] = (3.6, 2.3)) -> Any:
@@ -107,12 +121,16 @@ def _image(axes: Any) -> dict[str, str]:
 
 
 def _plot(runs: list[LoggedRun], y: str, x: str = "step") -> dict[str, str]:
-    axes = _axes(y if x == "step" else f"{y} against {x}", "step" if x == "step" else "KL, nats per completion")
+    axes = _axes(
+        console.escaped(y) if x == "step" else f"{y} against {x}", "step" if x == "step" else "KL, nats per completion"
+    )
     for run in runs:
         xs, ys = run.curve(y, x)
         style = "." if x != "step" or len(xs) == 1 else "-"
         axes.plot(xs, ys, style, color=run.colour, linewidth=1.3, alpha=0.65)
         axes.plot(*run.curve(f"eval/{y}", x if x == "step" else f"eval/{x}"), "o--", color=run.colour, ms=4, lw=1)
+        for change in run.code_changes if x == "step" else ():
+            axes.axvline(change["step"], color=run.colour, linestyle=":", linewidth=1)
     if x == "step":
         axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
     return _image(axes)
@@ -146,6 +164,7 @@ def write_report(paths: list[Path], out: Path) -> None:
     if "reward" in logged and "kl" in logged:
         main.insert(1 + len(each), _plot(runs, "reward", "kl"))
     rest = [name for name in sorted(logged) if name not in (*first, "step") and not name.startswith("time/")]
+    rest = [name for name in rest if name not in ("loss_stderr", "reward_stderr")]
     keys = dict.fromkeys(key for run in runs for key in run.config)
     settings = {
         key: [json.dumps(r.config[key], ensure_ascii=False) if key in r.config else "" for r in runs] for key in keys

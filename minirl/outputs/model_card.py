@@ -7,8 +7,10 @@ import yaml
 
 from minirl import __version__
 from minirl.config import schema
-from minirl.core import live
+from minirl.config.job import literal
+from minirl.core import console, live
 from minirl.outputs import verdicts
+from minirl.outputs.markdown import code, escaped
 
 # They say where and how fast the run went, and not what it did.
 _LEFT_OUT = "output_dir", "resume", "device", "checkpoint", "wandb", "trackers", "profile"
@@ -34,12 +36,10 @@ def _results(table: list[verdicts.Record], metrics: dict[str, float]) -> list[st
         )
         return ["## Results\n", f"{method}\n", verdicts.markdown(table), ""]
     held_out = {name: value for name, value in metrics.items() if name.startswith("eval/")}
-    shown = held_out or {
-        name: metrics[name] for name in ("loss", "reward", "kl", "rewards/accuracies") if name in metrics
-    }
+    shown = held_out or {name: metrics[name] for name in ("loss", "reward", "kl") if name in metrics}
     return [
         f"## Results on {'held-out data' if held_out else 'the last training batch'}\n\n| Metric | Value |\n|---|---|",
-        *(f"| {name} | {value:.4g} |" for name, value in shown.items()),
+        *(f"| {escaped(name)} | {value:.4g} |" for name, value in shown.items()),
         "",
     ]
 
@@ -56,25 +56,28 @@ def model_card(
     """`licence` has the `LICENCE_KEYS` that the base's own card has."""
     public = _public({key: value for key, value in config.items() if key not in _LEFT_OUT})
     base, recipe, given = public["model"]["name"], PurePath(config["recipe"]).stem, public["data"]["path"]
-    data = "`, `".join(
+    sources = [
         each if isinstance(each, str) else each["path"] for each in (given if isinstance(given, list) else [given])
-    )
+    ]
+    data = ", ".join(code(literal(source)) for source in sources)
     header = {"tags": ["minirl", recipe]} | ({"base_model": base} if base == config["model"]["name"] else {}) | licence
     terms = licence.get("license_name") or licence.get("license")
     settings = {key: value for key, value in schema.flatten(public).items() if value not in (None, [], {})}
+    batch_size = config["train"]["batch_size"]
     listed = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, width=1000)
     return "\n".join(
         [
             f"---\n{yaml.safe_dump(header)}---\n",
-            f"# {base}: {part} model trained with {recipe}\n",
+            f"# {escaped(literal(base))}: {part} model trained with {escaped(recipe)}\n",
             *_results(table, metrics),
             "## Training\n",
-            f"- Base: `{base}`",
-            f"- Licence of the base: {f'`{terms}`' if terms else 'its card states none'}",
-            f"- Recipe: `{recipe}`, {step} steps of {config['train']['batch_size']} rows, with minirl {__version__}",
-            f"- Data: `{data}`, {rows:,} rows\n",
+            f"- Base: {code(literal(base))}",
+            f"- Licence of the base: {code(terms) if terms else 'its card states none'}",
+            f"- Recipe: {code(recipe)}, {step} steps of {batch_size} rows, with minirl {__version__}",
+            f"- Data: {data}, {rows:,} rows\n",
             "## Settings\n",
-            *(f"    {line}" for line in listed.splitlines()),  # indented, since no text can close such a block
+            # Indented, since no text can close such a block.
+            *(f"    {line}" for line in console.escaped(listed).splitlines()),
             "",
         ]
     )

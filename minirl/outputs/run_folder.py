@@ -1,11 +1,11 @@
 """A run's folder: who may write to it, whether it may be continued, and its logs."""
 
 import contextlib
+import itertools
 import json
 import math
-import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from minirl.outputs import checkpoints
 from minirl.outputs.checkpoints import Checkpoints
 
 METRICS, SAMPLES, COMPARISON, EVALUATION = "metrics.jsonl", "samples.jsonl", "comparison.json", "evaluation.json"
+EARLIER = "earlier_evaluations.jsonl"  # lines of the logs whose held-out rows the run no longer has
 MODELS = "policy", "value", "reward"
 _OURS = "config.yaml", "checkpoints", "report.html", METRICS, SAMPLES, COMPARISON, EVALUATION, *MODELS
 
@@ -42,7 +43,7 @@ def read_list(path: Path) -> list[dict[str, Any]]:
     try:
         return json.loads(path.read_bytes()) if path.exists() else []
     except ValueError as error:
-        raise InputError(f"{path} is damaged. Delete it, or run the config again") from error
+        raise InputError(f"{path} is damaged. Delete it, and run the config again") from error
 
 
 def _line(record: dict[str, Any]) -> str:
@@ -148,41 +149,46 @@ class RunFolder:
             raise InputError(f"output_dir: {self.path} has a finished {models[0]}/ and no checkpoint. Choose another")
         return own or (None, self.record if trained and "config" in self.record else None)
 
+    def history(self, start: Path | None) -> Path:
+        """The run whose logs lead up to the checkpoint: this one, or the one that it branches from."""
+        return start.parent.parent if start and is_run(start.parent.parent) else self.path
+
     def begin(self, description: dict[str, Any], start: Path | None, step: int, *, evaluation_due: bool) -> None:
         """Note what the run is, and cut its logs back to `step`."""
-        self.update_record(
-            **{"id": uuid.uuid4().hex[:12]} | self.record | {"format": checkpoints.FORMAT, **description}
-        )
+        record = {"id": uuid.uuid4().hex[:12], **self.record, "format": checkpoints.FORMAT, "finished": None}
+        if "written" not in record and "published" in record:  # format 1 did not note which files were its own
+            record["written"] = sorted(set(self.checkpoints.manifest(record["published"]).values()))
+        self.update_record(**record | description)
         tree = {key: value for key, value in description["config"].items() if key != "output_dir"}
         files.write_text(self.path / "config.yaml", yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
         for folder in self.path, self.checkpoints.folder:
             files.remove_leftovers(folder)
         self.checkpoints.set_aside_after(step)
-        (self.path / EVALUATION).unlink(missing_ok=True)  # it is of the model as it was when the run last ended
-        history = start.parent.parent if start and is_run(start.parent.parent) else self.path
+        for name in EVALUATION, COMPARISON:  # they are of the model as it was when the run last ended
+            (self.path / name).unlink(missing_ok=True)
         for name in METRICS, SAMPLES:
-            if (history / name).exists():
-                kept = (line for line in read_lines(history / name) if start and line["step"] <= step)
+            if (log := self.history(start) / name).exists():
+                kept = (line for line in read_lines(log) if start and line["step"] <= step)
                 kept = (line for line in kept if not (evaluation_due and line["step"] == step and is_evaluation(line)))
                 files.write_text(self.path / name, map(_line, kept))
+
+    def replace_evaluations(self, first: list[dict[str, Any]], was: dict[str, Any]) -> None:
+        """Move the logs' evaluations aside, each with the settings that it `was` made with. `first` is step 0's."""
+        for name in METRICS, SAMPLES:
+            if (log := self.path / name).exists():
+                self.append(EARLIER, (line | was for line in read_lines(log) if is_evaluation(line)))
+                steps = (line for line in read_lines(log) if not is_evaluation(line))
+                files.write_text(log, map(_line, itertools.chain(first if name == METRICS else (), steps)))
 
     def update_record(self, **changes: Any) -> None:
         self.record |= changes
         files.write_json(self.path / RUN_FILE, self.record)
 
-    def append(self, name: str, records: list[dict[str, Any]]) -> None:
+    def append(self, name: str, records: Iterable[dict[str, Any]]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
-            file.write("".join(map(_line, records)))
+            file.writelines(map(_line, records))
 
     def sync_logs(self) -> None:
         for name in METRICS, SAMPLES:
             if (self.path / name).exists():
                 files.sync(self.path / name)
-
-    @contextlib.contextmanager
-    def publishing(self, name: str, step: int, *, copy: bool) -> Iterator[Path]:
-        """A final model's folder, which replaces the old one once it is complete."""
-        with files.write_folder(self.path / name) as folder:
-            if copy:
-                shutil.copytree(self.checkpoints.path(step) / name, folder, dirs_exist_ok=True)
-            yield folder

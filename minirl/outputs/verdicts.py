@@ -1,7 +1,6 @@
 """Whether a model got better: the records of an evaluation, and the table that is made of them."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from rich.table import Table
 
 from minirl.core import console
 from minirl.core.intervals import Scores, paired_interval, rows_scored
+from minirl.outputs.markdown import escaped
 
 Record = dict[str, Any]
 HEADINGS = ("set", "metric", "n", "before", "after", "change", "95% interval", "verdict")
@@ -93,5 +93,5 @@ def show(found: Sequence[Record]) -> None:
 
 def markdown(found: Sequence[Record]) -> str:
     rows = [HEADINGS, *map(cells, shown(found))]
-    lines = ["| " + " | ".join(re.sub(r"[\\|*_<\[`]", r"\\\g<0>", cell) for cell in row) + " |" for row in rows]
+    lines = ["| " + " | ".join(map(escaped, row)) + " |" for row in rows]
     return "\n".join([lines[0], "|---" * len(HEADINGS) + "|", *lines[1:]])

@@ -136,8 +136,7 @@ def _store(home: Path, write: Callable[[Path], Path]) -> Path:
             parts = sorted(filter(Path.is_file, [written, *written.rglob("*")]))
             digest = files.digest("".join(map(files.digest_file, parts)).encode())[:12]
             if not (path := home / f"{written.stem}-{digest}{written.suffix}").exists():
-                for part in parts:
-                    files.sync(part)
+                files.settle(written)
                 written.replace(path)
             return path
     except OSError as error:

@@ -12,18 +12,18 @@ from minirl.config import Job, load
 from minirl.config.overrides import Overrides, as_pairs
 from minirl.core import console, plugins, seeds
 from minirl.core.errors import MinirlError, OutOfMemory
+from minirl.core.metrics import Metrics
 from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime, is_out_of_memory
 from minirl.outputs import trackers, verdicts
 from minirl.outputs.monitor import Monitor
-from minirl.outputs.run_folder import RunFolder
+from minirl.outputs.run_folder import EARLIER, METRICS, RunFolder, is_evaluation, is_run, read_lines, read_record
 from minirl.sampling.comparison import OFFLINE, Comparison
-from minirl.training import resuming
+from minirl.training import publishing, resuming
 from minirl.training.facade import Run
 from minirl.training.inputs import Inputs
 from minirl.training.loop import Loop
 from minirl.training.measuring import Measuring
-from minirl.training.publishing import publish
 from minirl.training.trainer import Trainer, runtime_for
 
 
@@ -75,6 +75,7 @@ def train(job: Job) -> RunResult:
     runtime, folder = runtime_for(job.config), RunFolder(path.absolute() if job.config.rollout.timeout else path)
     try:
         with (
+            console.unfailing(),
             explaining_memory(),
             seeds.preserved_globals(runtime.device),
             folder.locked() if runtime.rank == 0 else contextlib.nullcontext(),
@@ -107,6 +108,14 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     if saved:
         resuming.check_contents(trainer, saved, folder)
     state = saved if checkpoint and saved else {}
+    branched = bool(checkpoint and checkpoint.resolve() != folder.checkpoints.path(state["step"]).resolve())
+    measuring = Measuring(trainer)
+    if state and not branched:
+        ended = [publishing.finished(trainer, folder, state, measuring.fingerprint())] if first else []
+        if (metrics := runtime.all_gather(ended)[0]) is not None:
+            if first:
+                publishing.show_finished(trainer, folder)
+            return RunResult(folder.path, state["step"], metrics)
     console.note(
         f"{job.name}: to step {trainer.order.steps}, in batches of {min(config.train.batch_size, len(trainer.data))}, "
         f"on {runtime.device}{f' x {runtime.world_size}' if runtime.world_size > 1 else ''} in {runtime.precision}"
@@ -114,34 +123,69 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     log_paths(trainer)
     if state:
         trainer.load_sizes(state)
-    measuring, start = Measuring(trainer), {}
     trainer.score_references()
-    comparison = _comparison(trainer)
+    comparison, start, evaluation_due = _comparison(trainer), dict[str, verdicts.Measured](), False
     if checkpoint:
-        start = measuring()
-        console.note(f"resuming from {checkpoint}")
-        trainer.load(checkpoint, state)
+        start, evaluation_due = _resume(trainer, folder, checkpoint, state, measuring)
+    elif first:
+        folder.begin(trainer.description() | {"code_changes": []}, None, 0, evaluation_due=False)
 
-    step, evaluation_due, monitor = trainer.progress.step, state.get("evaluation_due", False), None
+    step, monitor = trainer.progress.step, None
     if first:
-        folder.begin(trainer.description(), checkpoint, step, evaluation_due=evaluation_due)
         tracker = trackers.Tracker(config, job.tree(), folder.path, folder.record["id"], step)
         monitor = Monitor(folder, tracker, job.name, step, trainer.order.steps)
-    branched = checkpoint is not None and checkpoint.resolve() != folder.checkpoints.path(step).resolve()
     with monitor.showing() if monitor else contextlib.nullcontext():
         loop = Loop(trainer, folder, monitor, saved_step=0 if branched else step)
-        if step == 0 or evaluation_due:
-            loop.evaluate()
-        start = start or measuring()  # after the first evaluation, whose samples it takes over
-        loop.train()
+        if not checkpoint:
+            loop.log(_first_evaluation(trainer))
+            start = measuring()  # after the first evaluation, whose samples it takes over
+        loop.train(evaluation_due=evaluation_due)
         table = verdicts.records(config.output_dir, start, measuring())
         compared = comparison.rows() if comparison else []
         if monitor:
             monitor.tracker.log_samples(trainer.progress.step, compared)
     if first:
-        publish(trainer, folder, compared, table)
+        publishing.publish(trainer, folder, compared, table, measuring.fingerprint())
     runtime.all_gather([None])  # no process returns before the models are there
     return RunResult(folder.path, trainer.progress.step, trainer.progress.metrics)
+
+
+def _first_evaluation(trainer: Trainer) -> Metrics:
+    if trainer.eval_data is None:
+        return {}
+    trainer.early_stopping.observe(0, metrics := trainer.evaluate())
+    return metrics
+
+
+def _resume(
+    trainer: Trainer, folder: RunFolder, checkpoint: Path, state: dict[str, Any], measuring: Measuring
+) -> tuple[dict[str, verdicts.Measured], bool]:
+    """Measure the starting model, and load the checkpoint. Also gives whether its step is still to be evaluated."""
+    step, history, runtime = state["step"], folder.history(checkpoint), trainer.runtime
+    earlier = runtime.all_gather([read_record(history) if is_run(history) else state] if runtime.rank == 0 else [])[0]
+    logs_stale, state_stale = (resuming.held_out_changed(trainer, each, state) for each in (earlier, state))
+    anew = _first_evaluation(trainer) if logs_stale or state_stale else {}
+    start = measuring()
+    console.note(f"resuming from {checkpoint}")
+    if state_stale:
+        state = state | {"metrics": {name: x for name, x in state["metrics"].items() if not name.startswith("eval/")}}
+    trainer.load(checkpoint, state)
+
+    due = state.get("evaluation_due", False) or logs_stale or state_stale
+    if runtime.rank == 0:
+        if step == trainer.order.steps:  # train.steps may have been lowered to a step that was never evaluated
+            due = due or not any(is_evaluation(line) and line["step"] == step for line in read_lines(history / METRICS))
+        description = trainer.description() | {"code_changes": resuming.code_changes(trainer, state, earlier)}
+        # The record names the new rows only once the logs are free of the old ones' figures.
+        pending: dict[str, Any] = {"held_out": {}} if logs_stale else {}
+        folder.begin(description | pending, checkpoint, step, evaluation_due=due and not logs_stale)
+        if logs_stale:
+            data = earlier.get("config", {}).get("data", {})
+            was = {key: data.get(key) for key in ("eval_path", "eval_split", "eval_limit")}
+            folder.replace_evaluations([{"step": 0} | anew] if anew else [], was)
+            folder.update_record(**description)
+            console.note(f"the held-out rows or their temperature have changed. Older evaluations are in {EARLIER}")
+    return start, runtime.all_gather([due])[0]
 
 
 def _comparison(trainer: Trainer) -> Comparison | None:

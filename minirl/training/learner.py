@@ -50,6 +50,7 @@ class Learner:
         self.skips = 0
         self.scale = LossScale() if runtime.precision == "fp16-mixed" else None
         self.tokens = 0  # trained on so far
+        self.evaluated: list[list[float]] = []  # the total and the count of each loss that `evaluate` has met
         self.early_loss: LossFunction | None = None  # a further loss of the next step
         self._early_loss_done = False  # its gradient is all that the weights' `grad` hold
 
@@ -93,7 +94,15 @@ class Learner:
     @torch.no_grad()
     def evaluate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
         """What `step` would report, with no update."""
-        return self._average(self._on_micro_batches(batch, per, lambda parts: self._run(batch, parts, loss, per)))
+        each: list[Tensor] = []
+
+        def work(parts: Parts) -> dict[str, Tensor]:
+            each.clear()
+            return self._run(batch, parts, loss, per, each)
+
+        sums = self._on_micro_batches(batch, per, work)
+        self.evaluated += self.runtime.all_gather(torch.cat(each).tolist() if each else [])
+        return self._average(sums)
 
     @torch.no_grad()
     def score(self, batch: Batch, function: Callable[[Batch], Tensor], *, per: Per = "completion") -> Tensor:
@@ -181,8 +190,10 @@ class Learner:
                     self._run(batch, parts, self.early_loss, per)
             return self._run(batch, parts, loss, per)
 
-    def _run(self, batch: Batch, parts: Parts, loss: LossFunction, per: Per) -> dict[str, Tensor]:
-        """For the loss and each metric: its sum and its count."""
+    def _run(
+        self, batch: Batch, parts: Parts, loss: LossFunction, per: Per, each: list[Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """For the loss and each metric: its sum and its count. `each` gets those of the loss row by row."""
         count = _count(batch, per)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
         for part, counted in parts:
@@ -193,6 +204,9 @@ class Learner:
             if torch.is_grad_enabled():
                 with accumulating_in_place(() if self.sharded else self.optimizer.parameters.values()):
                     (_total(losses, part)[0] * (counted * self._scale) / count).backward()
+            if each is not None and counted:
+                totals = torch.where(part.mask, losses.float(), 0).sum(1) if per == "token" else losses.float()
+                each.append(torch.stack([totals, part.lengths if per == "token" else torch.ones_like(totals)], 1))
             for name, values in ({"loss": losses} | metrics).items():
                 sums[name] += _total(values.detach(), part) * counted
         return sums

@@ -3,9 +3,9 @@
 import contextlib
 import shlex
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from minirl.core import console
+from minirl.core import calls, console
 from minirl.core.errors import Diverged, Interrupted
 from minirl.core.metrics import Metrics
 from minirl.outputs.monitor import Monitor
@@ -15,80 +15,117 @@ from minirl.training.profiling import profiled
 from minirl.training.trainer import Trainer
 
 
+class _WholeStep(NamedTuple):
+    """It can be saved for as long as the optimizer is at this `version`."""
+
+    state: dict[str, Any]
+    version: int
+
+
 class Loop:
     def __init__(self, trainer: Trainer, folder: RunFolder, monitor: Monitor | None, saved_step: int) -> None:
         """Only the first process has a `monitor`. `saved_step` is that of the folder's newest checkpoint."""
         self.trainer, self.folder, self.monitor, self.saved_step = trainer, folder, monitor, saved_step
         self.config, self.is_main = trainer.config, trainer.runtime.rank == 0
         self.description = trainer.description()
+        self._stop, self._saving = signals.Stop(), False
+        self._mark(evaluation_due=False)
 
-    def train(self) -> None:
-        """To the last step, or until `eval.patience` runs out. That step is then saved."""
+    def train(self, *, evaluation_due: bool) -> None:
+        """To the last step, or until `eval.patience` runs out. However it ends, the last whole step is saved."""
         trainer, config = self.trainer, self.config
         progress, steps, stopping = trainer.progress, trainer.order.steps, trainer.early_stopping
         first = progress.step
-        self._prune()
-        with signals.deferred() as received:
+        with self._stop.deferring(), self._saving_at_the_end():
+            self._mark(evaluation_due=evaluation_due)
+            self._evaluate_if_due()
+            self._prune()
             while (step := progress.step + 1) <= steps and not stopping.out_of_patience:
-                if stop := trainer.runtime.all_gather(received[:1]):
-                    self._interrupt(stop[0])
+                self._stop_if_asked()
                 with (
                     profiled(config.profile, step - first, step, self.folder.path, self.is_main),
-                    self._saving_on_error(),
+                    self._stop.abandonable(self._can_save_alone),
                 ):
                     metrics = trainer.step()
-                self._log(metrics)
-                if step % config.eval.every == 0 or step == steps:
-                    self.evaluate()
-                if step % config.checkpoint.every == 0 or step == stopping.best_step:
-                    self._save(trainer.state_dict())
-            if self.saved_step != progress.step:
-                self._save(trainer.state_dict())
+                self.log(metrics)
+                self._mark(evaluation_due=step % config.eval.every == 0 or step == steps)
+                if step % config.checkpoint.every == 0 or step == steps:
+                    self._save()
+                self._evaluate_if_due()
+            self._save()
+            self._prune()
+            self._stop_if_asked()
         if progress.step < steps:
             console.note(f"stopped early: {config.eval.patience} evaluations brought no better {config.eval.best}")
 
-    def evaluate(self) -> None:
-        if self.trainer.eval_data is not None:
-            with self._saving_on_error(evaluation_due=True):
-                metrics = self.trainer.evaluate()
-            self.trainer.early_stopping.observe(self.trainer.progress.step, metrics)
-            self._log(metrics)
-
-    def _log(self, metrics: Metrics) -> None:
-        if self.monitor:
+    def log(self, metrics: Metrics) -> None:
+        if self.monitor and metrics:
             samples = [sample for sampler in self.trainer.samplers for sample in sampler.take_samples()]
             self.monitor.log({"step": self.trainer.progress.step} | metrics, samples)
 
-    def _save(self, state: dict[str, Any], *, evaluation_due: bool = False) -> None:
+    def _mark(self, *, evaluation_due: bool) -> None:
+        """A checkpoint is saved before its step's evaluation, which a resume then makes again."""
+        due = {"evaluation_due": evaluation_due and self.trainer.eval_data is not None}
+        self._whole = _WholeStep(self.trainer.state_dict() | due, self.trainer.optimizer.version)
+
+    def _evaluate_if_due(self) -> None:
+        if not self._whole.state["evaluation_due"]:
+            return
+        trainer, step = self.trainer, self.trainer.progress.step
+        self._stop_if_asked()
+        with self._stop.abandonable(self._can_save_alone):
+            metrics = trainer.evaluate()
+        trainer.early_stopping.observe(step, metrics)
+        self.log(metrics)
+        self._mark(evaluation_due=False)
+        if step == trainer.early_stopping.best_step:
+            self._save()
+
+    def _can_save_alone(self) -> bool:
+        """No weight has moved since the last whole step, and no other process is needed to gather them."""
+        return self.trainer.optimizer.version == self._whole.version and not self.config.model.shard
+
+    def _save(self) -> None:
+        if (step := self._whole.state["step"]) <= self.saved_step:
+            return
+        self._saving = True
+        finite = self.trainer.optimizer.weights_are_finite()
+        if not all(self.trainer.runtime.all_gather([finite]) if self.config.model.shard else [finite]):
+            raise Diverged(f"the weights are not finite after step {step}")
         if self.is_main:
             self.folder.sync_logs()
         parts = {name: part.save for name, part in self.trainer.tensor_parts().items()}
-        record = self.description | state | {"evaluation_due": evaluation_due}
-        self.folder.checkpoints.save(state["step"], parts, record, is_main=self.is_main)
-        self.saved_step = state["step"]
+        self.folder.checkpoints.save(step, parts, self.description | self._whole.state, is_main=self.is_main)
+        self.saved_step = step
         self._prune()
+        self._saving = False
 
     def _prune(self) -> None:
         if self.is_main:
             self.folder.checkpoints.prune(self.config.checkpoint.keep, self.trainer.early_stopping.best_step)
 
     @contextlib.contextmanager
-    def _saving_on_error(self, *, evaluation_due: bool = False) -> Iterator[None]:
-        """If the work fails before a weight has moved, as when a reward function raises, the steps so far are saved."""
-        trainer = self.trainer
-        state, version = trainer.state_dict(), trainer.optimizer.version
+    def _saving_at_the_end(self) -> Iterator[None]:
+        """If anything fails before a weight has moved, as when a reward function raises, the steps so far are saved."""
         try:
             yield
-        except Exception as error:
-            intact = trainer.optimizer.version == version and not isinstance(error, Diverged)
-            if intact and state["step"] > self.saved_step and trainer.runtime.world_size == 1:
-                self._save(state, evaluation_due=evaluation_due)
-                console.note(f"step {state['step']} is saved, and the same command continues from it")
+        except BaseException as error:
+            if self._saving or isinstance(error, Diverged | Interrupted) or not self._can_save_alone():
+                raise
+            before = self.saved_step
+            self._save()
+            if self._stop.signal is not None:  # a reward's worker or another process may have died of the same signal
+                calls.left_running.set()
+                raise self._interrupted(self._stop.signal) from error
+            if self.saved_step > before:
+                console.note(f"step {self.saved_step} is saved, and the same command continues from it")
             raise
 
-    def _interrupt(self, number: int) -> None:
-        step = self.trainer.progress.step
-        if step > self.saved_step:
-            self._save(self.trainer.state_dict())
+    def _stop_if_asked(self) -> None:
+        if number := max(self.trainer.runtime.all_gather([self._stop.signal or 0])):
+            self._save()
+            raise self._interrupted(number)
+
+    def _interrupted(self, number: int) -> Interrupted:
         again = shlex.quote(str(self.folder.path / "config.yaml"))
-        raise Interrupted(f"stopped after step {step}. To continue: minirl run {again}", number)
+        return Interrupted(f"stopped after step {self.saved_step}. To continue: minirl run {again}", number)

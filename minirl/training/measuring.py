@@ -90,6 +90,16 @@ class Measuring:
                 )
         return _Set(data.train, self._maker._replace(rewards=rewards))
 
+    def fingerprint(self) -> str:
+        """Of all that the end of a run reports on, other than the weights."""
+        trainer = self._trainer
+        description, judging = trainer.description(), trainer.config.rewards and not trainer.job.online
+        settings = {key: value for key, value in description["config"]["eval"].items() if key != "every"}
+        sets = {name: [rows.fingerprint, rows.context_fingerprint] for name, (rows, _) in self.sets.items()}
+        parts = [settings, sets, description["held_out"], description["code"], trainer.models.fingerprints]
+        parts += [description["config"][key] for key in ("rollout", "rewards") if judging]
+        return files.digest(json.dumps([trainer.order.steps, *parts]).encode())
+
     @torch.no_grad()
     def __call__(self) -> dict[str, Measured]:
         measured = {}
@@ -144,9 +154,8 @@ class Measuring:
     def _of_prompts(self, name: str, rows: Rows, maker: OutcomeMaker) -> dict[str, Scores]:
         settings, weights = self._config.eval, {name: weight for name, (_, weight) in maker.rewards.items()}
         groups = self._trainer.samplers[0].evaluated if name == OWN_SET else []
-        if [group.example for group in groups] != (list(rows) if groups else None) or any(
-            len(group.outcomes) != settings.completions for group in groups
-        ):
+        whole = [group.example for group in groups if len(group.outcomes) == settings.completions]
+        if not whole or whole != list(rows):
             groups = self._sample(rows, maker.at(settings.temperature), settings.completions)
         metrics = set_metrics.of_groups(groups, weights) if weights else {}
         if weights and settings.temperature != 0:

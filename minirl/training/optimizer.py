@@ -1,5 +1,6 @@
 """The optimizer, its schedule, and updates that bf16 weights do not lose."""
 
+import copy
 import functools
 import math
 import weakref
@@ -11,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from minirl.config.settings import OptimizerSettings
-from minirl.core import plugins
-from minirl.core.errors import InputError, first_line
+from minirl.core import console, plugins
+from minirl.core.errors import Diverged, InputError, first_line
 from minirl.core.files import digest
 from minirl.models.quantization import require_bitsandbytes
-from minirl.models.sharding import is_sharded, shaped_like, unsharded
+from minirl.models.sharding import is_sharded, local, shaped_like, unsharded
 from minirl.training.rounding import fused_rounding, round_bits, round_stochastically
 
 BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW32bit", "paged_adamw_8bit": "PagedAdamW8bit"}
@@ -79,6 +80,14 @@ class Optimizer:
             raise
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"optimizer: {settings.name} refuses its arguments: {first_line(error)}") from error
+        # Any other may count its steps, or pool figures over the weights, and so must see them all in one call.
+        self._separable = type(self.inner).__module__.startswith(("torch.optim.", "bitsandbytes."))
+        self._counters: list[dict[str, Any]] | None = None  # the groups' numbers, as the update in backward found them
+        if settings.in_backward and not self._separable:
+            console.warn(
+                f"optimizer.in_backward calls the step() of {settings.name} once for each weight. That is right only "
+                "if it treats each weight alone, and keeps its counts in its state or its groups"
+            )
         self._names = {p: name for name, p in self.parameters.items()}
         device = next(iter(self._names)).device
         bf16 = [parameter for parameter in self._names if parameter.dtype == torch.bfloat16]
@@ -94,6 +103,11 @@ class Optimizer:
 
     def end_update(self) -> None:
         self.num_updates, self.version = self.num_updates + 1, self.version + 1
+        self._counters = None
+
+    def weights_are_finite(self) -> bool:
+        """Of this process's share."""
+        return bool(torch.stack([local(p.detach()).isfinite().all() for p in self.parameters.values()]).all())
 
     def zero_grad(self) -> None:
         self._reseed("gradients")
@@ -109,28 +123,49 @@ class Optimizer:
         """Update the parameters that have a gradient, and free it."""
         self.version += 1
         ready = [p for p in (self.parameters.values() if among is None else among) if p.grad is not None]
-        bf16 = {p: p.grad for p in ready if p.dtype == torch.bfloat16}
-        for parameter in bf16:
+        if among is not None and not self._separable:
+            self._rewind_counters()
+        singly = {p: p.grad for p in ready if p.dtype == torch.bfloat16 and self._separable}
+        for parameter in singly:
             parameter.grad = None
-        if len(bf16) < len(ready):
-            self.inner.step()
-        for parameter in ready:
-            parameter.grad = None
-        while bf16:
-            self._step_in_float32(*bf16.popitem())
+        if together := [parameter for parameter in ready if parameter not in singly]:
+            self._step_in_float32(together)
+        while singly:  # so that only one float32 copy is alive at a time
+            parameter, grad = singly.popitem()
+            parameter.grad, grad = grad, None
+            self._step_in_float32([parameter])
 
-    def _step_in_float32(self, parameter: nn.Parameter, grad: Any) -> None:
-        """One bf16 weight at a time steps in float32. Rounding to the nearest would undo a small update."""
-        self._reseed(self._names[parameter])
-        weight, state = parameter.data, self.inner.state[parameter]
+    def _rewind_counters(self) -> None:
+        """Each weight of one update finds the groups as the first did, so that a count rises once."""
+        groups = self.inner.param_groups
+        self._counters = self._counters or [{k: v for k, v in g.items() if k != "params"} for g in groups]
+        for group, counters in zip(groups, self._counters, strict=True):
+            weights = group["params"]
+            group.clear()
+            group.update(copy.deepcopy(counters), params=weights)
+
+    def _step_in_float32(self, parameters: list[Any]) -> None:
+        """bf16 weights are then rounded at random, since rounding to the nearest would undo a small update."""
+        bf16 = {parameter: parameter.data for parameter in parameters if parameter.dtype == torch.bfloat16}
         moments = ("exp_avg", "exp_avg_sq") if self.bf16_moments else ()
-        state.update({key: state[key].float() for key in moments if key in state})
-        parameter.data = weight.float()
-        parameter.grad = grad.float()
-        self.inner.step()
-        parameter.grad = None
-        parameter.data = weight.copy_(self._rounded(parameter.data))
-        state.update({key: self._rounded(state[key]) for key in moments})
+        for parameter, weight in bf16.items():
+            state, grad = self.inner.state[parameter], parameter.grad.float()
+            state.update({key: state[key].float() for key in moments if key in state})
+            parameter.data = weight.float()
+            parameter.grad, grad = grad, None
+        try:
+            self.inner.step()
+        except (RuntimeError, OverflowError) as error:
+            if isinstance(error, RuntimeError) and "without overflow" not in str(error):
+                raise
+            raise Diverged("the update is too large for float32") from error
+        for parameter in parameters:
+            parameter.grad = None
+        for parameter, weight in bf16.items():
+            self._reseed(self._names[parameter])
+            state = self.inner.state[parameter]
+            parameter.data = weight.copy_(self._rounded(parameter.data))
+            state.update({key: self._rounded(state[key]) for key in moments})
 
     def save(self, folder: Path | None) -> None:
         """By the parameters' names, and whole, so that it loads under any sharding."""

@@ -87,7 +87,7 @@ class Reference:
         cache = self._cache = LogprobCache((root or cache_dir("reference")) / files.digest(self._identity.encode()))
         scored, flushed = 0, time.monotonic()
         try:
-            for batch in console.track(batches, "reference", total):
+            for batch in console.track(batches, "reference, in batches", total):
                 planned = [batch, self.also(batch)] if self.also else [batch]
                 # In float32, rounding is too small to be taken for learning, so the two may share their prompts.
                 for together in [[each] for each in planned] if self._policy.is_half() else [planned]:

@@ -1,4 +1,4 @@
-"""Whether a config may continue a saved run: only if the maths stays the same."""
+"""What has changed since a run was saved. It may go on only if its maths stays the same."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import Any
 
 from minirl import config
 from minirl.config import Job
+from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.paths import shipped_recipes
 from minirl.outputs.run_folder import RunFolder
@@ -39,6 +40,24 @@ def check_contents(trainer: Trainer, saved: dict[str, Any], folder: RunFolder) -
     _refuse(folder, changes)
     if (step := saved.get("step", 0)) > trainer.order.steps:
         raise InputError(f"train.steps: {folder.path} is at step {step}, beyond the {trainer.order.steps} asked for")
+
+
+def held_out_changed(trainer: Trainer, record: dict[str, Any], state: dict[str, Any]) -> bool:
+    """Since the `record` of a run or a checkpoint was written. `state` is the checkpoint's."""
+    if "held_out" in record:
+        return record["held_out"] != trainer.description()["held_out"]
+    # Format 1 noted only the rows' tokens.
+    return state["best"]["of"][2] != trainer.early_stopping.record["of"][2]
+
+
+def code_changes(trainer: Trainer, state: dict[str, Any], earlier: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those that the `earlier` record lists before the checkpoint, and those since, of which the user is told."""
+    was, step = state.get("code", {}), state["step"]
+    changes = [change for change in earlier.get("code_changes", ()) if change["step"] < step]
+    for key in (key for key, code in trainer.code.items() if was.get(key, code) != code):
+        console.warn(f"the code of {key} has changed since step {step}. The run goes on, and its report marks the step")
+        changes.append({"step": step, "key": key})
+    return changes
 
 
 def _refuse(folder: RunFolder, changes: list[str]) -> None:

@@ -9,13 +9,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from minirl import __version__
 from minirl.config import Job
 from minirl.config.settings import Config
+from minirl.core import code_digest
 from minirl.core.batch import Batch
 from minirl.core.errors import InputError, MinirlError
+from minirl.core.intervals import standard_error
 from minirl.core.metrics import Metrics, pooled
 from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime
@@ -117,6 +120,8 @@ class Trainer:
         if self.eval_data is not None and not hasattr(self.recipe, "evaluate"):
             raise InputError("recipe: there is held-out data, and the recipe has no `evaluate`")
         self.optimizer = self.learner.optimizer
+        named = {key: each for key, each in self._functions().items() if any(each)} | {"recipe": [config.recipe]}
+        self.code = {key: [code_digest.of(str(each), key) for each in named[key]] for key in named}
 
     def _auto_rollout_size(self) -> int:
         policy = self.models.policy
@@ -164,11 +169,15 @@ class Trainer:
         networks: dict[str, Any] = self.models.trained_networks | self.models.frozen
         return {name: network.paths() + decoders.get(network, []) for name, network in networks.items()}
 
+    def _functions(self) -> dict[str, list[Any]]:
+        rollout, rewards = self.config.rollout, self.config.rewards
+        named: dict[str, list[Any]] = {f"rewards.{name}.function": [each.function] for name, each in rewards.items()}
+        return named | {"rollout.tools": list(rollout.tools), "rollout.environment": [rollout.environment]}
+
     def description(self) -> dict[str, Any]:
         """What the run is. Its `identity` must be the same on a resume."""
-        rollout, rewards = self.config.rollout, self.config.rewards if self.samplers else {}
-        named = {f"rewards.{name}.function": [reward.function] for name, reward in rewards.items()}
-        named |= {"rollout.tools": list(rollout.tools), "rollout.environment": [rollout.environment]}
+        named = {key: each for key, each in self._functions().items() if self.samplers or "rewards." not in key}
+        held_out = self.eval_data
         functions = {  # only their names, since their code may be mended
             key: " ".join(str(each).replace(":", ".").rpartition(".")[2] for each in references)
             for key, references in named.items()
@@ -182,6 +191,13 @@ class Trainer:
             "config": self.job.tree(),
             "identity": {"data.path": self.data.fingerprint} | models | functions,
             "columns": self.data.context_fingerprint,
+            "code": self.code,
+            "held_out": held_out
+            and {
+                "rows": len(held_out),
+                "digests": [held_out.fingerprint, held_out.context_fingerprint],
+                "temperature": self.config.eval.temperature if self.samplers else None,
+            },
             "chat": self.chat,
             "pins": asdict(self.pins),
         }
@@ -241,11 +257,19 @@ class Trainer:
         for sampler in self.samplers:
             sampler.begin_evaluation()
         chunks = self.eval_chunks(len(self.eval_data or ()))
+        self.learner.evaluated.clear()
         means = pooled((len(rows), self.recipe.evaluate(self._eval_batch(rows))) for rows in chunks)
         summarize = getattr(self.recipe, "summarize", dict)
         metrics = {f"eval/{name}": float(value) for name, value in summarize(means).items()}
+        metrics |= {f"{name}_stderr": error for name, error in self._noise().items() if name in metrics and error >= 0}
         self.progress.metrics |= metrics
         return metrics
+
+    def _noise(self) -> dict[str, float]:
+        """The standard errors of the evaluation's loss and reward, or NaN."""
+        rewards = [group.rewards for sampler in self.samplers[:1] for group in sampler.evaluated]
+        rated = [(np.nansum(each), np.isfinite(each).sum()) for each in rewards]
+        return {"eval/loss": standard_error(self.learner.evaluated), "eval/reward": standard_error(rated)}
 
     # A checkpoint has the parts' `state_dict`s in one JSON file, and a folder for each part that holds tensors.
 
