@@ -12,6 +12,7 @@ from typing import Any
 from minirl import config
 from minirl.cli.speaker import LONG_REPLY, Speaker
 from minirl.config import Job
+from minirl.config.overrides import as_pairs
 from minirl.config.settings import DataSettings, RolloutSettings
 from minirl.core import console, seeds
 from minirl.core.errors import InputError
@@ -19,6 +20,7 @@ from minirl.core.sizes import BatchSize
 from minirl.data import Splits, eval_sets, pipeline
 from minirl.models import build
 from minirl.models.pretrained import ModelSource
+from minirl.outputs.run_folder import is_run
 from minirl.sampling.completer import Completer
 from minirl.sampling.function_reward import FunctionReward, LacksColumn, RewardContext
 from minirl.sampling.groups import sample_groups, samples
@@ -31,22 +33,40 @@ _CHUNK = 256  # completions that are written at a time, so that an interruption 
 
 def write(speaker: Speaker) -> None:
     args = speaker.args
-    job = config.load(speaker.config) if "rollout" in speaker.config else None
+    overrides = as_pairs(args.prompts if args.file else ())
+    job, new_tokens = _job(speaker, overrides), min(LONG_REPLY, speaker.context // 2)
     if job:
-        new_tokens = speaker.new_tokens(job.config.rollout.max_new_tokens)
+        chosen = "rollout" in speaker.config or "rollout.max_new_tokens" in dict(overrides)
+        new_tokens = speaker.new_tokens(job.config.rollout.max_new_tokens if chosen else new_tokens)
         shortest = min(job.config.rollout.min_length, new_tokens)
         settings = replace(job.config.rollout, max_new_tokens=new_tokens, min_length=shortest).at(args.temperature)
     else:
-        settings = speaker.sampling(speaker.new_tokens(min(LONG_REPLY, speaker.context // 2)))
-    prompts = _read(speaker, settings.max_new_tokens)
+        settings = speaker.sampling(speaker.new_tokens(new_tokens))
+    prompts = _read(speaker, job, dict(overrides), settings.max_new_tokens)
     chunks, written = _records(_maker(speaker, job, settings, prompts), prompts, args.count, args.seed), 0
     for records in chunks:
         with _opened(args.out) as file:
-            file.write("".join(json.dumps(record, default=str) + "\n" for record in records))
+            strict = json.loads(json.dumps(records, default=str), parse_constant=lambda _: None)  # JSON has no NaN
+            file.write("".join(json.dumps(record) + "\n" for record in strict))
         written += len(records)
         console.note(f"{written:,} of {len(prompts.train) * args.count:,} completions")
     if args.out:
         console.show(str(args.out))
+
+
+def _job(speaker: Speaker, overrides: list[tuple[str, Any]]) -> Job | None:
+    """The settings for the prompts, the sampling and the rewards, if the run or the command gives any."""
+    for key, _ in overrides:
+        if key.partition(".")[0] not in ("data", "rollout", "rewards") or key in ("data.path", "rollout.temperature"):
+            raise InputError(f"{key} is not for generate, which takes --temperature and data, rollout and rewards keys")
+    if not speaker.record and is_run(run := Path(speaker.args.model).expanduser().parent):
+        console.note(f"for the run's own rewards and prompt settings, name its folder: {run}")
+    if "rollout" in speaker.config:
+        return config.load(speaker.config, overrides)
+    # Of the recipes that take these keys, this one needs no reward. Its teacher is never loaded.
+    name, data = speaker.args.model, speaker.config.get("data", {"path": speaker.args.file})
+    bare = {"recipe": "distill", "distill.teacher": name, "model.name": name, "data": data}
+    return config.load(bare, overrides) if overrides else None
 
 
 @contextlib.contextmanager
@@ -62,16 +82,18 @@ def _opened(path: Path | None) -> Iterator[Any]:
         raise InputError(f"--out: cannot write {path}: {error.strerror}") from error
 
 
-def _read(speaker: Speaker, new_tokens: int) -> Splits:
-    """No prompt is cut short, since a completion must answer what stands beside it."""
+def _read(speaker: Speaker, job: Job | None, overrides: dict[str, Any], new_tokens: int) -> Splits:
+    """Unless it is asked for, no prompt is cut short, since a completion must answer what stands beside it."""
     if new_tokens >= speaker.context:
         raise InputError(f"--max-new-tokens leaves no room for a prompt in the model's {speaker.context} tokens")
     with tempfile.TemporaryDirectory() as scratch:
         if (path := speaker.args.file) is None:
             path = Path(scratch, "prompts.jsonl")
             path.write_text("".join(json.dumps({"prompt": each}) + "\n" for each in speaker.args.prompts))
-        data = DataSettings(**speaker.config.get("data", {}) | {"path": str(path), "eval_path": None})
-        settings = eval_sets.like(data, path=str(path), as_chat=speaker.chat, overlong="error")
+        data = job.config.data if job else DataSettings(**speaker.config.get("data", {}) | {"path": str(path)})
+        asked = {key.split(".")[1] for key in overrides if key.startswith("data.")}
+        given = {"as_chat": speaker.chat, "overlong": "error"} | {key: getattr(data, key) for key in asked}
+        settings = eval_sets.like(data, path=str(path), **given)
         return pipeline.load(settings, "prompts", speaker.tokenizer, max_length=speaker.context, reserve=new_tokens)
 
 
@@ -111,6 +133,11 @@ def _records(maker: OutcomeMaker, prompts: Splits, count: int, seed: int) -> Ite
         for sample in samples(groups, maker.rewards):
             columns = groups[sample["group"]].example.columns
             others = {name: value for name, value in columns.items() if (name, value) != ("prompt", sample["prompt"])}
-            kept = {f"data_{name}" if name in sample else name: value for name, value in others.items()}
-            records.append(sample | {"group": start + sample["group"]} | kept)
+            record = sample | {"group": start + sample["group"]}
+            for name, value in others.items():
+                free = name
+                while free in record or (free != name and free in others):
+                    free = f"data_{free}"
+                record[free] = value
+            records.append(record)
         yield records

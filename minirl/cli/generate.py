@@ -20,7 +20,10 @@ def main(args: argparse.Namespace) -> None:
     for wrong, message in (
         (not 1 <= args.count <= 1024, "-n must be from 1 to 1024"),
         (args.count > 1 and not args.temperature, "-n is above 1, and at --temperature 0 all would be the same"),
-        (args.prompts and args.file, "give prompts on the command line or in --prompts FILE, but not both"),
+        (
+            args.file and not all("=" in word for word in args.prompts),
+            "give prompts on the command line or in --prompts FILE, but not both",
+        ),
         (not (args.prompts or args.file) and (args.out or args.count > 1), "--out and -n need prompts"),
         (args.out and args.out.exists(), f"--out: {args.out} exists"),
     ):

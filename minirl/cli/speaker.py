@@ -1,6 +1,7 @@
 """The model that `minirl generate` is given, with what its run says of how to prompt it."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ class Speaker:
 
     def example(self, prompt: str, history: list[Message] | None = None) -> Example:
         """Rendered as the run's `data` was."""
+        if re.search("[\ud800-\udfff]", prompt):
+            raise InputError(f"the prompt has bytes that are not UTF-8: {prompt!a:.100}")
         opening = [turn("system", self._data["system"])] if self._data.get("system") else []
         content: Content = [*opening, *(history or ()), turn("user", prompt)] if self.chat else prompt
         return Example(self._renderer.prompt(content, **self._data.get("chat_template_kwargs", {})), source=content)

@@ -98,7 +98,9 @@ def _unseen(before: Scores, after: Scores, differences: np.ndarray) -> list[floa
     This is Bonett and Price's adjustment for paired proportions, at the scores' own scale.
     """
     values = np.concatenate([each.sums[each.weights > 0] / each.weights[each.weights > 0] for each in (before, after)])
-    if all(len(np.unique(each.round(9))) > len(each) / 2 for each in (values, differences)):
+    few_values, few_changes = (len(np.unique(each.round(9))) <= len(each) / 2 for each in (values, differences))
+    if not few_values and not few_changes:
         return []
-    width = float(np.ptp(values)) or 1.0
+    # Scores that vary widely from row to row say nothing of how far one row may move.
+    width = float(0 if few_values else np.abs(differences).max().round(9)) or float(np.ptp(values)) or 1.0
     return [-width, width]

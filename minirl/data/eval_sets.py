@@ -49,10 +49,14 @@ def load_set(name: str, config: Config, tokenizer: Any, context_length: int, tra
     except InputError as error:
         message = re.sub(rf"\bdata\.({'|'.join(vars(config.eval.sets[name]))})\b", rf"eval.sets.{name}.\1", str(error))
         raise InputError(f"eval.sets.{name}: {message}") from error
-    key = split_key(config.rollout)
-    if seen := np.isin(loaded.train.column(key), trained.column(key)).sum():
-        console.warn(f"eval.sets.{name}: {seen:,} of its {len(loaded.train):,} rows have a prompt that is trained on")
+    warn_of_overlap(f"eval.sets.{name}", loaded.train, trained, config)
     return loaded
+
+
+def warn_of_overlap(name: str, rows: Rows, trained: Rows, config: Config) -> None:
+    key = split_key(config.rollout)
+    if seen := np.isin(rows.column(key), trained.column(key)).sum():
+        console.warn(f"{name}: {seen:,} of its {len(rows):,} rows have a prompt that is trained on")
 
 
 def _first(settings: DataSettings, kind: RowKind) -> Row | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from minirl.config.settings import OWN_SET
 from minirl.core import console
 from minirl.core.intervals import Scores, paired_interval
 from minirl.outputs import verdicts
@@ -22,13 +23,24 @@ def rows(found: Sequence[Record], final: Mapping[str, Mapping[str, Measured]]) -
     def standing(record: Record) -> float:
         return np.inf if record["after"] is None else record["after"] * (1 if scores(record).lower_is_better else -1)
 
+    def identity(record: Record) -> tuple[tuple[str, str], ...]:
+        tokens = scores(record).weights.tobytes().hex() if scores(record).logarithmic else None
+        aspects = {**final[record["run"]][record["set"]].identity, "tokens": tokens}
+        return tuple((aspect, repr(value)) for aspect, value in aspects.items())
+
     wanted = {(record["set"], record["metric"]) for record in verdicts.shown(found)}
     contests: dict[tuple[str, str], dict[tuple, list[Record]]] = defaultdict(lambda: defaultdict(list))
     for record in (record for record in found if (record["set"], record["metric"]) in wanted):
-        tokens = scores(record).weights.tobytes() if scores(record).logarithmic else None
-        contests[record["set"], record["metric"]][final[record["run"]][record["set"]].identity, tokens].append(record)
-    for name in dict.fromkeys(name for (name, _), leagues in contests.items() if len(leagues) > 1):
-        console.warn(f"the runs differ in the rows, rewards or tokens of {name}, and only those that agree are ranked")
+        contests[record["set"], record["metric"]][identity(record)].append(record)
+    differing: dict[str, set[str]] = defaultdict(set)
+    for (name, _), (one, *others) in contests.items():
+        differing[name] |= {aspect for other in others for aspect, _ in set(one) ^ set(other)}
+    for name, aspects in ((name, aspects) for name, aspects in differing.items() if aspects):
+        advice = ". Another seed holds out other rows: give all the same ones, as data.eval_path=FILE"
+        console.warn(
+            f"on {name} the runs differ in their {' and '.join(['rows'] if 'rows' in aspects else sorted(aspects))}, "
+            f"and only those that agree are ranked{advice * ('rows' in aspects and name == OWN_SET)}"
+        )
     for league in (league for leagues in contests.values() for league in leagues.values()):
         first, *_ = ordered = sorted(league, key=standing)
         for record in ordered:

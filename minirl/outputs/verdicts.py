@@ -24,7 +24,7 @@ class Measured:
 
     units: Sequence[Hashable]  # of each row
     metrics: Mapping[str, Scores]
-    identity: str  # equal for two runs only if their figures can be compared
+    identity: Mapping[str, Any]  # all that two runs must share for their figures to be compared, by name
 
 
 def records(run: str, before: Mapping[str, Measured], after: Mapping[str, Measured] | None) -> list[Record]:
@@ -53,6 +53,8 @@ def verdict(scores: Scores, low: float | None, high: float | None) -> str:
 def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return "n/a"
+    if 1000 <= abs(value) < 1e7:
+        return format(value, sign + ".1f")
     return format(value, sign + (".3f" if value == 0 or 0.01 <= abs(value) < 1000 else ".3g"))
 
 

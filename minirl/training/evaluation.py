@@ -44,8 +44,11 @@ def evaluate(run: Source, overrides: Overrides = ()) -> list[dict[str, Any]]:
 
 
 def find(source: Source, overrides: Overrides) -> Subject:
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise InputError(f"evaluate takes one run, and this is a {type(source).__name__}. `minirl eval A B` ranks them")
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
-    if path is not None and path.name == "config.yaml" and is_run(path.parent):
+    inside = path and (is_run(path.parent) or (path.parent / checkpoints.STATE).is_file())
+    if path and inside and path.name in ("config.yaml", "policy", "reward"):
         path = path.parent
     if path is None or not path.is_dir():
         job = config.load(source, _replacing_held_out(overrides))

@@ -55,6 +55,12 @@ class Inputs:
             if self.tokenizer is not None or not (self.model is None or _is_name(self.model)):
                 paths["model.name"] = _store(home, partial(self._write_model, config))
             yield self.overrides(paths)
+        except InputError as error:
+            message = str(error)
+            for key, name in ("data.path", "data"), ("data.eval_path", "eval_data"):
+                message = message.replace(str(paths[key]), f"the rows given as {name}") if key in paths else message
+            error.args = (message,)
+            raise
         finally:
             record = (run / RUN_FILE).read_bytes() if (run / RUN_FILE).is_file() else b""
             for path in {path for path in paths.values() if path.name.encode() not in record} - old:

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from minirl.config import schema
 from minirl.config.settings import OWN_SET
 from minirl.core import console, files, seeds
 from minirl.core.batch import Batch
@@ -15,7 +16,7 @@ from minirl.core.errors import InputError
 from minirl.core.example import Example
 from minirl.core.intervals import Scores
 from minirl.data import Rows, Splits
-from minirl.data.eval_sets import load_set
+from minirl.data.eval_sets import load_set, warn_of_overlap
 from minirl.data.pipeline import split_key
 from minirl.models.policy import Policy
 from minirl.outputs.verdicts import Measured
@@ -47,6 +48,8 @@ class Measuring:
         self.sets: dict[str, _Set] = {}
         if (own := trainer.eval_data) is not None and self._can_measure(own):
             self.sets[OWN_SET] = _Set(own, self._maker)
+            if not self._config.data.eval_fraction:
+                warn_of_overlap("the held-out data", own, trainer.data, self._config)
         with seeds.preserved_globals(trainer.runtime.device):
             named = {name: self._load(name) for name in self._config.eval.sets}
             prompts = [data.train for data in named.values() if data.train.kind == "prompts"]
@@ -115,12 +118,16 @@ class Measuring:
         keys = rows.column(split_key(self._config.rollout)).tolist()
         return keys if len(set(keys)) > 1 and rows.take([0])[0].source else range(len(rows))
 
-    def _identity(self, rows: Rows) -> str:
-        tree, judged = self._trainer.job.tree(), []
-        if rows.kind == "prompts":
-            teachers = [value for key, value in self._trainer.models.fingerprints.items() if key.endswith(".teacher")]
-            judged = [tree["rewards"], tree["rollout"]["tools"], tree["rollout"]["environment"], teachers]
-        return files.digest(rows.column("split_key").tobytes() + json.dumps([rows.kind, judged]).encode())
+    def _identity(self, rows: Rows) -> dict[str, Any]:
+        trainer, identity = self._trainer, {"rows": [rows.kind, files.digest(rows.column("split_key").tobytes())]}
+        if rows.kind != "prompts":
+            return identity
+        tree, settings = trainer.job.tree(), self._config.eval
+        teachers = [value for key, value in trainer.models.fingerprints.items() if key.endswith(".teacher")]
+        sampling = schema.to_tree(self._config.rollout.at(settings.temperature), lambda x, rule: rule.maths and x)
+        world = [tree["rollout"][key] for key in ("tools", "environment")]
+        sampling |= {"tools": None, "environment": None, "completions": settings.completions}
+        return identity | {"rewards": [tree["rewards"], teachers], "environment": world, "sampling settings": sampling}
 
     def _summed(self, examples: Sequence[Example] | Rows, function: Callable[[Batch], Tensor]) -> np.ndarray:
         """[2, completions]: `function` summed over each completion's trained tokens, and how many those are."""

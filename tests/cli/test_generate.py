@@ -103,6 +103,8 @@ def test_a_plain_model_writes_to_standard_output(toy, tmp_path, capsys):
     [
         (["a", "--out", __file__], "exists"),
         (["a", "--prompts", "rows.jsonl"], "but not both"),
+        (["--prompts", "rows.jsonl", "optimizer.lr=1"], "is not for generate"),
+        (["caf\udce9"], "not UTF-8"),
         (["-n", "2"], "need prompts"),
         (["a", "-n", "0"], "from 1 to 1024"),
         (["a", "-n", "2", "--temperature", "0"], "all would be the same"),
@@ -112,3 +114,14 @@ def test_a_plain_model_writes_to_standard_output(toy, tmp_path, capsys):
 def test_refusals(toy, capsys, words, message):
     assert main(["generate", str(toy / "model"), *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_any_model_takes_rewards_and_data_settings_and_keeps_every_column(toy, tmp_path, capsys):
+    row = {"question": "a film", "reward": 7, "data_reward": 8, "score": float("nan")}
+    path = toys.write_rows(tmp_path / "rows.jsonl", [row])
+    settings = "data.columns.prompt=question", f"rewards.low.function={toy}/rewards.py:low_ids", "rollout.top_k=5"
+    assert main(["generate", str(toy / "model"), "--prompts", str(path), *settings, *GREEDY]) == 0
+    record = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert record["completion"] == greedy(toy / "model", [{"role": "user", "content": "a film"}])
+    assert 0 <= record["reward"] == record["rewards"]["low"] <= 1
+    assert (record["data_data_reward"], record["data_reward"], record["score"]) == (7, 8, None)

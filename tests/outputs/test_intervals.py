@@ -48,6 +48,11 @@ def partly_unrated(draw, n):
     return before, after, units, truth
 
 
+def mostly_unchanged(draw, n):
+    rows = draw.normal(0, 30, n)
+    return Scores.of(rows), Scores.of(rows + (draw.random(n) < 0.2) * draw.choice([-1, 1, 1], n)), range(n), 0.2 / 3
+
+
 def perplexities(draw, n):
     tokens, rate = draw.integers(5, 200, n).astype(float), draw.normal(3, 0.3, n)
     before, after = (Scores(x * tokens, tokens, logarithmic=True) for x in (rate, rate + draw.normal(-0.2, 0.1, n)))
@@ -62,6 +67,7 @@ SETTINGS = {
     "nearly all": passes(0.9, 0.99),
     "shared prompts": shared_prompts,
     "partly unrated": partly_unrated,
+    "mostly unchanged": mostly_unchanged,
     "perplexity": perplexities,
 }
 
@@ -91,7 +97,7 @@ def test_rows_that_all_pass_do_not_prove_that_nothing_changed():
 
 def verdict(before, after, **options):
     measured = [
-        {"eval": verdicts.Measured(range(len(before)), {"m": Scores.of(each, **options)}, "")}
+        {"eval": verdicts.Measured(range(len(before)), {"m": Scores.of(each, **options)}, {})}
         for each in (before, after)
     ]
     (record,) = verdicts.records("run", *measured)
@@ -106,3 +112,12 @@ def test_the_verdict_follows_the_interval_and_the_direction():
     assert verdict(rows, rows + 1 + noise, lower_is_better=True) == "worse"
     assert verdict(rows, rows + noise - noise.mean() + 0.01) == "no clear difference"
     assert verdict([0, 0], [1, 1]) == verdict([0.0], [9.0]) == verdict([np.nan] * 3, [1, 2, 3]) == "no clear difference"
+
+
+def test_the_same_gain_on_every_row_is_clear_however_the_rows_differ():
+    rows = np.random.default_rng(0).normal(0, 100, 30)
+    assert verdict(rows, rows + 5) == "better"
+
+
+def test_large_figures_keep_the_digits_in_which_they_differ():
+    assert [verdicts.number(x) for x in (1234.56, 1236.01, 2.5e9)] == ["1234.6", "1236.0", "2.5e+09"]

@@ -189,7 +189,7 @@ def test_runs_are_ranked_and_compared_with_the_first(train, capsys):
     rows = [line.split() for line in said.out.splitlines()[1:]]
     assert [(row[2], row[3]) for row in rows] == [("1", runs[1]), ("2", runs[2]), ("3", runs[0]), ("-", other)]
     assert rows[2][-2:] == ["better", "worse"]
-    assert "only those that agree are ranked" in said.err
+    assert "differ in their rows, and only those that agree are ranked. Another seed" in said.err
     assert main(["eval", runs[0], "--json", runs[1], "data.eval_limit=2"]) == 0
     assert [(each["run"], each["n"]) for each in json.loads(capsys.readouterr().out)] == [(run, 2) for run in runs[:2]]
 
@@ -221,3 +221,20 @@ def test_a_starting_model_that_has_changed_is_refused(train, tmp_path):
     toys.save_model(tmp_path / "start", seed=5)
     with pytest.raises(InputError, match="no longer the model"):
         minirl.evaluate(run)
+
+
+def test_runs_that_sample_differently_are_not_ranked_together(train, toy, capsys):
+    held_out = f"data.eval_path={toy}/pairs.jsonl"
+    runs = [str(train("grpo", held_out, f"rollout.max_new_tokens={n}", out=f"run{n}").output_dir) for n in (4, 6)]
+    assert "the held-out data: 10 of its 10 rows have a prompt that is trained on" in capsys.readouterr().err
+    assert main(["eval", *runs]) == 0
+    assert "differ in their sampling settings" in capsys.readouterr().err
+    assert main(["eval", *runs, "rollout.max_new_tokens=5", "eval.completions=2"]) == 0
+    assert "differ in" not in capsys.readouterr().err
+
+
+def test_a_runs_model_stands_for_the_run_and_a_list_is_refused(train):
+    run = train("sft", HELD_OUT).output_dir
+    assert minirl.evaluate(run / "policy")[0] | {"run": str(run)} == minirl.evaluate(run)[0]
+    with pytest.raises(InputError, match="takes one run"):
+        minirl.evaluate([run, run])

@@ -142,3 +142,9 @@ def test_the_shipped_notebook_runs_and_its_model_gets_better(tmp_path):
     assert "resuming from" in execute(nbformat.read(NOTEBOOK, 4), tmp_path)
     table = json.loads((tmp_path / "runs" / "notebook" / "evaluation.json").read_text())
     assert (table[0]["metric"], table[0]["verdict"]) == ("reward", "better")
+
+
+def test_a_fault_in_given_rows_names_the_argument_and_no_file(toy, tmp_path):
+    with pytest.raises(InputError, match="the rows given as data") as caught:
+        minirl.run(toys.config(toy, "dpo", tmp_path / "run"), data=[{"prompt": "a"}])
+    assert "inputs" not in str(caught.value)
