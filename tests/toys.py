@@ -232,6 +232,14 @@ def lines(run, *, evaluations=False):
     return [{k: v for k, v in r.items() if not k.startswith(timed)} for r in records if ("lr" not in r) == evaluations]
 
 
+def saved(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
 def weights(run):
     """Every tensor of a run's final models."""
     folder = Path(getattr(run, "output_dir", run))

@@ -37,7 +37,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     generate = command("generate", "chat with a model, or complete prompts: side by side, or into a file")
     generate.add_argument("model", metavar="MODEL_OR_RUN")
-    generate.add_argument("prompts", metavar="PROMPT", nargs="*", default=[], help="none starts a chat. With --prompts: KEY=VALUE")
+    generate.add_argument(
+        "prompts", metavar="PROMPT", nargs="*", default=[], help="none starts a chat. With --prompts: KEY=VALUE"
+    )
     generate.add_argument("--prompts", dest="file", metavar="FILE", help="data to complete, as JSON Lines with rewards")
     generate.add_argument("-n", dest="count", type=int, default=1, metavar="N", help="completions of each prompt")
     generate.add_argument("--out", type=Path, metavar="FILE.jsonl", help="a new file. Default: standard output")

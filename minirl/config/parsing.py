@@ -30,16 +30,17 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         before = self._count
         event: Any = self.peek_event()
+        mark: Any = event.start_mark
         node: Any = super().compose_node(parent, index)
         if isinstance(event, yaml.AliasEvent):
             if node not in self._sizes:
-                raise yaml.MarkedYAMLError(problem=f"*{event.anchor} is inside itself", problem_mark=event.start_mark)
+                raise yaml.MarkedYAMLError(problem=f"*{event.anchor} is inside itself", problem_mark=mark)
             self._count += self._sizes[node]
         else:
             self._count += 1
             self._sizes[node] = self._count - before
         if self._count > MAX_VALUES:
-            raise yaml.MarkedYAMLError(problem=_TOO_MANY, problem_mark=event.start_mark)
+            raise yaml.MarkedYAMLError(problem=_TOO_MANY, problem_mark=mark)
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:

@@ -73,7 +73,8 @@ class FunctionReward:
         if lacking := self.lacks(data):
             offered = ", ".join(sorted(self._offered(self.columns)))
             raise LacksColumn(
-                f"{self.key}: {settings.function} needs `{lacking}`, and the rows of {data.parts[0].name} give {offered}"
+                f"{self.key}: {settings.function} needs `{lacking}`, "
+                + f"and the rows of {data.parts[0].name} give {offered}"
                 + f". If it makes the reward function, give its arguments in rewards.{name}.args"
                 * (settings.args is None and plugins.accepted(self.function, {"completions": 0}) == {})
             )

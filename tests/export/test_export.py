@@ -7,9 +7,11 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import constants
+from markdown_it import MarkdownIt
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import minirl
 from minirl.cli import main
 from minirl.export import standalone_folder
 from tests import toys
@@ -125,3 +127,19 @@ def test_nothing_goes_to_a_public_repository_unasked_and_a_failed_push_keeps_the
     assert not hub.uploads
     assert export(run, tmp_path / "none", "--push", "no owner") == export(run, tmp_path / "none", "--public") == 2
     assert not (tmp_path / "none").exists()
+
+
+def test_names_stay_text_in_the_card_and_on_the_terminal(train, toy, tmp_path, capsys):
+    base = shutil.copytree(toy / "model", tmp_path / "${base}")
+    rows = toys.write_rows(tmp_path / "`<img src=x>`\x1b[2J.jsonl", toys.pairs())
+    reward = {"[a](b)\x1b[2J": {"function": f"{toy}/rewards.py:low_ids"}}
+    tree = toys.config(toy, "grpo", tmp_path / "run") | {"rewards": reward}
+    tree["model"] = {"name": str(base).replace("${", "\\${"), "lora": {"rank": 2}}
+    tree["data"] = {"path": str(rows), "eval_fraction": 0.3}
+    assert export(minirl.run(tree).output_dir, tmp_path / "out") == 0
+    card = (tmp_path / "out/README.md").read_text()
+    assert "\x1b" not in card + "".join(capsys.readouterr())
+    tokens = [child for token in MarkdownIt("commonmark").enable("table").parse(card) for child in token.children or ()]
+    assert {token.type for token in tokens} <= {"text", "code_inline", "softbreak"}
+    assert any("[a](b)" in token.content for token in tokens)
+    assert any("`<img src=x>`" in token.content for token in tokens)

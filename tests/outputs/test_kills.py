@@ -9,11 +9,12 @@ from tests.toys import assert_same_run
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the script forks")
+@pytest.mark.slow
 def test_a_few_random_kills():
     script = Path(__file__).parents[2] / "scripts/kill_test.py"
-    done = subprocess.run([sys.executable, script, "--kills=8"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "--kills=15"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("8 kills")
+    assert done.stdout.startswith("15 kills")
 
 
 class Killed(BaseException):

@@ -1,10 +1,12 @@
 import json
+import statistics
 from html.parser import HTMLParser
 
 import pytest
 
 from minirl.cli import main
 from minirl.outputs.health import Health
+from minirl.outputs.html_report import LoggedRun
 from tests import toys
 
 
@@ -48,6 +50,8 @@ def test_several_runs_are_overlaid_with_their_differences(train, tmp_path):
 
 ONLINE = {"kl": 3.0, "completion_length": 10, "entropy": 2.0, "cut_fraction": 0.1, "equal_group_fraction": 0.3}
 OFFLINE = {"loss": 0.6, "logps/chosen": -105, "reference_logps/chosen": -100, "rewards/rejected": -4, "eval/loss": 0.6}
+OFFLINE |= {"eval/loss_stderr": 0.02}
+REWARDED = {"reward": 1.0, "eval/reward": 1.0, "eval/reward_stderr": 0.05}
 
 
 @pytest.mark.parametrize(
@@ -61,7 +65,7 @@ OFFLINE = {"loss": 0.6, "logps/chosen": -105, "reference_logps/chosen": -100, "r
         (ONLINE, {"equal_group_fraction": 1.0}, "Raise group_size"),
         (OFFLINE, {"logps/chosen": -170}, "add an SFT term"),
         (OFFLINE, {"loss": 0.2, "eval/loss": 0.8}, "evaluation is getting worse"),
-        ({"reward": 1.0, "eval/reward": 1.0}, {"reward": 2.0, "eval/reward": 0.5}, "evaluation is getting worse"),
+        (REWARDED, {"reward": 2.0, "eval/reward": 0.5}, "evaluation is getting worse"),
     ],
 )
 def test_each_warning_comes_once_and_not_for_one_odd_step(healthy, change, words):
@@ -72,3 +76,27 @@ def test_each_warning_comes_once_and_not_for_one_odd_step(healthy, change, words
     assert warnings([healthy] * 10 + [healthy | change] + [healthy] * 10) == []
     (warning,) = warnings([healthy] * 10 + [healthy | change] * 10)
     assert words in warning
+
+
+def test_an_evaluation_that_is_worse_only_within_its_noise_raises_no_warning():
+    health, noisy = Health(), OFFLINE | {"eval/loss_stderr": 0.1}
+    lines = [noisy] * 10 + [noisy | {"loss": 0.2, "eval/loss": 0.8}] * 10
+    assert [text for step, line in enumerate(lines) for text in health.observe({"step": step} | line)] == []
+
+
+def test_an_evaluations_noise_is_the_standard_error_over_its_rows(train, tmp_path):
+    rows = toys.pairs(4)
+
+    def evaluated(name, rows):
+        path = toys.write_rows(tmp_path / f"{name}.jsonl", rows)
+        return toys.lines(train("reward", f"data.eval_path={path}", out=name), evaluations=True)[-1]
+
+    each = [evaluated(f"row{place}", [row])["eval/loss"] for place, row in enumerate(rows)]
+    assert evaluated("all", rows)["eval/loss_stderr"] == pytest.approx(statistics.stdev(each) / 2, rel=1e-3)
+
+
+def test_a_long_curve_is_averaged_but_keeps_its_true_ends():
+    lines = [{"step": step, "loss": 1 / step} for step in range(1, 2001)]
+    steps, losses = LoggedRun("run", "", {}, lines, [], {}, [], [], None).curve("loss")
+    assert len(steps) < 600
+    assert (steps[0], losses[0], steps[-1], losses[-1]) == (1, 1, 2000, 1 / 2000)

@@ -78,7 +78,7 @@ def test_a_failing_function_loses_no_step(with_function, train, tmp_path, failur
 
 
 def test_a_function_that_needs_a_missing_column_is_refused_before_training(with_function, tmp_path):
-    with pytest.raises(InputError, match="needs `answer`, and the rows of .*pairs.jsonl give chosen, completion_ids"):
+    with pytest.raises(InputError, match=r"needs `answer`, and the rows of .*pairs.jsonl give chosen, completion_ids"):
         with_function("def f(completions, answer): ...")
     assert not (tmp_path / "run").exists()
 

@@ -1,15 +1,19 @@
-"""Two CPU processes on loopback against one. They are started once, and work through every case."""
+"""Two CPU processes on loopback against one."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
 
 import pytest
+import yaml
 
 import minirl
 from tests import toys
 from tests.toys import RECIPES, assert_same_curve, assert_same_run
+
+pytestmark = pytest.mark.slow
 
 # A batch of 3 leaves one process fewer rows, and an epoch's last batch leaves it none.
 COMMON = [
@@ -48,8 +52,15 @@ def alone(toy, folder, case, *more):
     return minirl.run(*job(toy, folder, case, "model.shard=false", *more))
 
 
+def torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    return [sys.executable, "-m", "torch.distributed.run", *place]
+
+
 @pytest.fixture(scope="module")
 def two(toy, tmp_path_factory):
+    """They are started once, and work through every case."""
     root = tmp_path_factory.mktemp("two")
     jobs = [job(toy, root / case, case) for case in CASES]
     for case in RESUMED:
@@ -58,9 +69,7 @@ def two(toy, tmp_path_factory):
         jobs += [job(toy, root / f"{case}-{kind}", case) for kind in ("1-2", "2-2")]
     (root / "jobs.json").write_text(json.dumps(jobs))
     (root / "worker.py").write_text(WORKER)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place, "worker.py", "jobs.json"]
+    command = [*torchrun(), "--nproc-per-node=2", "worker.py", "jobs.json"]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-6000:]
     assert "on cpu x 2" in done.stderr
@@ -76,3 +85,24 @@ def test_two_processes_give_the_curve_of_one_and_resume_with_either_number(two, 
             assert_same_run(two / f"{case}-2-2", two / case)
             assert_same_curve(two / f"{case}-1-2", one)
             assert_same_curve(alone(toy, two / f"{case}-2-1", case), one)
+
+
+def test_two_nodes_give_the_curve_of_one_process_and_end_cleanly(toy, tmp_path):
+    """Each node has a launcher and a cache of its own, as a machine would, and they share the run's folder."""
+    tree, overrides = job(toy, tmp_path / "nodes", "grpo")
+    (tmp_path / "mine.yaml").write_text(yaml.safe_dump(tree))
+    launcher, nodes = [*torchrun(), "--nnodes=2", "--nproc-per-node=1"], []
+    for rank in range(2):
+        command = [*launcher, f"--node-rank={rank}", "-m", "minirl", "run", "mine.yaml", *overrides]
+        with (tmp_path / f"log{rank}").open("w") as log:
+            cache = {"MINIRL_CACHE": str(tmp_path / f"cache{rank}")}
+            nodes.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | cache, stdout=log, stderr=log))
+    try:
+        assert [node.wait(300) for node in nodes] == [0, 0], (tmp_path / "log0").read_text()
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert "on cpu x 2" in (tmp_path / "log0").read_text()
+    one = alone(toy, tmp_path / "one", "grpo")
+    assert_same_curve(tmp_path / "nodes", one)
+    assert_same_curve(tmp_path / "nodes", one, evaluations=True)

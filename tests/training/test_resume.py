@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-import signal
 from pathlib import Path
 
 import filelock
@@ -12,38 +11,11 @@ import pytest
 
 import minirl
 from minirl import InputError, MinirlError
-from minirl.cli import main
 from minirl.models.attention import Uncompiled
 from minirl.models.policy import Policy
 from minirl.recipes.ppo import Recipe as PPO
-from minirl.training.trainer import Trainer
 from tests import toys
-from tests.toys import assert_same_curve, assert_same_run, lines
-
-
-def saved(folder):
-    return sorted(path.name for path in (folder / "checkpoints").iterdir())
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
-
-
-@pytest.fixture
-def at_step(monkeypatch):
-    """`at_step(n, action)` calls `action` once, as step n begins."""
-
-    def install(step, action):
-        take, pending = Trainer.step, [action]
-
-        def taking(trainer):
-            if trainer.progress.step + 1 == step and pending:
-                pending.pop()()
-            return take(trainer)
-
-        monkeypatch.setattr(Trainer, "step", taking)
-
-    return install
+from tests.toys import assert_same_curve, assert_same_run, contents, lines, saved
 
 
 def test_the_folder_has_the_documented_layout(train):
@@ -96,13 +68,6 @@ def test_a_moved_run_continues_from_its_own_config_in_any_directory(train, toy, 
     resumed = minirl.run("elsewhere/config.yaml", ["train.steps=4"])
     assert resumed.output_dir == Path("elsewhere")
     assert_same_run(resumed, train("ppo", "train.steps=4", out="straight"))
-
-
-def test_a_finished_run_stays_as_it_is(train):
-    first = train("dpo", "data.eval_fraction=0.3")
-    before = contents(first.output_dir)
-    assert train("dpo", "data.eval_fraction=0.3") == first
-    assert contents(first.output_dir) == before
 
 
 def test_more_steps_stretch_the_schedule_and_say_so(train, capsys):
@@ -201,25 +166,6 @@ def test_loading_a_checkpoint_runs_no_code_from_it(train, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_finishes_the_step_and_saves(train, tmp_path, at_step, capsys, number):
-    train("ppo", "train.steps=1")
-    command, handler = ["run", str(tmp_path / "run/config.yaml"), "train.steps=5"], signal.getsignal(number)
-    at_step(3, lambda: signal.raise_signal(number))
-    assert main(command) == 128 + number
-    assert f"To continue: minirl run {command[1]}" in capsys.readouterr().err
-    assert (saved(tmp_path / "run")[-1], signal.getsignal(number)) == ("step-000003", handler)
-    assert main(command[:2]) == 0
-    assert_same_run(tmp_path / "run", train("ppo", "train.steps=5", out="straight"))
-
-
-def test_a_second_ctrl_c_stops_at_once(train, tmp_path, at_step):
-    train("sft", "train.steps=1")
-    at_step(3, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
-    assert main(["run", str(tmp_path / "run"), "train.steps=5"]) == 130
-    assert (saved(tmp_path / "run"), len(lines(tmp_path / "run"))) == (["step-000001"], 2)
-
-
 @pytest.mark.parametrize("recipe", ["dpo", "grpo"])
 def test_running_out_of_memory_shrinks_the_sizes_and_changes_nothing(train, monkeypatch, capsys, recipe):
     import torch
@@ -288,8 +234,7 @@ def test_half_an_update_is_never_saved(train, tmp_path, monkeypatch, at_step):
     assert not (tmp_path / "run/checkpoints").exists()
 
 
-def test_an_optimizers_own_running_values_are_resumed(train, tmp_path):
-    (tmp_path / "mine.py").write_text("""
+COUNTING = """
 import torch
 class Counting(torch.optim.Optimizer):
     def __init__(self, groups, lr):
@@ -298,11 +243,25 @@ class Counting(torch.optim.Optimizer):
         for group in self.param_groups:
             group["k"] += 1
             for p in group["params"]:
-                p -= group["lr"] * group["k"] * p.grad
-""")
+                if p.grad is not None:
+                    p -= group["lr"] * group["k"] * p.grad
+"""
+
+
+def test_an_optimizers_own_running_values_are_resumed(train, tmp_path):
+    (tmp_path / "mine.py").write_text(COUNTING)
     name = f"optimizer.name={tmp_path}/mine.py:Counting"
     train("sft", name, "train.steps=1")
     assert_same_run(train("sft", name), train("sft", name, out="straight"))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("more", [[], ["optimizer.in_backward=true", "optimizer.max_grad_norm=null"]])
+def test_an_optimizer_that_counts_its_steps_counts_each_update_once(assemble, tmp_path, precision, more):
+    (tmp_path / "mine.py").write_text(COUNTING)
+    trainer = assemble("sft", f"optimizer.name={tmp_path}/mine.py:Counting", f"model.precision={precision}", *more)
+    trainer.step(), trainer.step()
+    assert {group["k"] for group in trainer.optimizer.inner.param_groups} == {2}
 
 
 @pytest.mark.parametrize("recipe", ["reward", "dpo"], ids=["declared", "by default"])
