@@ -1,6 +1,7 @@
 """A digest of the user's code, which changes with what the code does and not with its comments or layout."""
 
 import ast
+import functools
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,11 +47,19 @@ def _bytecode(target: Any) -> Any:
     if isinstance(target, CodeType):
         constants = [_bytecode(each) if isinstance(each, CodeType) else _constant(each) for each in target.co_consts]
         return target.co_code, target.co_names, constants
-    target = inspect.unwrap(getattr(target, "func", target))
+    if isinstance(target, functools.partial):
+        return _bytecode(target.func), _plain([*target.args, *target.keywords.values()])
+    target = inspect.unwrap(target)
     if hasattr(target, "__code__"):
-        return _bytecode(target.__code__)
+        defaults = [*(target.__defaults__ or ()), *(target.__kwdefaults__ or {}).values()]
+        return _bytecode(target.__code__), _plain(defaults)
     members = inspect.getmembers(target if inspect.isclass(target) else type(target), inspect.isfunction)
     return [(name, _bytecode(member.__code__)) for name, member in members]
+
+
+def _plain(arguments: list[Any]) -> list[Any]:
+    """Other objects may print their address, or change as they are used."""
+    return [each for each in arguments if isinstance(each, str | int | float)]
 
 
 def _constant(value: Any) -> Any:

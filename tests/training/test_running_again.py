@@ -1,11 +1,13 @@
 """A run that is run again deletes nothing of its user's, and shows no figure beside what it did not come from."""
 
+import functools
 import json
 import os
 import stat
 
 import pytest
 
+from minirl.core import code_digest, live
 from minirl.outputs.run_folder import read_lines
 from tests import toys
 from tests.toys import contents, lines, saved
@@ -88,3 +90,17 @@ def test_the_umask_decides_who_may_read_the_weights(train, mask):
     finally:
         os.umask(before)
     assert {stat.S_IMODE(path.stat().st_mode) for path in contents(folder)} == {0o666 & ~mask}
+
+
+def test_a_function_from_python_is_told_apart_by_its_constants_and_arguments():
+    def long(completions, limit):
+        return [len(each) > limit for each in completions]
+
+    def digests():
+        functions = [lambda completions: 1, lambda completions: 2]
+        functions += [lambda completions, limit=1: limit, lambda completions, limit=2: limit]
+        functions += [functools.partial(long, limit=limit) for limit in (1, 2, object())]
+        return [code_digest.of(live.reference(function), "key") for function in functions]
+
+    assert len(set(digests())) == 7
+    assert digests() == digests()
