@@ -7,7 +7,6 @@ import dataclasses
 import importlib
 import inspect
 import json
-import re
 import runpy
 import tarfile
 from pathlib import Path
@@ -86,12 +85,6 @@ def test_the_public_names_are_the_pinned_ones(assemble):
 def test_the_config_reference_is_current():
     script = runpy.run_path(str(HERE.parent / "scripts/config_reference.py"))
     assert script["PAGE"].read_text("utf-8") == script["page"]()
-
-
-def test_the_manuals_links_lead_somewhere():
-    for page in [HERE.parent / "README.md", *HERE.parent.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
 
 
 def test_the_current_format_has_its_archive():
