@@ -17,6 +17,7 @@ SCRIPTS = Path(__file__).parent.parent / "scripts/bench"
         ({"kind": "sample", "cache": False}, ["packed rows", "sampling without a cache"]),
     ],
 )
+@pytest.mark.slow
 def test_a_measurement_switches_off_what_it_says(toy, tmp_path, changes, paths):
     job = {
         "side": "ours",

@@ -40,6 +40,7 @@ def own_accelerator():
 
 
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.slow
 def test_a_run_changes_nothing(train, tmp_path, own_accelerator, monkeypatch, fails):
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options=None, **rest: compile_(f, backend="eager", **rest))

@@ -106,6 +106,7 @@ def assert_steps(name, found, steps):
 
 
 @pytest.mark.parametrize("archive", sorted(HERE.glob("saved_runs/format-?.tar.xz")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_saved_runs_go_on_as_they_did(archive, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name, steps in unpacked(archive, tmp_path):
@@ -113,6 +114,7 @@ def test_saved_runs_go_on_as_they_did(archive, tmp_path, monkeypatch, capsys):
     assert "this run began" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_runs_of_format_1_go_on_and_say_what_has_been_mended(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     kept = {"lora-on-base": "stay frozen", "qwen3.5": "without its image", "gemma3-lora": "open to training"}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from minirl import config
+from minirl.cli import sampling_only
 from minirl.cli.speaker import LONG_REPLY, Speaker
 from minirl.config import Job
 from minirl.config.overrides import as_pairs
@@ -63,9 +64,8 @@ def _job(speaker: Speaker, overrides: list[tuple[str, Any]]) -> Job | None:
         console.note(f"for the run's own rewards and prompt settings, name its folder: {run}")
     if "rollout" in speaker.config:
         return config.load(speaker.config, overrides)
-    # Of the recipes that take these keys, this one needs no reward. Its teacher is never loaded.
     name, data = speaker.args.model, speaker.config.get("data", {"path": speaker.args.file})
-    bare = {"recipe": "distill", "distill.teacher": name, "model.name": name, "data": data}
+    bare = {"recipe": sampling_only.__file__, "model.name": name, "data": data}
     return config.load(bare, overrides) if overrides else None
 
 

@@ -19,11 +19,12 @@ def main(args: argparse.Namespace) -> None:
     subjects = [evaluation.find(name, overrides) for name in names]  # a mistake in the last need not wait for the first
     results = {subject.name: evaluation.measure(subject) for subject in subjects}
     records = [record for result in results.values() for record in result.records]
+    final = {name: result.final for name, result in results.items()}
+    ranked = list(ranking.rows(records, final)) if len(results) > 1 else []  # warns of runs that cannot be compared
     if args.json:
         console.show(json.dumps(records))
     elif len(results) > 1:
-        final = {name: result.final for name, result in results.items()}
-        verdicts.print_table(ranking.HEADINGS, ranking.rows(records, final))
+        verdicts.print_table(ranking.HEADINGS, ranked)
     elif subjects[0].weights:
         verdicts.show(records)
     else:

@@ -107,7 +107,8 @@ class Health:
 
     def _overfits(self, line: dict[str, Any]) -> bool:
         """Two evaluations in a row are worse than the best beyond their noise, and training is better than then."""
-        name, sign = ("reward", -1) if "eval/reward" in line else ("loss", 1)
+        rewarded = "eval/reward" in line and "eval/teacher_kl" not in line  # a student's rewards are only logged
+        name, sign = ("reward", -1) if rewarded else ("loss", 1)
         if line.get(f"eval/{name}") is None or line.get(f"eval/{name}_stderr") is None:
             return False
         training = sign * fmean(self._recent[name]) if self._recent[name] else None

@@ -82,6 +82,7 @@ def test_a_models_own_code_runs_only_when_asked(config, tmp_path, capsys):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_local_run_opens_no_connection_and_prints_plain_lines(config):
     """In a process of its own, since some libraries reach out as they are imported."""
     script = """

@@ -16,6 +16,7 @@ def path(toy, tmp_path):
     return str(tmp_path / "mine.yaml")
 
 
+@pytest.mark.slow
 def test_tune_ends_with_overrides_and_changes_nothing(path, tmp_path, fresh_cache, capfd):
     assert main(["tune", path, "--memory-limit", "8GB", "train.batch_size=10"]) == 0
     out, err = capfd.readouterr()
@@ -74,6 +75,7 @@ def test_a_model_that_is_too_large_gets_settings_that_fit_without_loading_weight
         ("grpo", ["optimizer.in_backward=true", "optimizer.max_grad_norm=null"]),
     ],
 )
+@pytest.mark.slow
 def test_the_estimate_is_what_a_worker_holds(toy, tmp_path, recipe, overrides):
     job = config.load(toys.config(toy, recipe, tmp_path), overrides)
     key = "rollout.batch_size" if job.online else "train.micro_batch_tokens"

@@ -27,6 +27,7 @@ def test_a_gpu_config_states_its_estimate_and_leaves_room(name, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
 @pytest.mark.parametrize("name", toys.FOR_GPUS)
+@pytest.mark.slow
 def test_a_gpu_config_runs_on_a_tiny_model(name, toy, tmp_path):
     overrides = [*toys.tiny_overrides(name, toy, tmp_path), f"output_dir={tmp_path}/run", "train.steps=1"]
     overrides.append("model.compile=false")  # tests/cuda compiles them

@@ -1,9 +1,12 @@
 """Every chat template that the installed TRL ships. scripts/template_sweep.py also tries rows without a system turn."""
 
+import pytest
+
 from minirl.data.spans import Span, SpanFinder
 from scripts import template_sweep
 
 
+@pytest.mark.slow
 def test_every_template_gives_transformers_text_and_trains_the_assistant_alone():
     counts, faults = template_sweep.sweep(sorted(template_sweep.installed().glob("*.jinja")), only="system, tools")
     assert faults == []

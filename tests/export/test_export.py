@@ -132,7 +132,7 @@ def test_nothing_goes_to_a_public_repository_unasked_and_a_failed_push_keeps_the
 def test_names_stay_text_in_the_card_and_on_the_terminal(train, toy, tmp_path, capsys):
     base = shutil.copytree(toy / "model", tmp_path / "${base}")
     rows = toys.write_rows(tmp_path / "`<img src=x>`\x1b[2J.jsonl", toys.pairs())
-    reward = {"[a](b)\x1b[2J": {"function": f"{toy}/rewards.py:low_ids"}}
+    reward = {name: {"function": f"{toy}/rewards.py:low_ids"} for name in ("[a](b)\x1b[2J", "other")}
     tree = toys.config(toy, "grpo", tmp_path / "run") | {"rewards": reward}
     tree["model"] = {"name": str(base).replace("${", "\\${"), "lora": {"rank": 2}}
     tree["data"] = {"path": str(rows), "eval_fraction": 0.3}

@@ -93,6 +93,7 @@ def test_a_trained_model_gets_the_same_tokens_and_gives_the_same_reply(ollama, t
 
 @pytest.mark.parametrize("system", [None, 'Say """{{ .Prompt }}"""\\ \u00a0é\n'])
 @pytest.mark.parametrize("template", ["chatml", "llama3", "thinking", "inline"])
+@pytest.mark.slow
 def test_each_family_of_template_is_rendered_alike(ollama, toy, tmp_path, template, system):
     import minirl
 

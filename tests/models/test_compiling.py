@@ -50,6 +50,7 @@ def graphs_after_each_step(monkeypatch):
 
 
 @pytest.mark.parametrize(("recipe", "checkpointed"), [("grpo", False), ("sft", True)])
+@pytest.mark.slow
 def test_compiling_changes_nothing_and_new_lengths_compile_nothing(
     train, monkeypatch, use_backend, recipe, checkpointed
 ):
@@ -107,6 +108,7 @@ def broken(x):
     ("fault", "reason"),
     [(wrong_values, "gives other hidden states"), (wrong_gradients, "gives other gradients"), (broken, "fails on")],
 )
+@pytest.mark.slow
 def test_wrongly_compiled_layers_are_not_used(train, use_backend, capsys, fault, reason):
     use_backend(planted(fault))
     run = train("dpo", "model.compile=true")
@@ -114,6 +116,7 @@ def test_wrongly_compiled_layers_are_not_used(train, use_backend, capsys, fault,
     assert_same_run(run, train("dpo", out="plain"))
 
 
+@pytest.mark.slow
 def test_layers_that_are_wrong_only_in_a_decode_step_still_train(use_backend, capsys):
     def wrong_for_two_tokens(x):
         return x.relu() if x.shape[1] == 2 else torch.nn.functional.silu(x)

@@ -58,6 +58,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("fault", PLANTED)
+@pytest.mark.slow
 def test_a_wrong_one_is_refused_and_the_run_is_right(train, monkeypatch, capsys, fault):
     right, (module, name, wrong, refused, what) = train("dpo", out="right"), PLANTED[fault]
     monkeypatch.setattr(module, name, wrong)

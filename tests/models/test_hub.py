@@ -38,6 +38,7 @@ def update(hub, folder):
 
 
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_a_run_keeps_to_its_commit_when_the_repository_moves_on(hub, train, tmp_path, rank, capsys):
     settings = NAME, f"model.lora.rank={rank}", "data.as_chat=true"
     whole = train("dpo", *settings, "train.steps=4", out="whole")

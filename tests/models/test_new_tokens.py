@@ -89,6 +89,7 @@ def test_rows_have_the_values_and_gradients_of_whole_matrices(family, assemble, 
 
 
 @pytest.mark.parametrize(("recipe", "rank", "tied"), [("sft", 0, True), ("dpo", 2, True), ("ppo", 2, False)])
+@pytest.mark.slow
 def test_added_tokens_grow_the_model_and_survive_a_resume_and_an_export(recipe, rank, tied, train, tmp_path, capsys):
     start = toys.save_model(
         tmp_path / "start", vocab_size=SIZE, tie_word_embeddings=tied, tokenizer=make_tokenizer(template=None)

@@ -88,6 +88,7 @@ def as_mxfp4(weights):
     ],
     ids=["fp8", "mxfp4"],
 )
+@pytest.mark.slow
 def test_fp8_and_mxfp4_train_as_the_numbers_that_they_stand_for(family, convert, config, rank, train, tmp_path):
     plain = toys.save_model(tmp_path / "plain", family, intermediate_size=64)
     few = shutil.copytree(plain, tmp_path / "few")

@@ -36,6 +36,7 @@ def randomised(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=1, init_lora_weights=False, **options)).eval()
 
 
+@pytest.mark.slow
 def test_the_popular_families_pass_the_sweep():
     script = Path(__file__).parents[2] / "scripts/family_sweep.py"
     done = subprocess.run([sys.executable, script, *POPULAR.split()], capture_output=True, text=True)
@@ -44,6 +45,7 @@ def test_the_popular_families_pass_the_sweep():
 
 @pytest.mark.parametrize("family", toys.WITH_VISION)
 @pytest.mark.parametrize(("recipe", "rank"), [("ppo", 0), ("grpo", 2)])
+@pytest.mark.slow
 def test_an_image_text_model_samples_and_keeps_its_image_part(family, recipe, rank, train, tmp_path):
     start = toys.save_model(tmp_path / "start", family)
     (start / "preprocessor_config.json").write_text('{"size": 8}')
@@ -62,6 +64,7 @@ def test_an_image_text_model_samples_and_keeps_its_image_part(family, recipe, ra
 
 @pytest.mark.parametrize("family", toys.WITH_VISION)
 @pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.slow
 def test_an_image_text_model_becomes_a_reward_model_or_is_refused_at_check(family, rank, train, toy, tmp_path, capsys):
     settings = f"model.name={toys.save_model(tmp_path / 'start', family)}", f"model.lora.rank={rank}"
     (tmp_path / "reward.json").write_text(json.dumps(toys.config(toy, "reward", tmp_path / "run")))
@@ -75,6 +78,7 @@ def test_an_image_text_model_becomes_a_reward_model_or_is_refused_at_check(famil
 
 
 @pytest.mark.parametrize("family", ["llama", *toys.WITH_VISION])
+@pytest.mark.slow
 def test_peft_loads_an_adapter_on_the_right_class_by_itself(family, train, tmp_path):
     start = toys.save_model(tmp_path / "start", family)
     run = train("sft", f"model.name={start}", "model.lora.rank=2", "data.as_chat=true", "optimizer.lr=0.02")

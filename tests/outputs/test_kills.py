@@ -21,6 +21,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_stop_at_each_rename_loses_nothing(train, tmp_path, monkeypatch):
     """Random kills rarely land in a prune or between two renames, so here each such moment gets its turn."""
     settings = "train.steps=3", "checkpoint.every=1", "checkpoint.keep=1"

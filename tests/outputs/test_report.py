@@ -66,6 +66,7 @@ REWARDED = {"reward": 1.0, "eval/reward": 1.0, "eval/reward_stderr": 0.05}
         (OFFLINE, {"logps/chosen": -170}, "add an SFT term"),
         (OFFLINE, {"loss": 0.2, "eval/loss": 0.8}, "evaluation is getting worse"),
         (REWARDED, {"reward": 2.0, "eval/reward": 0.5}, "evaluation is getting worse"),
+        (REWARDED | OFFLINE | {"eval/teacher_kl": 1}, {"loss": 0.2, "eval/loss": 0.8}, "evaluation is getting worse"),
     ],
 )
 def test_each_warning_comes_once_and_not_for_one_odd_step(healthy, change, words):

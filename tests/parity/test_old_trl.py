@@ -4,9 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 OLD_TRL = Path(sys.prefix) / "old-trl"
 
 
+@pytest.mark.slow
 def test_ppo_and_bco_against_the_last_trl_that_has_them():
     assert OLD_TRL.is_dir(), "scripts/setup dev installs it"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).parent / "old_trl"]

@@ -32,6 +32,7 @@ def test_the_manuals_recipe_learns_and_resumes_with_its_state(toy, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", toys.RECIPES)
+@pytest.mark.slow
 def test_a_copy_of_a_shipped_recipe_is_the_same_recipe_under_another_name(train, toy, tmp_path, recipe):
     source = (DOCS.parent / f"recipes/{recipe}.py").read_text()
     imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]

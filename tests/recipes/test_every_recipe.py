@@ -81,6 +81,7 @@ def test_it_learns_and_leaves_a_model_that_transformers_loads(train, toy, recipe
 
 @pytest.mark.parametrize("family", ["mamba", "gpt2", "qwen3_moe", "opt"])
 @pytest.mark.parametrize("recipe", ["ppo", "dpo"])
+@pytest.mark.slow
 def test_other_families_train_and_resume(train, tmp_path, recipe, family):
     common = [f"model.name={toys.save_model(tmp_path / 'model', family)}"]
     common += ["ppo.critic.mode=separate"] * (recipe == "ppo")

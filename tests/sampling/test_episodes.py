@@ -163,6 +163,7 @@ def test_a_true_done_ends_the_episode_at_once(scripted):
         (call("later", text="hang"), "timeouts", "Timed out"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_call_gets_an_error_and_the_episode_goes_on(scripted, said, count, answer, parallel):
     tools = f"rollout.tools=[{WORLDS}:add, {WORLDS}:later, {WORLDS}:misbehave]"
     settings = f"rollout.timeout={1 if count == 'timeouts' else 100}", f"rollout.parallel_calls={parallel}"
@@ -264,6 +265,7 @@ def test_the_tokenizers_own_response_template_is_used(scripted, qwen, tmp_path):
 
 @pytest.mark.parametrize("recipe", toys.SAMPLING)
 @pytest.mark.parametrize("where", ["reset", "step", "shape", "nan", "hang", "get_reward", "close"])
+@pytest.mark.slow
 def test_a_failing_environment_costs_only_its_own_episodes_and_is_closed(play, rollouts, capsys, recipe, where):
     rows = [{"prompt": "Guess", "fails": where if n == 0 else "never"} for n in range(4)]
     settings = "train.steps=1", "data.shuffle=false", f"rollout.timeout={2 if where == 'hang' else 100}"
@@ -292,6 +294,7 @@ def test_a_slow_call_does_not_hold_up_the_other_episodes(play):
 
 
 @pytest.mark.parametrize("recipe", toys.SAMPLING)
+@pytest.mark.slow
 def test_results_are_the_same_bit_for_bit_whatever_returns_first_and_after_a_resume(play, recipe):
     common = "train.steps=3", "optimizer.lr=0.01", "data.eval_fraction=0.3", "rollout.batch_size=4"
     common += ("grpo.resample=1", "grpo.epochs=2") if recipe == "grpo" else ()
@@ -338,6 +341,7 @@ def test_ppos_critic_reaches_across_turns(play, rollouts, mode):
 
 
 @pytest.mark.parametrize("recipe", toys.ONLINE)
+@pytest.mark.slow
 def test_it_learns_in_an_environment(play, toy, recipe):
     settings = "train.steps=15", "train.batch_size=6", "optimizer.lr=1e-2", f"{recipe}.kl_coef=0"
     steps = [line["reward"] / line["turns"] for line in toys.lines(play("Hinting", *settings, recipe=recipe))]

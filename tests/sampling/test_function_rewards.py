@@ -109,6 +109,7 @@ def command(toy, tmp_path, source, *overrides):
     return subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_a_function_may_fork_and_spawn(toy, tmp_path):
     source = """
 import multiprocessing, os, sys
@@ -129,6 +130,7 @@ def f(completions, trainer_state):
     assert len(toys.lines(tmp_path / "run")) == 2
 
 
+@pytest.mark.slow
 def test_the_command_ends_though_a_function_has_left_threads_that_never_do(toy, tmp_path):
     source = """
 import concurrent.futures, time
@@ -159,6 +161,7 @@ def f(completions, trainer_state):
         ("def", "return '1' * len(completions)", "must return a list"),
     ],
 )
+@pytest.mark.slow
 def test_exits_hangs_and_wrong_results_name_the_reward_and_lose_no_step(with_function, tmp_path, kind, body, message):
     source = f"""
 import asyncio, sys, time

@@ -50,6 +50,7 @@ def test_pairs_give_the_figures_of_a_plain_forward_pass(train, toy, recipe):
 
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "bco", "reward", "grpo", "ppo", "distill"])
+@pytest.mark.slow
 def test_eval_repeats_the_runs_own_table_and_touches_nothing(train, recipe, lora):
     run = train(recipe, HELD_OUT, f"model.lora.rank={lora}").output_dir
 
@@ -227,8 +228,9 @@ def test_runs_that_sample_differently_are_not_ranked_together(train, toy, capsys
     held_out = f"data.eval_path={toy}/pairs.jsonl"
     runs = [str(train("grpo", held_out, f"rollout.max_new_tokens={n}", out=f"run{n}").output_dir) for n in (4, 6)]
     assert "the held-out data: 10 of its 10 rows have a prompt that is trained on" in capsys.readouterr().err
-    assert main(["eval", *runs]) == 0
-    assert "differ in their sampling settings" in capsys.readouterr().err
+    for flags in [], ["--json"]:
+        assert main(["eval", *runs, *flags]) == 0
+        assert "differ in their sampling settings" in capsys.readouterr().err
     assert main(["eval", *runs, "rollout.max_new_tokens=5", "eval.completions=2"]) == 0
     assert "differ in" not in capsys.readouterr().err
 

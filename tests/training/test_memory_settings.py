@@ -34,6 +34,7 @@ LOSSY = {
 
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
 @pytest.mark.parametrize("setting", LOSSY)
+@pytest.mark.slow
 def test_a_lossy_setting_still_learns_and_resumes_exactly(train, setting):
     straight = train("dpo", *LOSSY[setting], "train.steps=9", out="straight")
     assert lines(straight)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
@@ -47,6 +48,7 @@ def test_a_lossy_setting_still_learns_and_resumes_exactly(train, setting):
 @pytest.mark.parametrize(
     "setting", ["model.activation_checkpointing=true", "optimizer.in_backward=true", "optimizer.name=paged_adamw"]
 )
+@pytest.mark.slow
 def test_a_lossless_setting_changes_nothing_and_resumes_exactly(train, tmp_path, recipe, setting):
     model = toys.save_model(tmp_path / "model", "gpt2")  # with dropout, and its head tied to its embedding
     common = f"model.name={model}", "optimizer.max_grad_norm=null", "train.steps=3"
@@ -58,6 +60,7 @@ def test_a_lossless_setting_changes_nothing_and_resumes_exactly(train, tmp_path,
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.slow
 def test_lora_resumes_exactly_from_adapters_alone(train, recipe, quantize):
     common = [*LORA, f"model.quantize={quantize}", *["ppo.critic.mode=separate"] * (recipe == "ppo")]
     train(recipe, *common)
@@ -145,6 +148,7 @@ def test_the_profiler_names_the_phases(train):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt2", "gpt_oss", "lfm2"])
+@pytest.mark.slow
 def test_lora_on_other_families_leaves_experts_alone_and_resumes(train, tmp_path, family):
     common = [*LORA, f"model.name={toys.save_model(tmp_path / 'model', family)}", "model.precision=bf16-mixed"]
     train("ppo", *common, "train.steps=1")

@@ -32,6 +32,7 @@ def bare(toy, recipe, out):
 
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize("as_rows", [list, datasets.Dataset.from_list])
+@pytest.mark.slow
 def test_objects_train_and_resume_as_files_do(train, toy, tmp_path, as_rows, lora):
     whole = train("grpo", "train.steps=3", f"model.lora.rank={lora}", f"data.eval_path={toy}/pairs.jsonl", out="files")
     model = AutoModelForCausalLM.from_pretrained(toy / "model")
@@ -94,6 +95,7 @@ def test_refusals(toy, tmp_path, objects, message):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_another_process_is_told_to_pass_the_function_again(toy, tmp_path):
     changes = {"rewards.low": lambda completions: list(map(len, completions)), "data.eval_fraction": 0.2}
     run = minirl.run(toys.config(toy, "grpo", tmp_path / "run"), changes).output_dir
@@ -120,6 +122,7 @@ def execute(notebook, folder):
     return "".join(output.get("text") or output.get("data", {}).get("text/plain", "") for output in outputs)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_kernel_resumes_exactly_in_the_next(train, toy, tmp_path):
     cell = """
 import asyncio, minirl, transformers

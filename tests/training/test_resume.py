@@ -105,6 +105,7 @@ def test_a_second_process_is_refused(train, tmp_path):
 
 @pytest.mark.parametrize("name", ["policy/model.safetensors", "optimizer/state.pt", "state.json", "manifest.json"])
 @pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, capsys, name, damage):
     run = train("sft", "train.steps=3", "checkpoint.every=1")
     expected, path = (
@@ -167,6 +168,7 @@ def test_loading_a_checkpoint_runs_no_code_from_it(train, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["dpo", "grpo"])
+@pytest.mark.slow
 def test_running_out_of_memory_shrinks_the_sizes_and_changes_nothing(train, monkeypatch, capsys, recipe):
     import torch
 
@@ -280,6 +282,7 @@ def test_other_files_beside_the_weights_do_not_count_and_margins_do(train, tmp_p
 
 
 @pytest.mark.parametrize("reader", ["recipe", "reward", "nobody"])
+@pytest.mark.slow
 def test_a_column_that_is_read_may_not_change(reader, train, tmp_path):
     recipe = "ppo" if reader == "reward" else "sft"
     settings = [f"data.path={tmp_path}/rows.jsonl"]
