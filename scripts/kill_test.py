@@ -71,7 +71,14 @@ def start(command: list[str], cache: Path, *, terminal: bool) -> tuple[int, int]
     status = 1
     try:
         os.environ["MINIRL_CACHE"] = str(cache)
-        status = cli.main(command)
+        # The inherited streams remember whether they could seek, which a pipe or a terminal cannot.
+        with (
+            open(1, "w", closefd=False) as out,
+            open(2, "w", buffering=1, closefd=False) as err,
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(err),
+        ):
+            status = cli.main(command)
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except BaseException:

@@ -10,11 +10,12 @@ from tests.toys import assert_same_run
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the script forks")
 @pytest.mark.slow
-def test_a_few_random_kills():
+def test_a_few_random_kills(tmp_path):
     script = Path(__file__).parents[2] / "scripts/kill_test.py"
-    done = subprocess.run([sys.executable, script, "--kills=15"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("15 kills")
+    with (log := tmp_path / "log").open("w") as file:
+        done = subprocess.run([sys.executable, script, "--kills=15"], stdout=file, stderr=file)
+    assert done.returncode == 0, log.read_text()
+    assert "\n15 kills" in "\n" + log.read_text()
 
 
 class Killed(BaseException):
