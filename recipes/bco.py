@@ -23,7 +23,7 @@ class Settings:
     )
     prompt_sample_size: int = setting(1024, "Prompts of each class to fit the matching on.", least=1)
     min_density_ratio: float = setting(0.5, "The least weight that matching gives a row.", least=0)
-    max_density_ratio: float = setting(10.0, "The most.", above=0)
+    max_density_ratio: float = setting(10.0, "The largest weight that matching gives a row.", above=0)
 
 
 def check(config: Config, settings: Settings) -> None:

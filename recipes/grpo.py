@@ -17,7 +17,9 @@ EVAL_ROWS = 1024
 class Settings:
     group_size: int = setting(8, "Completions per prompt.", least=2)
     advantage: Literal["normalized", "mean", "leave_one_out"] = setting(
-        "normalized", "The reward less the group's mean: over its deviation, as it is, or against the others (RLOO)."
+        "normalized",
+        "`normalized` subtracts the group's mean reward and divides by its standard deviation, `mean` only "
+        "subtracts, and `leave_one_out` subtracts the mean of the others (RLOO).",
     )
     normalize: Literal["token", "sequence"] = setting("token", "Weigh every token, or every completion, the same.")
     clip: float = setting(0.2, "How far the probability ratio may fall below 1.", above=0)

@@ -52,8 +52,10 @@ def _side_by_side(speaker: Speaker) -> None:
         engine = speaker.engine(source, max(id for example in examples for id in example.prompt))
         if record and when == "before" and source.fingerprint() != record["identity"]["model.name"]:
             console.warn(f"{source.name} has changed since the run started from it")
-        completions, _ = Completer(engine, speaker.sampling(new_tokens))(examples, draws)
-        columns.append([completion.text for completion in completions])
+        completions, requests = Completer(engine, speaker.sampling(new_tokens))(examples, draws)
+        columns.append(
+            [c.text.rstrip() + " [cut off]" * (not r.stopped) for c, r in zip(completions, requests, strict=True)]
+        )
         del engine  # one model at a time
 
     table = Table("prompt", *sources, show_lines=True, expand=True)

@@ -47,7 +47,8 @@ def _show(group: Group, names: list[str]) -> None:
         rewards = [f"{name} {'none' if x is None else f'{x:.4g}'}" for name, x in sample.get("rewards", {}).items()]
         if names and sample["reward"] is not None and [sample["reward"]] != list(sample["rewards"].values()):
             rewards.append(f"total {sample['reward']:.4g}")
-        console.show("  " + ", ".join([*rewards, f"{sample['tokens']} tokens", f"ended: {sample['ended']}"]), "cyan")
+        rated = f"reward: {', '.join(rewards)}; " * bool(rewards)
+        console.show(f"  {rated}{sample['tokens']} tokens, ended: {sample['ended']}", "cyan")
         console.show("    " + _clipped(transcript(sample["completion"]).strip()).replace("\n", "\n    "))
 
 

@@ -90,7 +90,7 @@ class DataSettings:
         None, "Held-out data, in any form that `path` takes.", path=True
     )
     eval_split: str | None = setting(None, "The split of `eval_path`, or else of `path`, to evaluate on.", maths=False)
-    eval_fraction: float = setting(0.0, "Or hold this share of the rows out, split by prompt.", least=0, below=1)
+    eval_fraction: float = setting(0.0, "The share of the rows to hold out, split by prompt.", least=0, below=1)
     eval_limit: int | None = setting(None, "Evaluate on the first N held-out rows.", least=1, maths=False)
     limit: int | None = setting(None, "Read only the first N rows of each source in `path`.", least=1)
     encoding: str | None = setting(
@@ -152,7 +152,7 @@ class OptimizerSettings:
     max_grad_norm: float | None = setting(1.0, "Clip the gradient to this norm. `null` does not clip.", above=0)
     schedule: Literal["constant", "linear", "cosine"] = setting("constant", "How the rate decays after warm-up.")
     warmup_steps: int = setting(0, "Steps over which the rate rises to its peak.", least=0)
-    warmup_ratio: float = setting(0.0, "Or that many as a share of all steps, rounded up.", least=0, most=1)
+    warmup_ratio: float = setting(0.0, "The warm-up as a share of all steps, rounded up.", least=0, most=1)
     in_backward: bool = setting(False, "Update each weight as soon as its gradient is ready.", maths=False)
 
     def __post_init__(self) -> None:
@@ -167,7 +167,7 @@ class SetSettings(OwnKeys):
     path: str | list[str | SourceSettings] = setting(REQUIRED, "In any form that `data.path` takes.", path=True)
     max_length: int | None = _own(least=2)
     rows: Literal["auto", "prompts", "pairs", "completions"] = setting(
-        "auto", "Whether to reward, compare or score its rows. `auto` goes by the first row."
+        "auto", "The kind of rows in the set. `auto` goes by the first row."
     )
 
 

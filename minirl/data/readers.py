@@ -52,10 +52,14 @@ def read_file(path: Path, names: Collection[str], encoding: str | None = None) -
             for record in records:
                 yield record._replace(notes=record.notes + notes)
     except UnicodeError as error:
-        advice = "Name its encoding in data.encoding or, if it is a workbook, save it as CSV"
+        advice = "Name its encoding in data.encoding or, if it is a workbook, save it as CSV. " + _misnamed(path)
         raise InputError(f"{path} cannot be read: {first_line(error)}. {advice}") from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}") from error
+
+
+def _misnamed(path: Path) -> str:
+    return f"It is read as {format_of(path)} because of its name, so rename it if it has another format"
 
 
 def numbered(batches: Iterable[Any], name: object) -> Iterator[Record]:
@@ -153,7 +157,8 @@ def _json_values(stream: IO[str], path: Path) -> Iterator[tuple[str, Any, bool]]
                     continue
                 line += text.count("\n", start, error.pos)
                 near = text[max(start, error.pos - 20) : error.pos + 20]
-                raise InputError(f"{where}: not valid JSON: {error.msg} on line {line}, near {near!r}") from None
+                cause = f"{error.msg} on line {line}, near {near!r}" + f". {_misnamed(path)}" * (row == 1)
+                raise InputError(f"{where}: not valid JSON: {cause}") from None
             except RecursionError:
                 raise InputError(f"{where}: {TOO_DEEP}") from None
             except ValueError as error:

@@ -64,6 +64,6 @@ def _refuse(folder: RunFolder, changes: list[str]) -> None:
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)
         raise InputError(
-            f"the run in {folder.record.get('branched_from', folder.path)} cannot go on, since its maths would change:"
+            f"the run in {folder.record.get('branched_from', folder.path)} cannot go on, as its results would change:"
             f"{listed}\nUndo that to continue it, or start a new run with another output_dir."
         )

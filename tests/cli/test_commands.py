@@ -116,7 +116,9 @@ def test_generate_shows_a_run_before_and_after(train, toy, capsys):
         shown = capsys.readouterr().out
         assert all(text in shown for text in ("before", "after", toys.pairs()[0]["chosen"].split()[0], "[red]\\x1b"))
     assert main(["generate", str(toy / "model"), "Hello", "--max-new-tokens=3"]) == 0
-    assert "before" not in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "before" not in shown
+    assert "[cut off]" in shown
     assert main(["generate", str(train("reward", out="judge").output_dir), "Hello"]) == 2
     assert main(["generate", str(run), "Hello", "--max-new-tokens=999"]) == 2
 

@@ -151,6 +151,8 @@ def test_tables_with_one_column_no_quoting_or_messages_in_cells():
     [
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": oops}\n', r"row 2 \(line 3\): not valid JSON"),
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "cut', "row 2: not valid JSON"),
+        ("a.jsonl", "prompt,completion\na,b\n", "not valid JSON.*as .jsonl because of its name"),
+        ("a.jsonl", b"PAR1\x15\x04\x81\x8d\x00\x90", "as .jsonl because of its name"),
         ("a.json", '[{"prompt": "a"},', "cut short"),
         ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "row 1: the key 'prompt' appears twice"),
         ("a.jsonl", "7", "row 1: a row must be"),

@@ -76,7 +76,7 @@ def test_check_tries_the_rewards_and_writes_nothing(toy, tmp_path, capsys):
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     assert main(["check", str(tmp_path / "config.yaml"), "--sample"]) == 0
     shown = capsys.readouterr().out
-    assert (shown.count("  rare 1, "), shown.count("  rare 0, ")) == (1, 23)
+    assert (shown.count("reward: rare 1; "), shown.count("reward: rare 0; ")) == (1, 23)
     assert "1 of 8 groups (12%) would give a signal" in shown
     assert not (tmp_path / "run").exists()
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(toys.config(toy, "sft", tmp_path / "run")))
