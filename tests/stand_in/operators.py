@@ -15,6 +15,7 @@ _ALSO = "aten::copy_", "aten::convolution", "aten::convolution_backward", "aten:
 # Their result is a Python value, or has a shape that depends on values.
 _WAIT = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "unique_consecutive", "bincount"}
 _INDEXING = {"index", "_index_put_impl_"}
+_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
 _libraries = {}
 pinned = {}
 device_generators = {}
@@ -66,6 +67,19 @@ def _blank(op):
 
 
 @functools.cache
+def _in_float32(op, in_place):
+    """A half-precision product, summed in float32 and rounded once. Many CPUs are tens of times slower in half."""
+
+    def product(*args, out=None, **kwargs):
+        wide = [x.float() for x in args]
+        result = op(*wide, **kwargs) if out is None else op(*wide, **kwargs, out=wide[0].new_empty(0))
+        out = args[0] if in_place else out
+        return result.to(args[0].dtype) if out is None else out.resize_(result.shape).copy_(result)
+
+    return product
+
+
+@functools.cache
 def _resolve(qualified):
     """The operator, its short name, the arguments that it writes to, and the places of those that are tensors."""
     namespace, name, overload = qualified.replace("::", ".").split(".") + ["default"] * ("." not in qualified)
@@ -92,6 +106,8 @@ def _kernel(qualified, *args, **kwargs):
         return launch(name, _blank(op), args, kwargs, lambda new: costs.Cost())
     inputs = tensors((args, kwargs))
     mutated = tensors([args[i] if i < len(args) else kwargs.get(key) for i, key in written])
+    if name in _PRODUCTS and {getattr(x, "dtype", None) for x in args} in ({torch.bfloat16}, {torch.float16}):
+        op = _in_float32(op, name.endswith("_"))
     return launch(name, op, args, kwargs, lambda new: costs.of_operation(name, inputs, mutated, new))
 
 
