@@ -6,6 +6,7 @@ import copy
 import pytest
 import torch
 import transformers
+from transformers.models.gptj import modeling_gptj
 
 import minirl
 from minirl import InputError
@@ -20,6 +21,8 @@ from tests.toy_tokenizers import make_tokenizer
 from tests.toys import FAMILIES, engine, make_model, own_logprobs, random_batch
 
 PADDED = {"bloom", "granitemoehybrid", "lfm2", "mamba", "qwen3_5_text"}
+if not hasattr(modeling_gptj, "ALL_ATTENTION_FUNCTIONS"):  # as in transformers 5.17
+    PADDED.add("gptj")
 
 
 def policy_of(model):
