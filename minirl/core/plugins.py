@@ -6,7 +6,9 @@ import importlib.machinery
 import inspect
 import os
 import pkgutil
+import site
 import sys
+import sysconfig
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -104,7 +106,7 @@ def lacking(function: Callable[..., Any], offered: Collection[str]) -> str | Non
 def describe(error: BaseException) -> str:
     """An error in the user's code, with the line that raised it."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith("<")]
-    own = [f for f in frames if not Path(f.filename).is_relative_to(PACKAGE)]
-    own = [f for f in own if not f.filename.startswith((sys.prefix, sys.base_prefix)) and _PREFIX not in f.filename]
+    libraries = str(PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages()
+    own = [f for f in frames if _PREFIX not in f.filename and not any(map(Path(f.filename).is_relative_to, libraries))]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"
