@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from minirl.models import selfcheck
 from minirl.models.attention import Unsupported
 from minirl.ops.cpu.accumulation import accumulating_in_place
-from minirl.ops.cpu.layers import embedding, rms_norm, swiglu
+from minirl.ops.cpu.layers import embedding, lora_linear, rms_norm, swiglu
 from minirl.ops.cpu.products import is_cpu_float32, linear
 
 # The sizes of the inputs' rows. Small ones show another epsilon, and large ones a clamp.
@@ -74,6 +74,17 @@ def _lora(self: Any, x: Tensor) -> Tensor:
     return out + self.lora_B.default(self.lora_A.default(x.to(out.dtype)) * self.scaling["default"])
 
 
+def _cpu_lora(self: Any, x: Tensor) -> Tensor:
+    base = self.base_layer
+    if self.disable_adapters:
+        return base(x)
+    if not _applies(x, base.weight) or x.dim() < 2 or any(p.requires_grad for p in base.parameters()):
+        return type(self).forward(self, x)
+    weight = base.weight.T if self.fan_in_fan_out else base.weight
+    adapter = self.lora_A.default.weight, self.lora_B.default.weight, self.scaling["default"]
+    return lora_linear(x, weight, base.bias, *adapter)
+
+
 def _adapter(self: nn.Linear, x: Tensor) -> Tensor:
     return nn.functional.linear(x, self.weight.to(x.dtype))
 
@@ -114,6 +125,8 @@ def _candidate(path: str, module: Any, device: torch.device, dtype: torch.dtype)
         return _Candidate(_lora, module.in_features, dtype) if is_plain_lora(module) else None
     if (dtype if weight is None else weight.dtype) != torch.float32:
         return None
+    if is_plain_lora(module) and type(module.base_layer) in (nn.Linear, Conv1D):
+        return _Candidate(_cpu_lora, module.in_features, torch.float32)
     if kind is nn.Embedding:
         return _Candidate(_embedding, None, torch.float32)
     if kind in (nn.Linear, Conv1D):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from minirl.ops.cpu.accumulation import grad_buffer
+from minirl.ops.cpu.products import product
 
 
 class _Embedding(torch.autograd.Function):
@@ -79,3 +80,33 @@ class _SwiGLU(torch.autograd.Function):
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up` (Shazeer 2020)."""
     return _SwiGLU.apply(gate, up) if torch.is_grad_enabled() else torch.nn.functional.silu(gate).mul_(up)
+
+
+class _LoraLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+        out = product(x, weight, bias).detach()  # a view could not be changed in place
+        narrow = torch.mm(x.flatten(0, -2), a.T).mul_(scale)
+        out.view(-1, len(b)).addmm_(narrow, b.T)
+        ctx.save_for_backward(x, narrow, weight, a, b)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, narrow, weight, a, b = ctx.saved_tensors
+        grad = grad.flatten(0, -2).contiguous()
+        grad_narrow = torch.mm(grad, b).mul_(ctx.scale)
+        grad_b = torch.mm(narrow.T, grad).T
+        grad_a = torch.mm(grad_narrow.T, x.flatten(0, -2))
+        grad_x = product(grad, weight.T).addmm_(grad_narrow, a).view(x.shape) if ctx.needs_input_grad[0] else None
+        return grad_x, None, None, grad_a, grad_b, None
+
+
+def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """`linear(x, weight, bias) + scale * x @ a.T @ b.T` for a frozen weight and bias (Hu et al. 2021).
+
+    The adapter's product is added into the layer's own, here and in backward, so no other tensor is as wide as those.
+    """
+    return _LoraLinear.apply(x, weight, bias, a, b, scale)

@@ -5,7 +5,7 @@ from torch.utils.checkpoint import checkpoint
 
 from minirl.ops import linear_logprobs
 from minirl.ops.cpu.accumulation import accumulating_in_place
-from minirl.ops.cpu.layers import embedding, rms_norm, swiglu
+from minirl.ops.cpu.layers import embedding, lora_linear, rms_norm, swiglu
 from minirl.ops.cpu.products import linear
 
 
@@ -118,3 +118,18 @@ class TestSummingInPlace:
             self.loss(torch.arange(9), table, mix.T).backward()
         assert table.grad is None
         assert torch.equal(mix.grad, expected)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_lora_linear_gives_the_plain_formulas_values_and_gradients(seed):
+    generator = torch.Generator().manual_seed(seed)
+    tokens, inputs, outputs, rank = torch.randint(1, 40, (4,), generator=generator).tolist()
+    shapes = (2, tokens, inputs), (outputs, inputs), (outputs,), (rank, inputs), (outputs, rank), (2, tokens, outputs)
+    x, weight, bias, a, b, upstream = (torch.randn(shape, generator=generator) for shape in shapes)
+    weight = weight.T.contiguous().T if seed % 2 else weight  # as GPT-2 holds it
+    leaves = [each.requires_grad_() for each in (x, a, b)]
+    ours = lora_linear(x, weight, bias, a, b, 1.5)
+    plain = (x.double() @ (weight + 1.5 * b.double() @ a.double()).T + bias).float()
+    torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
+    gradients = (torch.autograd.grad(out, leaves, upstream) for out in (ours, plain))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-3)
