@@ -12,6 +12,7 @@ _KEYS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num
 SHAPES = {
     "Qwen2.5-0.5B": ("qwen2", (24, 896, 4864, 14, 2, 151936), {"tie_word_embeddings": True}),
     "Qwen2.5-1.5B": ("qwen2", (28, 1536, 8960, 12, 2, 151936), {"tie_word_embeddings": True}),
+    "Qwen3-0.6B": ("qwen3", (28, 1024, 3072, 16, 8, 151936), {"tie_word_embeddings": True, "head_dim": 128}),
     "Qwen3-1.7B": ("qwen3", (28, 2048, 6144, 16, 8, 151936), {"tie_word_embeddings": True}),
     "Mistral-7B": ("mistral", (32, 4096, 14336, 32, 8, 32000), {"sliding_window": None}),
     "Qwen2.5-7B": ("qwen2", (28, 3584, 18944, 28, 4, 152064), {}),

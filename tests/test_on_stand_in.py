@@ -26,6 +26,12 @@ def test_on_the_stand_in(file):
     run(file, "-m", "not real_model")
 
 
+def test_the_gpu_benchmark_rehearses(tmp_path):
+    command = [sys.executable, "scripts/bench/gpu.py", "throughput", "throughput-peer", "--out", tmp_path]
+    subprocess.run(command, cwd=build.ROOT, env=build.environment(), check=True)
+    assert "sampling by CUDA graph with Triton kernels" in (tmp_path / "report.md").read_text()
+
+
 @pytest.mark.real_model
 def test_real_models_on_the_stand_in():
     for name in "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english":

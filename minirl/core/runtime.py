@@ -15,6 +15,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from minirl.core import cards, console
 from minirl.core.errors import InputError
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ AUTOCAST = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
 
 class Runtime:
     def __init__(self, device: str = "auto", precision: str = "auto", *, can_scale_loss: bool = True) -> None:
+        if device in ("auto", "cuda"):
+            cards.require_usable_card()
         available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
         kind = next(name for name in available if available[name]) if device == "auto" else device
         if not available[kind]:
@@ -33,6 +36,8 @@ class Runtime:
             precision = "fp16-mixed" if kind == "cuda" and can_scale_loss else "fp32"
         if precision == "bf16-mixed" and kind == "mps" and not torch.backends.mps.is_macos_or_newer(14, 0):
             raise InputError("model.precision: bf16-mixed needs macOS 14 or later")
+        if precision in ("bf16", "bf16-mixed"):
+            warn_if_bf16_is_emulated(kind, "model.precision")
         self.precision = precision
         self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32  # of the weights that train
         self.rank, self.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -101,6 +106,14 @@ class Runtime:
         import resource
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def warn_if_bf16_is_emulated(kind: str, key: str) -> None:
+    if kind == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        console.warn(
+            f"{key}: this card has no bf16, so its products are emulated without tensor cores. "
+            "model.precision=auto uses fp16-mixed here, which the card has"
+        )
 
 
 def _join_processes(kind: str) -> torch.device:

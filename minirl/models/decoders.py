@@ -1,7 +1,9 @@
 """Ways to get the next token's logits. The engine takes the fastest that passes its check."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +11,15 @@ from torch import Tensor
 
 from minirl.core.batch import Batch, to_device
 from minirl.core.example import Example
-from minirl.models.attention import Unsupported
+from minirl.models.graphs import Graphs
 from minirl.models.policy import NextToken, Policy
+from minirl.models.pretrained import context_length
 from minirl.models.selfcheck import expect_close, probe
 
 PREFILL_TOKENS = 1024  # per forward pass on a CPU, and eight times as many elsewhere
+
+# From the model's output and a uniform number for each row, to tensors with an entry for each row.
+Draw = Callable[[NextToken, Tensor], list[Tensor]]
 
 
 def prefill_tokens(device: torch.device) -> int:
@@ -31,14 +37,15 @@ class Decoder:
     A row stands for the tokens that were fed to one sequence. What it holds is each decoder's own affair.
     """
 
-    description = "sampling without a cache"
+    description = "without a cache"
     admits_midway = True  # whether rows can join others that have begun
     steps_per_sync = 1  # above 1, ended rows are fed until the host hears of it
-    capture_failure: Unsupported | None = None  # why it has gone on without a CUDA graph
+    runs_ahead = False  # whether further steps are launched before the host has read the last ones' tokens
+    probe_tokens = 0  # added to the prompts of its check
 
-    def __init__(self, policy: Policy, steps: int | None = None) -> None:
-        """`steps` is the most tokens that a row will sample, if that is known."""
-        self.policy, self.device = policy, policy.model.device
+    def __init__(self, policy: Policy, steps: int | None = None, graphs: Graphs | None = None) -> None:
+        """`steps` is the most tokens that a row will sample, if that is known. Only paged decoders use `graphs`."""
+        self.policy, self.device, self.graphs = policy, policy.model.device, graphs
 
     def start(self, prompts: list[list[int]], copies: list[int]) -> tuple[list[list[Any]], NextToken]:
         """So many rows for each prompt, and what follows each prompt."""
@@ -55,9 +62,9 @@ class Decoder:
         """The rows that the next `steps` calls of `step` feed."""
         self.rows = rows
 
-    def step(self, tokens: Tensor) -> NextToken:
-        """Feeds one token to each selected row. The result is valid until the next step."""
-        return self.extend(self.rows, tokens[:, None].tolist())
+    def step(self, tokens: Tensor, draw: Draw, uniforms: Tensor) -> list[Tensor]:
+        """Feed one token to each selected row, and return what `draw` makes of the output."""
+        return draw(self.extend(self.rows, tokens[:, None].tolist()), uniforms)
 
     def rewind(self, row: Any, steps: int) -> None:
         """Forgets a row's last tokens. Needed only where `steps_per_sync` is above 1."""
@@ -70,7 +77,7 @@ class Decoder:
         return row
 
     def close(self) -> None:
-        """Free the cache and the graph now. After compiling, the decoder is in a cycle that would hold them."""
+        """Free the cache now. After compiling, the decoder is in a cycle that would hold them."""
         vars(self).clear()
 
     def _whole(self, sequences: list[list[int]]) -> NextToken:
@@ -80,27 +87,39 @@ class Decoder:
 
 
 @torch.no_grad()
-def check_decoder(policy: Policy, kind: type[Decoder]) -> None:
+def check_decoder(policy: Policy, kind: type[Decoder], graphs: Graphs | None = None) -> None:
     """Uneven rows share a prompt, step, leave, come back extended and join. All must equal a whole forward pass."""
     short, long = probe(policy.model).examples
     (a, b, c), more = short.completions[0], long.completions[1][:2]
-    wholes = [[*long.prompt, b, c], [*short.prompt, c, a]]
-    with contextlib.closing(kind(policy)) as decoder:
+    length = min(kind.probe_tokens, (context_length(policy.model.config) or 2**30) - 16)
+    filler = [(11 + 5 * i) % len(policy.model.get_input_embeddings().weight) for i in range(length)]
+    shared, alone = filler + long.prompt, filler[::-1] + short.prompt
+    wholes = [[*shared, b, c], [*alone, c, a]]
+    with contextlib.closing(kind(policy, graphs=graphs)) as decoder:
 
-        def step(rows: list[Any], tokens: list[int]) -> NextToken:
+        def step(rows: list[Any], tokens: list[int]) -> list[Tensor]:
             decoder.select(rows, 1)
-            return NextToken(*(x.clone() for x in decoder.step(to_device(tokens, decoder.device))))
+            fed = to_device(tokens, decoder.device)
+            return decoder.step(fed, lambda output, _: list(output), fed.float())
 
-        ((first, second), (third,)), _ = decoder.start([long.prompt, short.prompt], [2, 1])
+        ((first, second), (third,)), _ = decoder.start([shared, alone], [2, 1])
         step([first, second, third], [a, b, c])
         found = [step([second, third], [c, a])]
         if decoder.admits_midway:
             decoder.release(second)
             decoder.extend([first], [more])
             found.append(step([third, first], [b, c]))
-            wholes += [[*wholes[1], b], [*long.prompt, a, *more, c]]
-        if decoder.capture_failure is not None:
-            raise decoder.capture_failure
-    own = Decoder(policy).start(wholes, [1] * len(wholes))[1]
-    for ours, theirs in zip(zip(*found, strict=True), own, strict=True):
-        expect_close(torch.cat(ours), theirs, policy.model, "gives other results from its cache")
+            wholes += [[*wholes[1], b], [*shared, a, *more, c]]
+    if graphs is not None and graphs.failure is not None:
+        raise graphs.failure
+
+    def whole() -> NextToken:
+        return Decoder(policy).start(wholes, [1] * len(wholes))[1]
+
+    def exact(place: int) -> Tensor:
+        with policy.in_float32():
+            return whole()[place]
+
+    for place, own in enumerate(whole()):
+        ours = torch.cat([output[place] for output in found])
+        expect_close(ours, own, policy.model, "gives other results from its cache", exact=partial(exact, place))

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from minirl.core.batch import to_device
 
-# In tokens, for a row's own blocks and for shared ones. On a GPU, larger blocks change a graph's shapes less often.
-BLOCK_SIZES = {"cpu": (64, 128)}
-_DEVICE_BLOCK_SIZES = 128, 128
+BLOCK_SIZES = 64, 128  # in tokens, for a row's own blocks and for shared ones
 _SMALLEST_BLOCK = 8
 
 
@@ -92,6 +90,7 @@ class BlockPool:
 class LayerKind(NamedTuple):
     heads: int
     key_heads: int
+    dim: int  # of a key or a value, whichever is wider
     window: int | None
     dtype: torch.dtype
 
@@ -101,10 +100,28 @@ class CachedRow(NamedTuple):
     shared: Segment | None = None
 
 
+def rows_by_prompt(rows: list[CachedRow]) -> dict[Segment, list[int]]:
+    """Return each shared prompt with the numbers of the rows that read it."""
+    readers: dict[Segment, list[int]] = {}
+    for number, row in enumerate(rows):
+        if row.shared:
+            readers.setdefault(row.shared, []).append(number)
+    return readers
+
+
+def next_places(rows: list[CachedRow], steps: int) -> np.ndarray:
+    """Return [steps, 3, rows]: the position of each row's next tokens, and the block and the offset that they get."""
+    segments = [row.own for row in rows]
+    tokens = np.array([each.length for each in segments]) + np.arange(steps)[:, None]
+    numbers, offsets = np.divmod(tokens, segments[0].pool.block_size)
+    blocks = [[each.blocks[number] for each, number in zip(segments, step, strict=True)] for step in numbers.tolist()]
+    return np.stack([tokens + [each.start for each in segments], blocks, offsets], 1)
+
+
 class PagedCache:
     def __init__(self, device: torch.device, steps: int | None = None) -> None:
-        """Rows of few `steps` get smaller blocks, except on CUDA, where compiled layers are made for one size."""
-        sizes = BLOCK_SIZES.get(device.type, _DEVICE_BLOCK_SIZES)
+        """Rows of few `steps` get smaller blocks, except on CUDA, where a kernel is compiled for one size."""
+        sizes = BLOCK_SIZES
         if steps is not None and device.type != "cuda":
             most = max(_SMALLEST_BLOCK, 1 << int(steps).bit_length())
             sizes = min(sizes[0], most), min(sizes[1], 2 * most)

@@ -26,7 +26,13 @@ def _peft() -> Iterator[Any]:
 
     with warnings.catch_warnings():  # all are as meant
         warnings.filterwarnings("ignore", "fan_in_fan_out|The PEFT config's `base_model")
-        yield peft
+        try:
+            yield peft
+        except ImportError as error:  # it looks for quantisation libraries, even where no layer needs them
+            raise InputError(
+                f"peft {peft.__version__} refuses a package that is installed beside it: {first_line(error)} "
+                "Run `pip install --upgrade peft`, or uninstall that package"
+            ) from error
 
 
 def read(source: ModelSource, model: Any) -> SavedAdapter | None:

@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from minirl.core.batch import Batch
-from minirl.models import adapter_files, lora, selfcheck, wrapping
-from minirl.models.packing import FlashPacked, Layout
+from minirl.models import adapter_files, lora, selfcheck, upcasting, wrapping
+from minirl.models.packing import FlashPacked, Layout, Packed
 from minirl.models.pretrained import quiet_transformers, without_hub_kernels
 from minirl.models.saving import Extras, save_model
 from minirl.models.sharding import assign, unsharded
@@ -51,6 +52,18 @@ class Network:
         """Whether it computes in float32 on a CPU, where results repeat bit for bit and rounding is slight."""
         return self.model.device.type == "cpu" and not self.is_half()
 
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """Make passes uncompiled and in float32, for a self-check to judge those in half precision by."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(vars(self).update, autocast=self.autocast, layout=self.layout)
+            self.autocast = contextlib.nullcontext
+            self.layout = Packed if self.layout is FlashPacked else self.layout
+            if self.compiled:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(upcasting.in_float32(self.model))
+            yield
+
     def hidden(self, inputs: dict[str, Any]) -> Tensor:
         with self.autocast():
             return self.model.base_model(**inputs, use_cache=False)[0]
@@ -74,11 +87,17 @@ class Network:
         batch = selfcheck.large_probe(self.model)
         own = self._probe_results(batch)
 
+        def exact(what: str) -> Tensor:
+            with self.in_float32():
+                return self._probe_results(batch)[what]
+
         def check() -> None:
-            for (what, ours), theirs in zip(self._probe_results(batch).items(), own.values(), strict=True):
+            for what, ours in self._probe_results(batch).items():
+                failure = f"gives other {what} when compiled"
                 with self.autocast():
-                    failure = f"gives other {what} when compiled"
-                    selfcheck.expect_close(ours, theirs, self.model, failure, gradient=what == "gradients")
+                    selfcheck.expect_close(
+                        ours, own[what], self.model, failure, gradient=what == "gradients", exact=partial(exact, what)
+                    )
 
         kinds: list[Compiled] = ["whole", "in parts"] if self.layout is FlashPacked else ["in parts"]
         reasons: list[str] = []

@@ -1,6 +1,5 @@
 """Decoding from the paged cache, for models whose rows can be packed."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,16 +9,18 @@ from torch import Tensor
 
 from minirl.core.batch import Batch, to_device
 from minirl.core.example import Example
-from minirl.models.attention import AttentionOptions, attend
-from minirl.models.decoders import Decoder
-from minirl.models.graphs import CaptureFailed, capture
-from minirl.models.kv_cache import CachedRow, LayerKind, PagedCache, Segment
+from minirl.models import selfcheck
+from minirl.models.attention import AttentionOptions, Uncompiled, attend
+from minirl.models.decoders import Decoder, Draw
+from minirl.models.graphs import Graphs, batch_sizes
+from minirl.models.kv_cache import CachedRow, LayerKind, PagedCache, Segment, next_places
 from minirl.models.packing import Packed
-from minirl.models.paged_attention import DecodeStep, StepShape
+from minirl.models.paged_attention import BlockAttention, StepShape
 from minirl.models.policy import NextToken, Policy
 
-STEPS_PER_SYNC = {"cpu": 1}  # elsewhere it is 8, since each look at the tokens waits for the device
-GRAPH_ROWS = 16  # the fewest: below that, a step takes no less time
+# By device: the steps that are launched at once, and whether the next are launched before the host reads their tokens.
+# Either way, a row on a GPU is fed at most 7 tokens after its end.
+PACE = {"cpu": (1, False), "mps": (8, False), "cuda": (4, True)}
 
 
 class _Prefill:
@@ -47,11 +48,11 @@ class _Prefill:
         for segment, size in pairs:
             segment.length += size
 
-    @torch.compiler.disable  # which cache it writes to depends on the layer
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         layer, self._layer = self._layer, self._layer + 1
         if layer == len(self._cache.kinds):
-            self._cache.add_layer(LayerKind(q.shape[1], k.shape[1], options.window, q.dtype), k, v)
+            kind = LayerKind(q.shape[1], k.shape[1], max(k.shape[3], v.shape[3]), options.window, q.dtype)
+            self._cache.add_layer(kind, k, v)
         for pool, (blocks, offsets, places) in self._writes:
             for cache, x in zip(pool.layers[layer], (k, v), strict=True):
                 cache[blocks, :, offsets] = x[0].transpose(0, 1)[places]
@@ -70,12 +71,14 @@ class _Prefill:
 class PagedDecoder(Decoder):
     """Each distinct prompt is prefilled once, packed, and its keys and values are shared by the rows that have it."""
 
-    description = "sampling from a paged cache"
+    description = "from a paged cache"
     fused = True
 
-    def __init__(self, policy: Policy, steps: int | None = None) -> None:
-        super().__init__(policy, steps)
-        self.cache, self.steps_per_sync = PagedCache(self.device, steps), STEPS_PER_SYNC.get(self.device.type, 8)
+    def __init__(self, policy: Policy, steps: int | None = None, graphs: Graphs | None = None) -> None:
+        super().__init__(policy, steps, graphs)
+        self.cache = PagedCache(self.device, steps)
+        self.steps_per_sync, self.runs_ahead = PACE[self.device.type]
+        self._moves: tuple[int, int] | None = None  # the pools', when the layout was made
 
     def start(self, prompts: list[list[int]], copies: list[int]) -> tuple[list[list[Any]], NextToken]:
         segments = [Segment(self.cache.own if count == 1 else self.cache.shared, users=count) for count in copies]
@@ -89,24 +92,48 @@ class PagedDecoder(Decoder):
 
     def extend(self, rows: list[Any], tokens: list[list[int]]) -> NextToken:
         prefill = _Prefill(self.policy, self.cache, rows, tokens)
-        return self.policy.next_token(prefill.inputs | {"minirl_layout": prefill}, prefill.layout.gather)
+        return self.policy.next_token(prefill.inputs | {"minirl_layout": Uncompiled(prefill)}, prefill.layout.gather)
 
     def select(self, rows: list[Any], steps: int) -> None:
         self.cache.reserve([row.own for row in rows], [steps] * len(rows))
-        self._fit(StepShape.of(self.cache, rows))
-        self._schedule = iter(self._step.load(rows, steps))
+        self._layout = self._layout_for(rows)
+        self._layout.load(self.cache, rows, steps)
+        padding = (0, 0), (0, 0), (0, self._layout.size - len(rows))
+        self._places = iter(to_device(np.pad(next_places(rows, steps), padding), self.device))
         for row in rows:
             row.own.length += steps
 
-    def _fit(self, shape: StepShape) -> None:
-        self._step = DecodeStep(self.cache, shape, fused=self.fused)
+    def _layout_for(self, rows: list[CachedRow]) -> Any:
+        """Return the layout of the next steps.
 
-    def step(self, tokens: Tensor) -> NextToken:
-        self._step.current.copy_(next(self._schedule))
-        return self._feed(tokens)
+        A graph of torch's attention holds the cache's addresses and its tables' shapes. It is captured again when the
+        cache is resized, when the rows outgrow the tables, and when they fill no more than half of them.
+        """
+        own, shared, shape = self.cache.own, self.cache.shared, StepShape.of(self.cache, rows)
+        if self.graphs is None:
+            return BlockAttention(self.cache, shape, fused=self.fused)
+        size = batch_sizes(len(rows))[-1]
+        if self._moves == (own.moves, shared.moves):
+            fits = all(need <= held for need, held in zip(shape, self._layout.shape, strict=True))
+            if fits and self._layout.size < 2 * size:
+                return self._layout
+        self._moves = own.moves, shared.moves
+        roomy = StepShape(size, own.capacity, shared.capacity, _bucket(shape.readers, 2), _bucket(shape.table, 8))
+        self.graphs.clear()
+        self.graphs.layouts[size] = BlockAttention(self.cache, roomy, fused=self.fused)
+        return self.graphs.layouts[size]
 
-    def _feed(self, tokens: Tensor) -> NextToken:
-        return self.policy.next_token(self._step.inputs(tokens), lambda output: output[0])
+    def step(self, tokens: Tensor, draw: Draw, uniforms: Tensor) -> list[Tensor]:
+        self._layout.current.copy_(next(self._places))
+        if self.graphs is None:
+            return self._feed(draw, self._layout, tokens, uniforms)
+        return self.graphs.run(self._layout.size, partial(self._feed, draw), tokens, uniforms)
+
+    def _feed(self, draw: Draw, layout: Any, tokens: Tensor, uniforms: Tensor) -> list[Tensor]:
+        """To the model a step is one packed row, with a token from each sequence."""
+        layout.begin()
+        inputs = {"input_ids": tokens[None], "position_ids": layout.current[:1], "minirl_layout": Uncompiled(layout)}
+        return draw(self.policy.next_token(inputs, lambda output: output[0]), uniforms)
 
     def rewind(self, row: Any, steps: int) -> None:
         row.own.length -= steps
@@ -123,50 +150,38 @@ class PagedDecoder(Decoder):
         for pool in self.cache.own, self.cache.shared:
             for layer in pool.layers:
                 layer.clear()
+        if self.graphs is not None and self._moves is not None:  # its graph read this cache
+            self.graphs.clear()
         super().close()
 
 
 class UnfusedPagedDecoder(PagedDecoder):
     """For a model or a card that torch's attention kernel refuses."""
 
-    description = "sampling from a paged cache without fused attention"
+    description = "from a paged cache without fused attention"
     fused = False
 
 
-class GraphDecoder(PagedDecoder):
-    """A step has the same shapes and reads the same memory as the one before, so it is replayed as one CUDA graph.
+class TritonDecoder(PagedDecoder):
+    """Attends by minirl's own kernel. Its graphs hold no address of the cache, so they outlast it."""
 
-    Rows come and go by what the graph's tables hold. It is captured again only when the cache is resized, when the rows
-    outgrow the tables, or when they fill no more than half of them.
-    """
+    description = "with Triton kernels"
+    probe_tokens = 300  # several tiles, and two spans
 
-    description = "sampling by CUDA graph"
+    def __init__(self, policy: Policy, steps: int | None = None, graphs: Graphs | None = None) -> None:
+        selfcheck.require_triton(policy.model.device)
+        super().__init__(policy, steps, graphs)
 
-    def __init__(self, policy: Policy, steps: int | None = None) -> None:
-        super().__init__(policy, steps)
-        self._moves = [-1, -1]
+    def _layout_for(self, rows: list[CachedRow]) -> Any:
+        from minirl.models.span_attention import SpanAttention
 
-    def _fit(self, shape: StepShape) -> None:
-        own, shared = self.cache.own, self.cache.shared
-        if self._moves == [own.moves, shared.moves]:
-            fits = all(need <= held for need, held in zip(shape, self._step.shape, strict=True))
-            if fits and self._step.shape.rows < 2 * max(shape.rows, GRAPH_ROWS):
-                return
-        self._moves = [own.moves, shared.moves]
-        self._replay: Callable[[], NextToken] | None = None
-        rows = _bucket(shape.rows, GRAPH_ROWS)
-        super()._fit(StepShape(rows, own.capacity, shared.capacity, _bucket(shape.readers, 2), _bucket(shape.table, 8)))
-        self._tokens = torch.zeros(rows, dtype=torch.long, device=self.device)
-
-    def _feed(self, tokens: Tensor) -> NextToken:
-        self._tokens[: len(tokens)] = tokens
-        if self._replay is None:
-            self._replay = partial(super()._feed, self._tokens)
-            try:
-                self._replay = self._replay if self.capture_failure else capture(self._replay, self.device)
-            except CaptureFailed as reason:
-                self.capture_failure = reason.with_traceback(None)
-        return NextToken(*(x[: len(tokens)] for x in self._replay()))
+        if self.graphs is None:
+            return SpanAttention(self.cache, len(rows))
+        sizes = batch_sizes(len(rows))  # the smaller ones too, which this or a later rollout reaches as its rows end
+        for size in sizes:
+            if size not in self.graphs.layouts:
+                self.graphs.layouts[size] = SpanAttention(self.cache, size)
+        return self.graphs.layouts[sizes[-1]]
 
 
 def _bucket(size: int, least: int) -> int:

@@ -12,6 +12,7 @@ from torch import Tensor
 from minirl import ops
 from minirl.core.batch import Batch
 from minirl.models import sampling_weights, selfcheck, token_rows
+from minirl.models.fast_layers import is_plain_lora
 from minirl.models.network import Autocast, Network
 from minirl.models.pretrained import quiet_transformers
 from minirl.models.saving import Extras
@@ -57,6 +58,7 @@ class Policy(Network):
         self.value_head: ScalarHead | None = None
         self.vocab: int | None = None  # the tokens that it can predict, if it was grown to read more
         self._head_weight: Tensor | None = None  # while sampling
+        self._kept_head: Tensor | None = None
         transform = selfcheck.declared_transform(model)
         with autocast(), quiet_transformers():
             reason = selfcheck.failure_of(lambda: selfcheck.check_head(model, self.layout, transform))
@@ -70,7 +72,8 @@ class Policy(Network):
     def with_model(self, model: Any) -> "Policy":
         """A policy for a copy of this one's model, which has nothing to prove again."""
         other = copy.copy(self)
-        other.model, other.value_head = model, None
+        other.model = model
+        other.value_head = other._kept_head = None
         return other
 
     def add_value_head(self) -> ScalarHead:
@@ -167,10 +170,19 @@ class Policy(Network):
                 raw.index_copy_(1, own.index, wide_product(hidden, own.rows.detach().to(weight.dtype), bias))
             return self.logit_transform(raw)
 
-    def _head_operand(self) -> Tensor:
+    def _head_operand(self, *, keep: bool = False) -> Tensor:
+        """Return the head's weight in the precision that it is multiplied in.
+
+        The embedding may share the weight's memory, so a copy that must `keep` its address needs memory of its own.
+        """
         weight = self.model.get_output_embeddings().weight.detach()
         with self.autocast():
-            return weight.to(operand_dtype(weight))
+            dtype = operand_dtype(weight)
+        if not keep or dtype == weight.dtype:
+            return weight.to(dtype)
+        if self._kept_head is None:
+            self._kept_head = torch.empty_like(weight, dtype=dtype)
+        return self._kept_head.copy_(weight)
 
     @torch.no_grad()
     def _find_casts(self) -> list[tuple[str, torch.dtype]]:
@@ -191,21 +203,31 @@ class Policy(Network):
         return list(found.items())
 
     @contextlib.contextmanager
-    def sampling(self, *, compiled: bool, steps: int = 0) -> Iterator[None]:
-        """Prepares each weight once for all `steps` decode steps. Autocast's cache does not reach compiled code."""
+    def sampling(self, *, compiled: bool, steps: int = 0, in_place: bool = False) -> Iterator[None]:
+        """Prepare each weight once for all `steps` decode steps. Autocast's cache does not reach compiled code.
+
+        With `in_place`, each is at the address that it had the last time, as CUDA graphs that outlast a rollout need.
+        """
         with contextlib.ExitStack() as stack, torch.no_grad():
-            stack.enter_context(sampling_weights.merged_adapters(self.model))
+            stack.enter_context(sampling_weights.merged_adapters(self.model, in_place=in_place))
             stack.enter_context(self.autocast())
             if self.compiled and not compiled:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.callback(setattr, self, "_head_weight", self._head_weight)
-            self._head_weight = None if self.logit_transform is None else self._head_operand()
+            if self.logit_transform is not None:
+                self._head_weight = self._head_operand(keep=in_place)
             for name, dtype in self._cast_in_each_pass:
                 for weight in self.model.get_submodule(name).parameters():
-                    stack.callback(setattr, weight, "data", weight.data)
-                    weight.data = weight.data.to(dtype)
+                    stack.enter_context(sampling_weights.replaced(weight, weight.data.to(dtype), in_place=in_place))
             stack.enter_context(sampling_weights.prepacked_weights(self.model, self._head_weight, steps))
             yield
+
+    def addresses(self) -> list[object]:
+        """Return what a CUDA graph of a decode step rests on: where the weights lie, and which adapters are merged."""
+        tensors = [*self.model.parameters(), *self.model.buffers(), self._head_weight]
+        tensors += self.value_head.linear.parameters() if self.value_head else ()
+        merged = [module.disable_adapters for module in self.model.modules() if is_plain_lora(module)]
+        return [(x.data_ptr(), x.dtype) for x in tensors if x is not None] + merged
 
     @torch.no_grad()
     def logit_size(self) -> float:

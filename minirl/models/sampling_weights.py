@@ -20,24 +20,43 @@ MOST_SHARE = 0.2
 PREPACK_STEPS = 32  # in fewer decode steps, prepacking does not pay for itself
 
 
-def merged_adapters(model: Any) -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def replaced(weight: Tensor, value: Tensor, *, in_place: bool) -> Iterator[None]:
+    """Give `weight` another value, which may be of a narrower type, for a while.
+
+    With `in_place` the value lies in the weight's own memory, and the weight waits in a copy. A CUDA graph then finds
+    the value at the same address in every rollout, although nothing is held for it in between.
+    """
+    home = weight.data
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, weight, "data", home)
+        if in_place and home.is_contiguous():
+            undo.callback(home.copy_, home.clone())
+            value = home.view(-1).view(value.dtype)[: value.numel()].view(value.shape).copy_(value)
+        weight.data = value
+        yield
+
+
+def merged_adapters(model: Any, *, in_place: bool) -> contextlib.AbstractContextManager:
     """A decode step then does no more than without LoRA. Weights in 4 bits, and tied ones, keep their adapters."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     layers = [m for m in model.modules() if is_plain_lora(m) and not m.disable_adapters]
     layers = [m for m in layers if type(m.base_layer.weight) is nn.Parameter and uses[m.base_layer.weight] == 1]
-    return _if_memory_allows(_merged(layers, model.device), [m.base_layer.weight for m in layers], "merged adapters")
+    weights = [m.base_layer.weight for m in layers]
+    return _if_memory_allows(_merged(layers, model.device, in_place), weights, "merged adapters")
 
 
 @contextlib.contextmanager
-def _merged(layers: list[Any], device: torch.device) -> Iterator[None]:
+def _merged(layers: list[Any], device: torch.device, in_place: bool) -> Iterator[None]:
     generator = torch.Generator(device).manual_seed(0)
     with contextlib.ExitStack() as undo:
         for layer in layers:
             weight = layer.base_layer.weight
-            undo.callback(setattr, weight, "data", weight.data)
             undo.callback(setattr, layer, "_disable_adapters", False)
             with torch.autocast(device.type, enabled=False):
-                weight.data = _sum(weight.data, layer.get_delta_weight("default"), generator)
+                total = _sum(weight.data, layer.get_delta_weight("default"), generator)
+            undo.enter_context(replaced(weight, total, in_place=in_place))
+            del total
             layer._disable_adapters = True
         yield
 

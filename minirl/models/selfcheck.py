@@ -1,6 +1,7 @@
 """A fast path proves itself against the model's own forward at start-up, or is not used."""
 
 import contextlib
+import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ from minirl.core.batch import Batch
 from minirl.core.errors import InputError, first_line
 from minirl.core.example import Example
 from minirl.core.runtime import is_out_of_memory
-from minirl.models.attention import NAME, AttentionOptions, Unsupported, use_attention
+from minirl.models.attention import NAME, Attends, AttentionOptions, Unsupported, use_attention
 from minirl.models.packing import FlashPacked, Layout, Packed, Padded, unmasked
+from minirl.models.upcasting import in_float32
 
 
 class LogitTransform(NamedTuple):
@@ -45,14 +47,44 @@ def is_half(model: Any) -> bool:
     return model.get_input_embeddings().weight.element_size() < 4 or torch.is_autocast_enabled(model.device.type)
 
 
+def _distance(x: Tensor, y: Tensor) -> Tensor:
+    return (x.float() - y.float()).norm()
+
+
 def is_close(ours: Tensor, own: Tensor, tolerance: float) -> bool:
-    return bool((ours.float() - own.float()).norm() <= tolerance * own.float().norm())
+    return bool(_distance(ours, own) <= tolerance * own.float().norm())
 
 
-def expect_close(ours: Tensor, own: Tensor, model: Any, failure: str, *, gradient: bool = False) -> None:
-    """A `gradient` has been through every layer twice, and is given more room."""
-    if not is_close(ours, own, (0.06 if is_half(model) else 2e-4) * (4 if gradient else 1)):
-        raise Unsupported(failure)
+def expect_close(
+    ours: Tensor,
+    own: Tensor,
+    model: Any,
+    failure: str,
+    *,
+    gradient: bool = False,
+    exact: Callable[[], Tensor] | None = None,
+) -> None:
+    """Raise `failure` unless `ours` is right. A `gradient` has been through every layer twice, and has more room.
+
+    In half precision two right results can lie far apart, as where a model's keys are very large. Each is then judged
+    by its distance from the `exact` result in float32, and ours may be twice as far as the model's own.
+    """
+    half = is_half(model)
+    if is_close(ours, own, (0.06 if half else 2e-4) * (4 if gradient else 1)):
+        return
+    if half and exact is not None:
+        truth = exact()
+        if _distance(ours, truth) <= 2 * _distance(own, truth) < torch.inf:
+            return
+    raise Unsupported(failure)
+
+
+def require_triton(device: torch.device) -> None:
+    """Raise unless minirl's Triton kernels suit the card."""
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise Unsupported("is on a card older than Ampere, whose tensor cores Triton does not use")
+    if importlib.util.find_spec("triton") is None:
+        raise Unsupported("runs where Triton is not installed")
 
 
 def failure_of(check: Callable[[], object]) -> str | None:
@@ -91,11 +123,8 @@ def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
     rows, own = [(e.prompt, c) for e in batch.examples for c in e.completions], []
     # Eager attention has every feature of every model, but in half precision it can be the less accurate one.
     for attention in dict.fromkeys(["eager", stock] if is_half(model) else ["eager"]):
-        use_attention(model, attention)
-        with torch.no_grad(), text_alone(name):
-            own.append(
-                torch.cat([_hidden(model, unmasked([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows])
-            )
+        with text_alone(name):
+            own.append(_own_states(model, batch, attention))
     if not any(states.abs().max().isfinite() for states in own):
         advice = "In half precision it may overflow: set model.precision=fp32" if is_half(model) else "It is damaged"
         raise InputError(f"{name} gives hidden states that are not finite. {advice}")
@@ -122,6 +151,14 @@ def _hidden(model: Any, inputs: dict[str, Any]) -> Tensor:
     return model.base_model(**inputs, use_cache=False)[0]
 
 
+@torch.no_grad()
+def _own_states(model: Any, batch: Batch, attention: str) -> Tensor:
+    """Return the hidden states that predict each completion, from one row at a time under a stock `attention`."""
+    use_attention(model, attention)
+    rows = [(example.prompt, completion) for example in batch.examples for completion in example.completions]
+    return torch.cat([_hidden(model, unmasked([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows])
+
+
 class _WindowRecorder:
     """Stands in for a layout, and notes each layer's window."""
 
@@ -134,29 +171,43 @@ class _WindowRecorder:
         return self.layout.attend(q, k, v, options)
 
 
-def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
-    """Returns a gradient of the embeddings."""
-    recorder, embedded = _WindowRecorder(layout), []
+def _packed_pass(model: Any, layout: Packed, attends: Attends) -> tuple[Tensor, Tensor]:
+    """Return the hidden states, and the gradient of the embeddings from those of all rows but the first."""
+    embedded = []
 
     def watch(module: Any, args: Any, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
     with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(watch):
-        ours = layout.gather(_hidden(model, layout.inputs | {"minirl_layout": recorder}))
-        if not recorder.windows:
-            raise Unsupported("does not use transformers' attention interface")
-        # A gradient shows a leak between rows exactly, however small it is and whatever the precision.
+        states = layout.gather(_hidden(model, layout.inputs | {"minirl_layout": attends}))
         first = layout.batch.examples[0]
-        (gradient,) = torch.autograd.grad(ours[len(first.completions[0]) :, 0].sum(), embedded[0])
+        (gradient,) = torch.autograd.grad(states[len(first.completions[0]) :, 0].sum(), embedded[0])
+    return states.detach(), gradient
+
+
+def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
+    """Returns a gradient of the embeddings."""
+    recorder = _WindowRecorder(layout)
+    ours, gradient = _packed_pass(model, layout, recorder)
+    if not recorder.windows:
+        raise Unsupported("does not use transformers' attention interface")
+    # A gradient shows a leak between rows exactly, however small it is and whatever the precision.
     if gradient[0, : layout.sizes[0]].count_nonzero():
         raise Unsupported("carries state from token to token outside attention")
     _check_windows(model.config.get_text_config(), recorder.windows)
-    nearest = min(own, key=lambda states: float((states - ours.detach()).norm().nan_to_num(torch.inf)))
-    expect_close(ours.detach(), nearest, model, "gives other results when rows are packed")
+
+    def exact() -> Tensor:
+        with in_float32(model), contextlib.ExitStack() as undo:
+            undo.callback(use_attention, model, NAME)
+            return _own_states(model, layout.batch, "eager")
+
+    nearest = min(own, key=lambda states: float((states - ours).norm().nan_to_num(torch.inf)))
+    expect_close(ours, nearest, model, "gives other results when rows are packed", exact=exact)
     with torch.no_grad():  # some devices then take another kernel
         scored = layout.gather(_hidden(model, layout.inputs))
-    expect_close(scored, ours.detach(), model, "gives other results when rows are packed and no gradient is taken")
+    failure = "gives other results when rows are packed and no gradient is taken"
+    expect_close(scored, ours, model, failure, exact=exact)
     return gradient
 
 
@@ -165,8 +216,14 @@ def _check_flash(model: Any, batch: Batch, own: list[Tensor], gradient: Tensor) 
         raise Unsupported("runs in float32, and flash attention needs half precision")
     if torch.cuda.get_device_capability(model.device) < (8, 0):
         raise Unsupported("is on a card older than Ampere, which has no flash attention")
+
+    def exact() -> Tensor:
+        layout = Packed(batch)
+        with in_float32(model):
+            return _packed_pass(model, layout, layout)[1]
+
     ours = _check_packed(model, FlashPacked(batch), own)
-    expect_close(ours, gradient, model, "gets other gradients from flash attention", gradient=True)
+    expect_close(ours, gradient, model, "gets other gradients from flash attention", gradient=True, exact=exact)
 
 
 def _check_windows(config: Any, seen: list[int | None]) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from minirl.core.batch import to_device
 from minirl.models.attention import Unsupported
-from minirl.models.decoders import Decoder
+from minirl.models.decoders import Decoder, Draw
+from minirl.models.graphs import Graphs
 from minirl.models.packing import pad
 from minirl.models.policy import NextToken, Policy
 
@@ -37,10 +38,10 @@ class _StockRow:
 class StockDecoder(Decoder):
     """The model's own cache, whatever its kind. Rows start together, and ended ones are still fed."""
 
-    description = "sampling from the model's own cache, a batch at a time"
+    description = "from the model's own cache, a batch at a time"
     admits_midway = False
 
-    def __init__(self, policy: Policy, steps: int | None = None) -> None:
+    def __init__(self, policy: Policy, steps: int | None = None, graphs: Graphs | None = None) -> None:
         super().__init__(policy, steps)
         accepted = inspect.signature(policy.model.forward).parameters
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in accepted]
@@ -61,9 +62,9 @@ class StockDecoder(Decoder):
     def select(self, rows: list[Any], steps: int) -> None:
         self._live = to_device(rows, self.device)
 
-    def step(self, tokens: Tensor) -> NextToken:
+    def step(self, tokens: Tensor, draw: Draw, uniforms: Tensor) -> list[Tensor]:
         ids = tokens.new_zeros(len(self._batch.mask)).index_copy(0, self._live, tokens)
-        return NextToken(*(x[self._live] for x in self._feed(self._batch, ids[:, None])))
+        return draw(NextToken(*(x[self._live] for x in self._feed(self._batch, ids[:, None]))), uniforms)
 
     def _prefill(self, prompts: list[list[int]]) -> tuple[_CachedBatch, NextToken]:
         inputs = pad(prompts, self.device, left=True)
@@ -88,10 +89,10 @@ class StockDecoder(Decoder):
 class RegroupingDecoder(StockDecoder):
     """For transformers' usual kinds of cache, whose rows can be copied into a new batch as others end and start."""
 
-    description = "sampling from the model's own cache"
+    description = "from the model's own cache"
     admits_midway = True
 
-    def __init__(self, policy: Policy, steps: int | None = None) -> None:
+    def __init__(self, policy: Policy, steps: int | None = None, graphs: Graphs | None = None) -> None:
         super().__init__(policy, steps)
         self.rows: list[Any] = []
 
@@ -127,8 +128,8 @@ class RegroupingDecoder(StockDecoder):
         for row in rows:
             row.length += steps
 
-    def step(self, tokens: Tensor) -> NextToken:
-        return self._feed(self._batch, tokens[:, None])
+    def step(self, tokens: Tensor, draw: Draw, uniforms: Tensor) -> list[Tensor]:
+        return draw(self._feed(self._batch, tokens[:, None]), uniforms)
 
     def release(self, row: Any) -> None:
         row.batch = None

@@ -19,6 +19,7 @@ def compiled(function: Callable[..., Any], *, fullgraph: bool = False) -> Callab
         limit = max(dynamo.recompile_limit, 64)  # policy, reference and critic, with and without gradients
         with (
             dynamo.patch(recompile_limit=limit, skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+            dynamo.patch(specialize_float=True),  # or a norm's epsilon would be a CPU tensor, and need a C++ compiler
             shapes.patch(use_duck_shape=False),  # or a length that equals the hidden size would be tied to it
         ):
             return fused(*args, **kwargs)

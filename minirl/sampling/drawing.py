@@ -1,7 +1,7 @@
 """From logits and a random number to a token, and from tokens to a stop."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from minirl.core import seeds
 from minirl.core.batch import to_device
+from minirl.models.attention import Unsupported
 
 _WINDOWS = 2**20  # places in the noise at which a draw can start
 # Of the logits' size. In SmolLM2 and GPT-2, batching moves the gap between two float32 logits by up to a sixth of this.
@@ -99,3 +100,41 @@ def sample_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tu
     target = uniform[:, None].clamp(max=1 - 2**-23) * cdf[:, -1:]
     tokens = torch.searchsorted(cdf, target, right=True).clamp_(max=cdf.shape[-1] - 1)
     return tokens[:, 0], logps.gather(1, tokens)[:, 0], entropy
+
+
+class FusedDraw:
+    """`sample_tokens` as one Triton kernel. Its settings and its noise never move, so a CUDA graph can hold them."""
+
+    def __init__(self, vocab: int, device: torch.device) -> None:
+        self._settings = torch.zeros(4, device=device, dtype=torch.float32)
+        self._noise = torch.zeros(_WINDOWS + vocab, device=device, dtype=torch.float32)
+
+    def configure(self, params: SamplingParams) -> None:
+        windows = 0 if params.noise is None else _WINDOWS
+        settings = [params.temperature, params.top_k or 0, params.top_p, windows]
+        self._settings.copy_(to_device(settings, self._settings.device, torch.float32))
+        if params.noise is not None:
+            self._noise.copy_(params.noise)
+
+    def __call__(self, logits: Tensor, uniform: Tensor) -> tuple[Tensor, ...]:
+        """Return the tokens, as floats, with their log-probs and the entropy."""
+        from minirl.ops.cuda import token_draw
+
+        return token_draw.draw(logits, uniform, self._settings, self._noise).unbind(1)
+
+    def check(self) -> None:
+        """Raise unless it draws what torch does. Eight tokens hold nearly all the mass, so rounding decides no draw."""
+        generator, device = seeds.generator(0), self._noise.device
+        scores = generator.randn(8, len(self._noise) - _WINDOWS)
+        for row in scores:
+            row[generator.randint(len(row), size=8)] = np.linspace(24, 25, 8)
+        logits, uniform, noise = (
+            to_device(x, device, torch.float32)
+            for x in (scores, np.linspace(0.03, 0.97, 8), generator.gumbel(size=len(self._noise)))
+        )
+        plain = SamplingParams(1, temperature=0.9, return_entropy=True)
+        for params in plain, replace(plain, top_k=3), replace(plain, top_p=0.6), replace(plain, noise=noise):
+            self.configure(params)
+            for ours, own in zip(self(logits, uniform), sample_tokens(logits, uniform, params), strict=True):
+                if own is None or not (ours - own).abs().max() < 1e-3:
+                    raise Unsupported("draws other tokens with the Triton kernel")

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +14,12 @@ from minirl.core.batch import to_device
 from minirl.core.sizes import BatchSize
 from minirl.models import selfcheck
 from minirl.models.decoders import Decoder, check_decoder
-from minirl.models.paged_decoder import GraphDecoder, PagedDecoder, UnfusedPagedDecoder
+from minirl.models.graphs import Graphs
+from minirl.models.paged_decoder import PagedDecoder, TritonDecoder, UnfusedPagedDecoder
 from minirl.models.policy import Policy
 from minirl.models.pretrained import quiet_transformers
 from minirl.models.stock_decoder import RegroupingDecoder, StockDecoder
-from minirl.sampling.drawing import SamplingParams
+from minirl.sampling.drawing import FusedDraw, SamplingParams
 from minirl.sampling.scheduler import Request, Scheduler
 
 
@@ -50,44 +52,94 @@ class Generation:
         return cls(to_device(tokens, device), logprobs, to_device(mask, device, torch.bool), finished, logits)
 
 
+class Paths(NamedTuple):
+    """The fastest way to sample from a model that has passed its checks."""
+
+    decoder: type[Decoder]
+    compiled: bool = False
+    graphed: bool = False
+
+    @property
+    def description(self) -> str:
+        how = "sampling by CUDA graph" if self.graphed else "sampling"
+        return f"{how} {self.decoder.description}"
+
+
+def choose_paths(policy: Policy, *, compiled: bool) -> Paths:
+    """Return the fastest paths that pass, and say why for each that does not."""
+    device = policy.model.device
+
+    def passes(paths: Paths, fallback: str) -> bool:
+        def check() -> None:
+            check_decoder(policy, paths.decoder, Graphs(device) if paths.graphed else None)
+            if paths == Paths(TritonDecoder):
+                _fused_draw(policy).check()
+
+        with policy.sampling(compiled=paths.compiled), quiet_transformers():
+            reason = selfcheck.failure_of(check)
+        selfcheck.report_fallback(policy.name, reason, fallback)
+        return reason is None
+
+    fallbacks: dict[type[Decoder], str] = {}  # each decoder, fastest first, with what is used if it fails
+    if policy.layout.padded:
+        fallbacks |= {RegroupingDecoder: "whole batches to sample", StockDecoder: "no cache to sample"}
+    else:
+        if device.type == "cuda":
+            fallbacks[TritonDecoder] = "torch's attention to sample"
+        fallbacks |= {PagedDecoder: "no fused attention to sample", UnfusedPagedDecoder: "no cache to sample"}
+    paths = Paths(next((kind for kind, fallback in fallbacks.items() if passes(Paths(kind), fallback)), Decoder))
+    if paths.decoder in (Decoder, StockDecoder):
+        return paths
+    if compiled and policy.compiled and passes(paths._replace(compiled=True), "uncompiled layers to sample"):
+        paths = paths._replace(compiled=True)
+    if device.type == "cuda" and not policy.layout.padded and passes(paths._replace(graphed=True), "no CUDA graph"):
+        paths = paths._replace(graphed=True)
+    return paths
+
+
+def _fused_draw(policy: Policy) -> FusedDraw:
+    return FusedDraw(len(policy.model.get_input_embeddings().weight), policy.model.device)
+
+
 class Engine:
     """Samples from a policy, by the fastest decoder that passes its check."""
 
     def __init__(
-        self, policy: Policy, batch_size: BatchSize, *, compiled: bool = False, decoder: type[Decoder] | None = None
+        self, policy: Policy, batch_size: BatchSize, *, online: bool = False, paths: Paths | None = None
     ) -> None:
-        """With `compiled`, compiled layers serve the decode step too. `decoder` is one that was proved before."""
-        self.policy, self.batch_size, self.compiled = policy, batch_size, compiled and policy.compiled is not None
-        self.decoder = decoder or self._choose_decoder()
+        """An `online` engine samples again and again, so it pays to use compiled layers and to keep CUDA graphs.
 
-    def _choose_decoder(self) -> type[Decoder]:
-        def passes(kind: type[Decoder], fallback: str) -> bool:
-            with self.policy.sampling(compiled=self.compiled), quiet_transformers():
-                reason = selfcheck.failure_of(partial(check_decoder, self.policy, kind))
-            selfcheck.report_fallback(self.policy.name, reason, fallback)
-            return reason is None
-
-        best, second, loss = PagedDecoder, UnfusedPagedDecoder, "no fused attention to sample"
-        if self.policy.layout.padded:
-            best, second, loss = RegroupingDecoder, StockDecoder, "whole batches to sample"  # type: ignore[assignment]
-        self.compiled = self.compiled and passes(best, "uncompiled layers to sample")
-        if not self.compiled and not passes(best, loss):
-            return second if passes(second, "no cache to sample") else Decoder
-        on_cuda = self.policy.model.device.type == "cuda"
-        return GraphDecoder if best is PagedDecoder and on_cuda and passes(GraphDecoder, "no CUDA graph") else best
+        `paths` are ones that were proved before.
+        """
+        self.policy, self.batch_size = policy, batch_size
+        self.paths = paths or choose_paths(policy, compiled=online)
+        triton = self.paths.decoder is TritonDecoder
+        self._fused_draw = _fused_draw(policy) if triton else None
+        self._graphs = Graphs(policy.model.device) if self.paths.graphed else None
+        self._keeps_graphs = online and triton
 
     @contextlib.contextmanager
     def session(self, params: SamplingParams) -> Iterator[Scheduler]:
         """A scheduler to give requests to. The weights must not change meanwhile, and its cache is freed afterwards."""
-        with self.policy.sampling(compiled=self.compiled, steps=params.max_new_tokens):
-            scheduler = Scheduler(partial(self.decoder, self.policy, params.max_new_tokens), self.batch_size, params)
+        graphs, steps = self._graphs, params.max_new_tokens
+        keep = self._keeps_graphs and graphs is not None
+        with self.policy.sampling(compiled=self.paths.compiled, steps=steps, in_place=keep):
+            if graphs is not None:
+                graphs.require((self.policy.addresses(), params.return_logits))
+            if self._fused_draw is not None:
+                self._fused_draw.configure(params)
+            make_decoder = partial(self.paths.decoder, self.policy, steps, graphs)
+            scheduler = Scheduler(make_decoder, self.batch_size, params, self._fused_draw)
             try:
                 yield scheduler
             finally:
-                if (reason := scheduler.decoder.capture_failure) is not None:
-                    selfcheck.report_fallback(self.policy.name, str(reason), "no CUDA graph")
-                    self.decoder = PagedDecoder
                 scheduler.decoder.close()
+                if graphs is not None and not keep:
+                    graphs.clear()
+                if graphs is not None and graphs.failure is not None:
+                    selfcheck.report_fallback(self.policy.name, str(graphs.failure), "no CUDA graph")
+                    self._graphs = None
+                    self.paths = self.paths._replace(graphed=False)
 
     def complete(self, prompts: list[list[int]], draws: Tensor, params: SamplingParams) -> list[Request]:
         """One ended request for each prompt. `draws` are the rows' `uniforms`."""

@@ -1,5 +1,6 @@
 """A reward from a sequence classifier."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from minirl.data.rendering import joined
 from minirl.data.truncation import without_old_turns
 from minirl.models import build, fast_layers, selfcheck, vocabulary
 from minirl.models.attention import use_attention
+from minirl.models.network import Autocast
 from minirl.models.packing import pad
 from minirl.models.pretrained import ModelSource, context_length
 from minirl.models.scorer import Scorer
+from minirl.models.upcasting import in_float32
 from minirl.sampling.completer import Completion
 
 
@@ -51,13 +54,24 @@ class ModelReward:
         """The packed path, if it gives the model's own scores."""
         probe, stock = selfcheck.probe(self.model), self.model.config._attn_implementation
         batch = Batch([self._example(e.prompt, c) for e in probe.examples for c in e.completions], probe.device)
-        own = torch.cat([self._own(batch.rows([row])) for row in range(len(batch))])
+
+        def own_scores(autocast: Autocast) -> Tensor:
+            return torch.cat([self._own(batch.rows([row]), autocast) for row in range(len(batch))])
+
+        def exact() -> Tensor:
+            with contextlib.ExitStack() as stack:
+                stack.callback(use_attention, self.model, self.model.config._attn_implementation)
+                use_attention(self.model, stock)
+                stack.enter_context(in_float32(self.model))
+                return own_scores(contextlib.nullcontext)
+
+        own = own_scores(self.runtime.autocast)
         passed: list[Scorer] = []
 
         def check() -> None:
             scorer = Scorer(self.model, self.tokenizer, name, self.runtime.autocast)
             with self.runtime.autocast():
-                selfcheck.expect_close(scorer.scores(batch), own, self.model, "has a head of its own kind")
+                selfcheck.expect_close(scorer.scores(batch), own, self.model, "has a head of its own kind", exact=exact)
             passed.append(scorer)
 
         if (reason := selfcheck.failure_of(check)) is not None:
@@ -113,10 +127,10 @@ class ModelReward:
             return whole
         return rendered(without_old_turns(prompt, lambda turns: sum(map(len, rendered(turns))), self.context))
 
-    def _own(self, batch: Batch) -> Tensor:
+    def _own(self, batch: Batch, autocast: Autocast | None = None) -> Tensor:
         rows = [e.prompt + e.completions[0] for e in batch.examples]
         groups = [rows] if self.pad_id is not None else [[row] for row in rows]
-        with self.runtime.autocast():
+        with (autocast or self.runtime.autocast)():
             outputs = [self.model(**pad(group, batch.device, fill=self.pad_id or 0)).logits for group in groups]
         logits = torch.cat(outputs).float()
         if logits.shape[1] == 1:

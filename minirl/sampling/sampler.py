@@ -168,7 +168,7 @@ class Sampler:
                 logps, entropy, values = policy.outputs(part)
                 return torch.stack([logps, logps if values is None else values, entropy], 2)
 
-            return batch, self._score(batch, outputs).numpy()
+            return batch, self._score(batch, outputs).cpu().numpy()
         outcomes = [outcome for group in groups for outcome in group.outcomes]
         stops = [len(completion) for example in batch.examples for completion in example.completions]
         scores = np.zeros((len(outcomes), batch.width, 3), np.float32)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
@@ -15,7 +16,7 @@ from minirl.core.errors import MinirlError
 from minirl.core.sizes import BatchSize
 from minirl.models.decoders import Decoder, prefill_tokens
 from minirl.models.policy import NextToken
-from minirl.sampling.drawing import SamplingParams, close_races, sample_tokens
+from minirl.sampling.drawing import FusedDraw, SamplingParams, close_races, sample_tokens
 
 
 @dataclass(eq=False)
@@ -29,7 +30,7 @@ class Request:
     stopped: bool = False  # it met a stop, and was not cut off
     logits: dict[int, Tensor] = field(default_factory=dict)  # by position, on request
     row: Any = None  # the decoder's
-    cached: int = 0  # how many of `tokens` that has seen
+    cached: int = 0  # how many tokens after the prompt that has been fed, some perhaps not yet in `tokens`
     turn: int = 0  # where the latest run of sampled tokens began
 
     def __post_init__(self) -> None:
@@ -42,20 +43,47 @@ class Request:
         return len(self.tokens) - self.cached + (0 if self.row is not None else len(self.prompt))
 
 
+class _Steps:
+    """Decode steps that have been launched, and whose results are on their way to the host."""
+
+    def __init__(self, requests: list[Request], drawn: list[list[Tensor]]) -> None:
+        self.columns = {request: column for column, request in enumerate(requests)}  # of those that have not ended
+        self.logits = [step[1] for step in drawn if len(step) > 1]
+        self.last_tokens = drawn[-1][0][:, 0]
+        results = torch.stack([step[0] for step in drawn], 1)
+        # The host waits for this copy alone, and not for the steps that are launched after it.
+        self._arrival = None
+        if results.is_cuda:
+            self._results = torch.empty_like(results, device="cpu").pin_memory().copy_(results, non_blocking=True)
+            self._arrival = torch.cuda.current_stream(results.device).record_event()
+        else:
+            self._results = results.cpu()
+
+    def results(self) -> np.ndarray:
+        """Return [requests, steps, 4]: each token with its log-prob, value and entropy."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._results.numpy()
+
+
 class Scheduler:
     """Requests are `waiting` for a prefill, then `ready` with one sampled token, and then `running` in a slot."""
 
-    def __init__(self, make_decoder: Callable[[], Decoder], slots: BatchSize, params: SamplingParams) -> None:
+    def __init__(
+        self, make_decoder: Callable[[], Decoder], slots: BatchSize, params: SamplingParams, fused: FusedDraw | None
+    ) -> None:
         self._make_decoder, self.decoder, self.slots, self.params = make_decoder, make_decoder(), slots, params
         self.waiting: deque[Request] = deque()
         self.ready: deque[Request] = deque()
         self.running: list[Request] = []
         self._kept: set[Request] = set()
         self._ended: list[Request] = []
+        self._fused = fused
+        self._unread: _Steps | None = None  # launched last, by a decoder that runs ahead
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.ready or self.running)
+        return bool(self.waiting or self.ready or self.running or self._unread)
 
     def add(self, request: Request) -> None:
         """Requests that follow each other and have the same prompt share it."""
@@ -84,22 +112,29 @@ class Scheduler:
         def work() -> None:
             try:
                 self._admit()
-                if self.running:
-                    self._decode()
+                self._decode()
             except Exception:
                 self._drop_cache()
                 raise
 
-        self.slots.retry_on_oom(work, len(self.waiting) + len(self.ready) + len(self.running) + len(self._kept), 1)
+        self.slots.retry_on_oom(work, len(self.waiting) + len(self._in_slots()) + len(self.ready) + len(self._kept), 1)
         ended, self._ended = self._ended, []
         return ended
 
+    def _in_slots(self) -> list[Request]:
+        """Return the running requests, and those that only wait for the host to read their last tokens."""
+        return list(dict.fromkeys([*(self._unread.columns if self._unread else ()), *self.running]))
+
     def _drop_cache(self) -> None:
-        """It may be half written. Every sampled token is kept, and a prefill brings the requests back."""
-        self.waiting.extendleft(reversed([*self.running, *self.ready]))
-        self.running, self.ready = [], deque()
+        """It may be half written. Every token that the host has read is kept, and a prefill brings requests back."""
+        self.waiting.extendleft(reversed([*self._in_slots(), *self.ready]))
+        self.running = []
+        self.ready.clear()
+        self._unread = None
         for request in *self.waiting, *self._kept:
             request.row, request.cached = None, 0
+        if self.decoder.graphs is not None:  # the larger ones would hold memory for batches that no longer come
+            self.decoder.graphs.clear()
         self.decoder.close()
         self.decoder = self._make_decoder()
 
@@ -155,60 +190,83 @@ class Scheduler:
         for start in range(0, len(requests), self.slots.value):
             some = requests[start : start + self.slots.value]
             index = to_device([places[request] for request in some], decoder.device)
-            drawn = self._draw(some, NextToken(*(x[index] for x in output)), self._draws(some, 1)[0])
-            self.ready += self._record(some, [drawn])
+            uniforms = to_device([request.draws[len(request.tokens)] for request in some], index.device, torch.float32)
+            first = _Steps(some, [self.draw(some, NextToken(*(x[index] for x in output)), uniforms)])
+            self._record(first)
+            self.ready += first.columns
             for _ in some:
                 self.waiting.popleft()
 
     def _decode(self) -> None:
+        """Launch the next steps, and record their tokens.
+
+        A decoder that runs ahead records the steps before them instead, so the device works while the host does.
+        """
+        launched = self._launch() if self.running else None
+        due = self._unread if self.decoder.runs_ahead else launched
+        ended = set() if due is None else self._record(due)
+        self._unread = None
+        if launched is not None and launched is not due:
+            for request in ended:
+                launched.columns.pop(request, None)
+            self._unread = launched if launched.columns else None
+        # A request that has been launched up to its limit frees its slot at once.
+        self.running = [each for each in self.running if each not in ended and each.cached + 1 < len(each.draws)]
+
+    def _launch(self) -> _Steps:
         decoder, running = self.decoder, self.running
-        steps = min(decoder.steps_per_sync, *(len(request.draws) - len(request.tokens) for request in running))
+        steps = min(decoder.steps_per_sync, *(len(request.draws) - request.cached - 1 for request in running))
         decoder.select([request.row for request in running], steps)
-        tokens, drawn = to_device([request.tokens[-1] for request in running], decoder.device), []
-        for draws in self._draws(running, steps):
-            drawn.append(self._draw(running, decoder.step(tokens), draws))
-            tokens = drawn[-1][0]
+        tokens = to_device([request.tokens[-1] for request in running], decoder.device)
+        if self._unread is not None:  # the last tokens of its requests are only on the device
+            columns = to_device([self._unread.columns.get(request, -1) for request in running], decoder.device)
+            tokens = torch.where(columns < 0, tokens, self._unread.last_tokens[columns].long())
+        uniforms = np.stack([request.draws[request.cached + 1 :][:steps] for request in running], 1)
+        drawn = []
+        for own in to_device(uniforms, decoder.device, torch.float32):
+            drawn.append(decoder.step(tokens, partial(self.draw, running), own))
+            tokens = drawn[-1][0][:, 0].long()
         for request in running:
             request.cached += steps
-        self.running = self._record(running, drawn)
+        return _Steps(running, drawn)
 
-    def _draws(self, requests: list[Request], steps: int) -> Tensor:
-        draws = np.stack([request.draws[len(request.tokens) :][:steps] for request in requests], 1)
-        return to_device(draws, self.decoder.device, torch.float32)
-
-    def _draw(self, requests: list[Request], output: NextToken, draws: Tensor) -> list[Tensor]:
-        """Tokens, their log-probs, values and entropies, and on request the logits."""
-        for row in close_races(output.logits, draws, self.params) if self.params.exact else ():
+    def draw(self, requests: list[Request], output: NextToken, uniforms: Tensor) -> list[Tensor]:
+        """Return [rows, 4] with each token, its log-prob, its value and the entropy, and on request the logits."""
+        for row in close_races(output.logits, uniforms, self.params) if self.params.exact else ():
             # A pass over the row alone rounds the same way whatever else is being decoded.
             alone = Decoder(self.decoder.policy).start([requests[row].prompt + requests[row].tokens], [1])[1]
             output.logits[row] = alone.logits[0]
-        tokens, logps, entropy = sample_tokens(output.logits, draws, self.params)
+        sample = self._fused or partial(sample_tokens, params=self.params)
+        tokens, logps, entropy = sample(output.logits, uniforms)
         critic = self.decoder.policy.value_head
-        values = None if critic is None else critic(output.hidden)
-        drawn = [tokens, *(logps if scores is None else scores for scores in (logps, values, entropy))]
-        return [*drawn, output.logits.clone()] if self.params.return_logits else drawn
+        values = logps if critic is None else critic(output.hidden)
+        results = torch.stack([tokens.float(), logps, values, logps if entropy is None else entropy], 1)
+        return [results, output.logits] if self.params.return_logits else [results]
 
-    def _record(self, requests: list[Request], steps: list[list[Tensor]]) -> list[Request]:
-        """Takes the steps' results from the device, in one transfer. Gives the requests that go on."""
-        tokens, *scores = (torch.stack(column) for column in islice(zip(*steps, strict=True), 4))
-        results, going = torch.stack([tokens.float(), *scores], 2).transpose(0, 1).cpu().numpy(), []
-        if np.isnan(results[..., 1]).any():
+    def _record(self, steps: _Steps) -> set[Request]:
+        """Give the steps' tokens to their requests. Return the requests that end, which leave `steps.columns`."""
+        results = steps.results()
+        if np.isnan(results[list(steps.columns.values()), :, 1]).any():
             name = self.decoder.policy.name
             raise MinirlError(f"{name} gives logits that are not numbers, so there is nothing to sample from")
-        for number, (request, own) in enumerate(zip(requests, results, strict=True)):
-            for step, result in zip(steps, own, strict=True):
-                position = len(request.tokens)
-                request.tokens.append(int(result[0]))
-                request.sampled[position], request.scores[position] = True, result[1:]
-                if self.params.return_logits:
-                    request.logits[position] = step[4][number]
+        tokens, ended = results[..., 0].astype(int).tolist(), set()
+        for request, column in list(steps.columns.items()):
+            start = len(request.tokens)
+            for token in tokens[column]:
+                request.tokens.append(token)
                 request.stopped = self.params.stops(request.tokens, request.turn)
-                if request.stopped or position + 1 == len(request.draws):
-                    self._end(request)
+                if request.stopped:
                     break
-            else:
-                going.append(request)
-        return going
+            stop = len(request.tokens)
+            request.sampled[start:stop] = True
+            request.scores[start:stop] = results[column, : stop - start, 1:]
+            for position, logits in zip(range(start, stop), steps.logits, strict=False):
+                request.logits[position] = logits[column]
+            if request.stopped or stop == len(request.draws):
+                del steps.columns[request]
+                ended.add(request)
+                self._end(request)
+        return ended
 
     def _end(self, request: Request) -> None:
         self._ended.append(request)

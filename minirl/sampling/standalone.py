@@ -10,12 +10,11 @@ import torch
 
 from minirl.core.sizes import BatchSize
 from minirl.models.attention import NAME, use_attention
-from minirl.models.decoders import Decoder
 from minirl.models.fast_layers import use_fast_layers
 from minirl.models.policy import Policy
 from minirl.models.pretrained import context_length, quiet_transformers
 from minirl.sampling.drawing import SamplingParams, uniforms
-from minirl.sampling.engine import Engine, Generation
+from minirl.sampling.engine import Engine, Generation, Paths
 
 
 @dataclass
@@ -25,7 +24,7 @@ class _Proved:
     conditions: tuple
     layers: dict[str, bool] = field(default_factory=dict)
     policy: Policy | None = None
-    decoder: type[Decoder] | None = None
+    paths: Paths | None = None
 
 
 _proved: "weakref.WeakKeyDictionary[Any, _Proved]" = weakref.WeakKeyDictionary()
@@ -60,8 +59,9 @@ def _borrowed(model: Any, batch_size: int) -> Iterator[Engine]:
         policy = proved.policy.with_model(model) if proved.policy else Policy(model, None, name, contextlib.nullcontext)
         if not policy.layout.padded:
             use_attention(model, NAME)
-        engine = Engine(policy, BatchSize("batch_size", batch_size, model.device), decoder=proved.decoder)
-        proved.policy, proved.decoder = policy.with_model(None), engine.decoder
+        engine = Engine(policy, BatchSize("batch_size", batch_size, model.device), paths=proved.paths)
+        proved.policy = policy.with_model(None)
+        proved.paths = engine.paths
         yield engine
 
 

@@ -57,7 +57,7 @@ class Learner:
     @cached_property
     def optimizer(self) -> Optimizer:
         """A recipe gets the learner before it has asked for its models, so this is made when it is first needed."""
-        return Optimizer(self.settings, self._models.close(), self._config.seed, compiled=self._config.model.compile)
+        return Optimizer(self.settings, self._models.close(), self._config.seed)
 
     def state_dict(self) -> dict[str, Any]:
         return {"skips": self.skips, "loss_scale": self.scale and asdict(self.scale)}
@@ -269,10 +269,7 @@ class Learner:
             return
         self.skips, limit = 0, self.settings.max_grad_norm
         factor = (limit / (norm + 1e-6) if limit is not None and norm > limit else 1.0) / self._scale
-        if factor != 1:
-            parameters = self.optimizer.parameters.values()
-            torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
-        self.optimizer.step()
+        self.optimizer.step(grad_scale=factor)
         if self.scale is not None:
             self.scale.count_update()
 

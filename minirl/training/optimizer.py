@@ -17,7 +17,7 @@ from minirl.core.errors import Diverged, InputError, first_line
 from minirl.core.files import digest
 from minirl.models.quantization import require_bitsandbytes
 from minirl.models.sharding import is_sharded, local, shaped_like, unsharded
-from minirl.training.rounding import fused_rounding, round_bits, round_stochastically
+from minirl.training.rounding import Rounding
 
 BITSANDBYTES = {"adamw_8bit": "AdamW8bit", "paged_adamw": "PagedAdamW32bit", "paged_adamw_8bit": "PagedAdamW8bit"}
 FILE = "state.pt"
@@ -58,9 +58,7 @@ class ParameterGroup(NamedTuple):
 
 
 class Optimizer:
-    def __init__(
-        self, settings: OptimizerSettings, models: list[ParameterGroup], seed: int, *, compiled: bool = False
-    ) -> None:
+    def __init__(self, settings: OptimizerSettings, models: list[ParameterGroup], seed: int) -> None:
         self.parameters = {name: p for named, _ in models for name, p in named.items()}
         self.seed, self.num_updates = seed, 0  # updates so far
         self.version = 0  # rises before anything changes, so that a caller can tell whether all is as it was
@@ -91,9 +89,15 @@ class Optimizer:
         self._names = {p: name for name, p in self.parameters.items()}
         device = next(iter(self._names)).device
         bf16 = [parameter for parameter in self._names if parameter.dtype == torch.bfloat16]
-        self._generator = torch.Generator(device)
-        kernel = fused_rounding(device) if compiled and bf16 else round_bits
-        self._rounded = functools.partial(round_stochastically, generator=self._generator, kernel=kernel)
+        self._rounded = Rounding(device, needed=bool(bf16))
+        # The weights that the fused kernel updates, each with its group.
+        self._fused = {
+            parameter: group
+            for group in self.inner.param_groups
+            if self._rounded.fused and self.bf16_moments and not (group["amsgrad"] or group["maximize"])
+            for parameter in group["params"]
+            if parameter.dtype == torch.bfloat16 and parameter.is_contiguous()
+        }
         for parameter in bf16:
             parameter.register_hook(functools.partial(_accumulate, weakref.ref(parameter), self._rounded))
 
@@ -116,13 +120,20 @@ class Optimizer:
 
     def _reseed(self, purpose: str) -> None:
         """The same numbers on every process and after every resume, with nothing to save."""
-        self._generator.manual_seed(int(digest(f"{self.seed} {self.num_updates} {purpose}".encode())[:15], 16))
+        seed = int(digest(f"{self.seed} {self.num_updates} {purpose}".encode())[:15], 16)
+        self._rounded.generator.manual_seed(seed)
 
     @torch.no_grad()
-    def step(self, among: Iterable[nn.Parameter] | None = None) -> None:
-        """Update the parameters that have a gradient, and free it."""
+    def step(self, among: Iterable[nn.Parameter] | None = None, *, grad_scale: float = 1.0) -> None:
+        """Update the parameters that have a gradient, by that times `grad_scale`, and free it."""
         self.version += 1
         ready = [p for p in (self.parameters.values() if among is None else among) if p.grad is not None]
+        for parameter in ready:
+            if parameter in self._fused:
+                self._step_fused(parameter, grad_scale)
+        ready = [parameter for parameter in ready if parameter not in self._fused]
+        if ready and grad_scale != 1:
+            torch._foreach_mul_([local(parameter.grad) for parameter in ready], grad_scale)
         if among is not None and not self._separable:
             self._rewind_counters()
         singly = {p: p.grad for p in ready if p.dtype == torch.bfloat16 and self._separable}
@@ -134,6 +145,26 @@ class Optimizer:
             parameter, grad = singly.popitem()
             parameter.grad, grad = grad, None
             self._step_in_float32([parameter])
+
+    def _step_fused(self, parameter: Any, grad_scale: float) -> None:
+        """AdamW in one pass. The state is laid out as torch's, so a run can go on under either."""
+        from minirl.ops.cuda import bf16_updates
+
+        state, group = self.inner.state[parameter], self._fused[parameter]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            state["exp_avg"] = torch.zeros_like(parameter)
+            state["exp_avg_sq"] = torch.zeros_like(parameter)
+        state["step"] += 1
+        self._reseed(self._names[parameter])
+        bf16_updates.adamw(
+            *map(local, (parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"])),
+            **{key: group[key] for key in ("lr", "betas", "eps", "weight_decay")},
+            step=float(state["step"]),
+            grad_scale=grad_scale,
+            seed=self._rounded.next_seed(),
+        )
+        parameter.grad = None
 
     def _rewind_counters(self) -> None:
         """Each weight of one update finds the groups as the first did, so that a count rises once."""
@@ -198,7 +229,8 @@ class Optimizer:
                 self.inner.state[parameter] = {k: self._place(k, v, parameter, group) for k, v in state.items()}
 
     def _place(self, key: str, value: Any, parameter: nn.Parameter, group: dict[str, Any]) -> Any:
-        if not isinstance(value, Tensor) or (key == "step" and not (group.get("fused") or group.get("capturable"))):
+        counts_on_device = (group.get("fused") or group.get("capturable")) and parameter not in self._fused
+        if not isinstance(value, Tensor) or (key == "step" and not counts_on_device):
             return value
         if key in ("state1", "state2") and getattr(self.inner, "is_paged", False):
             return self.inner.get_state_buffer(parameter, dtype=value.dtype).copy_(value)  # type: ignore[attr-defined]

@@ -1,47 +1,63 @@
 """Stochastic rounding to bf16, which keeps on average what rounding to the nearest would lose."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from minirl.core import seeds
+from minirl.core.batch import to_device
 from minirl.models import selfcheck
 from minirl.models.attention import Unsupported
-from minirl.models.sharding import is_sharded
-from minirl.ops import fusion
+from minirl.models.sharding import local
 
 
-def round_bits(x: Tensor, addend: Tensor | None, noise: Tensor) -> Tensor:
-    x = x.to(torch.float32, copy=torch.compiler.is_compiling())
-    bits = (x if addend is None else x.add_(addend)).view(torch.int32)
-    return bits.add_(noise).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
+class Rounding:
+    """Rounds by a stream of random numbers. Where it is `fused`, Triton kernels make those as they need them."""
+
+    def __init__(self, device: torch.device, *, needed: bool) -> None:
+        self.fused = False
+        if needed and device.type == "cuda":
+            reason = selfcheck.failure_of(lambda: _check_kernels(device))
+            selfcheck.report_fallback("the optimizer", reason, "unfused updates of bf16 weights")
+            self.fused = reason is None
+        self.generator = torch.Generator("cpu" if self.fused else device)
+
+    def next_seed(self) -> int:
+        """Return the seed of one launch of a kernel."""
+        return int(torch.randint(2**31, (), generator=self.generator, device="cpu"))
+
+    def __call__(self, x: Tensor, addend: Tensor | None = None) -> Tensor:
+        """Return `x + addend` in bf16, rounded up or down at random so that the mean is right. May overwrite `x`."""
+        if self.fused:
+            from minirl.ops.cuda import bf16_updates
+
+            out = torch.empty_like(x, dtype=torch.bfloat16, memory_format=torch.contiguous_format)
+            bf16_updates.round_into(local(out), local(x), local(addend), self.next_seed())
+            return out
+        noise = torch.randint(2**16, x.shape, generator=self.generator, dtype=torch.int32, device=x.device)
+        total = x.float() if addend is None else x.float().add_(addend)
+        bits = total.view(torch.int32).clamp_(max=0x7FC00000)  # CUDA's NaN is all ones, and would overflow to 0
+        return bits.add_(noise).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
 
 
-def round_stochastically(
-    x: Tensor, generator: torch.Generator, addend: Tensor | None = None, kernel: Callable[..., Tensor] = round_bits
-) -> Tensor:
-    """`x + addend` in float32 to bf16, up or down at random so that the mean is right. May overwrite `x`."""
-    noise = torch.randint(2**16, x.shape, generator=generator, dtype=torch.int32, device=x.device)
-    if kernel is round_bits or is_sharded(x):
-        return round_bits(x, addend, noise)
-    return kernel(x.flatten(), None if addend is None else addend.flatten(), noise.flatten()).view(x.shape)
+@torch.no_grad()
+def _check_kernels(device: torch.device) -> None:
+    """Raise unless the kernels give torch's results in float32, each rounded to a neighbour and without a bias."""
+    selfcheck.require_triton(device)
+    from minirl.ops.cuda import bf16_updates
 
+    weight, grad, exp_avg, exp_avg_sq = to_device(seeds.generator(0).rand(4, 4000) + 1, device, torch.bfloat16)
+    options: dict = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.5}
+    exact = weight.float()
+    exact.grad = grad.float() / 2
+    state = {"exp_avg": exp_avg.float(), "exp_avg_sq": exp_avg_sq.float()}
+    optimizer = torch.optim.AdamW([exact], **options)
+    optimizer.state[exact] = state | {"step": torch.tensor(2.0, device="cpu")}
+    optimizer.step()
 
-def fused_rounding(device: torch.device) -> Callable[..., Tensor]:
-    """`round_bits` as one pass over memory in place of five, if that gives the same bits."""
-    kernel = fusion.compiled(round_bits)
-
-    def check() -> None:
-        x = torch.linspace(-3, 3, 2**20, device=device)  # kernels are laid out for the size that they first see
-        for given, addend in (x, None), (x.bfloat16(), (x / 300).bfloat16()):
-            ours, own = (
-                round_stochastically(given.clone(), torch.Generator(device).manual_seed(0), addend, function)
-                for function in (kernel, round_bits)
-            )
-            if (ours != own).any():
-                raise Unsupported("gives other bits when compiled")
-
-    with torch.no_grad():
-        reason = selfcheck.failure_of(check)
-    selfcheck.report_fallback("the optimizer", reason, "uncompiled rounding")
-    return round_bits if reason else kernel
+    total, exact_total = torch.empty_like(weight), weight.float() + grad.float()
+    bf16_updates.round_into(total, weight, grad, seed=1)
+    bf16_updates.adamw(weight, grad, exp_avg, exp_avg_sq, step=3, grad_scale=0.5, seed=2, **options)
+    for ours, own in zip((total, weight, exp_avg, exp_avg_sq), (exact_total, exact, *state.values()), strict=True):
+        errors = (ours / own - 1) / torch.finfo(torch.bfloat16).eps
+        if not (errors.abs().max() < 1.01 and errors.mean().abs() < 0.05):
+            raise Unsupported("gets other results from the Triton kernels")

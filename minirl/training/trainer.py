@@ -21,7 +21,7 @@ from minirl.core.errors import InputError, MinirlError
 from minirl.core.intervals import standard_error
 from minirl.core.metrics import Metrics, pooled
 from minirl.core.pins import Pins
-from minirl.core.runtime import Runtime
+from minirl.core.runtime import Runtime, warn_if_bf16_is_emulated
 from minirl.core.seeds import Stream, seed_globals
 from minirl.core.sizes import BatchSize
 from minirl.data import Splits, pipeline
@@ -51,7 +51,10 @@ class Recipe(Protocol):
 
 
 def runtime_for(config: Config) -> Runtime:
-    return Runtime(config.device, config.model.precision, can_scale_loss=not config.optimizer.in_backward)
+    runtime = Runtime(config.device, config.model.precision, can_scale_loss=not config.optimizer.in_backward)
+    if config.model.frozen_precision == "bf16" and runtime.precision == "fp32":
+        warn_if_bf16_is_emulated(runtime.device.type, "model.frozen_precision")
+    return runtime
 
 
 class Progress:
@@ -128,8 +131,8 @@ class Trainer:
         return memory.auto_rollout_batch_size(policy, self.config, self.runtime, self.max_length) if policy else 1
 
     def engine(self, policy: Policy) -> Engine:
-        if policy not in self._engines:  # compiling does not pay for an offline recipe's few samples
-            self._engines[policy] = Engine(policy, self.rollout_size, compiled=self.job.online)
+        if policy not in self._engines:
+            self._engines[policy] = Engine(policy, self.rollout_size, online=self.job.online)
         return self._engines[policy]
 
     def add_reference(self, policy: Policy, also: Callable[[Batch], Batch] | None) -> Reference:
@@ -165,7 +168,7 @@ class Trainer:
 
     def paths(self) -> dict[str, list[str]]:
         """The ways of computing that are in use, by model."""
-        decoders = {policy: [engine.decoder.description] for policy, engine in self._engines.items()}
+        decoders = {policy: [engine.paths.description] for policy, engine in self._engines.items()}
         networks: dict[str, Any] = self.models.trained_networks | self.models.frozen
         return {name: network.paths() + decoders.get(network, []) for name, network in networks.items()}
 

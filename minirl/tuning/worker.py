@@ -14,6 +14,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -29,7 +30,6 @@ from minirl.core.errors import MinirlError, OutOfMemory
 from minirl.core.example import Example
 from minirl.core.runtime import is_out_of_memory, tune_allocators
 from minirl.models.decoders import prefill_tokens
-from minirl.sampling.drawing import sample_tokens
 from minirl.sampling.outcomes import Outcome, OutcomeMaker
 from minirl.training import launch
 from minirl.training.learner import LossFunction, Per
@@ -149,7 +149,7 @@ class Trial:
             for _ in range(steps):
                 times.append(self.clock())
                 decoder.select(started, 1)
-                tokens = sample_tokens(decoder.step(tokens).logits, draws, params)[0]
+                tokens = decoder.step(tokens, partial(scheduler.draw, []), draws)[0][:, 0].long()
         return rows / statistics.median(np.diff([*times, self.clock()])), rows >= self.rows * self.group
 
 

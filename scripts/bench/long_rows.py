@@ -55,7 +55,7 @@ def peak() -> float:
 def slots() -> Iterator[str]:
     lengths = np.random.RandomState(0).lognormal(np.log(157), 0.8, 256).round().clip(1, 1144).astype(int)
     engine = toys.engine(Policy(toys.make_model(max_position_embeddings=2048), None, "toy", contextlib.nullcontext), 32)
-    steps, select = [], engine.decoder.select
+    steps, select = [], engine.paths.decoder.select
     with engine.session(SamplingParams(lengths.max())) as scheduler:
 
         def noting(decoder, rows, count):
@@ -64,7 +64,7 @@ def slots() -> Iterator[str]:
 
         for number, length in enumerate(lengths):
             scheduler.add(Request([number // 8, 1], np.full(length, 0.5)))
-        with mock.patch.object(engine.decoder, "select", noting):
+        with mock.patch.object(engine.paths.decoder, "select", noting):
             while scheduler.busy:
                 scheduler.step()
     batches, idle = (lengths.reshape(-1, 32).max(1) - 1).sum(), sum(32 - rows for rows, waits in steps if waits)

@@ -23,6 +23,18 @@ def flash():
 
 
 @pytest.fixture
+def interpreted():
+    """On the stand-in, Triton's interpreter runs every kernel. A small card has fewer programs to interpret."""
+    if not stand_in.ACTIVE:
+        yield
+        return
+    from tests.stand_in.card import configured
+
+    with configured(interprets=True, processors=4):
+        yield
+
+
+@pytest.fixture
 def same_rollouts(monkeypatch):
     """Rounding can flip a sampled token, so a run that is compared up to rounding gets the first run's samples."""
     first, complete = {}, Engine.complete

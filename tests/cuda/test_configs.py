@@ -4,8 +4,10 @@ import pytest
 
 import minirl
 from minirl.core.paths import shipped_configs
+from minirl.models import graphs
 from minirl.models.quantization import import_bitsandbytes
-from tests import toys
+from minirl.training.trainer import Trainer
+from tests import stand_in, toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
 
 pytestmark = [pytest.mark.usefixtures("flash", "same_rollouts"), pytest.mark.filterwarnings("ignore:Paged optimizers")]
@@ -35,6 +37,23 @@ def test_a_gpu_config_trains_resumes_and_agrees_with_the_cpu(name, toy, tmp_path
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("name", ["ppo/sentiment", "dpo/sentiment"])
-def test_an_example_trains_resumes_and_agrees_with_the_cpu(name, tmp_path, capsys):
-    check(name, ["train.batch_size=8", "data.eval_limit=2", "eval.samples=1"], [], tmp_path, capsys)
+@pytest.mark.parametrize("name", ["ppo/sentiment", "dpo/sentiment", "grpo/sentiment"])
+def test_an_example_trains_resumes_and_agrees_with_the_cpu(name, tmp_path, capsys, monkeypatch):
+    """On the stand-in, Triton's interpreter runs the kernels in the training steps, which are kept short for it."""
+    overrides = ["data.eval_limit=2", "eval.samples=1", "train.batch_size=8", "rollout.max_new_tokens=4"]
+    if name != "dpo/sentiment":  # which samples nothing in its steps
+        overrides += ["rollout.min_length=2", "train.batch_size=4"]
+    if name == "grpo/sentiment":
+        overrides += ["train.batch_size=2", "grpo.group_size=2"]
+    if stand_in.ACTIVE:
+        from tests.stand_in import interpreter
+        from tests.stand_in.card import card, configured
+
+        monkeypatch.setattr(card, "processors", 1)
+        monkeypatch.setattr(graphs, "FEWEST_ROWS", 4)
+        monkeypatch.setattr(Trainer, "step", configured(interprets=True)(Trainer.step))
+        interpreter.read.clear()
+    said = check(name, overrides, [], tmp_path, capsys)
+    if name != "dpo/sentiment":
+        assert "sampling by CUDA graph with Triton kernels" in said
+        assert not stand_in.ACTIVE or interpreter.read

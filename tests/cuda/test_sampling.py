@@ -8,10 +8,12 @@ import torch
 import minirl
 from minirl.core.batch import Batch
 from minirl.core.example import Example
-from minirl.models import kv_cache, paged_decoder
-from minirl.models.graphs import CaptureFailed
+from minirl.models import graphs, kv_cache, span_attention
+from minirl.models.attention import Unsupported
+from minirl.models.paged_decoder import PagedDecoder, TritonDecoder
 from minirl.models.policy import Policy
-from minirl.sampling.drawing import SamplingParams, uniforms
+from minirl.sampling.drawing import SamplingParams, gumbel_noise, uniforms
+from minirl.sampling.engine import Paths
 from tests import toys
 
 PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 12).examples]
@@ -23,33 +25,125 @@ def assert_same_samples(generation, expected):
     torch.testing.assert_close(generation.logprobs.cpu(), expected.logprobs, rtol=0, atol=1e-4)
 
 
+def engine_of(model, slots, autocast=contextlib.nullcontext, **options):
+    return toys.engine(Policy(model, None, "toy", autocast), slots, online=True, **options)
+
+
 @pytest.fixture
 def captures(monkeypatch):
     """The rows of each graph."""
-    rows, capture = [], paged_decoder.capture
-    monkeypatch.setattr(paged_decoder, "capture", lambda f, device: rows.append(len(f().logits)) or capture(f, device))
+    rows, capture = [], graphs.Graphs._capture
+    monkeypatch.setattr(graphs.Graphs, "_capture", lambda self, f: rows.append(len(f.args[-1])) or capture(self, f))
     return rows
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt2"])
-def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_fills(family, monkeypatch, capsys, captures):
-    monkeypatch.setattr(kv_cache, "_DEVICE_BLOCK_SIZES", (4, 4))
-    monkeypatch.setattr(paged_decoder, "GRAPH_ROWS", 1)
+@pytest.mark.parametrize("decoder", [TritonDecoder, PagedDecoder])
+def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_moves(family, decoder, monkeypatch, captures, request):
+    if decoder is TritonDecoder:
+        request.getfixturevalue("flash")
+    monkeypatch.setattr(kv_cache, "BLOCK_SIZES", (16, 16) if decoder is TritonDecoder else (4, 4))
+    monkeypatch.setattr(span_attention, "SHORTEST_SPAN", 16)
+    monkeypatch.setattr(graphs, "FEWEST_ROWS", 1)
     prompts, options = PROMPTS + PROMPTS[:2] * 2, OPTIONS | {"stop_token_ids": range(10)}  # the cache grows first
-    generation = minirl.generate(toys.make_model(family).cuda(), prompts, **options)
-    assert "no CUDA graph" not in capsys.readouterr().err
-    assert max(captures) == 16 > captures[-1]
-    assert captures.count(16) > 1
+    engine = engine_of(toys.make_model(family).cuda(), 16, paths=Paths(decoder, graphed=True))
+    generation = engine.generate(prompts, uniforms(16, 40, 0), SamplingParams(**options))
+    assert engine.paths.graphed
+    if decoder is TritonDecoder:
+        assert captures == [16, 8, 4, 2, 1]
+    else:
+        assert captures.count(16) > 1 and captures[-1] < 16
     assert_same_samples(generation, minirl.generate(toys.make_model(family), prompts, **options))
 
 
-def test_rows_come_and_go_within_one_graph(captures):
-    engine = toys.engine(Policy(toys.make_model().cuda(), None, "toy", contextlib.nullcontext), 4)
-    prompts = [example.prompt for example in toys.random_batch(4, [1] * 40).examples]
+@pytest.mark.usefixtures("flash", "interpreted")
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_a_model_with_windows_and_a_cap_or_sinks_samples_by_the_kernels_own_code(family, monkeypatch):
+    monkeypatch.setattr(graphs, "FEWEST_ROWS", 4)
+    prompts = [[5] * 15, [5] * 15, [6] * 10]
+    engine = engine_of(toys.make_model(family).cuda(), 4, paths=Paths(TritonDecoder, graphed=True))
+    generation = engine.generate(prompts, uniforms(3, 6, 0), SamplingParams(6))
+    assert_same_samples(generation, minirl.generate(toys.make_model(family), prompts, max_new_tokens=6))
+
+
+@pytest.mark.usefixtures("flash")
+def test_one_graph_serves_every_rollout_and_every_setting_and_holds_no_cache(captures):
+    engine, on_cpu = engine_of(toys.make_model().cuda(), 4), engine_of(toys.make_model(), 4)
+    prompts, held = [example.prompt for example in toys.random_batch(4, [1] * 10).examples], set()
     captures.clear()
-    generation = engine.generate(prompts, uniforms(40, 40, 0), SamplingParams(**OPTIONS))
-    assert len(captures) == 1
-    assert_same_samples(generation, minirl.generate(toys.make_model(), prompts, **OPTIONS))
+    for number, options in enumerate([{}, {"temperature": 0.5}, {"top_k": 1}, {"top_k": 9, "top_p": 0.7}, None, {}]):
+
+        def generate(engine, number=number, options=options):
+            more = {"noise": gumbel_noise(0, engine.policy.model)} if options is None else options
+            return engine.generate(prompts, uniforms(10, 40, number), SamplingParams(**OPTIONS, **more))
+
+        assert_same_samples(generate(engine), generate(on_cpu))
+        with engine.session(SamplingParams(1)) as scheduler:
+            (keys, _), _ = scheduler.decoder.start([[1]], [1]) and scheduler.decoder.cache.own.layers
+            keys = weakref.ref(keys)
+        assert keys() is None
+        gc.collect()
+        held.add(torch.cuda.memory_allocated())
+    assert captures == [16]
+    assert len(held) == 1
+
+
+@pytest.mark.usefixtures("flash")
+@pytest.mark.parametrize("overrides", [[], ["model.precision=bf16"], ["model.lora.rank=4"], ["optimizer.lr=1e-2"]])
+@pytest.mark.parametrize("recipe", toys.ONLINE)
+def test_a_run_captures_once_and_samples_from_the_newest_weights(assemble, captures, recipe, overrides):
+    trainer = assemble(recipe, "device=cuda", *overrides)
+    captures.clear()
+    assert max(trainer.step()["sampler_gap"] for _ in range(3)) < 0.05
+    assert captures == [16]
+
+
+@pytest.mark.usefixtures("flash")
+def test_weights_that_have_moved_are_captured_again_and_other_graphs_do_no_harm(captures):
+    model = toys.make_model().cuda()
+    engine, expected = engine_of(model, 12), minirl.generate(toys.make_model(), PROMPTS, **OPTIONS)
+    for change, count in (None, 1), ("another model samples", 0), ("a weight moves", 1):
+        if change == "another model samples":  # as a judge in a reward function would
+            minirl.generate(toys.make_model(seed=1).cuda(), PROMPTS, max_new_tokens=2)
+            gc.collect()
+        if change == "a weight moves":
+            model.lm_head.weight.data = model.lm_head.weight.data.clone()
+        captures.clear()
+        assert_same_samples(engine.generate(PROMPTS, uniforms(12, 40, 0), SamplingParams(**OPTIONS)), expected)
+        assert len(captures) == count
+
+
+@pytest.mark.usefixtures("flash")
+def test_a_graph_reads_no_copy_that_autocast_has_cached(monkeypatch):
+    monkeypatch.setattr(Policy, "_find_casts", lambda policy: [])  # as for weights that lie in no linear layer
+    engine = engine_of(toys.make_model().cuda(), 12, lambda: torch.autocast("cuda", torch.float16))
+    first, second = (engine.generate(PROMPTS, uniforms(12, 4, 0), SamplingParams(4)) for _ in range(2))
+    assert first.completions() == second.completions()
+
+
+@pytest.mark.usefixtures("flash")
+@pytest.mark.parametrize("fault", ["a later span is lost", "top-p is ignored", "no C compiler"])
+def test_a_wrong_kernel_gives_way_to_torchs_attention(fault, monkeypatch, capsys):
+    from minirl.ops.cuda import token_draw
+
+    cut, draw = span_attention.SpanAttention._cut, token_draw.draw
+
+    def first_spans(*args):
+        return ((*span[:2], span[1] + 1, *span[3:]) if span[1] >= 256 else span for span in cut(*args))
+
+    def without_top_p(logits, uniform, settings, noise):
+        return draw(logits, uniform, torch.cat([settings[:2], settings[:1] * 0 + 1, settings[3:]]), noise)
+
+    def broken(*args):
+        raise RuntimeError("Failed to find C compiler")
+
+    if fault == "a later span is lost":
+        monkeypatch.setattr(span_attention.SpanAttention, "_cut", first_spans)
+    else:
+        monkeypatch.setattr(token_draw, "draw", broken if fault == "no C compiler" else without_top_p)
+    generation = minirl.generate(toys.make_model(max_position_embeddings=512).cuda(), PROMPTS, **OPTIONS)
+    assert capsys.readouterr().err.count("using torch's attention to sample, because it") == 1
+    assert_same_samples(generation, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
 
 
 def test_a_step_that_waits_for_the_device_falls_back_with_one_line(capsys):
@@ -62,28 +156,28 @@ def test_a_step_that_waits_for_the_device_falls_back_with_one_line(capsys):
 
 
 def test_a_capture_that_fails_after_the_self_check_loses_nothing(monkeypatch, capsys):
-    engine = toys.engine(Policy(toys.make_model().cuda(), None, "toy", contextlib.nullcontext), 4)
-    assert engine.decoder is paged_decoder.GraphDecoder
+    engine = engine_of(toys.make_model().cuda(), 4)
+    assert engine.paths.graphed
 
-    def fail(step, device):
-        raise CaptureFailed("is planted")
+    def fail(graphs, step):
+        raise Unsupported("is planted")
 
-    monkeypatch.setattr(paged_decoder, "capture", fail)
+    monkeypatch.setattr(graphs.Graphs, "_capture", fail)
     generation = engine.generate(PROMPTS, uniforms(12, 40, 0), SamplingParams(**OPTIONS))
     assert capsys.readouterr().err.count("using no CUDA graph, because it is planted") == 1
     assert_same_samples(generation, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
 
 
-def test_no_graph_outlives_its_rollout_or_is_collected_during_a_capture(monkeypatch):
-    replays, collecting, capture = [], [], paged_decoder.capture
+def test_no_graph_outlives_a_call_of_generate_or_is_collected_during_a_capture(monkeypatch):
+    replays, collecting, capture = [], [], graphs.Graphs._capture
 
-    def watched(step, device):
+    def watched(self, step):
         step.func.__self__.cycle = step  # as the compiler leaves the decoder
-        replay = capture(lambda: collecting.append(gc.isenabled()) or step(), device)
-        replays.append(weakref.ref(replay))
-        return replay
+        graph, outputs = capture(self, lambda: collecting.append(gc.isenabled()) or step())
+        replays.append(weakref.ref(graph))
+        return graph, outputs
 
-    monkeypatch.setattr(paged_decoder, "capture", watched)
+    monkeypatch.setattr(graphs.Graphs, "_capture", watched)
     minirl.generate(toys.make_model().cuda(), PROMPTS, max_new_tokens=3)
     assert [replay() for replay in replays] == [None] * max(len(replays), 2)
     assert (collecting, gc.isenabled()) == ([True, True, False] * len(replays), True)
@@ -99,7 +193,7 @@ def test_a_default_device_changes_no_sample():
 def test_each_rollout_reads_the_weights_as_they_are_now():
     model = toys.make_model(tie_word_embeddings=True).cuda()
     policy = Policy(model, None, "toy", lambda: torch.autocast("cuda", torch.float16))
-    engine = toys.engine(policy, 12)
+    engine = toys.engine(policy, 12, online=True)
     for _ in range(2):
         generation = engine.generate(PROMPTS, uniforms(12, 8, 0), SamplingParams(8))
         batch = Batch([Example(p, [c]) for p, c in zip(PROMPTS, generation.completions(), strict=True)], "cuda")

@@ -9,7 +9,6 @@ import torch
 from minirl.models.paged_decoder import PagedDecoder
 from minirl.models.policy import Policy
 from minirl.ops import fusion
-from minirl.training import rounding
 from minirl.training.trainer import Trainer
 from tests import toys
 from tests.toys import assert_same_curve, assert_same_run
@@ -124,14 +123,7 @@ def test_layers_that_are_wrong_only_in_a_decode_step_still_train(use_backend, ca
     use_backend(planted(wrong_for_two_tokens))
     policy = Policy(toys.make_model(), None, "toy", contextlib.nullcontext)
     policy.wrap_layers(checkpointed=False, compiled=True)
-    engine = toys.engine(policy, 1, compiled=True)
-    assert engine.decoder is PagedDecoder
-    assert (policy.compiled, engine.compiled) == ("in parts", False)
+    engine = toys.engine(policy, 1, online=True)
+    assert engine.paths.decoder is PagedDecoder
+    assert (policy.compiled, engine.paths.compiled) == ("in parts", False)
     assert "using uncompiled layers to sample" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("right", [True, False])
-def test_compiled_rounding_must_give_the_same_bits(use_backend, capsys, right):
-    use_backend(lambda graph, inputs: graph if right else lambda *args: [x * 1.01 for x in graph(*args)])
-    assert (rounding.fused_rounding(torch.device("cpu")) is rounding.round_bits) != right
-    assert ("using uncompiled rounding" in capsys.readouterr().err) != right

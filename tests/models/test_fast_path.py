@@ -50,7 +50,7 @@ def test_family_matches_its_own_forward(family, capsys):
     policy.temperature = 0.7
     assert policy.layout is (packing.Padded if family in PADDED else packing.Packed)
     assert policy.logit_transform is not None
-    assert engine(policy, 1).decoder is (RegroupingDecoder if family in PADDED else PagedDecoder)
+    assert engine(policy, 1).paths.decoder is (RegroupingDecoder if family in PADDED else PagedDecoder)
     assert capsys.readouterr().err.count("toy: using") == (family in PADDED)
     assert_matches(policy, stock, random_batch())
 

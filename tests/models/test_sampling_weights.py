@@ -5,7 +5,7 @@ import torch
 import minirl
 from minirl.core.batch import Batch
 from minirl.core.example import Example
-from minirl.models import sampling_weights
+from minirl.models import fast_layers, sampling_weights
 from minirl.ops.cpu import products
 from minirl.sampling.drawing import SamplingParams, uniforms
 from tests import toys
@@ -28,7 +28,8 @@ def test_adapters_are_merged_while_sampling_where_there_is_room(assemble, tmp_pa
     for name, module in policy.model.named_modules():
         if name.endswith("lora_B.default"):
             module.weight.data.normal_(0, 0.1)
-            module.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    adapted = fast_layers.lora_linear
+    monkeypatch.setattr(fast_layers, "lora_linear", lambda *x: calls.append(torch.is_grad_enabled()) or adapted(*x))
     before = {name: weight.clone() for name, weight in policy.model.state_dict().items()}
     assert_samples_from(policy, 5)
     assert set(calls) == {True, room}
@@ -64,6 +65,16 @@ def test_running_out_of_memory_while_merging_samples_with_the_adapters(monkeypat
     monkeypatch.setattr(sampling_weights, "_sum", small_device)
     assert_generates_from(adapted("q_proj", "up_proj"))
     assert "sampling without merged adapters" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_weight_that_is_replaced_in_place_keeps_its_address_and_comes_back_whatever_happens(dtype):
+    weight = torch.nn.Parameter(torch.randn(5, 3))
+    before, address, value = weight.detach().clone(), weight.data_ptr(), torch.randn(5, 3).to(dtype)
+    with pytest.raises(KeyboardInterrupt), sampling_weights.replaced(weight, value, in_place=True):
+        assert (weight.data_ptr(), weight.dtype, weight.tolist()) == (address, dtype, value.tolist())
+        raise KeyboardInterrupt
+    assert (weight.data_ptr(), weight.tolist()) == (address, before.tolist())
 
 
 def test_an_adapter_far_below_a_half_precision_step_is_kept_on_average():

@@ -58,9 +58,9 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(model):
     assert not torch.equal(whole[:7], whole[7:])
 
 
-@pytest.mark.parametrize("every", [1, 8])
-def test_each_row_ends_at_its_own_first_stop(model, every, monkeypatch):
-    monkeypatch.setitem(paged_decoder.STEPS_PER_SYNC, "cpu", every)
+@pytest.mark.parametrize("device", paged_decoder.PACE)
+def test_each_row_ends_at_its_own_first_stop(model, device, monkeypatch):
+    monkeypatch.setitem(paged_decoder.PACE, "cpu", paged_decoder.PACE[device])
     tokenizer, free = make_tokenizer(), minirl.generate(model, PROMPTS, max_new_tokens=14).tokens.tolist()
     spans = (tokenizer.decode(row[t : t + 2]) for row in free for t in range(2, 9))
     stop, ids = next(text for text in spans if text.isascii() and len(text) > 1), [free[5][0], free[6][13]]
@@ -100,7 +100,7 @@ def test_long_prompts_are_prefilled_in_pieces(model, monkeypatch):
 def test_a_cache_that_is_wrong_is_not_used(monkeypatch, capsys, model):
     expected = minirl.generate(model, PROMPTS, max_new_tokens=5, stop_token_ids=range(50))
     step = PagedDecoder.step
-    monkeypatch.setattr(PagedDecoder, "step", lambda self, tokens: step(self, tokens + 1))
+    monkeypatch.setattr(PagedDecoder, "step", lambda self, tokens, *more: step(self, tokens + 1, *more))
     generation = minirl.generate(make_model(), PROMPTS, max_new_tokens=5, stop_token_ids=range(50))
     assert "using no cache to sample" in capsys.readouterr().err
     assert torch.equal(generation.tokens, expected.tokens)

@@ -65,7 +65,7 @@ def play(train, tmp_path):
 @pytest.fixture
 def scripted(play, qwen, monkeypatch, rollouts):
     """`scripted(world, turns)` takes one step in which every episode says these turns."""
-    draw, tokenizer = Scheduler._draw, transformers.AutoTokenizer.from_pretrained(qwen)
+    draw, tokenizer = Scheduler.draw, transformers.AutoTokenizer.from_pretrained(qwen)
 
     def run(world, turns, *overrides, **options):
         def forced(self, requests, output, draws):
@@ -75,7 +75,7 @@ def scripted(play, qwen, monkeypatch, rollouts):
                 drawn[0][row] = tokenizer.encode(turns[number] + END)[len(request.tokens) - request.turn]
             return drawn
 
-        monkeypatch.setattr(Scheduler, "_draw", forced)
+        monkeypatch.setattr(Scheduler, "draw", forced)
         common = f"model.name={qwen}", "data.max_length=4096", "rollout.max_new_tokens=600", "train.steps=1"
         common += "rollout.stop_token_ids=[]", "train.batch_size=1", "grpo.group_size=2", "grpo.kl_coef=0"
         result = play(world, *common, *overrides, **options)
@@ -307,13 +307,13 @@ def test_results_are_the_same_bit_for_bit_whatever_returns_first_and_after_a_res
 
 def test_rounding_in_the_batch_cannot_change_a_token(play, rollouts, monkeypatch):
     """With far more rounding than is real, and a margin to match. Without the margin, the tokens do change."""
-    draw = Scheduler._draw
+    draw = Scheduler.draw
 
     def rounding(self, requests, output, draws):
         output.logits.add_(torch.rand_like(output.logits) * size)
         return draw(self, requests, output, draws)
 
-    monkeypatch.setattr(Scheduler, "_draw", rounding)
+    monkeypatch.setattr(Scheduler, "draw", rounding)
     for size, margin in (0, 0.02), (0.2, 0.02), (0.2, 0):
         monkeypatch.setattr(drawing, "_CLOSE", margin)
         play("Counting", "train.steps=1", out=f"run{size}-{margin}")

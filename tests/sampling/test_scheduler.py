@@ -61,8 +61,8 @@ def drain(scheduler):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_slots_blocks_and_groups_give_the_models_own_samples(family, seed, monkeypatch):
     draw = random.Random(f"{family} {seed}")
-    monkeypatch.setitem(kv_cache.BLOCK_SIZES, "cpu", (draw.randint(1, 9), draw.randint(1, 9)))
-    monkeypatch.setitem(paged_decoder.STEPS_PER_SYNC, "cpu", draw.choice([1, 3, 8]))
+    monkeypatch.setattr(kv_cache, "BLOCK_SIZES", (draw.randint(1, 9), draw.randint(1, 9)))
+    monkeypatch.setitem(paged_decoder.PACE, "cpu", (draw.choice([1, 3, 8]), seed > 0))
     engine, prompts = engine_for(family, draw.randint(1, 7)), grouped_prompts(draw)
     model = toys.make_model(family, attn_implementation="eager")
     for request in engine.complete(prompts, uniforms(len(prompts), 24, seed), PARAMS):
@@ -76,14 +76,14 @@ def test_any_slots_blocks_and_groups_give_the_models_own_samples(family, seed, m
 def test_no_slot_is_idle_while_a_request_waits(family, monkeypatch):
     engine, draw = engine_for(family, 8), np.random.RandomState(0)
     lengths = np.ceil(draw.lognormal(2, 1, 48)).astype(int)
-    steps, select = [], engine.decoder.select
+    steps, select = [], engine.paths.decoder.select
     with engine.session(SamplingParams(lengths.max())) as scheduler:
 
         def noting(decoder, rows, count):
             steps.append((len(rows), len(scheduler.waiting) + len(scheduler.ready)))
             select(decoder, rows, count)
 
-        monkeypatch.setattr(engine.decoder, "select", noting)
+        monkeypatch.setattr(engine.paths.decoder, "select", noting)
         for number, length in enumerate(lengths):
             scheduler.add(Request([number // 4, 7], draw.random_sample(length)))
         assert len(list(drain(scheduler))) == 48
@@ -94,7 +94,7 @@ def test_no_slot_is_idle_while_a_request_waits(family, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", *HYBRIDS])
 def test_a_groups_prompt_is_fed_once_and_an_ended_row_no_more(family):
     engine, prompts = engine_for(family, 4), [[5] * 40] * 6 + [[6] * 40] * 6
-    assert engine.decoder is (PagedDecoder if family == "llama" else RegroupingDecoder)
+    assert engine.paths.decoder is (PagedDecoder if family == "llama" else RegroupingDecoder)
     with feeding(engine) as fed:
         requests = engine.complete(prompts, uniforms(12, 24, 0), PARAMS)
     assert len({len(request.tokens) for request in requests}) > 4
@@ -122,7 +122,7 @@ def test_a_groups_prompt_is_stored_once_and_read_once(monkeypatch):
 
 
 def test_the_cache_follows_the_tokens_that_are_held(monkeypatch):
-    monkeypatch.setitem(kv_cache.BLOCK_SIZES, "cpu", (4, 4))
+    monkeypatch.setattr(kv_cache, "BLOCK_SIZES", (4, 4))
     engine, sizes = engine_for(slots=32), []
     with engine.session(SamplingParams(200)) as scheduler:
         for number in range(32):
@@ -142,7 +142,7 @@ def test_running_out_of_memory_loses_no_sampled_token(family, failing, monkeypat
     engine, prompts = engine_for(family, 8), grouped_prompts(random.Random(0))
     draws, drawn, sample = uniforms(len(prompts), 24, 0), [], scheduling.sample_tokens
     expected = [request.tokens for request in engine.complete(prompts, draws, PARAMS)]
-    monkeypatch.setattr(scheduling, "sample_tokens", lambda x, *more: drawn.append(len(x)) or sample(x, *more))
+    monkeypatch.setattr(scheduling, "sample_tokens", lambda x, u, params: drawn.append(len(x)) or sample(x, u, params))
 
     def fail(*_):
         if len(fed) - 1 in failing:
@@ -155,11 +155,28 @@ def test_running_out_of_memory_loses_no_sampled_token(family, failing, monkeypat
     assert engine.batch_size.value <= 8 >> len(failing)
 
 
+@pytest.mark.parametrize("failing", range(1, 30, 4))
+def test_running_out_of_memory_with_steps_in_flight_changes_no_sample(failing, monkeypatch):
+    engine, prompts = engine_for(slots=8), grouped_prompts(random.Random(failing))
+    draws = uniforms(len(prompts), 24, 0)
+    expected = [request.tokens for request in engine.complete(prompts, draws, PARAMS)]
+    monkeypatch.setitem(paged_decoder.PACE, "cpu", paged_decoder.PACE["cuda"])
+
+    def fail(*_):
+        if len(fed) - 1 == failing:
+            raise torch.OutOfMemoryError
+
+    with feeding(engine) as fed, engine.policy.model.base_model.layers[-1].register_forward_pre_hook(fail):
+        assert [request.tokens for request in engine.complete(prompts, draws, PARAMS)] == expected
+    assert (engine.batch_size.value < 8) == (len(fed) > failing)
+
+
 @pytest.mark.parametrize("family", ["mamba", "lfm2"])
 def test_whole_batches_give_the_same_samples_and_survive_running_out_of_memory(family):
     engine, prompts = engine_for(family), grouped_prompts(random.Random(0))
     draws = uniforms(len(prompts), 24, 0)
-    expected, engine.decoder = [request.tokens for request in engine.complete(prompts, draws, PARAMS)], StockDecoder
+    expected = [request.tokens for request in engine.complete(prompts, draws, PARAMS)]
+    engine.paths = engine.paths._replace(decoder=StockDecoder)
 
     def fail(*_):
         if len(fed) == 4:
@@ -171,7 +188,7 @@ def test_whole_batches_give_the_same_samples_and_survive_running_out_of_memory(f
 
 
 def test_a_group_that_does_not_fit_comes_back_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setitem(kv_cache.BLOCK_SIZES, "cpu", (4, 4))
+    monkeypatch.setattr(kv_cache, "BLOCK_SIZES", (4, 4))
     engine, prompts, params = engine_for(slots=16), [[8, 9]] * 16, SamplingParams(40)
     expected, resize = engine.generate(prompts, uniforms(16, 40, 0), params), kv_cache.BlockPool._resize
 
@@ -195,9 +212,9 @@ def test_short_rows_take_little_cache():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", *HYBRIDS])
-@pytest.mark.parametrize("per_sync", [1, 8])
-def test_a_finished_request_is_extended_without_a_new_prefill(family, per_sync, monkeypatch):
-    monkeypatch.setitem(paged_decoder.STEPS_PER_SYNC, "cpu", per_sync)
+@pytest.mark.parametrize("device", paged_decoder.PACE)
+def test_a_finished_request_is_extended_without_a_new_prefill(family, device, monkeypatch):
+    monkeypatch.setitem(paged_decoder.PACE, "cpu", paged_decoder.PACE[device])
     engine, draw = engine_for(family, 3), random.Random(1)
     prompts = [[8] * 20] * 3 + [[9] * 20]
     requests = [Request(p, d, keep=True) for p, d in zip(prompts, uniforms(4, 60, 0).numpy(), strict=True)]
@@ -212,7 +229,7 @@ def test_a_finished_request_is_extended_without_a_new_prefill(family, per_sync, 
     for request in requests:
         assert_sampled_from(toys.make_model(family), request)
         assert not request.sampled[: len(request.tokens)].all()
-    assert per_sync > 1 or sum(fed) == 40 + sum(len(request.tokens) - 1 for request in requests)
+    assert device != "cpu" or sum(fed) == 40 + sum(len(request.tokens) - 1 for request in requests)
 
 
 def test_an_extension_must_leave_room_to_sample():

@@ -40,10 +40,18 @@ def library():
     return path
 
 
+def without_stand_in():
+    """The environment for a child process that is to have neither the device nor Triton's interpreter."""
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path != str(HERE / "startup")]
+    others = {name: value for name, value in os.environ.items() if name not in (LIBRARY, "TRITON_INTERPRET")}
+    return others | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 def environment():
     paths = [str(HERE / "startup"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {
         LIBRARY: str(library()),
         "PYTHONPATH": os.pathsep.join(paths),
+        "TRITON_INTERPRET": "1",
         "CUDA_VISIBLE_DEVICES": "",  # a real card must not answer beside it
     }

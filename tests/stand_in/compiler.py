@@ -1,10 +1,12 @@
-"""torch.compile on the stand-in: the real tracer, partitioner and Inductor's plan for CUDA, with no code generated.
+"""torch.compile on the stand-in: the real tracer, partitioner and Inductor's plan for CUDA, whose code is never run.
 
 The plan gives a graph's kernels, their traffic and their buffers. Its values come from running the graph on the host.
 """
 
+import contextlib
 import copy
 import functools
+from types import SimpleNamespace
 from unittest import mock
 
 import sympy
@@ -17,6 +19,8 @@ from torch._inductor.virtualized import V
 from tests.stand_in.card import counters
 from tests.stand_in.costs import Cost
 from tests.stand_in.launching import launch, tensors
+
+_listeners = []
 
 
 class _Runner(torch.fx.Interpreter):
@@ -44,7 +48,26 @@ def _plan(module, inputs, backward, inference):
             graph.run(*inputs)
             graph.init_wrapper_code()
             graph._update_scheduler()
-            return _measure(graph)
+            plan = _measure(graph)
+            for modules in _listeners:
+                graph.wrapper_code.push_codegened_graph(graph)
+                graph.scheduler.codegen()
+                modules.append(graph.wrapper_code.generate(graph.is_inference)[0].value)
+            return plan
+
+
+@contextlib.contextmanager
+def generated_code():
+    """Gives a list of the Python modules that Inductor writes for the card meanwhile, with their kernels' source."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    driver.set_active(SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 89, 32)))
+    _listeners.append(modules := [])
+    try:
+        yield modules
+    finally:
+        _listeners.pop()
 
 
 def _measure(graph):

@@ -13,7 +13,7 @@ _SCATTERS = {"index_copy_", "index_add_", "_index_put_impl_", "scatter_", "scatt
 
 class Cost(NamedTuple):
     launches: int = 0
-    traffic: int = 0
+    traffic: int = 0  # or a function that gives it
     flops: int = 0
     scratch: int = 0  # bytes held only while it runs
     unaligned: tuple = ()

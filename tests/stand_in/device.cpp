@@ -3,7 +3,21 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <map>
+
+// The size of each allocation that is alive, by its address. It is never destroyed, since tensors outlive statics.
+static auto& allocations = *new std::map<uintptr_t, int64_t>;
+
 extern "C" {
+// The start and the size of the allocation that holds an address. The size is 0 if there is none.
+void allocation_at(uintptr_t address, int64_t* found) {
+  auto after = allocations.upper_bound(address);
+  if (after == allocations.begin()) return;
+  auto [start, size] = *std::prev(after);
+  found[0] = start;
+  found[1] = address < start + size ? size : 0;
+}
+
 int64_t allocated_bytes = 0, peak_bytes = 0;
 
 void install_guard() {
@@ -29,6 +43,7 @@ struct Block {
 void release(void* context) {
   auto* block = static_cast<Block*>(context);
   allocated_bytes -= block->bytes;
+  allocations.erase(reinterpret_cast<uintptr_t>(block->host.data()));
   delete block;
 }
 
@@ -43,6 +58,7 @@ at::Tensor allocate(const at::Tensor& host, bool counted) {
   const c10::Storage& bytes = host.storage();
   auto* block = new Block{bytes, counted ? static_cast<int64_t>(bytes.nbytes() + 511) / 512 * 512 : 0};
   allocated_bytes += block->bytes;
+  allocations[reinterpret_cast<uintptr_t>(bytes.data())] = bytes.nbytes();
   peak_bytes = std::max(peak_bytes, allocated_bytes);
   c10::DataPtr pointer(bytes.mutable_data(), block, release, c10::Device(c10::kCUDA, 0));
   return view(c10::Storage(c10::Storage::use_byte_size_t(), bytes.nbytes(), std::move(pointer)), host);

@@ -48,8 +48,13 @@ class Generator(metaclass=_IsGenerator):
 
 def _properties(device=None):
     major, minor = card.capability
-    sizes = {"multi_processor_count": 128, "regs_per_multiprocessor": 65536, "max_threads_per_multi_processor": 1536}
+    sizes = {
+        "multi_processor_count": card.processors,
+        "regs_per_multiprocessor": 65536,
+        "max_threads_per_multi_processor": 1536,
+    }
     sizes |= {"warp_size": 32, "max_threads_per_block": 1024, "L2_cache_size": 2**26, "gcnArchName": "stand-in"}
+    sizes |= {"memory_clock_rate": 10_501_000, "memory_bus_width": 384}
     return SimpleNamespace(name="stand-in", major=major, minor=minor, total_memory=int(card.memory), **sizes)
 
 
@@ -88,11 +93,13 @@ def _patch_api():
         "is_current_stream_capturing": lambda: card.graph is not None,
         "empty_cache": _empty_cache,
         "synchronize": lambda device=None: sync("synchronize"),
-        "Stream": torch.Stream,
+        "Stream": graphs.Stream,
+        "current_stream": constant(graphs.Stream()),
+        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90"],
         "CUDAGraph": graphs.CUDAGraph,
         "graph": graphs.graph,
     }
-    ignored = "_lazy_init set_device manual_seed manual_seed_all set_rng_state current_stream set_stream"
+    ignored = "_lazy_init set_device manual_seed manual_seed_all set_rng_state set_stream"
     vars(torch.cuda).update(cuda | {name: constant(None) for name in ignored.split()})
     vars(torch.accelerator).update(
         is_available=constant(True),
@@ -129,6 +136,12 @@ def _patch_inductor(module):
     compiler.install()
 
 
+def _patch_triton(module):
+    from tests.stand_in import triton_kernels
+
+    triton_kernels.install()
+
+
 class _OnImport(importlib.abc.MetaPathFinder):
     """Patches a module once it is imported, since importing them all would take seconds in every process."""
 
@@ -155,5 +168,6 @@ def install():
     operators.install("aten")
     sys.modules["bitsandbytes.backends.cuda"] = SimpleNamespace(ops=None)  # its kernels need its CUDA library
     patches = {"bitsandbytes": _patch_bitsandbytes, "torch._inductor.compile_fx": _patch_inductor}
-    sys.meta_path.insert(0, _OnImport(patches | {"transformers.utils.import_utils": _patch_transformers}))
+    patches |= {"transformers.utils.import_utils": _patch_transformers, "minirl.ops.cuda": _patch_triton}
+    sys.meta_path.insert(0, _OnImport(patches))
     sys.addaudithook(_refuse_network)

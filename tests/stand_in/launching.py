@@ -4,7 +4,7 @@ import mmap
 
 import torch
 
-from tests.stand_in.card import card, counters, reserve
+from tests.stand_in.card import card, count, reserve
 
 _native = torch.ops.stand_in
 allocate, on_host, view_of, rebind = (getattr(_native, n).default for n in ("allocate", "on_host", "view_of", "rebind"))
@@ -137,9 +137,6 @@ def _launch(name, function, args, kwargs, cost, *, cheap=True):
     if card.graph is not None:
         card.graph.record(name, function, arguments, result, inputs, new + resized, spent)
         return outputs
-    for counts in counters if spent.launches else ():
-        counts.launches[name] += spent.launches
-        counts.traffic[name] += spent.traffic
-        counts.flops += spent.flops
-        counts.unaligned.update(spent.unaligned)
+    if spent.launches:
+        count(name, spent, spent.launches)
     return outputs

@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.stand_in import costs
-from tests.stand_in.card import card, sync
+from tests.stand_in.card import card, queue, sync
 from tests.stand_in.launching import LARGE, blank, launch, memory_of, on_host, tensors
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -32,6 +32,13 @@ def pin(tensor):
 def _check_copy(destination, source, non_blocking=False):
     if destination.is_cuda != source.is_cuda and not (non_blocking and memory_of(source) in pinned):
         sync("a copy to the device" if destination.is_cuda else "a copy to the host")
+
+
+def _copy_later(destination, source):
+    """A copy to pinned memory arrives when the host waits for it. Until then, that holds nothing of use."""
+    queue.work += 1
+    queue.copies.append((queue.work, destination, on_host(source).clone()))
+    return destination.fill_(torch.nan if destination.is_floating_point() else -1)
 
 
 def _check(op, name, args, kwargs):
@@ -95,11 +102,15 @@ def _kernel(qualified, *args, **kwargs):
         return op.redispatch(_CPU, *args, **kwargs)
     if any(not isinstance(args[i], torch.Tensor | None) for i in places):
         op = op.overloadpacket  # Python was handed a number for a tensor, which another overload takes
+    if name == "copy_" and args[2:] == (True,) and memory_of(args[0]) in pinned and card.graph is None:
+        return _copy_later(*args[:2])
     _check(op, name, args, kwargs)
     if name in ("_softmax", "_log_softmax") and args[2]:  # only CUDA's kernels change the precision
         return op(args[0].float(), args[1], False, **kwargs)
     if name.endswith("softmax_backward_data") and args[0].dtype != args[3]:
         return op(*args[:3], args[0].dtype).to(args[3])
+    if name == "histc" and not args[0].is_floating_point():  # only CUDA's kernel takes integers
+        return op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     if name in ("_local_scalar_dense", "equal"):
         return op(*map(on_host, args))
     if card.shapes_only and name in ("empty", "empty_strided") and card.graph is None:
@@ -108,7 +119,9 @@ def _kernel(qualified, *args, **kwargs):
     mutated = tensors([args[i] if i < len(args) else kwargs.get(key) for i, key in written])
     if name in _PRODUCTS and {getattr(x, "dtype", None) for x in args} in ({torch.bfloat16}, {torch.float16}):
         op = _in_float32(op, name.endswith("_"))
-    return launch(name, op, args, kwargs, lambda new: costs.of_operation(name, inputs, mutated, new))
+    # A cache that grows is a small tensor's rows, taken gigabytes' worth of times.
+    grows = name == "index_select" and args[0].is_floating_point() and len(args[2]) > args[0].shape[args[1]]
+    return launch(name, op, args, kwargs, lambda new: costs.of_operation(name, inputs, mutated, new), cheap=not grows)
 
 
 def register(qualified, function, key):

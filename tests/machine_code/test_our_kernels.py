@@ -1,0 +1,75 @@
+"""minirl's kernels, compiled as their launches would be on three cards. The budgets are a quarter above the counts."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests import stand_in
+
+if stand_in.ACTIVE or importlib.util.find_spec("triton") is None:
+    pytest.skip("it needs Triton's compiler", allow_module_level=True)
+
+from minirl.models.kv_cache import BLOCK_SIZES
+from minirl.ops.cuda import bf16_updates, decode_attention, token_draw
+from tests.machine_code.cubins import CARDS, compiling_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("architecture", CARDS)]
+# Heads, key heads, the sizes of a key and a value, their type and further options. Then the most instructions that a
+# thread may run in the loop over tiles, for a row's own spans and for shared ones.
+ATTENTION = {
+    "Qwen2.5-1.5B": (12, 2, 128, 128, torch.bfloat16, {}, 500, 700),
+    "Qwen3-0.6B": (16, 8, 128, 128, torch.float16, {}, 500, 700),
+    "gpt-oss": (64, 8, 64, 64, torch.bfloat16, {"sinks": torch.zeros(64).bfloat16(), "window": 128}, 380, 840),
+    "Gemma 2": (8, 4, 256, 256, torch.bfloat16, {"softcap": 50.0, "window": 4096}, 550, 1160),
+    "Gemma 4": (8, 2, 512, 512, torch.bfloat16, {}, 420, 680),
+    "DeepSeek-V2": (16, 16, 192, 128, torch.bfloat16, {}, 500, 870),
+    "GPT-2": (12, 12, 64, 64, torch.float32, {}, 660, 940),
+}
+
+
+def assert_fits(code, architecture):
+    assert code.spilled == 0, code.name
+    assert code.shared <= CARDS[architecture]
+    assert code.registers * code.threads <= 2**16
+
+
+def zeros(*shape, dtype=torch.int32):
+    return torch.zeros(shape, dtype=dtype)
+
+
+@pytest.mark.parametrize("model", ATTENTION)
+def test_paged_attention(architecture, model, monkeypatch):
+    heads, key_heads, k_dim, v_dim, dtype, options, *budgets = ATTENTION[model]
+    monkeypatch.setattr(decode_attention, "processors", lambda device: 128)
+    inputs = [zeros(16, *shape, dtype=dtype) for shape in ((heads, k_dim), (key_heads, k_dim), (key_heads, v_dim))]
+    pools = [decode_attention.Spans(zeros(99, 6), zeros(16), zeros(4).long(), size) for size in BLOCK_SIZES]
+    parts = decode_attention.Parts(zeros(17), zeros(9, heads, v_dim).float(), zeros(9, heads).float())
+    options = {"scale": 0.1, "window": None, "softcap": None, "sinks": None} | options
+    with compiling_for(architecture) as found:
+        decode_attention.paged_attention(*inputs, zeros(3, 16).long(), *pools, parts, **options)
+    for code, budget in zip(found, [*budgets, 270], strict=True):
+        assert_fits(code, architecture)
+        assert len(code.loops[0]) <= budget, code.name
+    for code in found[:2]:  # tensor cores multiply, while the next tile is fetched 16 bytes at a time
+        assert all(any(name in line for line in code.loops[0]) for name in ("MMA", "LDGSTS.E.BYPASS.128"))
+
+
+@pytest.mark.parametrize("vocab", [151936, 50257])
+def test_drawing(architecture, vocab):
+    with compiling_for(architecture) as found:
+        token_draw.draw(torch.zeros(2, vocab), torch.zeros(2), torch.zeros(4), torch.zeros(4))
+    (code,) = found
+    assert_fits(code, architecture)
+    assert 0 < max(map(len, code.loops)) <= 300  # for eight logits, or for four under eight bounds
+
+
+def test_updates(architecture):
+    tensors, options = torch.zeros(4, 4096).bfloat16(), {"betas": (0.9, 0.99), "eps": 1, "weight_decay": 0}
+    with compiling_for(architecture) as found:
+        bf16_updates.adamw(*tensors, step=1, lr=1, grad_scale=1, seed=1, **options)
+        bf16_updates.round_into(*tensors[:3], seed=1)
+        bf16_updates.round_into(tensors[0], tensors[1].float(), None, seed=1)
+    for code, budget in zip(found, (110, 55, 55), strict=True):  # for each weight
+        assert_fits(code, architecture)
+        assert len(code.instructions) * code.threads / bf16_updates._TILE <= budget
