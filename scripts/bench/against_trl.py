@@ -1,11 +1,11 @@
-"""minirl against TRL and transformers, side by side in fp32, as a Markdown table. Needs Linux.
+"""minirl against TRL, Unsloth and transformers, side by side in fp32, as a Markdown table. Needs Linux.
 
 Each measurement is a process of its own, and the sides take turns. Time covers tokenising, minirl's self-checks, the
 reference pass and training, with cold caches. It leaves out imports, loading weights and saving. Memory is the
 process's peak RSS, or on CUDA the peak of its tensors. "Of peak" is the products with weights that the work cannot do
 without, over minirl's time, as a share of the best rate measured on one large product.
 
-The peers are installed into .venv-trl-VERSION. Measurements are appended to --out, and those in it are not made again.
+The peers are installed into .venv-trl-NAME. Measurements are appended to --out, and those in it are not made again.
 """
 
 import argparse
@@ -24,7 +24,10 @@ from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).resolve().parents[2]
-LATEST, LAST_WITH_PPO = "1.20.0", "1.12.0"
+LATEST, LAST_WITH_PPO, UNSLOTH = "1.20.0", "1.12.0", "unsloth"
+# Their own requirements would bring a CUDA build of torch, so they are installed without them.
+UNSLOTH_PACKAGES = "unsloth==2026.10.9", "unsloth_zoo==2026.12.13", "trl==1.15.0"
+UNSLOTH_NEEDS = "peft", "datasets", "bitsandbytes", "pillow", "sentencepiece", "protobuf", "msgspec", "einops", "triton"
 MAX_LENGTH, SHORT_PROMPT, EVEN_REPLY = 512, 8, 64
 OPTIMISATIONS = "packing", "head", "kernels", "allocator"
 CACHES = "MINIRL_CACHE", "HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
@@ -35,7 +38,7 @@ class Case:
     title: str
     kind: str
     batch: int  # rows per update
-    trl: str | None = LATEST  # the peer's environment
+    trl: str | None = LATEST  # the peer's environment: a version of TRL, or Unsloth
     micro: int = 0  # the peer's micro-batch size until it is tuned, and where tuning starts
     new: int = 0
     group: int = 1
@@ -46,6 +49,7 @@ class Case:
     prompt: int = 0  # in tokens, if solved problems go before the question
     max_length: int = MAX_LENGTH
     continuous: bool = False  # the peer is `generate_batch`
+    rank: int = 0  # of LoRA's adapters
 
 
 PPO = {"trl": LAST_WITH_PPO, "micro": 8, "new": 48, "temperature": 0.7}
@@ -54,6 +58,9 @@ LONG = {"stop": "Question", "prompt": 512, "new": 512, "max_length": 1024, "grou
 SAMPLE = {"new": 48, "temperature": 0.7}
 CASES = {
     "dpo": Case("DPO, 8 HH pairs", "dpo", 8, micro=1),
+    "dpo-lora": Case("DPO with LoRA, 8 HH pairs", "dpo", 8, micro=1, rank=16),
+    "dpo-unsloth": Case("DPO with LoRA, 8 HH pairs", "dpo", 8, UNSLOTH, micro=1, rank=16),
+    "sft-unsloth": Case("SFT with LoRA, 8 HH replies", "sft", 8, UNSLOTH, micro=2, rank=16),
     "ppo": Case("PPO, 32 prompts, up to 48 new", "ppo", 32, stop=".", **PPO),
     "grpo": Case("GRPO, 2 GSM8K questions x 8, up to 64 new", "grpo", 2, micro=8, new=64, group=8),
     "grpo-long": Case("GRPO, 2 prompts of 512 tokens x 8, up to 512 new", "grpo", 2, micro=2, **LONG),
@@ -100,7 +107,11 @@ def peer_python(version: str) -> Path:
         (home / "pins.txt").write_text(pins)
         install = [python, "-m", "pip", "install", "--quiet", "--constraint", home / "pins.txt"]
         optional = "scikit-learn", "requests"  # for TRL 1.12's BCO and GRPO
-        subprocess.run([*install, f"trl=={version}", "torch", "transformers", *optional], check=True)
+        if version == UNSLOTH:
+            subprocess.run([*install, "torch", "transformers", *optional, *UNSLOTH_NEEDS], check=True)
+            subprocess.run([*install, "--no-deps", *UNSLOTH_PACKAGES], check=True)
+        else:
+            subprocess.run([*install, f"trl=={version}", "torch", "transformers", "peft", *optional], check=True)
         (home / "pins.txt").replace(done)
     return python
 
@@ -123,6 +134,8 @@ def flops(case: Case, steps: int, result: dict, in_body: int, in_head: int, in_t
         return 2 * (9 * body + 5 * head)
     if case.kind == "distill":  # sampler 1, update 3, and the teacher's pass
         return 2 * (4 * (body + head) + in_teacher * body / in_body)
+    if case.rank:  # frozen weights get no gradient, so backward is one pass. The adapters' own products are left out
+        return 2 * (3 if case.kind == "dpo" else 2) * (body + head)
     mismatched = 2 * (in_body + in_head) * scored if case.kind == "kto" else 0
     return 2 * ((1 if case.kind == "sample" else 4) * (body + head) + mismatched)
 
@@ -190,6 +203,8 @@ class Inputs:
             if case.kind in ("kto", "bco"):
                 for side in "chosen", "rejected":
                     yield {"prompt": pair["prompt"], "completion": pair[side], "label": side == "chosen"}
+            elif case.kind == "sft":
+                yield {"prompt": pair["prompt"], "completion": pair["chosen"]}
             elif case.kind == "dpo" and not case.even:
                 yield pair
             else:
@@ -229,7 +244,8 @@ class Bench:
     def launch(self, python: Path | str, job: dict, caches: Path) -> dict:
         path = self.scratch / "job.json"
         path.write_text(json.dumps(job | {"device": self.args.device, "scratch": str(caches / "run")}))
-        env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "UNSLOTH_DISABLE_STATISTICS": "1"}
+        env["UNSLOTH_COMPILE_LOCATION"] = str(self.scratch / "unsloth")  # or it writes into the working folder
         env |= {name: str(caches / name) for name in CACHES}
         env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # TRL would take them all
         done = subprocess.run(
@@ -331,7 +347,10 @@ class Bench:
             key = {"case": name, "steps": self.steps(case)}
             peer = self.find(side="peer", trl=self.trl(name), micro=self.micro(name), **key)
             tuned = "" if self.tuned(name) else ", not tuned"
-            who = f"TRL {self.trl(name)}, micro-batch {self.micro(name)}{tuned}" if case.micro else "transformers"
+            library = (
+                f"Unsloth {UNSLOTH_PACKAGES[0].partition('==')[2]}" if case.trl == UNSLOTH else f"TRL {self.trl(name)}"
+            )
+            who = f"{library}, micro-batch {self.micro(name)}{tuned}" if case.micro else "transformers"
             for label in dict.fromkeys(record["label"] for record in self.find(side="ours", **key)):
                 ours, warm = (self.find(side=side, label=label, **key) for side in ("ours", "warm"))
                 sides = [ours, peer] if peer else [ours]
@@ -342,7 +361,7 @@ class Bench:
                     who if peer else "",
                     times(ours),
                     times(peer),
-                    f"{middle(peer, 'seconds') / middle(ours, 'seconds'):.2f}x" if peer else "",
+                    speed(ours, peer),
                     times(warm),
                     " / ".join(f"{middle(side, 'bytes') / 1e9:.2f}" for side in sides),
                     f"{middle(ours, 'bytes') / middle(peer, 'bytes'):.2f}x" if peer else "",
@@ -354,6 +373,14 @@ class Bench:
 
 def middle(records: list[dict], name: str) -> float:
     return median(record[name] for record in records)
+
+
+def speed(ours: list[dict], peer: list[dict]) -> str:
+    """Each repeat gives a ratio of two runs that followed each other, and so met the machine in the same mood."""
+    seconds = {record["seed"]: record["seconds"] for record in peer}
+    ratios = sorted(seconds[record["seed"]] / record["seconds"] for record in ours if record["seed"] in seconds)
+    spread = f" ({ratios[0]:.2f}-{ratios[-1]:.2f})" if len(ratios) > 1 else ""
+    return f"{median(ratios):.2f}x{spread}" if ratios else ""
 
 
 def times(records: list[dict]) -> str:

@@ -1,8 +1,9 @@
 """Everything that minirl has to show on a CUDA card, with no network and no data: python scripts/bench/gpu.py [PART...]
 
-Each part ends within 8 minutes, and a side that would take longer is stopped and reported. Results are kept in --out,
-so parts can be run one at a time, and the report covers all that are there. The models have random weights in real
-shapes. A step's time is the mean of all but the first, whose time is listed under start-up with loading left out.
+Each part ends within --seconds, and one that would take longer is stopped and reported. Results and compiled kernels
+are kept in --out, so parts can be run one at a time or again, and the report covers all that are there. A case's peer
+is a part of its own, as `grpo-peer`. The models have random weights in real shapes. A step's time is the mean of all
+but the first, whose time is listed under start-up with loading left out.
 "Of peak" is the products that the work cannot do without, over the time, as a share of the rate of one large product.
 """
 
@@ -29,26 +30,23 @@ sys.path.insert(0, str(ROOT))  # minirl need not be installed
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from against_trl import CACHES, Case, as_lines, flops, say, weight_counts  # noqa: E402
+from against_trl import Case, as_lines, flops, say, weight_counts  # noqa: E402
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers  # noqa: E402
 
 from tests import real_shapes, stand_in, toys  # noqa: E402
 
-PART_SECONDS = 460
 STEPS, PROMPT, END = 3, 256, 0  # the longest prompt, and the end token's id
 CASES = {
     "dpo": Case("DPO, 32 pairs, replies of up to {new} tokens", "dpo", 32, micro=8, new=768),
     "ppo": Case("PPO with four models, 32 prompts, up to {new} new", "ppo", 32, micro=8, new=512),
     "grpo": Case("GRPO, 8 prompts x 8, up to {new} new", "grpo", 8, micro=16, new=1024, group=8),
     "sample": Case("Sampling, 64 prompts, up to {new} new", "sample", 64, new=1024),
+    "throughput": Case("Qwen3-0.6B, 256 requests of up to {new} tokens in and out", "throughput", 256, new=1024),
 }
-_CONFIGS = "tests/cuda/test_configs.py"
-TESTS = {
-    "tests": ["tests/cuda/test_training.py", "tests/cuda/test_sampling.py"],
-    "offline-configs": [_CONFIGS, "-k", "dpo or kto"],
-    "online-configs": [_CONFIGS, "-k", "ppo or grpo"],
-}
-PARTS = [*TESTS, *CASES, "tune"]
+# A config compiles its own layers, which takes a minute or two, so each is a part.
+TESTS = {f"test-{name}": [f"tests/cuda/test_{name}.py"] for name in ("kernels", "sampling", "training", "sweep")}
+TESTS |= {name: ["tests/cuda/test_configs.py", "-k", name] for name in toys.FOR_GPUS}
+PARTS = [*TESTS, *(part for name in CASES for part in (name, f"{name}-peer")), "tune"]
 
 
 @torch.no_grad()
@@ -88,6 +86,7 @@ class Bench:
         large = torch.cuda.get_device_properties(0).total_memory > 60e9
         self.shape = args.shape or ("Qwen2.5-1.5B" if large else "Qwen2.5-0.5B")
         self.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16-mixed"
+        self.seconds, self.compiled = args.seconds, args.out.resolve() / "compiled"
         self.deadline = 0.0
 
     def scaled(self, tokens: int) -> int:
@@ -127,9 +126,10 @@ class Bench:
         path.write_text(as_lines(rows))
         return path
 
-    def run(self, *arguments, share: float = 1.0) -> tuple[int | None, str]:
-        """Python, with `share` of the part's time left. Gives its status, None if it was stopped, and its output."""
-        env = os.environ | {name: str(self.scratch / name) for name in CACHES}
+    def run(self, *arguments) -> tuple[int | None, str]:
+        """Python, for the part's time that is left. Gives its status, None if it was stopped, and its output."""
+        env = os.environ | {name: str(self.scratch / name) for name in ("MINIRL_CACHE", "HF_DATASETS_CACHE")}
+        env |= {name: str(self.compiled / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         env |= {
             "HF_HUB_OFFLINE": "1",
             "PYTHONPATH": os.pathsep.join([*filter(None, [env.get("PYTHONPATH")]), str(ROOT)]),
@@ -138,7 +138,7 @@ class Bench:
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
         with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=env, **options) as process:
             try:
-                output = process.communicate(timeout=max(1, share * (self.deadline - time.monotonic())))[0]
+                output = process.communicate(timeout=max(1, self.deadline - time.monotonic()))[0]
                 return process.returncode, output
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
@@ -147,18 +147,34 @@ class Bench:
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
 
-    def side(self, job: dict, share: float = 1.0) -> dict:
+    def side(self, job: dict) -> dict:
         path = self.scratch / "job.json"
         common = {"device": "cuda", "precision": self.precision, "scratch": str(self.scratch / "run")}
         path.write_text(json.dumps(job | common))
-        status, output = self.run(ROOT / "scripts/bench/measure.py", path, share=share)
+        status, output = self.run(ROOT / "scripts/bench/measure.py", path)
         if status != 0:
             return failure(status, output)
         reasons = [line.replace(f"{self.scratch}/", "") for line in output.splitlines() if ": using " in line]
         return json.loads(path.with_suffix(".out").read_text()) | {"fallbacks": reasons}
 
-    def compare(self, name: str) -> dict:
-        sizes, case = self.sizes, replace(CASES[name], new=self.scaled(CASES[name].new))
+    def throughput_job(self, case: Case) -> dict:
+        config = toys.make_model("qwen3").config if self.tiny else real_shapes.shape_config("Qwen3-0.6B")
+        with torch.device("cuda"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.save_pretrained(self.scratch / "qwen3")
+        del model
+        torch.cuda.empty_cache()
+        job = {"kind": case.kind, "model": str(self.scratch / "qwen3"), "batch": self.scaled(case.batch)}
+        return job | {
+            "lengths": [self.scaled(100), case.new],
+            "vocab": min(10_000, config.vocab_size),
+            "temperature": 0.6,
+        }
+
+    def job(self, case: Case) -> dict:
+        if case.kind == "throughput":
+            return self.throughput_job(case)
+        assert self.sizes
         sampling, offline = case.kind == "sample", case.kind == "dpo"
         rows = self.rows(case.batch * (1 if sampling else STEPS), case.new * offline)
         job = asdict(case) | {
@@ -171,16 +187,27 @@ class Bench:
         }
         job |= {"model": str(self.scratch / "model"), "reward_model": str(self.scratch / "reward")}
         job |= {"new": 0 if offline else case.new, "max_length": self.scaled(PROMPT) + case.new}
-        job |= {"checkpointing": True, "overrides": ["model.compile=true"]}
-        result = {"title": case.title.format(new=case.new), "ours": self.side(job | {"side": "ours"}, share=0.6)}
-        if "failed" not in result["ours"]:
-            result["ours"]["flops"] = flops(case, STEPS, result["ours"], *sizes)
+        return job | {"checkpointing": True, "overrides": ["model.compile=true"]}
+
+    def ours(self, case: Case) -> dict:
+        result = self.side(self.job(case) | {"side": "ours"}) | {"title": case.title.format(new=case.new)}
+        if "failed" not in result and case.kind != "throughput":
+            result["flops"] = flops(case, STEPS, result, *self.sizes)
+        return result
+
+    def peer(self, case: Case) -> dict:
         if reason := why_no_peer(case.kind):
-            return result | {"peer": {"absent": reason}}
-        while "out of memory" in (peer := self.side(job | {"side": "peer"})).get("output", "") and job["micro"] > 1:
+            return {"summary": reason}
+        job = self.job(case) | {"side": "peer"}
+        while "out of memory" in (result := self.side(job)).get("output", "") and job.get("micro", 0) > 1:
             job["micro"] //= 2
-        who = "`generate`" if sampling else f"TRL {importlib.metadata.version('trl')}, micro-batch {job['micro']}"
-        return result | {"peer": peer | {"name": who}}
+        if case.kind == "sample":
+            name = "`generate`"
+        elif case.kind == "throughput":
+            name = f"vLLM {importlib.metadata.version('vllm')}"
+        else:
+            name = f"TRL {importlib.metadata.version('trl')}, micro-batch {job['micro']}"
+        return result | {"name": name, "title": case.title.format(new=case.new)}
 
     def test(self, name: str) -> dict:
         workers = ["--numprocesses=4"] if importlib.util.find_spec("xdist") and os.cpu_count() >= 8 else []
@@ -205,8 +232,12 @@ class Bench:
 
     def part(self, name: str) -> dict:
         start = time.monotonic()
-        self.deadline = start + PART_SECONDS
-        result = self.test(name) if name in TESTS else self.tune() if name == "tune" else self.compare(name)
+        self.deadline = start + self.seconds
+        if case := CASES.get(name.removesuffix("-peer")):
+            case = replace(case, new=self.scaled(case.new))
+            result = self.ours(case) if name in CASES else self.peer(case)
+        else:
+            result = self.test(name) if name in TESTS else self.tune()
         return result | {"part_seconds": time.monotonic() - start}
 
     def setup(self) -> dict:
@@ -226,12 +257,17 @@ class Bench:
 
 def failure(status: int | None, output: str) -> dict:
     last = output.strip().splitlines()[-1][:200] if output.strip() else f"status {status}"
-    return {"failed": "stopped at the part's time limit" if status is None else last, "output": output[-8000:]}
+    return {
+        "failed": "stopped at the time limit. Run it again, or raise --seconds" if status is None else last,
+        "output": output[-8000:],
+    }
 
 
 def why_no_peer(kind: str) -> str | None:
     if kind == "sample":
         return None
+    if kind == "throughput":
+        return None if importlib.util.find_spec("vllm") else "vLLM is not installed"
     if (spec := importlib.util.find_spec("trl")) is None:
         return "TRL is not installed"
     if kind == "ppo" and not (Path(spec.origin).parent / "experimental/ppo").is_dir():
@@ -255,21 +291,24 @@ def report(results: dict) -> Iterator[str]:
     )
     notes = []
     for name, part in ((name, parts[name]) for name in PARTS if name in parts):
-        if name not in CASES:
+        if "step_seconds" not in part:
             notes.append(f"- {name}: {part.get('summary') or 'FAILED: ' + part['failed']}")
             continue
-        ours, peer = part["ours"], part["peer"]
-        for who, side in ("minirl", ours), (peer.get("name", "the peer"), peer):
-            if "step_seconds" not in side:
-                notes.append(f"- {name}, {who}: {side.get('absent') or 'FAILED: ' + side['failed']}")
-                continue
-            later = side["step_seconds"][1:]
-            speed = f"{rate(ours) / rate(peer):.2f}x" if side is ours and "step_seconds" in peer else ""
-            share = f"{ours['flops'] / ours['tokens'] * rate(side) / results['peak']:.1%}" if "flops" in ours else ""
-            cells = part["title"], who, f"{side['seconds'] - sum(later):.1f}", f"{sum(later) / len(later):.2f}"
-            yield f"| {' | '.join(cells)} | {rate(side):,.0f} | {speed} | {side['bytes'] / 1e9:.2f} | {share} |"
-        notes += [f"- {name}, {model}: {', '.join(paths)}" for model, paths in ours.get("paths", {}).items()]
-        notes += [f"- {name}, {line}" for line in ours.get("fallbacks", ())]
+        ours, peer = parts.get(name.removesuffix("-peer"), {}), parts.get(f"{name}-peer", {})
+        later = part["step_seconds"][1:]
+        cells = [
+            part["title"],
+            part.get("name", "minirl"),
+            f"{part['seconds'] - sum(later):.1f}",
+            f"{sum(later) / len(later):.2f}",
+            f"{rate(part):,.0f}",
+            f"{rate(part) / rate(peer):.2f}x" if "step_seconds" in peer else "",
+            f"{part['bytes'] / 1e9:.2f}" if part["bytes"] else "",
+            f"{ours['flops'] / ours['tokens'] * rate(part) / results['peak']:.1%}" if "flops" in ours else "",
+        ]
+        yield f"| {' | '.join(cells)} |"
+        notes += [f"- {name}, {model}: {', '.join(paths)}" for model, paths in part.get("paths", {}).items()]
+        notes += [f"- {name}, {line}" for line in part["fallbacks"]]
     yield "\n" + "\n".join(notes)
 
 
@@ -278,6 +317,7 @@ def main() -> None:
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"some of {', '.join(PARTS)} (default: all)")
     add("--shape", choices=[*real_shapes.SHAPES, "tiny"], help="default: Qwen2.5-1.5B above 60 GB, and else 0.5B")
+    add("--seconds", type=int, default=520, help="the most that a part may take (default: %(default)s)")
     add("--out", type=Path, default=Path("runs/bench-gpu"), help="a folder for report.md and report.json")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
@@ -300,7 +340,7 @@ def main() -> None:
             saved.write_text(json.dumps(results, indent=1))
             (args.out / "report.md").write_text("\n".join(report(results)) + "\n")
     print("\n".join(report(results)), f"\nAs JSON, with the output of what failed: {saved}", sep="\n")
-    sys.exit(any("failed" in results["parts"][name].get("ours", results["parts"][name]) for name in names))
+    sys.exit(any("failed" in results["parts"][name] for name in names if not name.endswith("-peer")))
 
 
 if __name__ == "__main__":

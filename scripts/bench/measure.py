@@ -5,8 +5,10 @@ The peers' environments have no minirl, so each side imports what it needs for i
 
 import contextlib
 import importlib
+import importlib.util
 import itertools
 import json
+import random
 import re
 import sys
 import time
@@ -14,12 +16,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+if importlib.util.find_spec("unsloth"):  # only its own environment has it, and it must come before transformers
+    import unsloth  # noqa: F401
+
 import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 LR = 1e-6
 DEFAULTS = {"precision": "fp32", "checkpointing": False, "repeats": 1, "group": 1, "continuous": False}
+DEFAULTS |= {"rank": 0, "trl": None}
 
 
 class Stopwatch:
@@ -102,12 +108,15 @@ def patched(patches: dict):
 def minirl_train(job, watch: Stopwatch) -> dict:
     from minirl import config
     from minirl.core.runtime import tune_allocators
+    from minirl.models import lora
     from minirl.models.packing import Padded
     from minirl.models.pretrained import ModelSource
     from minirl.training import launch
     from minirl.training.trainer import runtime_for
 
     patches = {"models.pretrained.ModelSource.weights": watch.paused()(ModelSource.weights)}
+    if job.rank:  # the peers too get their adapters as a part of loading
+        patches["models.lora.add"] = watch.paused()(lora.add)
     if job.stop is not None or (job.even and job.new):  # TRL stops at one token only, and the even cases at none
         patches["sampling.completer.end_ids"] = lambda policy: []
     tree = {
@@ -128,6 +137,8 @@ def minirl_train(job, watch: Stopwatch) -> dict:
     if job.kind == "grpo":
         tree |= {"grpo": {"group_size": job.group}, "rewards": {"scatter": {"function": f"{__file__}:scatter"}}}
 
+    if job.rank:
+        tree["model"]["lora"] = {"rank": job.rank}
     if job.kind == "distill":
         tree["distill"] = {"teacher": job.teacher}
 
@@ -164,7 +175,23 @@ def minirl_train(job, watch: Stopwatch) -> dict:
     }
 
 
+def with_adapters(job):
+    """The model with minirl's default adapters: on every linear layer, with twice the rank as alpha."""
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    options = {"r": job.rank, "lora_alpha": 2 * job.rank, "target_modules": targets}
+    if job.trl != "unsloth":
+        import peft
+
+        return peft.get_peft_model(load(job, job.model), peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    from unsloth import FastLanguageModel
+
+    common = {"use_gradient_checkpointing": job.checkpointing, "max_seq_length": job.max_length}
+    model, _ = FastLanguageModel.from_pretrained(job.model, dtype=torch.float32, load_in_4bit=False, **common)
+    return FastLanguageModel.get_peft_model(model, **options, **common)
+
+
 def trl_train(job, watch: Stopwatch) -> dict:
+    """With Unsloth too, which patches TRL's trainers as it is imported."""
     import datasets
 
     module = importlib.import_module(f"trl.experimental.{job.kind}" if job.kind in ("ppo", "bco") else "trl")
@@ -190,10 +217,10 @@ def trl_train(job, watch: Stopwatch) -> dict:
         "disable_tqdm": True,
     }
     with watch.paused():
-        parts = {"model": load(job, job.model)}
+        parts = {"model": with_adapters(job) if job.rank else load(job, job.model)}
         if job.kind == "distill":
             parts["teacher_model"] = load(job, job.teacher)
-        elif job.kind != "grpo":
+        elif job.kind not in ("grpo", "sft") and not job.rank:
             parts["ref_model"] = load(job, job.model)
         if job.kind == "ppo":
             for name in "reward_model", "value_model":
@@ -254,7 +281,7 @@ def trl_train(job, watch: Stopwatch) -> dict:
     assert updates == [True] * job.steps, f"wanted {job.steps} fused updates, not {updates}"
     for row in [] if job.new else trainer.train_dataset:
         counts += [len(row.get(name, ())) for name in ("chosen_ids", "rejected_ids", "completion_ids")]
-        counts.append(sum(label >= 0 for label in row.get("completion_labels", ())))
+        counts.append(sum(label >= 0 for label in row.get("completion_labels", row.get("labels", ()))))
     tokens = differences(sampled) if job.new else [sum(counts) / job.steps] * job.steps
     return result | {"tokens": sum(counts), "step_tokens": tokens, "step_seconds": differences(times)}
 
@@ -285,8 +312,9 @@ def sample(job, watch: Stopwatch) -> dict:
     def ours() -> int:
         import minirl
         from minirl.models.decoders import Decoder
+        from minirl.sampling.engine import Paths
 
-        uncached = {"sampling.engine.Engine._choose_decoder": lambda engine: Decoder}
+        uncached = {"sampling.engine.choose_paths": lambda policy, compiled: Paths(Decoder)}
         with patched({} if job.cache or tokens else uncached):  # the first call's choice is kept
             return int(minirl.generate(model, prompts, stop_token_ids=stops, seed=job.seed, **options).mask.sum())
 
@@ -300,8 +328,72 @@ def sample(job, watch: Stopwatch) -> dict:
         from minirl.sampling.standalone import _proved
 
         proved = _proved[model]
-        result["paths"] = {"policy": [proved.policy.layout.description, proved.decoder.description]}
+        result["paths"] = {"policy": [proved.policy.layout.description, proved.paths.description]}
     return result | {"step_tokens": tokens, "step_seconds": differences(times)}
+
+
+def throughput(job, watch: Stopwatch) -> dict:
+    """nano-vllm's workload: requests of random tokens, each with a length of its own to sample and no end token."""
+    draw = random.Random(0)
+    prompts = [draw.choices(range(job.vocab), k=draw.randint(*job.lengths)) for _ in range(job.batch)]
+    lengths = [draw.randint(*job.lengths) for _ in prompts]
+    generate, found = (vllm_engine if job.side == "peer" else minirl_engine)(job, watch)
+    generate([[number % job.vocab] * 8 for number in range(job.batch)], [8] * job.batch)  # compiles and captures
+    start = watch.now()
+    tokens = generate(prompts, lengths)
+    seconds = watch.now() - start
+    assert tokens == sum(lengths)
+    return watch.stop() | found | {"tokens": tokens, "step_tokens": [0, tokens], "step_seconds": [0, seconds]}
+
+
+def minirl_engine(job, watch: Stopwatch) -> tuple:
+    """A function that samples so many tokens after each prompt and counts them, and the paths that it takes."""
+    from minirl.core.sizes import BatchSize
+    from minirl.models.fast_layers import use_fast_layers
+    from minirl.models.policy import Policy
+    from minirl.sampling.drawing import SamplingParams, uniforms
+    from minirl.sampling.engine import Engine
+    from minirl.sampling.scheduler import Request
+
+    with watch.paused():
+        model = load(job, job.model).requires_grad_(False)
+        model = model.half() if job.precision == "fp16-mixed" else model
+    use_fast_layers(model, "policy", gradients=False)
+    policy = Policy(model, None, "policy", contextlib.nullcontext)
+    policy.wrap_layers(checkpointed=False, compiled=True)
+    config = model.config
+    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    row_bytes = 1.5 * sum(job.lengths) * token_bytes  # a row of the mean length, in a pool that has room to grow
+    slots = min(job.batch, int(0.8 * torch.cuda.mem_get_info()[0] / row_bytes))
+    engine = Engine(policy, BatchSize("batch_size", slots, model.device), online=True)
+
+    def generate(prompts: list[list[int]], lengths: list[int]) -> int:
+        draws = uniforms(len(prompts), max(lengths), 0).numpy()
+        requests = [Request(p, own[:length]) for p, own, length in zip(prompts, draws, lengths, strict=True)]
+        with engine.session(SamplingParams(max(lengths), job.temperature)) as scheduler:
+            for request in requests:
+                scheduler.add(request)
+            while scheduler.busy:
+                scheduler.step()
+        return sum(len(request.tokens) for request in requests)
+
+    return generate, {"paths": {"policy": [*policy.paths(), engine.paths.description, f"{slots} slots"]}}
+
+
+def vllm_engine(job, watch: Stopwatch) -> tuple:
+    """As `minirl_engine`. vLLM works in a process of its own, whose memory is not seen here."""
+    import vllm
+
+    dtype = "bfloat16" if job.precision == "bf16" else "float16"
+    engine = vllm.LLM(job.model, dtype=dtype, max_model_len=4096, skip_tokenizer_init=True)
+
+    def generate(prompts: list[list[int]], lengths: list[int]) -> int:
+        options = {"temperature": job.temperature, "ignore_eos": True, "detokenize": False}
+        params = [vllm.SamplingParams(max_tokens=length, **options) for length in lengths]
+        outputs = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        return sum(len(output.outputs[0].token_ids) for output in outputs)
+
+    return generate, {"bytes": None}
 
 
 def matmul_peak(job, watch: Stopwatch) -> dict:
@@ -326,6 +418,7 @@ if __name__ == "__main__":
     path = Path(sys.argv[1])
     job = SimpleNamespace(**DEFAULTS | json.loads(path.read_text()))
     torch.zeros(1, device=job.device)  # starting the device is no side's work
-    work = {"peak": matmul_peak, "sample": sample}.get(job.kind, trl_train if job.side == "peer" else minirl_train)
+    others = {"peak": matmul_peak, "sample": sample, "throughput": throughput}
+    work = others.get(job.kind, trl_train if job.side == "peer" else minirl_train)
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     path.with_suffix(".out").write_text(json.dumps(work(job, Stopwatch(job.device)) | {"versions": versions}))
