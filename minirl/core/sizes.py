@@ -27,6 +27,7 @@ class BatchSize:
     ) -> None:
         self.key, self._asked, self._auto, self._auto_group_limit = key, asked, auto, auto_group_limit
         self._chosen_for = [asked, device.type]
+        self.last_resorts: list[Callable[[], bool]] = []  # each frees some memory, and says whether it had any
 
     @cached_property
     def value(self) -> int:
@@ -60,6 +61,8 @@ class BatchSize:
                 )
                 continue
             if min(self.value, largest) <= smallest:
+                if any(free() for free in self.last_resorts):
+                    continue
                 raise OutOfMemory(
                     "out of memory on a single row. Lower data.max_length or rollout.max_new_tokens, or set "
                     "model.activation_checkpointing=true, model.lora.rank=16 or model.precision=bf16"

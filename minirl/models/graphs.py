@@ -41,8 +41,9 @@ class _Graph(NamedTuple):
 class Graphs:
     """One policy's decode step, captured once for each size of batch. The graphs share their working memory."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, lasting: bool = False) -> None:
         self.device = device
+        self.lasting = lasting  # whether they are kept from one rollout to the next
         self.failure: Unsupported | None = None  # why steps are launched from Python after all
         self.layouts: dict[int, Any] = {}  # by size of batch: the tensors from which a graph reads its rows
         self._graphs: dict[int, _Graph] = {}
@@ -90,17 +91,16 @@ class Graphs:
             self.failure = Unsupported(str(reason))  # without the traceback, which holds the cache
 
     def _capture(self, step: Callable[[], list[Tensor]]) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
-        with _without_cached_casts():
-            step()  # compiles, tunes and allocates what a capture may not
-            graph = torch.cuda.CUDAGraph()
-            try:
-                _run_without_waiting(step)
-                with self._capturing(graph):
-                    return graph, step()
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                raise Unsupported(f"has a decode step that cannot be captured ({first_line(error)})") from error
+        step()  # compiles, tunes and allocates what a capture may not
+        graph = torch.cuda.CUDAGraph()
+        try:
+            _run_without_waiting(step)
+            with self._capturing(graph):
+                return graph, step()
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            raise Unsupported(f"has a decode step that cannot be captured ({first_line(error)})") from error
 
     @contextlib.contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
@@ -114,17 +114,6 @@ class Graphs:
             stack.enter_context(torch.cuda.stream(torch.cuda.current_stream()))
             with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
                 yield
-
-
-@contextlib.contextmanager
-def _without_cached_casts() -> Iterator[None]:
-    """Autocast's copies of weights are freed after the rollout, and a graph would go on reading them."""
-    enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(enabled)
 
 
 def _run_without_waiting(step: Callable[[], object]) -> None:

@@ -177,8 +177,8 @@ class TritonDecoder(PagedDecoder):
 
         if self.graphs is None:
             return SpanAttention(self.cache, len(rows))
-        sizes = batch_sizes(len(rows))  # the smaller ones too, which this or a later rollout reaches as its rows end
-        for size in sizes:
+        sizes = batch_sizes(len(rows))
+        for size in sizes if self.graphs.lasting else sizes[-1:]:  # a later rollout may end through any smaller one
             if size not in self.graphs.layouts:
                 self.graphs.layouts[size] = SpanAttention(self.cache, size)
         return self.graphs.layouts[sizes[-1]]

@@ -58,7 +58,7 @@ class Policy(Network):
         self.value_head: ScalarHead | None = None
         self.vocab: int | None = None  # the tokens that it can predict, if it was grown to read more
         self._head_weight: Tensor | None = None  # while sampling
-        self._kept_head: Tensor | None = None
+        self.kept_head: Tensor | None = None  # a copy that CUDA graphs read in every rollout
         transform = selfcheck.declared_transform(model)
         with autocast(), quiet_transformers():
             reason = selfcheck.failure_of(lambda: selfcheck.check_head(model, self.layout, transform))
@@ -73,7 +73,7 @@ class Policy(Network):
         """A policy for a copy of this one's model, which has nothing to prove again."""
         other = copy.copy(self)
         other.model = model
-        other.value_head = other._kept_head = None
+        other.value_head = other.kept_head = None
         return other
 
     def add_value_head(self) -> ScalarHead:
@@ -180,9 +180,9 @@ class Policy(Network):
             dtype = operand_dtype(weight)
         if not keep or dtype == weight.dtype:
             return weight.to(dtype)
-        if self._kept_head is None:
-            self._kept_head = torch.empty_like(weight, dtype=dtype)
-        return self._kept_head.copy_(weight)
+        if self.kept_head is None:
+            self.kept_head = torch.empty_like(weight, dtype=dtype)
+        return self.kept_head.copy_(weight)
 
     @torch.no_grad()
     def _find_casts(self) -> list[tuple[str, torch.dtype]]:
@@ -211,6 +211,9 @@ class Policy(Network):
         with contextlib.ExitStack() as stack, torch.no_grad():
             stack.enter_context(sampling_weights.merged_adapters(self.model, in_place=in_place))
             stack.enter_context(self.autocast())
+            if self.model.device.type == "cuda":  # a graph would go on reading autocast's copies after they are freed
+                stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+                torch.set_autocast_cache_enabled(False)
             if self.compiled and not compiled:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.callback(setattr, self, "_head_weight", self._head_weight)

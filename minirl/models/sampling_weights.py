@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -20,6 +21,25 @@ MOST_SHARE = 0.2
 PREPACK_STEPS = 32  # in fewer decode steps, prepacking does not pay for itself
 
 
+@dataclass(eq=False)
+class _Original:
+    """A weight's own memory while the weight is replaced, with a copy if that memory is overwritten."""
+
+    weight: Tensor
+    home: Tensor
+    copy: Tensor | None
+
+    def restore(self) -> None:
+        if self in _unrestored:
+            if self.copy is not None:
+                self.home.copy_(self.copy)
+            self.weight.data = self.home
+            _unrestored.remove(self)
+
+
+_unrestored: list[_Original] = []
+
+
 @contextlib.contextmanager
 def replaced(weight: Tensor, value: Tensor, *, in_place: bool) -> Iterator[None]:
     """Give `weight` another value, which may be of a narrower type, for a while.
@@ -28,13 +48,21 @@ def replaced(weight: Tensor, value: Tensor, *, in_place: bool) -> Iterator[None]
     the value at the same address in every rollout, although nothing is held for it in between.
     """
     home = weight.data
-    with contextlib.ExitStack() as undo:
-        undo.callback(setattr, weight, "data", home)
-        if in_place and home.is_contiguous():
-            undo.callback(home.copy_, home.clone())
+    original = _Original(weight, home, home.clone() if in_place and home.is_contiguous() else None)
+    _unrestored.append(original)
+    try:
+        if original.copy is not None:
             value = home.view(-1).view(value.dtype)[: value.numel()].view(value.shape).copy_(value)
         weight.data = value
         yield
+    finally:
+        original.restore()
+
+
+def finish_restoring() -> None:
+    """Put back any weight that is still replaced, since a signal can abandon a step in the middle of doing that."""
+    for original in _unrestored[::-1]:
+        original.restore()
 
 
 def merged_adapters(model: Any, *, in_place: bool) -> contextlib.AbstractContextManager:

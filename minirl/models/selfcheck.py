@@ -73,9 +73,10 @@ def expect_close(
     if is_close(ours, own, (0.06 if half else 2e-4) * (4 if gradient else 1)):
         return
     if half and exact is not None:
-        truth = exact()
-        if _distance(ours, truth) <= 2 * _distance(own, truth) < torch.inf:
-            return
+        with contextlib.suppress(torch.OutOfMemoryError):  # the fallback needs no room for float32
+            truth = exact()
+            if _distance(ours, truth) <= 2 * _distance(own, truth) < torch.inf:
+                return
     raise Unsupported(failure)
 
 

@@ -1,7 +1,6 @@
 """A decode step's attention by the Triton kernel: the host's plan of which program reads which cached tokens."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from minirl.core.batch import to_device
 from minirl.models.attention import AttentionOptions
 from minirl.models.kv_cache import CachedRow, PagedCache, Segment, rows_by_prompt
 from minirl.ops.cuda import decode_attention
-from minirl.ops.cuda.decode_attention import Parts, Spans
+from minirl.ops.cuda.decode_attention import Parts, Span, Spans
 
 SHORTEST_SPAN = 256  # tokens. Writing and merging a span's part moves as many bytes as reading a dozen of them
 _PROGRAMS_PER_PROCESSOR = 4  # twice what it holds, so that rows of uneven length finish at about the same time
@@ -57,7 +56,7 @@ class SpanAttention:
         part_counts = [0] * self.size
         # A prompt's parts come first, so that they have the same numbers in all the rows that read it.
         for pool, readings in (1, shared), (0, own):
-            spans = list(self._cut(readings, self._block_sizes[pool], table, part_counts))
+            spans = self._cut(readings, self._block_sizes[pool], table, part_counts)
             _fill(self._spans[pool], [(len(spans), 0, 0, 0, 0, 0), *spans])
             _fill(self._readers[pool], [number for numbers, _, _ in readings for number in numbers])
         _fill(self._edges, np.cumsum([0, *part_counts]))
@@ -69,27 +68,27 @@ class SpanAttention:
         ]
         _fill(self._addresses, addresses)
 
-    def _cut(
-        self, readings: list[_Reading], block_size: int, table: list[int], part_counts: list[int]
-    ) -> Iterator[tuple[int, ...]]:
-        """Yield the spans of one pool, and add their blocks to `table` and their parts to `part_counts`.
+    def _cut(self, readings: list[_Reading], block_size: int, table: list[int], part_counts: list[int]) -> list[Span]:
+        """Return the spans of one pool, and add their blocks to `table` and their parts to `part_counts`.
 
         The fewer tokens there are to read, the shorter the spans. All but the last of a row are then at least
         `tokens / spare_spans` long, which bounds their number.
         """
         tokens = sum(len(numbers) * (stop - segment.start) for numbers, segment, stop in readings)
         length = block_size * math.ceil(max(SHORTEST_SPAN, tokens / self._spare_spans) / block_size)
+        spans = []
         first_reader = 0
         for numbers, segment, stop in readings:
             starts = range(segment.start, stop, length)
             for count, start in enumerate(starts):
                 first_block = len(table) + count * length // block_size
                 part = part_counts[numbers[0]] + count
-                yield first_block, start, min(start + length, stop), first_reader, len(numbers), part
+                spans.append(Span(first_block, start, min(start + length, stop), first_reader, len(numbers), part))
             table += segment.blocks
             first_reader += len(numbers)
             for number in numbers:
                 part_counts[number] += len(starts)
+        return spans
 
     def begin(self) -> None:
         """Start a pass."""

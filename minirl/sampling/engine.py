@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minirl.core import console
 from minirl.core.batch import to_device
 from minirl.core.sizes import BatchSize
 from minirl.models import selfcheck
@@ -72,7 +73,7 @@ def choose_paths(policy: Policy, *, compiled: bool) -> Paths:
     def passes(paths: Paths, fallback: str) -> bool:
         def check() -> None:
             check_decoder(policy, paths.decoder, Graphs(device) if paths.graphed else None)
-            if paths == Paths(TritonDecoder):
+            if paths.decoder is TritonDecoder and not (paths.compiled or paths.graphed):  # neither changes the draw
                 _fused_draw(policy).check()
 
         with policy.sampling(compiled=paths.compiled), quiet_transformers():
@@ -115,15 +116,32 @@ class Engine:
         self.paths = paths or choose_paths(policy, compiled=online)
         triton = self.paths.decoder is TritonDecoder
         self._fused_draw = _fused_draw(policy) if triton else None
-        self._graphs = Graphs(policy.model.device) if self.paths.graphed else None
-        self._keeps_graphs = online and triton
+        self._graphs = Graphs(policy.model.device, lasting=online and triton) if self.paths.graphed else None
+
+    def give_up_graphs(self) -> bool:
+        """Free what is kept between rollouts, for when memory is short. Return whether there was anything."""
+        if self._graphs is None or not self._graphs.lasting:
+            return False
+        console.warn("out of memory: CUDA graphs are no longer kept between rollouts, which is slower")
+        self._graphs.lasting = False
+        self._graphs.clear()
+        self.policy.kept_head = None
+        return True
+
+    def _prepare_weights(self, stack: contextlib.ExitStack, steps: int) -> None:
+        sampling = partial(self.policy.sampling, compiled=self.paths.compiled, steps=steps)
+        if self._graphs is not None and self._graphs.lasting:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return stack.enter_context(sampling(in_place=True))
+            self.give_up_graphs()
+        return stack.enter_context(sampling())
 
     @contextlib.contextmanager
     def session(self, params: SamplingParams) -> Iterator[Scheduler]:
         """A scheduler to give requests to. The weights must not change meanwhile, and its cache is freed afterwards."""
         graphs, steps = self._graphs, params.max_new_tokens
-        keep = self._keeps_graphs and graphs is not None
-        with self.policy.sampling(compiled=self.paths.compiled, steps=steps, in_place=keep):
+        with contextlib.ExitStack() as stack:
+            self._prepare_weights(stack, steps)
             if graphs is not None:
                 graphs.require((self.policy.addresses(), params.return_logits))
             if self._fused_draw is not None:
@@ -134,11 +152,11 @@ class Engine:
                 yield scheduler
             finally:
                 scheduler.decoder.close()
-                if graphs is not None and not keep:
+                if graphs is not None and not graphs.lasting:
                     graphs.clear()
                 if graphs is not None and graphs.failure is not None:
                     selfcheck.report_fallback(self.policy.name, str(graphs.failure), "no CUDA graph")
-                    self._graphs = None
+                    self._graphs = self.policy.kept_head = None
                     self.paths = self.paths._replace(graphed=False)
 
     def complete(self, prompts: list[list[int]], draws: Tensor, params: SamplingParams) -> list[Request]:

@@ -59,6 +59,11 @@ class _Steps:
         else:
             self._results = results.cpu()
 
+    def without(self, ended: set[Request]) -> "_Steps | None":
+        """Forget requests that had ended before these steps. Return None if no other is left to wait for."""
+        self.columns = {request: column for request, column in self.columns.items() if request not in ended}
+        return self if self.columns else None
+
     def results(self) -> np.ndarray:
         """Return [requests, steps, 4]: each token with its log-prob, value and entropy."""
         if self._arrival is not None:
@@ -203,13 +208,11 @@ class Scheduler:
         A decoder that runs ahead records the steps before them instead, so the device works while the host does.
         """
         launched = self._launch() if self.running else None
-        due = self._unread if self.decoder.runs_ahead else launched
-        ended = set() if due is None else self._record(due)
-        self._unread = None
-        if launched is not None and launched is not due:
-            for request in ended:
-                launched.columns.pop(request, None)
-            self._unread = launched if launched.columns else None
+        if self.decoder.runs_ahead:
+            ended = self._record(self._unread) if self._unread else set()
+            self._unread = launched.without(ended) if launched else None
+        else:
+            ended = self._record(launched) if launched else set()
         # A request that has been launched up to its limit frees its slot at once.
         self.running = [each for each in self.running if each not in ended and each.cached + 1 < len(each.draws)]
 

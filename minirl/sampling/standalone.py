@@ -49,6 +49,8 @@ def _borrowed(model: Any, batch_size: int) -> Iterator[Engine]:
         _proved[model] = _Proved(conditions)
     proved, name = _proved[model], model.name_or_path or type(model).__name__
     with contextlib.ExitStack() as undo:
+        if model.device.type == "cuda":  # Triton launches on the current card, wherever its tensors are
+            undo.enter_context(torch.cuda.device(model.device))
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = False

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from minirl.core import calls, console
 from minirl.core.errors import Diverged, Interrupted
 from minirl.core.metrics import Metrics
+from minirl.models.sampling_weights import finish_restoring
 from minirl.outputs.monitor import Monitor
 from minirl.outputs.run_folder import RunFolder
 from minirl.training import signals
@@ -89,6 +90,7 @@ class Loop:
         if (step := self._whole.state["step"]) <= self.saved_step:
             return
         self._saving = True
+        finish_restoring()
         finite = self.trainer.optimizer.weights_are_finite()
         if not all(self.trainer.runtime.all_gather([finite]) if self.config.model.shard else [finite]):
             raise Diverged(f"the weights are not finite after step {step}")

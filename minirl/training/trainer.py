@@ -133,6 +133,7 @@ class Trainer:
     def engine(self, policy: Policy) -> Engine:
         if policy not in self._engines:
             self._engines[policy] = Engine(policy, self.rollout_size, online=self.job.online)
+            self.learner.size.last_resorts.append(self._engines[policy].give_up_graphs)
         return self._engines[policy]
 
     def add_reference(self, policy: Policy, also: Callable[[Batch], Batch] | None) -> Reference:

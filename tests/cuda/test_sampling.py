@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import minirl
 from minirl.core.batch import Batch
 from minirl.core.example import Example
-from minirl.models import graphs, kv_cache, span_attention
+from minirl.models import graphs, kv_cache, sampling_weights, span_attention
 from minirl.models.attention import Unsupported
 from minirl.models.paged_decoder import PagedDecoder, TritonDecoder
 from minirl.models.policy import Policy
@@ -99,6 +100,26 @@ def test_a_run_captures_once_and_samples_from_the_newest_weights(assemble, captu
 
 
 @pytest.mark.usefixtures("flash")
+@pytest.mark.parametrize("where", ["rollout", "update"])
+def test_what_graphs_keep_is_given_up_before_a_run_fails_for_memory(assemble, monkeypatch, capsys, where):
+    expected, trainer = (assemble("grpo", "device=cuda", "train.micro_batch_tokens=1") for _ in range(2))
+    policy, replaced = trainer.models.policy, sampling_weights.replaced
+
+    def short_of_memory(function, *args, **options):
+        if policy.kept_head is not None:
+            raise torch.OutOfMemoryError
+        return function(*args, **options)
+
+    reward = expected.step()["reward"]
+    if where == "rollout":
+        monkeypatch.setattr(sampling_weights, "replaced", partial(short_of_memory, replaced))
+    else:
+        monkeypatch.setattr(trainer.learner, "_backward", partial(short_of_memory, trainer.learner._backward))
+    assert trainer.step()["reward"] == reward
+    assert "CUDA graphs are no longer kept" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("flash")
 def test_weights_that_have_moved_are_captured_again_and_other_graphs_do_no_harm(captures):
     model = toys.make_model().cuda()
     engine, expected = engine_of(model, 12), minirl.generate(toys.make_model(), PROMPTS, **OPTIONS)
@@ -129,7 +150,7 @@ def test_a_wrong_kernel_gives_way_to_torchs_attention(fault, monkeypatch, capsys
     cut, draw = span_attention.SpanAttention._cut, token_draw.draw
 
     def first_spans(*args):
-        return ((*span[:2], span[1] + 1, *span[3:]) if span[1] >= 256 else span for span in cut(*args))
+        return [span._replace(stop=span.start + 1) if span.start >= 256 else span for span in cut(*args)]
 
     def without_top_p(logits, uniform, settings, noise):
         return draw(logits, uniform, torch.cat([settings[:2], settings[:1] * 0 + 1, settings[3:]]), noise)

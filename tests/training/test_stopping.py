@@ -13,6 +13,7 @@ import yaml
 from minirl import MinirlError
 from minirl.cli import main
 from minirl.core import console
+from minirl.models import sampling_weights
 from minirl.training import signals
 from minirl.training.optimizer import Optimizer
 from minirl.training.trainer import Trainer
@@ -110,6 +111,24 @@ def test_an_exit_from_inside_a_step_saves_the_one_before(train, tmp_path, at_ste
     with pytest.raises(SystemExit):
         train("sft", "train.steps=5")
     assert saved(tmp_path / "run") == ["step-000002"]
+
+
+def test_weights_that_an_abandoned_rollout_has_not_put_back_are_saved_as_they_were(train, tmp_path, monkeypatch):
+    expected, step, abandoned = train("sft", "train.steps=2", out="straight"), Trainer.step, []
+
+    def interrupted(trainer):
+        if trainer.progress.step == 1 and not abandoned:
+            weight = trainer.models.policy.model.lm_head.weight
+            abandoned.append(sampling_weights.replaced(weight, weight.data.bfloat16(), in_place=True))
+            abandoned[0].__enter__()
+            raise KeyboardInterrupt
+        return step(trainer)
+
+    monkeypatch.setattr(Trainer, "step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train("sft")
+    assert saved(tmp_path / "run") == ["step-000001"]
+    assert_same_run(train("sft"), expected)
 
 
 @pytest.mark.parametrize("ctrl_c", [False, True], ids=["head", "tee"])

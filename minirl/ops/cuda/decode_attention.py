@@ -19,13 +19,21 @@ _NO_WINDOW = 2**30
 _LOWEST = tl.constexpr(-1e30)  # below any score, and finite, so that a query that sees nothing gives no NaN
 
 
+class Span(NamedTuple):
+    """Cached tokens that one program reads. The kernel takes these numbers in this order."""
+
+    first_block: int  # its place in the block table
+    start: int  # the position of the first token
+    stop: int
+    first_reader: int  # its place in `Spans.readers`
+    readers: int  # how many rows read it
+    part: int  # which of their parts it gives
+
+
 class Spans(NamedTuple):
     """The work in one pool of the cache. A span's readers are neighbours in `readers`."""
 
-    # [1 + most spans, 6]. The first entry is the number of spans. Each further row has the place of a span's first
-    # block in the table, its first position, the position after its last, the place of its first reader, the number of
-    # its readers, and which of their parts it gives.
-    spans: Tensor
+    spans: Tensor  # [1 + most spans, 6]: the number of spans, and then a row for each `Span`
     readers: Tensor  # [rows]: numbers of rows
     addresses: Tensor  # [3]: of the layer's keys and values, [blocks, key heads, block size, D], and of the block table
     block_size: int  # a power of two, and at least 16
@@ -88,8 +96,11 @@ def attend_to_spans(
         span = spans + 6 * (1 + number)
         blocks = table + tl.load(span)
         start = tl.load(span + 1)
+        span_stop = tl.load(span + 2)
+        first_reader = tl.load(span + 3)
         live = reader < tl.load(span + 4)
-        row = tl.load(readers + tl.load(span + 3) + reader, mask=live, other=0)
+        part_number = tl.load(span + 5)
+        row = tl.load(readers + first_reader + reader, mask=live, other=0)
         position = tl.load(positions + row).to(tl.int32)
         query_rows = q + (row * KEY_HEADS * GROUP + head) * K_DIM
         queries = tl.load(query_rows[:, None] + dims, mask=live[:, None] & (dims < K_DIM), other=0.0)
@@ -97,7 +108,7 @@ def attend_to_spans(
         # From here on, positions count from the span's start. Only keys that some reader sees are loaded.
         oldest = position - window + 1 - start
         first = tl.maximum(tl.min(tl.where(live, oldest, 2**30)), 0)
-        stop = tl.minimum(tl.load(span + 2), tl.max(tl.where(live, position, 0))) - start
+        stop = tl.minimum(span_stop, tl.max(tl.where(live, position, 0))) - start
 
         top = tl.full([QUERIES], _LOWEST, tl.float32)
         mass = tl.zeros([QUERIES], tl.float32)
@@ -121,7 +132,7 @@ def attend_to_spans(
             total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="tf32x3")
             top = new_top
 
-        part = (tl.load(edges + row) + tl.load(span + 5)) * KEY_HEADS * GROUP + head
+        part = (tl.load(edges + row) + part_number) * KEY_HEADS * GROUP + head
         mass = tl.maximum(mass, 1e-30)  # it is 0 where the span lies before the window
         tl.store(sums + part, top + tl.log(mass), mask=live)
         tl.store(outputs + part[:, None] * V_DIM + dims, total / mass[:, None], mask=live[:, None] & (dims < V_DIM))
