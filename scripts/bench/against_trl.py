@@ -49,7 +49,7 @@ class Case:
     prompt: int = 0  # in tokens, if solved problems go before the question
     max_length: int = MAX_LENGTH
     continuous: bool = False  # the peer is `generate_batch`
-    rank: int = 0  # of LoRA's adapters
+    rank: int = 0  # of LoRA's adapters, for the cases against Unsloth
 
 
 PPO = {"trl": LAST_WITH_PPO, "micro": 8, "new": 48, "temperature": 0.7}
@@ -58,7 +58,6 @@ LONG = {"stop": "Question", "prompt": 512, "new": 512, "max_length": 1024, "grou
 SAMPLE = {"new": 48, "temperature": 0.7}
 CASES = {
     "dpo": Case("DPO, 8 HH pairs", "dpo", 8, micro=1),
-    "dpo-lora": Case("DPO with LoRA, 8 HH pairs", "dpo", 8, micro=1, rank=16),
     "dpo-unsloth": Case("DPO with LoRA, 8 HH pairs", "dpo", 8, UNSLOTH, micro=1, rank=16),
     "sft-unsloth": Case("SFT with LoRA, 8 HH replies", "sft", 8, UNSLOTH, micro=2, rank=16),
     "ppo": Case("PPO, 32 prompts, up to 48 new", "ppo", 32, stop=".", **PPO),
@@ -111,7 +110,7 @@ def peer_python(version: str) -> Path:
             subprocess.run([*install, "torch", "transformers", *optional, *UNSLOTH_NEEDS], check=True)
             subprocess.run([*install, "--no-deps", *UNSLOTH_PACKAGES], check=True)
         else:
-            subprocess.run([*install, f"trl=={version}", "torch", "transformers", "peft", *optional], check=True)
+            subprocess.run([*install, f"trl=={version}", "torch", "transformers", *optional], check=True)
         (home / "pins.txt").replace(done)
     return python
 

@@ -24,8 +24,7 @@ import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 LR = 1e-6
-DEFAULTS = {"precision": "fp32", "checkpointing": False, "repeats": 1, "group": 1, "continuous": False}
-DEFAULTS |= {"rank": 0, "trl": None}
+DEFAULTS = {"precision": "fp32", "checkpointing": False, "repeats": 1, "group": 1, "continuous": False, "rank": 0}
 
 
 class Stopwatch:
@@ -176,15 +175,11 @@ def minirl_train(job, watch: Stopwatch) -> dict:
 
 
 def with_adapters(job):
-    """The model with minirl's default adapters: on every linear layer, with twice the rank as alpha."""
-    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    options = {"r": job.rank, "lora_alpha": 2 * job.rank, "target_modules": targets}
-    if job.trl != "unsloth":
-        import peft
-
-        return peft.get_peft_model(load(job, job.model), peft.LoraConfig(task_type="CAUSAL_LM", **options))
+    """Unsloth's model with minirl's default adapters: on every linear layer, with twice the rank as alpha."""
     from unsloth import FastLanguageModel
 
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    options = {"r": job.rank, "lora_alpha": 2 * job.rank, "target_modules": targets}
     common = {"use_gradient_checkpointing": job.checkpointing, "max_seq_length": job.max_length}
     model, _ = FastLanguageModel.from_pretrained(job.model, dtype=torch.float32, load_in_4bit=False, **common)
     return FastLanguageModel.get_peft_model(model, **options, **common)

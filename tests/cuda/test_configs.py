@@ -6,6 +6,7 @@ import minirl
 from minirl.core.paths import shipped_configs
 from minirl.models import graphs
 from minirl.models.quantization import import_bitsandbytes
+from minirl.sampling.engine import Engine
 from minirl.training.trainer import Trainer
 from tests import stand_in, toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
@@ -39,9 +40,9 @@ def test_a_gpu_config_trains_resumes_and_agrees_with_the_cpu(name, toy, tmp_path
 @pytest.mark.real_model
 @pytest.mark.parametrize("name", ["ppo/sentiment", "dpo/sentiment", "grpo/sentiment"])
 def test_an_example_trains_resumes_and_agrees_with_the_cpu(name, tmp_path, capsys, monkeypatch):
-    """On the stand-in, Triton's interpreter runs the kernels in the training steps, which are kept short for it."""
+    """On the stand-in, Triton's interpreter runs the kernels of the training steps, or of DPO's samples."""
     overrides = ["data.eval_limit=2", "eval.samples=1", "train.batch_size=8", "rollout.max_new_tokens=4"]
-    if name != "dpo/sentiment":  # which samples nothing in its steps
+    if name != "dpo/sentiment":
         overrides += ["rollout.min_length=2", "train.batch_size=4"]
     if name == "grpo/sentiment":
         overrides += ["train.batch_size=2", "grpo.group_size=2"]
@@ -51,9 +52,9 @@ def test_an_example_trains_resumes_and_agrees_with_the_cpu(name, tmp_path, capsy
 
         monkeypatch.setattr(card, "processors", 1)
         monkeypatch.setattr(graphs, "FEWEST_ROWS", 4)
-        monkeypatch.setattr(Trainer, "step", configured(interprets=True)(Trainer.step))
+        owner, method = (Engine, "complete") if name == "dpo/sentiment" else (Trainer, "step")
+        monkeypatch.setattr(owner, method, configured(interprets=True)(getattr(owner, method)))
         interpreter.read.clear()
     said = check(name, overrides, [], tmp_path, capsys)
-    if name != "dpo/sentiment":
-        assert "sampling by CUDA graph with Triton kernels" in said
-        assert not stand_in.ACTIVE or interpreter.read
+    assert ("sampling by CUDA graph with Triton kernels" in said) == (name != "dpo/sentiment")
+    assert not stand_in.ACTIVE or interpreter.read
