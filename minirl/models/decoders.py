@@ -45,7 +45,9 @@ class Decoder:
 
     def __init__(self, policy: Policy, steps: int | None = None, graphs: Graphs | None = None) -> None:
         """`steps` is the most tokens that a row will sample, if that is known. Only paged decoders use `graphs`."""
-        self.policy, self.device, self.graphs = policy, policy.model.device, graphs
+        self.policy = policy
+        self.device = policy.model.device
+        self.graphs = graphs
 
     def start(self, prompts: list[list[int]], copies: list[int]) -> tuple[list[list[Any]], NextToken]:
         """So many rows for each prompt, and what follows each prompt."""
@@ -93,7 +95,8 @@ def check_decoder(policy: Policy, kind: type[Decoder], graphs: Graphs | None = N
     (a, b, c), more = short.completions[0], long.completions[1][:2]
     length = min(kind.probe_tokens, (context_length(policy.model.config) or 2**30) - 16)
     filler = [(11 + 5 * i) % len(policy.model.get_input_embeddings().weight) for i in range(length)]
-    shared, alone = filler + long.prompt, filler[::-1] + short.prompt
+    shared = filler + long.prompt
+    alone = filler[::-1] + short.prompt
     wholes = [[*shared, b, c], [*alone, c, a]]
     with contextlib.closing(kind(policy, graphs=graphs)) as decoder:
 

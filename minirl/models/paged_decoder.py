@@ -109,7 +109,9 @@ class PagedDecoder(Decoder):
         A graph of torch's attention holds the cache's addresses and its tables' shapes. It is captured again when the
         cache is resized, when the rows outgrow the tables, and when they fill no more than half of them.
         """
-        own, shared, shape = self.cache.own, self.cache.shared, StepShape.of(self.cache, rows)
+        own = self.cache.own
+        shared = self.cache.shared
+        shape = StepShape.of(self.cache, rows)
         if self.graphs is None:
             return BlockAttention(self.cache, shape, fused=self.fused)
         size = batch_sizes(len(rows))[-1]

@@ -124,7 +124,8 @@ class FusedDraw:
 
     def check(self) -> None:
         """Raise unless it draws what torch does. Eight tokens hold nearly all the mass, so rounding decides no draw."""
-        generator, device = seeds.generator(0), self._noise.device
+        generator = seeds.generator(0)
+        device = self._noise.device
         scores = generator.randn(8, len(self._noise) - _WINDOWS)
         for row in scores:
             row[generator.randint(len(row), size=8)] = np.linspace(24, 25, 8)

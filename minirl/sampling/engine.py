@@ -139,7 +139,8 @@ class Engine:
     @contextlib.contextmanager
     def session(self, params: SamplingParams) -> Iterator[Scheduler]:
         """A scheduler to give requests to. The weights must not change meanwhile, and its cache is freed afterwards."""
-        graphs, steps = self._graphs, params.max_new_tokens
+        graphs = self._graphs
+        steps = params.max_new_tokens
         with contextlib.ExitStack() as stack:
             self._prepare_weights(stack, steps)
             if graphs is not None:

@@ -252,7 +252,8 @@ class Scheduler:
         if np.isnan(results[list(steps.columns.values()), :, 1]).any():
             name = self.decoder.policy.name
             raise MinirlError(f"{name} gives logits that are not numbers, so there is nothing to sample from")
-        tokens, ended = results[..., 0].astype(int).tolist(), set()
+        tokens = results[..., 0].astype(int).tolist()
+        ended = set()
         for request, column in list(steps.columns.items()):
             start = len(request.tokens)
             for token in tokens[column]:

@@ -150,7 +150,8 @@ class Optimizer:
         """AdamW in one pass. The state is laid out as torch's, so a run can go on under either."""
         from minirl.ops.cuda import bf16_updates
 
-        state, group = self.inner.state[parameter], self._fused[parameter]
+        state = self.inner.state[parameter]
+        group = self._fused[parameter]
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
             state["exp_avg"] = torch.zeros_like(parameter)

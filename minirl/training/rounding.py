@@ -54,7 +54,8 @@ def _check_kernels(device: torch.device) -> None:
     optimizer.state[exact] = state | {"step": torch.tensor(2.0, device="cpu")}
     optimizer.step()
 
-    total, exact_total = torch.empty_like(weight), weight.float() + grad.float()
+    total = torch.empty_like(weight)
+    exact_total = weight.float() + grad.float()
     bf16_updates.round_into(total, weight, grad, seed=1)
     bf16_updates.adamw(weight, grad, exp_avg, exp_avg_sq, step=3, grad_scale=0.5, seed=2, **options)
     for ours, own in zip((total, weight, exp_avg, exp_avg_sq), (exact_total, exact, *state.values()), strict=True):

@@ -212,8 +212,10 @@ def most_readers(group: int, dim: int, dtype: torch.dtype) -> int:
     width = _width(dim, dim)
     if dtype == torch.float32:  # each product is three in TF32
         queries = 32 if width <= 64 else 16
+    elif width <= 64:
+        queries = 128
     else:
-        queries = 128 if width <= 64 else 64 if width <= 256 else 32
+        queries = 64 if width <= 256 else 32
     return max(1, queries // group)
 
 
