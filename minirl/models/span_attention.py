@@ -10,7 +10,7 @@ from minirl.core.batch import to_device
 from minirl.models.attention import AttentionOptions
 from minirl.models.kv_cache import CachedRow, PagedCache, Segment, rows_by_prompt
 from minirl.ops.cuda import decode_attention
-from minirl.ops.cuda.decode_attention import Parts, Span, Spans
+from minirl.ops.cuda.decode_attention import KeySpan, Parts, Spans
 
 SHORTEST_SPAN = 256  # tokens. Writing and merging a span's part moves as many bytes as reading a dozen of them
 _PROGRAMS_PER_PROCESSOR = 4  # twice what it holds, so that rows of uneven length finish at about the same time
@@ -68,7 +68,9 @@ class SpanAttention:
         ]
         _fill(self._addresses, addresses)
 
-    def _cut(self, readings: list[_Reading], block_size: int, table: list[int], part_counts: list[int]) -> list[Span]:
+    def _cut(
+        self, readings: list[_Reading], block_size: int, table: list[int], part_counts: list[int]
+    ) -> list[KeySpan]:
         """Return the spans of one pool, and add their blocks to `table` and their parts to `part_counts`.
 
         The fewer tokens there are to read, the shorter the spans. All but the last of a row are then at least
@@ -83,7 +85,7 @@ class SpanAttention:
             for count, start in enumerate(starts):
                 first_block = len(table) + count * length // block_size
                 part = part_counts[numbers[0]] + count
-                spans.append(Span(first_block, start, min(start + length, stop), first_reader, len(numbers), part))
+                spans.append(KeySpan(first_block, start, min(start + length, stop), first_reader, len(numbers), part))
             table += segment.blocks
             first_reader += len(numbers)
             for number in numbers:

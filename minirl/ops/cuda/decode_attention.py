@@ -19,7 +19,7 @@ _NO_WINDOW = 2**30
 _LOWEST = tl.constexpr(-1e30)  # below any score, and finite, so that a query that sees nothing gives no NaN
 
 
-class Span(NamedTuple):
+class KeySpan(NamedTuple):
     """Cached tokens that one program reads. The kernel takes these numbers in this order."""
 
     first_block: int  # its place in the block table
@@ -33,7 +33,7 @@ class Span(NamedTuple):
 class Spans(NamedTuple):
     """The work in one pool of the cache. A span's readers are neighbours in `readers`."""
 
-    spans: Tensor  # [1 + most spans, 6]: the number of spans, and then a row for each `Span`
+    spans: Tensor  # [1 + most spans, 6]: the number of spans, and then a row for each `KeySpan`
     readers: Tensor  # [rows]: numbers of rows
     addresses: Tensor  # [3]: of the layer's keys and values, [blocks, key heads, block size, D], and of the block table
     block_size: int  # a power of two, and at least 16
