@@ -11,7 +11,7 @@ import pytest
 
 import minirl
 from minirl import InputError, MinirlError
-from minirl.models.attention import Uncompiled
+from minirl.models.paged_attention import BlockAttention
 from minirl.models.policy import Policy
 from minirl.recipes.ppo import Recipe as PPO
 from tests import toys
@@ -176,7 +176,7 @@ def test_running_out_of_memory_shrinks_the_sizes_and_changes_nothing(train, monk
 
     def small_device(self, inputs):
         length = inputs["input_ids"].numel()
-        rows = length if isinstance(inputs["minirl_layout"], Uncompiled) else 0
+        rows = length if isinstance(getattr(inputs["minirl_layout"], "layout", None), BlockAttention) else 0
         calls.append(torch.is_grad_enabled())
         # Only after a backward pass has left gradients behind, and in decoding.
         if (calls[-1] and length > 70) or (calls[-1] and sum(calls) == 3) or rows > 5:
