@@ -24,7 +24,10 @@ RUNS = {recipe: (recipe, []) for recipe in toys.RECIPES} | {
     "new-tokens": ("sft", ["model.lora.rank=2", "model.add_tokens=[Review]"]),
     "several-sources": ("dpo", ["data.path=[pairs.jsonl, {path: chats.jsonl, weight: 1.5}]", "data.system=Hello"]),
 }
-_CHATS, _CALLS = ["data.path=chats.jsonl", "data.max_length=96"], ["data.path=calls.jsonl", "data.max_length=256"]
+_CHATS, _CALLS = (
+    ["data.path=chats.jsonl", "data.max_length=96", "data.overlong=truncate"],
+    ["data.path=calls.jsonl", "data.max_length=256"],
+)
 # What format 1 read or trained otherwise than later ones do. format-1-mended.tar.xz has these as 9a5e07d saved them.
 MENDED = {
     "truncated-chat": ("dpo", _CHATS),
