@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from minirl.training.evaluation import evaluate
     from minirl.training.launch import run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "MinirlError", "evaluate", "generate", "ops", "run"]
 
 

@@ -60,16 +60,20 @@ class Recipe:
         self.reference = run.frozen_copy(self.policy) if settings.kl_coef else None
         start = run.source(settings.critic.name, "ppo.critic.name") if settings.critic.name else None
         self.critic = run.critic(self.policy, settings.critic.mode, start=start, lr=settings.critic.lr)
-        run.state["kl_coef"] = settings.kl_coef
+        run.state.update(kl_coef=settings.kl_coef, first_kl_coef=settings.kl_coef)
 
     def step(self, prompts: Batch) -> Metrics:
         s, learner = self.settings, self.run.learner
-        rollout = self.sampler.rollout(prompts, group_size=s.group_size)
+        if not s.kl_target or self.run.state["first_kl_coef"] != s.kl_coef:  # a branch may have changed it
+            self.run.state.update(kl_coef=s.kl_coef, first_kl_coef=s.kl_coef)
+        rollout = self.sampler.rollout(prompts, group_size=s.group_size, mask_unrated=True)
+        if rollout.unrated:
+            return rollout.metrics
         batch, mask, kl_coef = rollout.batch, rollout.batch.mask, self.run.state["kl_coef"]
         kl, kl_metrics = self.kl(batch, rollout.logps)
 
-        # Every token pays the KL penalty. The last also gets the score: the step's mean, if it has none.
-        scores = torch.where(rollout.rewards.isnan(), rollout.rewards.nanmean().nan_to_num(), rollout.rewards)
+        # Every token pays the KL penalty, and the last also gets the score.
+        scores = rollout.rewards.nan_to_num()
         if s.group_size > 1:
             scores = ops.group_advantages(rollout.rewards.view(-1, s.group_size), method="leave_one_out").flatten()
         last = mask.cumsum(1).argmax(1, keepdim=True)  # an episode's observations leave gaps in the mask
@@ -125,4 +129,4 @@ class Recipe:
         if self.reference is None:
             return torch.zeros_like(logps), {}
         kl = logps - self.run.learner.score(batch, self.reference.logprobs)
-        return kl, {"kl": kl.sum(1).mean().item()}
+        return kl, {"kl": ops.masked_mean(kl.sum(1), batch.lengths > 0).item()}

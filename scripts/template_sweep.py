@@ -35,8 +35,8 @@ from minirl.data.preparation import Preparer
 CLOCK = "transformers.utils.chat_template_utils.datetime"
 BOS, EOS = "<sweep_bos>", "<sweep_eos>"
 SPELLING = re.compile(r"<[|\uff5c][^<>\s'\"]+>|</?[\w:\u2581]+[|\uff5c]?>|\[/?[A-Z][A-Z_]+\]|\[gMASK\]")
-WORD = re.compile(r"(System|Question|Result|Manual|Begun|Reply|Thought|Argument)\d+Z")
-MODELS_OWN = "Reply", "Thought", "Argument"
+WORD = re.compile(r"(System|Question|Result|Manual|Begun|Reply|Aside|Thought|Argument)\d+Z")
+MODELS_OWN = "Reply", "Aside", "Thought", "Argument"
 REPORTS = {  # what must be said if a word is missing
     "System": "a system turn",
     "Question": "a user turn",
@@ -44,6 +44,7 @@ REPORTS = {  # what must be said if a word is missing
     "Manual": "tools",
     "Begun": "a reply's text",
     "Reply": "a reply's text",
+    "Aside": "the text beside a call",
     "Thought": "reasoning",
     "Argument": "tool calls",
 }
@@ -64,7 +65,7 @@ def say(n: int, thinks: str | None = None) -> dict:
 def call(*numbers: int, text: bool = False, thinks: str | None = None) -> dict:
     functions = {n: {"name": "tide", "arguments": {"port": f"Argument{n}Z"}} for n in numbers}
     calls = [{"id": f"call0000{n}", "type": "function", "function": function} for n, function in functions.items()]
-    return say(numbers[0], thinks) | {"tool_calls": calls} | ({} if text else {"content": ""})
+    return say(numbers[0], thinks) | {"tool_calls": calls} | {"content": f"Aside{numbers[0]}Z" if text else ""}
 
 
 def result(n: int) -> dict:
@@ -137,6 +138,11 @@ def with_null_content(turns: list[dict]) -> list[dict]:
     return [each | {"content": each["content"] or None} for each in turns]
 
 
+def with_other_reasoning_key(turns: list[dict]) -> list[dict]:
+    other = {"thinking": "reasoning_content", "reasoning_content": "thinking"}
+    return [{other.get(key, key): value for key, value in each.items()} for each in turns]
+
+
 def byte_tokenizer(template: str, markup: str = "") -> Any:
     """One token a byte, and one for each spelling in the template and its `markup`.
 
@@ -175,8 +181,10 @@ class Oracle:
     def best(self, turns: list[dict], tools: Any, **options: Any) -> tuple[str, list[dict]] | None:
         """The text and the form of the turns that shows the most words. None if transformers refuses every form."""
         found, every = [], len(WORD.findall(json.dumps([turns, tools])))
-        for content, arguments in product((list, in_parts, with_null_content), (list, with_string_arguments)):
-            form = content(arguments(turns))
+        for content, arguments, names in product(
+            (list, in_parts, with_null_content), (list, with_string_arguments), (list, with_other_reasoning_key)
+        ):
+            form = content(arguments(names(turns)))
             with suppress(Exception):
                 text = self.apply(form, tools, **options)
                 if "{'port'" not in text and "{'type': 'text'" not in text:  # Python's spelling: not a form it takes
@@ -320,9 +328,11 @@ def check(oracle: Oracle, renderer: Renderer, case: Case, counts: Counter) -> No
     }  # fmt: skip
     lost = {REPORTS[word.rstrip("0123456789Z")] for word in missing}
     said = {what for what in REPORTS.values() for note in notes if f"{what} that the chat template leaves out" in note}
+    needed = lost - {"tools", "reasoning", "the text beside a call"}
+    assert bool(examples) != bool(needed), f"it leaves out {sorted(lost)}, and the notes are {notes}"
     if not examples:
-        assert not any(word in (texts[0] or "") for word in words_of(case.sides[0][-1])), f"dropped: {notes}"
-        counts["rows dropped and reported, since the template shows nothing of a reply"] += 1
+        assert all(what in notes[0] for what in needed), f"it leaves out {sorted(lost)}, and is {notes}"
+        counts["rows dropped and reported, since the template leaves out a turn or a call"] += 1
         return
     assert said == lost, f"it leaves out {sorted(lost)}, and {sorted(said)} is reported"
     counts.update(f"rows reported for {what} left out" for what in lost)

@@ -51,7 +51,12 @@ class MockHub:
                 return status, {"X-Error-Code": code} if code else {}, b""
         owner, name, action, revision, file = [*path.removeprefix("/api/models")[1:].split("/", 4), "", "", "", ""][:5]
         if (repository := f"{owner}/{name}") in self.private and not action:
-            return 200, {}, json.dumps({"id": repository, "private": self.private[repository]}).encode()
+            siblings = [{"rfilename": name} for name in self.uploads.get(repository, ())]
+            return (
+                200,
+                {},
+                json.dumps({"id": repository, "private": self.private[repository], "siblings": siblings}).encode(),
+            )
         if (refs := self.refs.get(repository)) is None:
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
         if (commit := refs.get(revision or "main")) is None:

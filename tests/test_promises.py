@@ -1,6 +1,6 @@
 """What later versions must keep: the public names, and resuming the runs that earlier formats saved.
 
-Lines may be added to public_names.txt and archives to saved_runs/. None may be changed or removed.
+Archives may be added to saved_runs/, and never changed. A line of public_names.txt changes only with an upgrade step.
 """
 
 import dataclasses
@@ -8,6 +8,7 @@ import importlib
 import inspect
 import json
 import runpy
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from minirl.training.launch import RunResult
 from minirl.training.learner import Learner
 from minirl.training.reference import Reference
 from tests import toys
+from tests.saved_runs import make_project
 
 HERE = Path(__file__).parent
 METHODS = {
@@ -96,7 +98,7 @@ def unpacked(archive, folder):
     with tarfile.open(archive) as tar:
         tar.extractall(folder, filter="data")
     expected = json.loads((folder / "expected.json").read_text())
-    assert len(expected) >= 7
+    assert len(expected) >= 6
     return expected.items()
 
 
@@ -129,3 +131,24 @@ def test_runs_of_format_1_go_on_and_say_what_has_been_mended(tmp_path, monkeypat
         assert_steps(name, found[:same], steps[:same])
         assert main(["generate", name, "Hello", "--max-new-tokens", "2"]) == 0
         assert "has changed" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("archive", sorted(HERE.glob("saved_runs/project-?.tar.xz")), ids=lambda path: path.name)
+@pytest.mark.parametrize("name", make_project.CONFIGS)
+@pytest.mark.slow
+def test_a_moved_project_goes_on_as_it_was_under_its_own_commands(archive, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SOME_KEY", "another")
+    steps, run, objects = dict(unpacked(archive, tmp_path))[name], tmp_path / "runs" / name, make_project.objects(name)
+    before = toys.contents(run)
+    assert minirl.run(f"{name}.yaml", **objects).step == 2
+    assert main(["export", str(run), "exported"]) == main(["generate", str(run), "Hi", "--max-new-tokens=2"]) == 0
+    assert main(["eval", str(run)]) == (2 if name == "misread" else 0)  # which evaluated on its training rows
+    assert name == "misread" or toys.contents(run) == before
+    shutil.copytree(run, "saved")
+    for total in 3, 4:  # the second time from a checkpoint in today's format
+        found = toys.lines(minirl.run(f"{name}.yaml", [f"train.steps={total}"], **objects))
+    assert_steps(name, found, steps)
+    shutil.rmtree(run)
+    shutil.move("saved", run)
+    assert_steps(name, toys.lines(minirl.run(run, ["train.steps=4"])), steps)

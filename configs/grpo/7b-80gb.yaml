@@ -13,6 +13,7 @@ data:
   eval_limit: 256
   prompt_template: "{question}\nThink step by step, and end with #### and the number."
   as_chat: true
+  max_length: 1024  # what the card was counted for
 rollout:
   max_new_tokens: 512
 rewards:

@@ -11,6 +11,7 @@ data:
   path: trl-lib/ultrafeedback-prompt
   eval_split: test
   eval_limit: 128
+  max_length: 1024  # what the card was counted for
 train:
   steps: 500
   batch_size: 64

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import importlib
 import io
 import os
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 
 from minirl.cli.parser import make_parser
 from minirl.core import calls, console
-from minirl.core.errors import Interrupted, MinirlError
+from minirl.core.errors import InputError, Interrupted, MinirlError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,4 +55,9 @@ def _status(args: argparse.Namespace) -> int:
     except BrokenPipeError:
         console.silence(sys.stdout)
         return 1
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        console.fail(f"error: {error.filename!s:.100}... is too long for a path")
+        return InputError.status
     return 0

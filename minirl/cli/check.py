@@ -14,7 +14,7 @@ from minirl.core.example import Example
 from minirl.core.pins import Pins
 from minirl.data import Rows
 from minirl.data.eval_sets import load_set
-from minirl.data.pipeline import PreparedSource, SplitBy, Splits, divide, prepare, split_key
+from minirl.data.pipeline import PreparedSource, SplitBy, Splits, divide, prepare, split_key, untrained
 from minirl.data.records import normalise_name
 from minirl.models import build, families, vetting
 from minirl.models.pretrained import ModelSource
@@ -22,6 +22,7 @@ from minirl.outputs import trackers
 from minirl.sampling.function_reward import FunctionReward, RewardContext
 from minirl.sampling.player import Player
 from minirl.training.early_stopping import EarlyStopping
+from minirl.training.lengths import with_lengths
 from minirl.training.optimizer import optimizer_class
 from minirl.training.tokenizing import Tokenizing
 
@@ -40,12 +41,14 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _check(job: config.Job) -> None:
-    settings, reserve = job.config, job.config.rollout.max_new_tokens
+    settings = job.config
     optimizer_class(settings.optimizer.name)
     trackers.check_names(settings)
     start = ModelSource.start(settings.model, Pins())
     vetting.check_all(start, settings.model, job.uses)
-    tokenizing = Tokenizing(settings, start)
+    job = with_lengths(job, start.pins)
+    settings, reserve = job.config, job.config.rollout.max_new_tokens
+    tokenizing = Tokenizing(job, start)
     tokenizer, length = tokenizing.tokenizer, tokenizing.max_length
     parts = prepare(settings.data, job.rows, tokenizer, max_length=length, reserve=reserve, columns=job.uses.columns)
     splits = divide(parts, settings.data, settings.seed, split_by := split_key(settings.rollout))
@@ -53,7 +56,9 @@ def _check(job: config.Job) -> None:
     if (tokens := tokenizing.use(splits)).largest >= (known := vetting.embeddings(start)):
         console.show(f"\nThe model has embeddings for {known:,} tokens. They will grow to {tokens.size:,}", "yellow")
     EarlyStopping(settings.eval, splits.eval)
-    sets = [load_set(name, settings, tokenizer, tokenizing.context_length, splits.train) for name in settings.eval.sets]
+    sets = [
+        load_set(name, settings, tokenizer, tokenizing.context_length, online=job.online) for name in settings.eval.sets
+    ]
     prompts = [splits.train] if job.online else [each.train for each in sets if each.train.kind == "prompts"]
     for name, reward in settings.rewards.items():
         if reward.function and prompts:
@@ -80,9 +85,12 @@ def describe(
 
     console.show(f"Training rows: {len(train):,}", "bold")
     if held_out is not None:
-        shared = np.isin(held_out.column(split_by), train.column(split_by))
+        shared = len(held_out) - len(untrained(held_out, train, split_by))
         console.show(f"Evaluation rows: {len(held_out):,}", "bold")
-        console.show(f"  with a prompt that is also trained on: {_share(shared.sum(), len(shared))}")
+        console.show(
+            f"  with a prompt that is also trained on: {_share(shared, len(held_out))}"
+            + ", which are left out" * bool(shared)
+        )
 
     trained = [part for part in splits.parts if not part.held_out]
     for part in trained:

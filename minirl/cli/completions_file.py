@@ -1,4 +1,4 @@
-"""Completions of many prompts as JSON Lines, with the rewards of the model's run."""
+"""Completions of many prompts as JSON Lines, and on request with the rewards of the model's run."""
 
 import contextlib
 import json
@@ -12,8 +12,8 @@ from typing import Any
 from minirl import config
 from minirl.cli import sampling_only
 from minirl.cli.speaker import LONG_REPLY, Speaker
-from minirl.config import Job
-from minirl.config.overrides import as_pairs
+from minirl.config import Job, saved
+from minirl.config.overrides import as_pairs, escaped
 from minirl.config.settings import DataSettings, RolloutSettings
 from minirl.core import console, seeds
 from minirl.core.errors import InputError
@@ -62,11 +62,39 @@ def _job(speaker: Speaker, overrides: list[tuple[str, Any]]) -> Job | None:
             raise InputError(f"{key} is not for generate, which takes --temperature and data, rollout and rewards keys")
     if not speaker.record and is_run(run := Path(speaker.args.model).expanduser().parent):
         console.note(f"for the run's own rewards and prompt settings, name its folder: {run}")
-    if "rollout" in speaker.config:
-        return config.load(speaker.config, overrides)
-    name, data = speaker.args.model, speaker.config.get("data", {"path": speaker.args.file})
-    bare = {"recipe": sampling_only.__file__, "model.name": name, "data": data}
-    return config.load(bare, overrides) if overrides else None
+    if not (overrides or "rollout" in speaker.config):
+        return None
+    # The run's own recipe is not imported either.
+    tree: dict[str, Any] = {
+        "recipe": sampling_only.__file__,
+        "model": {"name": escaped(speaker.args.model)},
+        "data": {"path": "-"},
+    }
+    if "model" in speaker.config:
+        tree["model"] |= {"frozen_precision": speaker.config["model"]["frozen_precision"]}
+    tree |= {key: speaker.config[key] for key in ("rollout", "rewards") if key in speaker.config}
+    tree["data"] = speaker.config.get("data", {}) | {"path": "-", "eval_path": None, "chat_template": None}
+    if not speaker.args.rewards:
+        tree = _without_code(tree, {key for key, value in overrides if value not in (None, "", "null")})
+    saved.require_files({"paths": (speaker.record or {}).get("paths", []), "config": tree}, overrides)
+    return config.load(tree, overrides)
+
+
+def _without_code(tree: dict[str, Any], overridden: set[str]) -> dict[str, Any]:
+    """Anyone may have written a run's record, so the code that it names runs only if the command asks for it."""
+    rollout = tree.get("rollout", {})
+    left_out = [
+        f"rollout.{key}" for key in ("tools", "environment") if rollout.get(key) and f"rollout.{key}" not in overridden
+    ]
+    asked = {key.split(".")[1] for key in overridden if key.startswith("rewards.")}
+    rewards = {name: each for name, each in tree.get("rewards", {}).items() if name in asked}
+    if left_out:
+        console.warn(
+            f"without the run's {' and '.join(left_out)}, each completion is one turn. --rewards plays whole episodes"
+        )
+    elif not asked and tree.get("rewards"):
+        console.note("--rewards scores the completions with the run's rewards, which runs their code")
+    return tree | {"rewards": rewards, "rollout": rollout | {"tools": [], "environment": None}}
 
 
 @contextlib.contextmanager
@@ -121,7 +149,9 @@ def _reward(speaker: Speaker, job: Job, name: str, prompts: Splits, context: Rew
     )
     dtype = build.frozen_dtype(run.model, runtime.precision)
     size = BatchSize("the reward's batch", 4096, runtime.device)
-    return ModelReward(source, reward.label, dtype, runtime, size, run.data.special_tokens)
+    return ModelReward(
+        source, reward.label, dtype, runtime, size, run.data.special_tokens, truncates=run.data.truncates
+    )
 
 
 def _records(maker: OutcomeMaker, prompts: Splits, count: int, seed: int) -> Iterator[list[dict[str, Any]]]:

@@ -1,8 +1,9 @@
 """`minirl eval`: whether a run's model got better, or which of several runs is best."""
 
 import argparse
+import contextlib
 import json
-from pathlib import Path
+import os
 
 from minirl.core import console
 from minirl.core.errors import InputError
@@ -13,19 +14,23 @@ from minirl.training import evaluation
 
 def main(args: argparse.Namespace) -> None:
     tune_allocators()
-    overrides = [word for word in args.words if "=" in word and not Path(word).exists()]
+    overrides = [word for word in args.words if "=" in word and not os.path.exists(word)]  # noqa: PTH110
     if not (names := list(dict.fromkeys(word for word in args.words if word not in overrides))):
         raise InputError("name a run's folder or a config to evaluate")
-    subjects = [evaluation.find(name, overrides) for name in names]  # a mistake in the last need not wait for the first
-    results = {subject.name: evaluation.measure(subject) for subject in subjects}
+    overrides += ["model.trust_remote_code=true"] * args.trust_remote_code
+    with contextlib.ExitStack() as reading:
+        subjects = [evaluation.find(name, overrides, reading) for name in names]  # so that a mistake shows at once
+        results = {subject.name: evaluation.measure(subject) for subject in subjects}
     records = [record for result in results.values() for record in result.records]
     final = {name: result.final for name, result in results.items()}
     ranked = list(ranking.rows(records, final)) if len(results) > 1 else []  # warns of runs that cannot be compared
     if args.json:
         console.show(json.dumps(records))
-    elif len(results) > 1:
+        return
+    if len(results) > 1:
         verdicts.print_table(ranking.HEADINGS, ranked)
     elif subjects[0].weights:
-        verdicts.show(records)
+        verdicts.print_table(verdicts.HEADINGS, map(verdicts.cells, verdicts.shown(records)))
     else:
         verdicts.print_table(["set", "metric", "n", "value"], (verdicts.cells(r)[:4] for r in verdicts.shown(records)))
+    verdicts.show_footnotes(records)

@@ -1,6 +1,7 @@
 """`minirl generate`: a chat, a file of completions, or a run's model before and after its training, side by side."""
 
 import argparse
+import contextlib
 
 from rich.table import Table
 
@@ -25,33 +26,41 @@ def main(args: argparse.Namespace) -> None:
             "give prompts on the command line or in --prompts FILE, but not both",
         ),
         (not (args.prompts or args.file) and (args.out or args.count > 1), "--out and -n need prompts"),
+        (args.rewards and not (args.file or args.out), "--rewards needs --prompts FILE or --out"),
         (args.out and args.out.exists(), f"--out: {args.out} exists"),
     ):
         if wrong:
             raise InputError(message)
     tune_allocators()
-    speaker = Speaker(args)
-    if args.file or args.out:
-        completions_file.write(speaker)
-    elif args.prompts:
-        _side_by_side(speaker)
-    else:
-        chat.talk(speaker)
+    with contextlib.ExitStack() as reading:
+        speaker = Speaker(args, reading)
+        if args.file or args.out:
+            completions_file.write(speaker)
+        elif args.prompts:
+            _side_by_side(speaker)
+        else:
+            chat.talk(speaker)
 
 
 def _side_by_side(speaker: Speaker) -> None:
     args, record, sources = speaker.args, speaker.record, {"completion": speaker.source}
     if record:
-        sources = {"before": ModelSource.start_of(record, args.trust_remote_code), "after": speaker.source}
+        try:
+            sources = {
+                "before": ModelSource.start_of(record, args.trust_remote_code, args.base),
+                "after": speaker.source,
+            }
+        except InputError as error:
+            if args.base:
+                raise
+            console.warn(f"there is nothing to show from before training. {error}")
     prompts = [prompt for prompt in args.prompts for _ in range(args.count)]
     examples, new_tokens = list(map(speaker.example, prompts)), int(args.max_new_tokens)
     if max(len(example.prompt) for example in examples) + new_tokens > speaker.context:
         raise InputError(f"the prompt and --max-new-tokens are more than the model's {speaker.context} tokens")
     draws, columns = uniforms(len(prompts), new_tokens, args.seed), []
-    for when, source in sources.items():
+    for source in sources.values():
         engine = speaker.engine(source, max(id for example in examples for id in example.prompt))
-        if record and when == "before" and source.fingerprint() != record["identity"]["model.name"]:
-            console.warn(f"{source.name} has changed since the run started from it")
         completions, requests = Completer(engine, speaker.sampling(new_tokens))(examples, draws)
         columns.append(
             [c.text.rstrip() + " [cut off]" * (not r.stopped) for c, r in zip(completions, requests, strict=True)]

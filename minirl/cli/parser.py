@@ -40,7 +40,12 @@ def make_parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "prompts", metavar="PROMPT", nargs="*", default=[], help="none starts a chat. With --prompts: KEY=VALUE"
     )
-    generate.add_argument("--prompts", dest="file", metavar="FILE", help="data to complete, as JSON Lines with rewards")
+    generate.add_argument("--prompts", dest="file", metavar="FILE", help="data to complete, as JSON Lines")
+    generate.add_argument(
+        "--rewards",
+        action="store_true",
+        help="with --prompts: run the code of the run's rewards, tools and environment",
+    )
     generate.add_argument("-n", dest="count", type=int, default=1, metavar="N", help="completions of each prompt")
     generate.add_argument("--out", type=Path, metavar="FILE.jsonl", help="a new file. Default: standard output")
     generate.add_argument(
@@ -70,6 +75,8 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("--push", metavar="OWNER/NAME", help="upload it to this repository on the hub")
     export.add_argument("--public", action="store_true", help="make a new repository public. Default: private")
     for sub in generate, export:
+        sub.add_argument("--base", metavar="PATH", help="where the model that the run started from is now")
+    for sub in evaluate, generate, export:
         sub.add_argument("--trust-remote-code", action="store_true", help="allow a model's own Python code")
 
     command("ls", "list the shipped configs")

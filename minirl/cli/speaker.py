@@ -1,6 +1,7 @@
 """The model that `minirl generate` is given, with what its run says of how to prompt it."""
 
 import argparse
+import contextlib
 import re
 import sys
 from pathlib import Path
@@ -19,20 +20,23 @@ from minirl.models import build, families
 from minirl.models.pretrained import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
 from minirl.outputs import checkpoints
-from minirl.outputs.run_folder import is_run, trained_model
+from minirl.outputs.run_folder import is_run
+from minirl.outputs.trained_model import trained_model
 from minirl.sampling.engine import Engine
 
 LONG_REPLY = 512  # tokens, where --max-new-tokens is not given and the reply is to be used
 
 
 class Speaker:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, reading: contextlib.ExitStack) -> None:
         self.args, path, trust = args, Path(args.model).expanduser(), args.trust_remote_code
         self.record: dict[str, Any] | None = None
-        self.source = ModelSource(args.model, "MODEL_OR_RUN", trust)
+        self.source = ModelSource(args.model, "MODEL_OR_RUN", trust, base_name=args.base)
         if is_run(path) or (path / checkpoints.STATE).is_file():
-            trained, self.record = trained_model(path)
+            trained, self.record = trained_model(path, reading)
             self.source = ModelSource(str(trained.resolve()), "MODEL_OR_RUN", trust, pins=Pins.of(self.record))
+            if self.source.adapter_config:
+                self.source = self.source.on(ModelSource.start_of(self.record, trust, args.base))
         self.config: dict[str, Any] = self.record["config"] if self.record else {}
         if families.is_classifier(self.source):
             raise InputError(f"{args.model} is a reward model, which scores text and cannot write any")

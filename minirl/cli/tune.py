@@ -18,7 +18,9 @@ from minirl import config
 from minirl.config import Job
 from minirl.core import console
 from minirl.core.errors import InputError, MinirlError
+from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime
+from minirl.training.lengths import with_lengths
 from minirl.training.memory import GB, HEADROOM
 from minirl.training.trainer import runtime_for
 from minirl.tuning.estimate import Estimator
@@ -75,7 +77,7 @@ def _estimate(estimator: Estimator, limit: float) -> None:
 
 def _run_worker(job: Job, request: dict[str, Any], runtime: Runtime) -> Generator[dict[str, Any], None, None]:
     """Results from the smallest size up, as they come. What the worker is doing goes straight to standard error."""
-    tree = job.tree()
+    tree = with_lengths(job, Pins()).tree()
     tree["model"]["shard"] = False
     with tempfile.TemporaryDirectory() as folder:
         path, results = Path(folder, "request.json"), Path(folder, "results.jsonl")

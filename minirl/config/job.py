@@ -3,13 +3,13 @@
 import dataclasses
 import glob
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from minirl.config import schema
+from minirl.config.overrides import escaped
 from minirl.config.schema import Rule
 from minirl.config.settings import Config
 from minirl.core.errors import InputError
@@ -43,6 +43,8 @@ class Job:
     config: Config
     module: ModuleType
     settings: Any
+    given: frozenset[str] = frozenset()  # the dotted keys that do not have their defaults
+    references: Mapping[tuple[str, ...], str] = dataclasses.field(default_factory=dict)  # to environment variables
 
     def __post_init__(self) -> None:
         _check_together(self)
@@ -70,13 +72,42 @@ class Job:
             return declare(self.settings)
         return Uses(columns=("margin",) if self.rows == "pairs" else ())  # saved runs' fingerprints rest on this
 
+    def value(self, key: str) -> Any:
+        section, *path = key.split(".")
+        found = self.settings if section == self.name else getattr(self.config, section)
+        for name in path:
+            found = found[name] if isinstance(found, dict) else getattr(found, name)
+        return found
+
+    def changed(self, values: Mapping[str, Any]) -> "Job":
+        """Return the job with other values, by dotted key."""
+        config, settings = self.config, self.settings
+        for key, value in values.items():
+            section, *path = key.split(".")
+            if section == self.name:
+                settings = schema.replaced(settings, path, value)
+            else:
+                config = schema.replaced(config, [section, *path], value)
+        return dataclasses.replace(self, config=config, settings=settings, given=self.given.union(values))
+
     def _tree(self, leaf: Any, *, sampling: bool) -> dict[str, Any]:
         tree = schema.to_tree(self.config, leaf) | {self.name: schema.to_tree(self.settings, leaf)}
         return {key: value for key, value in tree.items() if sampling or key not in ONLINE_SECTIONS}
 
     def tree(self) -> dict[str, Any]:
-        """Every setting, such that `load` gives the same from any working directory."""
-        return self._tree(portable, sampling=self.online or bool(self.config.rewards)) | {"resume": "auto"}
+        """Every setting, such that `load` gives the same from any working directory.
+
+        What may be a secret from the environment is there as its `${oc.env:NAME}`.
+        """
+        tree = self._tree(portable, sampling=self.online or bool(self.config.rewards)) | {"resume": "auto"}
+        for path, reference in self.references.items():
+            tree = schema.replaced(tree, path, reference)
+        return tree
+
+    def paths(self) -> list[str]:
+        """Return the values in `tree` that name files or folders."""
+        tree = self._tree(lambda value, rule: rule.path and portable(value, rule), sampling=True)
+        return sorted({value for value in schema.leaves(tree).values() if value and Path(value).is_absolute()})
 
     def maths(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key."""
@@ -85,19 +116,28 @@ class Job:
 
 
 def portable(value: Any, rule: Rule) -> Any:
-    if not isinstance(value, str) or rule.text:
-        return value
-    if rule.path and value not in shipped_recipes():
-        path, colon, name = value.rpartition(":") if ".py:" in value else (value, "", "")
-        path = os.path.expanduser(path)  # noqa: PTH111
-        if Path(path).exists() or glob.glob(path, recursive=True):  # noqa: PTH207
-            value = f"{Path(path).absolute()}{colon}{name}"
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    """Return a setting as it is saved: a path is absolute, and no text is taken for a reference."""
+
+    def saved(_: object, text: Any) -> Any:
+        if not isinstance(text, str) or rule.text:
+            return text
+        if rule.path and text not in shipped_recipes():
+            path, name = split_name(text)
+            path = os.path.expanduser(path)  # noqa: PTH111
+            text = f"{Path(path).absolute()}{name}" if exists(path) else text
+        return escaped(text)
+
+    return schema.map_leaves(value, saved)
 
 
-def literal(saved: str) -> str:
-    """The text that `portable` has escaped."""
-    return re.sub(r"(\\*)\1\\\$\{", r"\1${", saved)
+def split_name(reference: str) -> tuple[str, str]:
+    """Return `file.py:name` as `file.py` and `:name`. Any other path has no second part."""
+    path, colon, name = reference.rpartition(":") if ".py:" in reference else (reference, "", "")
+    return path, colon + name
+
+
+def exists(path: str) -> bool:
+    return os.path.exists(path) or bool(glob.glob(path, recursive=True))  # noqa: PTH110, PTH207
 
 
 def _check_together(job: Job) -> None:

@@ -1,16 +1,18 @@
 """From a config's name and overrides to a `Job`."""
 
+import contextlib
 import dataclasses
 import difflib
+import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
 
-from minirl.config import schema, validation
-from minirl.config.job import ONLINE_SECTIONS, Job, portable
+from minirl.config import saved, schema, validation
+from minirl.config.job import ONLINE_SECTIONS, Job, exists, portable, split_name
 from minirl.config.overrides import Overrides, as_pairs, resolve
 from minirl.config.parsing import MAX_CHARACTERS, NO_PATH, can_be_path, nested, parse_yaml
 from minirl.config.schema import Rule
@@ -24,13 +26,16 @@ from minirl.core.text import read_text
 LORA_LR_FACTOR = 10
 
 
-def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = ()) -> Job:
-    """`source` is a YAML file, a shipped config's name, or a mapping. Overrides are `key=value`, or a mapping."""
+def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = (), *, environment: bool = True) -> Job:
+    """`source` is a YAML file, a shipped config's name, or a mapping. Overrides are `key=value`, or a mapping.
+
+    Without `environment`, no environment variable is read, and a reference to one stays as text.
+    """
+    pairs = as_pairs(overrides)
     if isinstance(source, Mapping):
         tree, name = nested(source, "the config"), None
     else:
-        tree, name = _read(os.fspath(source))
-    pairs = as_pairs(overrides)
+        tree, name = _read(os.fspath(source), pairs)
     recipe = dict(pairs).get("recipe", tree.get("recipe"))
     if recipe is not None:
         tree["recipe"] = recipe = str(recipe).lower() if str(recipe).lower() in shipped_recipes() else str(recipe)
@@ -39,7 +44,7 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = (
     module, section = _recipe(recipe)
     own = section, module.Settings, dataclasses.field(kw_only=True)
     root = dataclasses.make_dataclass("Root", [own], bases=(Config,), frozen=True)
-    tree = resolve(root, tree, pairs)
+    tree, references = resolve(root, tree, pairs, environment=environment)
     evaluation = tree.get("eval")
     samples = module.ROWS == "prompts" or (
         tree.get("rewards") and isinstance(evaluation, dict) and evaluation.get("sets")
@@ -55,7 +60,28 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = (
     config = dataclasses.replace(config, output_dir=config.output_dir or f"runs/{name or section}")
     _require_path(config.output_dir, "output_dir")
     _require_path(config.resume, "resume")
-    return Job(config, module, getattr(built, section))
+    job = Job(config, module, getattr(built, section), frozenset(_keys_in(tree)))
+    secret = {path: text for path, text in references.items() if _may_be_secret(job, root, path)}
+    return dataclasses.replace(job, references=secret) if secret else job
+
+
+def _keys_in(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        yield prefix + name
+        if isinstance(value, Mapping):
+            yield from _keys_in(value, f"{prefix}{name}.")
+
+
+def _may_be_secret(job: Job, root: type, path: tuple[str, ...]) -> bool:
+    """Whether a value goes to the user's own code as text. Other settings are saved as they were in the run."""
+    found = [value for place, value in schema.leaves(job.tree()).items() if place[: len(path)] == path]
+    kind, rule, _ = schema.find(root, path)
+    if not found or (path[0] not in schema.fields(Config) and job.config.recipe in shipped_recipes()):
+        return False
+    if path[0] != job.name:
+        return kind is Any or path[-1] == "args"
+    texts = [value for value in found if isinstance(value, str) and value not in schema.literals(kind)]
+    return any(not (rule.path and exists(split_name(text)[0])) for text in texts)
 
 
 def _require_path(text: str, key: str) -> None:
@@ -65,7 +91,7 @@ def _require_path(text: str, key: str) -> None:
         raise InputError(f"{key}: there is no home folder for {text.partition('/')[0]}")
 
 
-def _read(source: str) -> tuple[dict[str, Any], str]:
+def _read(source: str, overrides: list[tuple[str, Any]]) -> tuple[dict[str, Any], str]:
     """The tree in a file, and the name that its run has by default."""
     _require_path(source, "the config's name")
     path = Path(os.path.expanduser(source))  # noqa: PTH111
@@ -93,7 +119,13 @@ def _read(source: str) -> tuple[dict[str, Any], str]:
         raise InputError(f"{path} must hold keys and values, such as `recipe: dpo`")
     tree = nested(tree, str(path))
     if path.name == "config.yaml" and (path.parent / RUN_FILE).is_file():
-        tree["output_dir"] = portable(str(path.parent), Rule())
+        record = {}
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # the run says what is wrong with it
+            record = dict(json.loads((path.parent / RUN_FILE).read_bytes()))
+            tree["output_dir"] = record["config"]["output_dir"]
+        record = saved.opened(record | {"config": tree}, path.parent)
+        saved.require_files(record, overrides)
+        tree = record["config"] | {"output_dir": portable(str(path.parent), Rule())}
     return tree, name
 
 

@@ -3,20 +3,29 @@
 import dataclasses
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from minirl.config import schema
-from minirl.config.parsing import checked, parse_yaml
+from minirl.config.parsing import Unquoted, checked, parse_yaml, scalar
 from minirl.core import live
 from minirl.core.errors import InputError, first_line
 
 Overrides = Iterable[str | tuple[str, Any]] | Mapping[str, Any]
 MAX_REFERENCES, MAX_CHAINED = 200, 10  # references that lead to further ones multiply the work
 _TAKES_OBJECTS = re.compile(r"rewards\.[^.]+\.function|rollout\.(tools|environment)")
+
+# An outermost `${...}`, after the backslashes that may escape it.
+_REFERENCE = re.compile(r"(?<!\\)((?:\\\\)*)(\$\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\})")
+_HELD = "\ufdd2"  # a Unicode noncharacter, around the number of a reference that is not to be filled in
+
+
+class Resolved(NamedTuple):
+    tree: dict[str, Any]
+    references: dict[tuple[str, ...], str]  # the values that come from the environment, as text that fetches them again
 
 
 class _Typed(str):
@@ -49,7 +58,10 @@ def _escape(value: Any, root: type, path: list[str]) -> Any:
         return {str(name): _escape(item, root, [*path, str(name)]) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [_escape(item, root, path) for item in value]
-    key, rule = ".".join(path), schema.find(root, path).rule
+    key = ".".join(path)
+    kind, rule, _ = schema.find(root, path)
+    if isinstance(value, Unquoted):
+        value = scalar(value) if _is_untyped(kind) else str(value)
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if callable(value):
         if path[0] == "rewards" and len(path) == 2:
@@ -64,12 +76,19 @@ def _escape(value: Any, root: type, path: list[str]) -> Any:
     return value if value is None or type(value) in (bool, int, float) else str(value)
 
 
-def _unescape(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _unescape(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_unescape(item) for item in value]
-    return value.decode() if isinstance(value, bytes) else value
+def _is_untyped(kind: Any) -> bool:
+    """For values that go to other code, as `args` do. Nothing but their spelling says what they are."""
+    return (schema.item_type(kind, list) or kind) in (Any, dict, list, tuple)
+
+
+def escaped(text: str) -> str:
+    """Return `text` such that no `${...}` in it is a reference."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def literal(saved: str) -> str:
+    """Return the text that was `escaped`."""
+    return re.sub(r"(\\*)\1\\\$\{", r"\1${", saved)
 
 
 def _open_list_items(tree: Any, key: str) -> None:
@@ -91,19 +110,13 @@ def _parsed(text: str, kind: Any, key: str) -> Any:
     is_glob = str in schema.union_members(kind) and not text.rstrip().endswith(("]", "}"))  # as [ab].jsonl
     if holds_more and text.startswith(("[", "{")) and not is_glob:
         return parse_yaml(text, f"the override of {key}")
-    return None if text in ("", "null") else text
-
-
-def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(item, f"{key}.{name}" if key else str(name))
-    else:
-        yield key, value
+    if kind is Any and re.fullmatch(r"'.*'|\".*\"", text):
+        return parse_yaml(text, f"the override of {key}")
+    return None if text in ("", "null") else Unquoted(text)
 
 
 def _check_references(tree: Any) -> None:
-    leaves = dict(_leaves(tree))
+    leaves = {".".join(path): value for path, value in schema.leaves(tree).items()}
     holders = {key: value for key, value in leaves.items() if isinstance(value, str) and "${" in value}
     targets = [
         name for value in holders.values() for name in re.findall(r"(?<!\\)(?:\\\\)*\$\{(?=([^}]{0,200}))", value)
@@ -117,8 +130,50 @@ def _check_references(tree: Any) -> None:
         )
 
 
-def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, Any]]) -> dict[str, Any]:
-    """`tree` with the overrides applied and `${other.key}` filled in."""
+def _filled_in(root: type, raw: Any) -> dict[str, Any]:
+    """Return the tree with its references replaced by their values."""
+    written = schema.leaves(raw)
+
+    def value_of(path: tuple[str, ...], value: Any) -> Any:
+        if isinstance(value, bytes):
+            return value.decode()
+        # The settings are still text at this point, and an untyped value needs the number that one stands for.
+        target = re.fullmatch(r"\$\{([\w.]+)\}", str(written.get(path)))
+        if target and isinstance(value, str) and _is_untyped(schema.find(root, path).kind):
+            kinds = schema.union_members(schema.find(root, target[1].split(".")).kind)
+            return scalar(value) if {int, float, bool} & {*kinds} else value
+        return value
+
+    values = OmegaConf.to_container(OmegaConf.create(raw), resolve=True, throw_on_missing=True)
+    return checked(schema.map_leaves(values, value_of), "the config")
+
+
+def _without_environment(root: type, raw: Any) -> Resolved:
+    """Follow the references to environment variables through the config, without reading any variable."""
+    held: list[str] = []
+
+    def hold(match: re.Match[str]) -> str:
+        if "oc.env" not in match[2]:
+            return match[0]
+        held.append(match[2])
+        return f"{match[1][::2]}{_HELD}{len(held) - 1}{_HELD}"  # before a reference, two backslashes stand for one
+
+    def restored(path: tuple[str, ...], value: Any) -> Any:
+        if isinstance(value, str) and _HELD in value:
+            value = re.sub(
+                rf"(\\*){_HELD}(\d+){_HELD}", lambda match: 2 * match[1] + held[int(match[2])], escaped(value)
+            )
+            references[path] = value
+        return value
+
+    references: dict[tuple[str, ...], str] = {}
+    masked = schema.map_leaves(raw, lambda _, value: _REFERENCE.sub(hold, value) if isinstance(value, str) else value)
+    tree = _filled_in(root, masked)
+    return Resolved(schema.map_leaves(tree, restored) if held else tree, references)
+
+
+def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, Any]], *, environment: bool) -> Resolved:
+    """Apply the overrides and fill in `${other.key}`. Without `environment`, `${oc.env:NAME}` stays as it is."""
     try:
         merged = OmegaConf.create(_escape(tree, root, []))
         for key, value in overrides:
@@ -127,8 +182,9 @@ def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, Any]]) 
             (value,) = checked({key: value}, "the overrides").values()
             _open_list_items(merged, key)
             OmegaConf.update(merged, key, _escape(value, root, key.split(".")), merge=dataclasses.is_dataclass(kind))
-        _check_references(OmegaConf.to_container(merged))
-        return checked(_unescape(OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)), "the config")
+        _check_references(raw := OmegaConf.to_container(merged))
+        resolved = _without_environment(root, raw)
+        return resolved._replace(tree=_filled_in(root, raw)) if environment and resolved.references else resolved
     except RecursionError as error:
         raise InputError("the config has a ${...} that leads back to itself, or is nested too deeply") from error
     except OmegaConfBaseException as error:

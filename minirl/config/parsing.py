@@ -1,10 +1,13 @@
 """YAML text as a tree whose scalars are still text."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from minirl.core.errors import InputError, first_line
 
@@ -13,6 +16,10 @@ MAX_VALUES = 10_000  # keys and values, where an alias counts as all that it sta
 MAX_DEPTH = 8
 NO_PATH = "it is too long for a path, or holds a NUL"
 _TOO_MANY = f"a config has at most {MAX_VALUES:,} keys and values, with its aliases written out"
+
+
+class Unquoted(str):
+    """A scalar that was written without quotes, and so may mean a number or a boolean."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -53,6 +60,13 @@ class _Loader(yaml.SafeLoader):
             names.add(key.value)
         return node
 
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        event: Any = self.peek_event()
+        node = super().compose_scalar_node(anchor)
+        if event.style is None and event.tag is None:
+            node.value = Unquoted(node.value)
+        return node
+
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         try:
             return super().construct_object(node, deep)
@@ -78,6 +92,26 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise InputError(f"{origin}: {first_line(error)}") from error
 
 
+def dump_yaml(tree: Any) -> str:
+    """Return YAML in which text that could be read as a number or a boolean has quotes."""
+
+    class Dumper(yaml.SafeDumper):
+        def represent_str(self, text: str) -> yaml.ScalarNode:
+            return self.represent_scalar("tag:yaml.org,2002:str", text, None if scalar(text) == text else "'")
+
+    Dumper.add_representer(str, Dumper.represent_str)
+    return yaml.dump(tree, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def scalar(text: str) -> Any:
+    """Return the number or boolean that OmegaConf reads unquoted `text` as, or else the text."""
+    if re.fullmatch(r"[-+.\d][\w+.:-]{0,100}|[a-zA-Z]{2,5}", text):
+        with contextlib.suppress(ValueError, yaml.YAMLError, OmegaConfBaseException):
+            if isinstance(value := OmegaConf.from_dotlist([f"value={text}"]).value, int | float):
+                return value
+    return str(text)
+
+
 def checked(tree: Any, origin: str) -> Any:
     """A copy of `tree`, if it is within the limits and all its text can be saved."""
     values = characters = 0
@@ -98,7 +132,10 @@ def checked(tree: Any, origin: str) -> Any:
             return [copied(item, [*path, str(place)]) for place, item in enumerate(value)]
         if isinstance(value, int) and value.bit_length() > 1024:
             raise InputError(f"{origin}: {'.'.join(path)} is too large a number")
-        return _whole(value, f"{origin}: {'.'.join(path)}") if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        text = _whole(value, f"{origin}: {'.'.join(path)}")
+        return Unquoted(text) if isinstance(value, Unquoted) else text
 
     return copied(tree, [])
 

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import types
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -88,7 +88,7 @@ def find(cls: Any, path: Iterable[str]) -> Key:
         if dataclasses.is_dataclass(key.kind):
             key = fields(key.kind).get(name, Key(Any, Rule(text=True)))
         else:
-            key = Key(item_type(key.kind, dict) or Any, key.rule)
+            key = Key(item_type(key.kind, dict) or item_type(key.kind, list) or Any, key.rule)
     return key
 
 
@@ -122,6 +122,34 @@ def to_tree(settings: Any, leaf: Callable[[Any, Rule], Any], rule: Rule | None =
     if isinstance(settings, list) and rule and rule.path:
         return [to_tree(item, leaf, rule) for item in settings] if leaf(settings, rule) is not ... else ...
     return leaf(settings, rule or Rule())
+
+
+def replaced(settings: Any, path: Sequence[str], value: Any) -> Any:
+    """Return a copy of a dataclass instance, a dict or a list, that has `value` at `path`."""
+    if not path:
+        return value
+    name, *rest = path
+    if isinstance(settings, dict):
+        return settings | {name: replaced(settings.get(name), rest, value)}
+    if isinstance(settings, list):
+        return [replaced(item, rest, value) if place == int(name) else item for place, item in enumerate(settings)]
+    return dataclasses.replace(settings, **{name: replaced(getattr(settings, name), rest, value)})
+
+
+def map_leaves(tree: Any, change: Callable[[tuple[str, ...], Any], Any], path: tuple[str, ...] = ()) -> Any:
+    """Return a copy of nested dicts and lists, with `change(path, value)` in the place of every other value."""
+    if isinstance(tree, dict):
+        return {name: map_leaves(item, change, (*path, name)) for name, item in tree.items()}
+    if isinstance(tree, list):
+        return [map_leaves(item, change, (*path, str(place))) for place, item in enumerate(tree)]
+    return change(path, tree)
+
+
+def leaves(tree: Any) -> dict[tuple[str, ...], Any]:
+    """Return the values in nested dicts and lists, by their paths."""
+    found: dict[tuple[str, ...], Any] = {}
+    map_leaves(tree, found.__setitem__)
+    return found
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -39,10 +39,10 @@ class ModelSettings:
     trust_remote_code: bool = setting(False, "Allow models that bring their own Python code.", maths=False)
 
 
-Overlong = Literal["truncate", "drop", "error", "split"]
-SpecialTokens = Literal["text", "tokens"]
+Overlong = Literal["auto", "truncate", "drop", "error", "split"]
+SpecialTokens = Literal["auto", "text", "tokens"]
 
-
+MAX_AUTO_LENGTH = 32_768  # tokens
 OWN_SET = "eval"  # the name under which the held-out rows of `data` are reported
 
 
@@ -96,7 +96,9 @@ class DataSettings:
     encoding: str | None = setting(
         None, "The text files' encoding, as `cp1250`. Default: found from their contents.", maths=False
     )
-    columns: dict[str, str] = setting({}, "Your columns' names, as `{prompt: question}`.", maths=False, text=True)
+    columns: dict[str, str] = setting(
+        {}, "Your columns' names, as `{prompt: question, answer: meta.gold}`.", maths=False, text=True
+    )
     prompt_template: str | None = setting(
         None, "Builds the prompt from columns, as `'Q: {question}'`.", maths=False, text=True
     )
@@ -105,13 +107,20 @@ class DataSettings:
     chat_template_kwargs: dict[str, Any] = setting(
         {}, "Options for the template, as `{enable_thinking: false}`. A row's own column wins.", text=True
     )
-    special_tokens: SpecialTokens = setting("text", "What a special token's spelling in the data is read as.")
+    special_tokens: SpecialTokens = setting(
+        "auto",
+        "What a special token's spelling is read as. `auto` is `text`, and refuses rows that are rendered already.",
+    )
     chat_template: str | None = setting(
         None, "A Jinja file, or a model whose chat template to use. Default: the model's own.", path=True
     )
-    max_length: int = setting(1024, "Most tokens in a prompt and one completion together.", least=2)
+    max_length: int | Auto = setting(
+        "auto",
+        f"Most tokens in a prompt and one completion. `auto` is the model's context, up to {MAX_AUTO_LENGTH:,}.",
+        least=2,
+    )
     overlong: Overlong = setting(
-        "truncate", "What happens to a longer row. `split` makes several rows of running text, and truncates others."
+        "auto", "What happens to a longer row. `auto` splits running text, and drops and counts other rows."
     )
     shuffle: bool = setting(True, "Draw a new order of rows for each epoch.")
 
@@ -122,6 +131,11 @@ class DataSettings:
             raise InputError(f"data.encoding: there is no text encoding named {self.encoding}") from None
         if [] in (self.path, self.eval_path):
             raise InputError(f"data.{'eval_path' if self.path else 'path'} is an empty list")
+
+    @property
+    def truncates(self) -> bool:
+        """Whether the user lets a row lose a part of itself."""
+        return self.overlong in ("truncate", "split")
 
     def sources(self, key: Literal["path", "eval_path"] = "path") -> list[tuple[SourceSettings, "DataSettings"]]:
         """Each source under `key`, and these settings with its own keys in place."""
@@ -177,7 +191,7 @@ class EvalSettings:
         50, "Steps between evaluations. Step 0 and the last step are evaluated too.", least=1, maths=False
     )
     samples: int = setting(4, "Prompts to complete before and after training, to compare.", least=0, maths=False)
-    best: str | None = setting(None, "Keep the checkpoint that is best by this metric, as `eval/loss`.", maths=False)
+    best: str | None = setting(None, "Publish the step that is best by this metric, as `eval/loss`.", maths=False)
     goal: Literal["auto", "min", "max"] = setting(
         "auto", "Whether `best` should be low or high. `auto` knows losses, rewards and accuracies.", maths=False
     )
@@ -202,6 +216,9 @@ class EvalSettings:
 @dataclass(frozen=True)
 class CheckpointSettings:
     every: int = setting(50, "Steps between checkpoints. The last step is always saved.", least=1, maths=False)
+    minutes: float | None = setting(
+        30, "Also save when this long has passed since the last checkpoint.", above=0, maths=False
+    )
     keep: int = setting(2, "How many of the newest checkpoints to keep.", least=1, maths=False)
 
 
@@ -222,7 +239,9 @@ class ProfileSettings:
 
 @dataclass(frozen=True)
 class RolloutSettings:
-    max_new_tokens: int = setting(64, "Most tokens in a completion. In an episode, observations count too.", least=1)
+    max_new_tokens: int = setting(
+        512, "Most tokens in a completion, observations included. If unset, at most half of the context.", least=1
+    )
     temperature: float = setting(1.0, "Divides the logits of sampler, policy and reference alike.", above=0)
     top_k: int | None = setting(None, "Sample from the k likeliest tokens only. Biases the KL estimate.", least=1)
     top_p: float = setting(1.0, "Sample from the likeliest tokens that hold this mass. Biases it too.", above=0, most=1)

@@ -50,7 +50,9 @@ def build(cls: Any, tree: dict[str, Any]) -> Any:
 
 def _section(cls: Any) -> Any:
     keys = schema.fields(cls)
-    hints = {name: _annotation(key.kind, key.rule) for name, key in keys.items()}
+    # A run saves its defaults too, so text that is empty by default has to be taken.
+    rules = {name: dataclasses.replace(key.rule, text=key.rule.text or key.default == "") for name, key in keys.items()}
+    hints = {name: _annotation(key.kind, rules[name]) for name, key in keys.items()}
     hints |= {name: NotRequired[hints[name]] for name, key in keys.items() if key.default is not dataclasses.MISSING}
     inner = {name: None for name, key in keys.items() if dataclasses.is_dataclass(key.kind)}
     return Annotated[
@@ -91,7 +93,7 @@ def _annotation(kind: Any, rule: Rule) -> Any:
         list: lambda value: value if isinstance(value, list | dict) else [] if value is None else [value],
     }
     spelling = spellings.get(origin or kind)
-    return Annotated[kind if spelling else Any, BeforeValidator(spelling or _guess)]
+    return Annotated[kind, BeforeValidator(spelling)] if spelling else Any
 
 
 def _keyword(value: Any) -> Any:
@@ -122,20 +124,6 @@ def _entries(value: Any) -> Any:
     if glued := [name for name, item in value.items() if item is None and re.search("[:=]", name)]:
         raise ValueError(f"{glued[0]!r} has no value. Write `name: value`, with a space after the colon")
     return {name: item for name, item in value.items() if item is not None}
-
-
-def _guess(value: Any) -> Any:
-    """For values that go to another library, where no type says what they are."""
-    if isinstance(value, dict):
-        return {name: _guess(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_guess(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    try:
-        return int(value) if value.lstrip("-").isdigit() else float(_number(value))
-    except ValueError:
-        return {"true": True, "false": False}.get(value.lower(), value)
 
 
 def _bound(error: Any) -> str:

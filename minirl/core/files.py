@@ -91,6 +91,13 @@ def write_sealed(path: Path) -> Iterator[Path]:
         (folder / MANIFEST).write_text(json.dumps(checksums(folder), indent=1))
 
 
+def copy_folder(source: Path, destination: Path) -> None:
+    """Copy the files, and not their permissions: the copy of a read-only folder has to be written to."""
+    for path in filter(Path.is_file, source.rglob("*")):
+        (copy := destination / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+
+
 def checksums(folder: Path) -> dict[str, str]:
     written = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): digest_file(path) for path in written}

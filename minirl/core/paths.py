@@ -28,6 +28,11 @@ def locate(path: str) -> str:
     return os.path.expanduser(path)  # noqa: PTH111 - a Path would also rewrite URLs and hub names
 
 
+def run_of(path: Path) -> Path | None:
+    """Return the run that a model's folder belongs to, as its final model or as a checkpoint's."""
+    return next((folder for folder in path.resolve().parents[:3] if (folder / RUN_FILE).is_file()), None)
+
+
 def cache_dir(name: str) -> Path:
     """A folder for results that can be computed again. It is safe to delete between runs."""
     root = os.environ.get("MINIRL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "minirl"

@@ -109,4 +109,12 @@ def describe(error: BaseException) -> str:
     libraries = str(PACKAGE), sysconfig.get_path("stdlib"), *site.getsitepackages()
     own = [f for f in frames if _PREFIX not in f.filename and not any(map(Path(f.filename).is_relative_to, libraries))]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    return f"{type(error).__name__}: {shown(error, str)}{place}"
+
+
+def shown(value: Any, spell: Callable[[Any], str] = repr) -> str:
+    """Return a value from the user's code as text. That can fail, as it does for a number of 5,000 digits."""
+    try:
+        return spell(value)
+    except Exception:
+        return f"<a {type(value).__name__} that cannot be written out>"

@@ -1,34 +1,63 @@
 """Text files, in any of the encodings that the manual lists, gzipped or not."""
 
+import contextlib
 import gzip
+import re
+from functools import partial
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
 
-import charset_normalizer
+import chardet
 
-# With ASCII among them, charset-normalizer takes clean UTF-8 at once, before another reading can outscore it.
-ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_BLOCK = 2**16  # bytes
+# What people save text as. Rarer code pages would only win by chance, on a few words.
+_CANDIDATES = [
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
+    *("cp932", "gb18030", "cp949", "big5hkscs", "euc_jis_2004", "cp874", "koi8-r", "cp866", "cp850", "mac-roman"),
+]
+_CLOSE = 0.55  # of the best confidence. A few Western words fit other code pages too, which are far less common
+# Characters in UTF-8, whose bytes as Windows-1252 would be pairs such as "Ã¼". One stray byte can mislead chardet.
+_SOME_UTF_8 = re.compile(rb"[\xc2-\xc5\xce-\xd1\xe2\xf0][\x80-\xbf]|(?:[\xc6-\xef][\x80-\xbf]{1,2}){2}")
 
 
 def find_encoding(path: Path) -> str:
-    """The whole file must decode. Only its start is scored, since a sample that begins inside a word looks broken."""
+    """Return UTF-8, unless chardet finds UTF-16, UTF-32 or Windows-1252. It is shown the first text beyond ASCII."""
     with _opener(path)(path, "rb") as file:
-        match = charset_normalizer.from_fp(
-            file, steps=1, chunk_size=4096, cp_isolation=ENCODINGS, preemptive_behaviour=False
-        ).best()
-    if match is None:
-        raise UnicodeError("it is not text in UTF-8, UTF-16, UTF-32 or Windows-1252, or it mixes several encodings")
-    return match.encoding
+        blocks = dropwhile(lambda block: block.isascii() and b"\0" not in block, iter(partial(file.read, _BLOCK), b""))
+        sample = b"".join(islice(blocks, 4))
+        ranked = chardet.detect_all(sample, ignore_threshold=True, compat_names=False, include_encodings=_CANDIDATES)
+        if (best := ranked[0]["encoding"] or "utf-8").startswith("utf") or sample.isascii():
+            return best if best.startswith(("utf-16", "utf-32")) else "utf-8"
+        close = [each["encoding"] for each in ranked if each["confidence"] >= _CLOSE * ranked[0]["confidence"]]
+        western = any(sample.decode(str(name), "replace") == sample.decode("cp1252", "ignore") for name in close)
+        return "cp1252" if western and not any(map(_SOME_UTF_8.search, chain([sample], blocks))) else "utf-8"
 
 
-def open_text(path: Path, encoding: str) -> IO[str]:
+def open_text(path: Path, encoding: str, errors: str = "strict") -> IO[str]:
     """Every kind of line ending is read as a newline."""
-    return _opener(path)(path, "rt", encoding=encoding)
+    return _opener(path)(path, "rt", encoding=encoding, errors=errors)
+
+
+def first_undecodable(path: Path, encoding: str) -> str:
+    """Return the place of the first byte that is no text, for a message."""
+    line = 1
+    with contextlib.suppress(UnicodeError), open_text(path, encoding, "surrogateescape") as file:
+        for text in iter(partial(file.readline, _BLOCK), ""):
+            if bad := re.search("[\udc80-\udcff]", text):
+                return f"line {line} is not {encoding}: it has the byte {ord(bad[0]) - 0xDC00:#x}"
+            line += text.endswith("\n")
+    return f"it is not {encoding}"
 
 
 def read_text(path: Path) -> str:
-    with open_text(path, find_encoding(path)) as file:
-        return file.read().removeprefix("\ufeff")
+    encoding = find_encoding(path)
+    try:
+        with open_text(path, encoding) as file:
+            return file.read().removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise UnicodeError(first_undecodable(path, encoding)) from error
 
 
 def _opener(path: Path) -> Any:

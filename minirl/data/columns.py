@@ -1,13 +1,16 @@
 """Turns a record in any known layout into a prompt and its replies."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from minirl.config.settings import DataSettings
+from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.example import Content, Message, RowKind
-from minirl.data import turns
+from minirl.data import dialects, turns
 from minirl.data.records import normalise_name
 from minirl.data.turns import messages_of, structured, text_of, turn
 
@@ -15,10 +18,7 @@ COLUMNS = frozenset(
     {"text", "prompt", "completion", "chosen", "rejected", "label", "messages", "conversations", "system", "tools"}
     | {"question", "instruction", "input", "output", "history", "preferred_output", "non_preferred_output"}
 )
-LABELS = {
-    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "desirable"), True),
-    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "undesirable"), False),
-}
+LABELS = dialects.TRUTH | {"desirable": True, "undesirable": False}
 NEEDS = {
     "prompts": "`prompt`, `messages` or `text`",
     "completions": "`prompt` and `completion`, `messages` or `text`",
@@ -28,7 +28,8 @@ NEEDS = {
 _MEDIA = re.compile(r"(image|video|audio)s?(_(url|path)s?)?")
 _MEDIA_FILE = re.compile(r"\A(data|https?):|\.(png|jpe?g|webp|gif|bmp|tiff?|mp[34]|mov|avi|webm|wav|flac|ogg)\Z", re.I)
 _MEDIA_MARK = re.compile(r"<\|?(image|img|video|audio)|\[IMG\]")
-_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w -]*)\}")
+_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")
+_PART_OF_A_CHAT = re.compile(r"(\w+_)?history|reasoning(_content)?|thinking|system_(prompt|message)|tool_calls")
 
 
 @dataclass
@@ -49,24 +50,27 @@ class Row:
 def column_names(settings: DataSettings) -> frozenset[str]:
     """Every column that could be read under these settings."""
     fields = _FIELD.findall(settings.prompt_template or "")
-    return COLUMNS | {normalise_name(name) for name in (*settings.columns.values(), *fields) if name}
+    named = [normalise_name(name) for name in (*settings.columns.values(), *fields) if name]
+    return COLUMNS.union(named, (name.partition(".")[0] for name in named))
 
 
 class _Columns:
     """A record under the user's mapping. It remembers what was read: that names the layout, and the rest is extra."""
 
-    def __init__(self, values: dict[str, Any], settings: DataSettings) -> None:
+    def __init__(self, values: dict[str, Any], settings: DataSettings, *, format_2: bool = False) -> None:
         self.values = values
+        self.format_2 = format_2
         self.folded: dict[str, Any] = {}
         for name, value in values.items():
             if normalise_name(name) in self.folded and normalise_name(name) in column_names(settings):
                 raise InputError(f"two columns are both named {normalise_name(name)!r}, but for case or spaces")
             self.folded[normalise_name(name)] = value
         self.mapped = {
-            normalise_name(ours): self._named(name, "data.columns") for ours, name in settings.columns.items()
+            normalise_name(ours): self._named(name, "data.columns") for ours, name in settings.columns.items() if name
         }
-        self.renamed = {normalise_name(name) for name in settings.columns.values()}
+        self.renamed = {normalise_name(name or ours) for ours, name in settings.columns.items()}
         self.given = {name: value for name, value in self.folded.items() if name not in self.renamed} | self.mapped
+        self.in_prompt: set[str] = set()
         if settings.prompt_template is not None:
             self.given["prompt"] = _FIELD.sub(self._fill, settings.prompt_template)
         self.own_prompt = settings.prompt_template is not None or "prompt" in self.mapped
@@ -74,14 +78,26 @@ class _Columns:
         self.used: set[str] = set()
 
     def _named(self, name: str, key: str) -> Any:
-        if normalise_name(name) not in self.folded:
-            raise InputError(f"{key} names the column {name!r}, but the row has {self.listing()}")
-        return self.folded[normalise_name(name)]
+        """Return a column, or a field inside one, as `reward_model.ground_truth` or `answers.0` names it."""
+        if normalise_name(name) in self.folded:
+            return self.folded[normalise_name(name)]
+        column, *path = map(normalise_name, name.split("."))
+        with suppress(LookupError, ValueError):
+            value = self.folded[column]
+            for step in path:
+                value = structured(value, f"`{column}`") if isinstance(value, str) else value
+                inside = dict(enumerate(value)) if isinstance(value, list) else value if isinstance(value, dict) else {}
+                value = {normalise_name(str(each)): item for each, item in inside.items()}[step]
+            return value
+        raise InputError(f"{key} names the column {name!r}, but the row has {self.listing()}")
 
     def _fill(self, match: re.Match[str]) -> str:
         if not match[1]:
             return match[0][0]
         name = normalise_name(match[1])
+        if "." in name and (self.format_2 or not {name, name.partition(".")[0]} & {*self.folded}):
+            return match[0]
+        self.in_prompt.add(name)
         value = self.mapped[name] if name in self.mapped else self._named(match[1], "data.prompt_template")
         return str(value) if isinstance(value, float) else text_of(value, f"`{match[1]}`")
 
@@ -101,10 +117,20 @@ class _Columns:
         return self.given.get(name)
 
     def content(self, name: str) -> Content:
-        value = self.take(name)
+        if isinstance(value := self.take(name), InputError):
+            raise value
         if (isinstance(value, list | dict) and name != "text") or name in ("messages", "conversations"):
             return messages_of(value, f"`{name}`")
         return text_of(value, f"`{name}`")
+
+    def unread(self) -> list[str]:
+        """Return the columns that were not read, though their names or their values are those of a conversation."""
+        others = {name: value for name, value in self.given.items() if name not in self.used | self.in_prompt and value}
+        return [
+            name
+            for name, value in others.items()
+            if _PART_OF_A_CHAT.fullmatch(name) or (dialects.is_conversation(value) and name not in COLUMNS)
+        ]
 
     def extra(self, kind: RowKind) -> dict[str, Any]:
         gone = ({"prompt"} if kind == "prompts" else self.used) - self.renamed
@@ -112,14 +138,44 @@ class _Columns:
         return {name: value for name, value in both.items() if normalise_name(name) not in gone} | self.mapped
 
 
-def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> Row:
-    """The record as a recipe of this kind sees it."""
-    columns = _Columns(values, settings)
+def without_class_label(first_rows: Sequence[dict[str, Any]], settings: DataSettings) -> DataSettings:
+    """Return settings that leave `label` unread if it is a class, as in sentiment data, and no verdict on the reply.
+
+    That can only be where the user has chosen the columns. Words such as `true` are verdicts, unless the completion is
+    the label's own name. Of numbers, 0 and 1 are verdicts unless they stand beside a `text` or decide the completion.
+    """
+    mapping = {normalise_name(ours): normalise_name(name) for ours, name in settings.columns.items()}
+    if "label" in mapping or not (settings.prompt_template is not None or {"prompt", "completion"} & {*mapping}):
+        return settings
+    rows = []
+    for values in first_rows:
+        with suppress(InputError):  # it is raised again where its row is known
+            rows.append(_Columns(values, settings))
+    rows = [row for row in rows if str(row.given.get("label", "")).strip() not in ("", "None")]
+    if not rows:
+        return settings
+    labels = [str(row.given["label"]).strip().lower() for row in rows]
+    pairs = {(label, str(row.given.get("completion"))) for label, row in zip(labels, rows, strict=True)}
+    decides = len(pairs) == len(set(labels)) < len(rows)
+    of_a_text = "text" in rows[0].folded and mapping.get("completion") != "text"
+    in_words = any(label in LABELS and label.isalpha() for label in labels)
+    is_class = not in_words and (decides or of_a_text or not set(labels) <= set(LABELS))
+    if is_class or mapping.get("completion", "").startswith("label"):
+        console.note("`label` is taken for a class, so every row is kept. For a verdict, set data.columns.label=label")
+        return replace(settings, columns=settings.columns | {"label": ""})
+    return settings
+
+
+def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings, *, format_2: bool = False) -> Row:
+    """The record as a recipe of this kind sees it. A run of `format_2` knew no dialects, and goes on without them."""
+    columns = _Columns(values, settings, format_2=format_2)
     if columns.first("preferred_output"):
         request = structured(columns.take("input"), "`input`")
         if not isinstance(request, dict) or "messages" not in request:
             raise InputError("`preferred_output` needs `input.messages` beside it")
         columns.given |= {name: request[name] for name in ("messages", "tools") if name in request}
+    if not format_2:
+        columns.given = dialects.translated(columns.given, columns.in_prompt)
 
     names = _reply_columns(columns, kind)
     prompt, chat = _prompt(columns, names, kind)
@@ -159,17 +215,23 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings) -> 
         if kind == "completions" and row.label is None and (whole or names in (["output"], ["text"])):
             _imitate_every_turn(row)
         _add_context(row, columns, settings)
-        if turns.has_reasoning_parts(values):
-            row.refusal = "a turn has its reasoning as a part of its content. Move it to the turn's `reasoning_content`"
         if turns.has_filled_arguments(values):
             row.notes.append("with null tool arguments left out, since Arrow cannot tell them from missing ones")
     else:
         row.prompt, row.replies = turns.split_text(row.replies) if prompt is None else (prompt, row.replies)
         if prompt and len(row.replies) == 2 and all(reply[: len(prompt)] == prompt for reply in row.replies):
             row.notes.append("with replies that both repeat the prompt")
-        unread = [name for name in ("system", "tools") if columns.given.get(name)]
-        if unread := unread + [f"data.{key}" for key in ("system", "chat_template_kwargs") if getattr(settings, key)]:
-            row.notes.append(f"with `{unread[0]}`, which plain text does not use (see data.as_chat)")
+        unread = [name for name in ("system", "tools") if columns.given.get(name) and name not in columns.in_prompt]
+        if unread and not format_2:
+            row.refusal = (
+                f"the row has `{unread[0]}`, for which plain text has no place. Set data.as_chat=true, or leave it "
+                f"unread with data.columns: {{{unread[0]}: ''}}"
+            )
+        for key in (key for key in ("system", "chat_template_kwargs") if getattr(settings, key)):
+            row.notes.append(f"with `data.{key}`, which plain text does not use (see data.as_chat)")
+    for name in columns.unread():
+        if kind != "prompts" or name in dialects.HISTORY:  # the others are for reward functions
+            row.notes.append(f"with `{name}`, which looks like a part of the conversation and is not read")
     row.layout = f"{'/'.join(columns.layout)}, {'plain' if isinstance(row.prompt, str) else 'chat'}"
     row.columns = columns.extra(kind)
     if name := _media(row, columns):

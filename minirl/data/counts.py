@@ -15,6 +15,7 @@ class RowCounts:
     first: dict[str, int] = field(default_factory=dict)  # each reason's first row
     sizes: dict[str, dict[str, int]] = field(default_factory=dict)  # histograms of lengths before truncation
     cut: int = 0  # tokens of running text that were truncated or dropped
+    unshown: int = 0  # rows that were dropped since the chat template leaves a part of them out
     added: list[int] = field(default_factory=list)  # the tokenizer's added tokens that the rows hold
     largest: int = 0  # the highest id in them
     calls: bool = False  # whether any row has a tool call
@@ -41,6 +42,6 @@ class RowCounts:
         if self.cut:
             total = sum(int(size) * count for size, count in self.sizes["together"].items())
             share = f"{self.cut:,} of the text's {total:,} tokens ({self.cut / total:.0%})"
-            return [*lines, f"  {share} are cut. data.overlong=split keeps them all"]
+            return [*lines, f"  {share} are cut. data.overlong=auto keeps them all"]
         long = any(reason.endswith(" tokens") or "truncat" in reason for reason in self.reasons)
         return lines + ["  a higher data.max_length keeps more, up to the model's context"] * long

@@ -5,17 +5,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from minirl.config.settings import Config, DataSettings
 from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.example import RowKind
 from minirl.data import sources
 from minirl.data.columns import Row
-from minirl.data.pipeline import Splits, load, split_key
+from minirl.data.pipeline import Splits, load
 from minirl.data.preparation import read_rows
-from minirl.data.store import Rows
 from minirl.data.turns import is_reply
 
 _INHERITED = "as_chat", "system", "chat_template_kwargs", "special_tokens", "max_length"
@@ -36,27 +33,22 @@ def like(data: DataSettings, **given: Any) -> DataSettings:
     return plain
 
 
-def load_set(name: str, config: Config, tokenizer: Any, context_length: int, trained: Rows) -> Splits:
+def load_set(name: str, config: Config, tokenizer: Any, context_length: int, *, online: bool) -> Splits:
     given = {key: value for key, value in vars(config.eval.sets[name]).items() if value is not None}
     kind = given.pop("rows")
     try:
         settings = like(config.data, **given)
         kind = _kind(settings, rewarded=bool(config.rewards)) if kind == "auto" else kind
         if kind == "completions" and (row := _first(settings, kind)) and row.document:
-            settings = replace(settings, as_chat=given.get("as_chat", False), overlong=given.get("overlong", "split"))
-        max_length = min(settings.max_length, context_length)
-        loaded = load(settings, kind, tokenizer, max_length=max_length, reserve=config.rollout.max_new_tokens)
+            settings = replace(settings, as_chat=given.get("as_chat", False))
+        max_length = context_length if settings.max_length == "auto" else settings.max_length
+        if kind == "prompts" and not online and "max_length" not in given:
+            max_length += config.rollout.max_new_tokens  # it bounds the rows that are trained on, and not the replies
+        max_length = min(max_length, context_length)
+        return load(settings, kind, tokenizer, max_length=max_length, reserve=config.rollout.max_new_tokens)
     except InputError as error:
         message = re.sub(rf"\bdata\.({'|'.join(vars(config.eval.sets[name]))})\b", rf"eval.sets.{name}.\1", str(error))
         raise InputError(f"eval.sets.{name}: {message}") from error
-    warn_of_overlap(f"eval.sets.{name}", loaded.train, trained, config)
-    return loaded
-
-
-def warn_of_overlap(name: str, rows: Rows, trained: Rows, config: Config) -> None:
-    key = split_key(config.rollout)
-    if seen := np.isin(rows.column(key), trained.column(key)).sum():
-        console.warn(f"{name}: {seen:,} of its {len(rows):,} rows have a prompt that is trained on")
 
 
 def _first(settings: DataSettings, kind: RowKind) -> Row | None:

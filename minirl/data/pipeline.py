@@ -16,7 +16,7 @@ from minirl.core.files import digest_file
 from minirl.core.pins import Pins
 from minirl.data import sources, store
 from minirl.data.counts import RowCounts
-from minirl.data.format1 import Format1Preparer
+from minirl.data.former_formats import Format1Preparer, Format2Preparer
 from minirl.data.preparation import Preparer
 from minirl.data.rendering import Renderer
 from minirl.data.store import Rows
@@ -28,6 +28,15 @@ SplitBy = Literal["split_key", "digest"]  # what no held-out row shares with a t
 def split_key(rollout: RolloutSettings) -> SplitBy:
     """In an environment, rows with the same prompt are different tasks if their other columns differ."""
     return "digest" if rollout.environment else "split_key"
+
+
+def untrained(rows: Rows, trained: Rows, split_by: SplitBy) -> Rows:
+    """Return the `rows` whose prompts were not trained on. Where all have one prompt, whole rows are compared."""
+    by_prompt = split_by == "split_key"
+    if by_prompt and rows.kind == trained.kind != "prompts":
+        by_prompt = len(np.unique(np.append(rows.column("question"), trained.column("question")))) > 1
+    key = "question" if by_prompt else "digest"
+    return rows.select(~np.isin(rows.column(key), trained.column(key)))
 
 
 class PreparedSource(NamedTuple):
@@ -62,6 +71,7 @@ class Splits(NamedTuple):
     train: Rows
     eval: Rows | None
     parts: list[PreparedSource]  # each with its rows among `train` or, if it is held out, among `eval`
+    held_out: Sequence[np.ndarray] = ()  # under `eval_fraction`, the numbers of those rows in each source
 
     @property
     def chat(self) -> bool:
@@ -87,16 +97,19 @@ def load(
     columns: Sequence[str] = (),
     pins: Pins | None = None,
     split_by: SplitBy = "split_key",
+    held_out: Sequence[np.ndarray] = (),
+    quiet: bool = False,
 ) -> Splits:
     """The data as a recipe of this kind needs it. `reserve` is the room to leave after a prompt, for generation.
 
-    `columns` count towards the fingerprint. Reports what was dropped or truncated.
+    `columns` count towards the fingerprint. `held_out` repeats the split of an earlier `Splits`. Unless it is `quiet`,
+    it reports what was dropped or truncated.
     """
     parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve, columns=columns, pins=pins)
-    for part in parts:
+    for part in () if quiet else parts:
         console.note("\n".join(part.lines() + part.hints(tokenizer)))
-    data = divide(parts, settings, seed, split_by)
-    if settings.eval_fraction and data.eval:
+    data = divide(parts, settings, seed, split_by, held_out)
+    if settings.eval_fraction and data.eval and not quiet:
         console.note(f"  {len(data.train):,} to train on, {len(data.eval):,} to evaluate on")
     return data
 
@@ -124,19 +137,24 @@ def prepare(
     found = [sources.find(e.path, own.subset, own.split, held_out=held, pins=pins) for e, own, held in wanted]
     code = [
         [digest_file(file) for file in [*sorted(Path(__file__).parent.glob("*.py")), Path(text.__file__)]],
-        [version("tokenizers"), version("transformers"), pins.format_1],
+        [version("tokenizers"), version("transformers"), pins.format_1, pins.format_2],
         [Renderer(tokenizer).digest, tokenizer.chat_template, tokenizer.special_tokens_map],
     ]
 
+    reader = Format1Preparer if pins.format_1 else Format2Preparer if pins.format_2 else Preparer
     parts = []
     for source, (entry, own, held_out) in zip(found, wanted, strict=True):
         renderer = Renderer(tokenizer, own.special_tokens)
-        preparer = (Format1Preparer if pins.format_1 else Preparer)(own, kind, renderer, max_length, reserve)
+        preparer = reader(own, kind, renderer, max_length, reserve)
         key = [source.identity(), [getattr(own, name) for name in _READING], max_length, reserve, code]
         examples = console.track(preparer.examples(source), "Tokenising", None)
         rows, counts = store.cached(key, kind, columns, examples, preparer.counts)
         if not counts.read:
             raise InputError(f"{source.name} has no rows")
+        if counts.unshown > counts.read / 2:
+            advice = "Choose a model or a data.chat_template that shows all of them"
+            head = f"{source.name}: the chat template cannot show most of the {counts.read:,} rows. {advice}"
+            raise InputError("\n".join([head, *counts.lines()]))
         if not rows:
             raise InputError("\n".join([f"{source.name}: no row is left of {counts.read:,}", *counts.lines()]))
         parts.append(PreparedSource(source.name, rows, counts, own, entry.weight, held_out))
@@ -156,13 +174,21 @@ def _held_out(settings: DataSettings) -> list[tuple[SourceSettings, DataSettings
     return replace(settings, subset=subset, **theirs).sources("eval_path")  # type: ignore[arg-type]
 
 
-def divide(parts: list[PreparedSource], settings: DataSettings, seed: int, split_by: SplitBy = "split_key") -> Splits:
+def divide(
+    parts: list[PreparedSource],
+    settings: DataSettings,
+    seed: int,
+    split_by: SplitBy = "split_key",
+    numbers: Sequence[np.ndarray] = (),
+) -> Splits:
     """Rows are held out before they are weighted, so that no copy of one is trained on."""
     if settings.eval_fraction:
-        parts = _hold_out(parts, settings, seed, split_by)
+        numbers = numbers or _rows_to_hold_out(parts, settings, seed, split_by)
+        halves = (_halves(part, own, settings.eval_limit) for part, own in zip(parts, numbers, strict=True))
+        parts = [part for pair in halves for part in pair if part.rows]
     parts = [part._replace(rows=_weighted(part, seed)) for part in parts]
     train, held_out = ([part.rows for part in parts if part.held_out == held] for held in (False, True))
-    return Splits(Rows.concatenated(train), Rows.concatenated(held_out) if held_out else None, parts)
+    return Splits(Rows.concatenated(train), Rows.concatenated(held_out) if held_out else None, parts, numbers)
 
 
 def _ranked(keys: np.ndarray, seed: int) -> np.ndarray:
@@ -170,9 +196,10 @@ def _ranked(keys: np.ndarray, seed: int) -> np.ndarray:
     return np.argsort(np.fromiter((store.row_hash([seed, int(key)]) for key in keys), np.uint64), kind="stable")
 
 
-def _hold_out(
+def _rows_to_hold_out(
     parts: list[PreparedSource], settings: DataSettings, seed: int, split_by: SplitBy
-) -> list[PreparedSource]:
+) -> list[np.ndarray]:
+    """Return the rows' numbers in each source."""
     every = np.concatenate([part.rows.column(split_by) for part in parts])
     keys, sizes = np.unique(every, return_counts=True)
     if len(keys) < 2:
@@ -181,15 +208,16 @@ def _hold_out(
         )
     order = _ranked(keys, seed)
     count = np.searchsorted(sizes[order].cumsum(), round(settings.eval_fraction * len(every))) + 1
-    chosen, divided = keys[order[: min(int(count), len(keys) - 1)]], []
-    for part in parts:
-        held, origins = np.isin(part.rows.column(split_by), chosen), part.rows.column("origin")
-        first = np.isin(origins, np.unique(origins[held])[: settings.eval_limit])
-        divided += [
-            part._replace(rows=part.rows.select(~held)),
-            part._replace(rows=part.rows.select(first), weight=1.0, held_out=True),
-        ]
-    return [part for part in divided if part.rows]
+    chosen = keys[order[: min(int(count), len(keys) - 1)]]
+    return [np.unique(part.rows.column("origin")[np.isin(part.rows.column(split_by), chosen)]) for part in parts]
+
+
+def _halves(part: PreparedSource, held_out: np.ndarray, limit: int | None) -> tuple[PreparedSource, PreparedSource]:
+    origins = part.rows.column("origin")
+    return (
+        part._replace(rows=part.rows.select(~np.isin(origins, held_out))),
+        part._replace(rows=part.rows.select(np.isin(origins, held_out[:limit])), weight=1.0, held_out=True),
+    )
 
 
 def _weighted(part: PreparedSource, seed: int) -> Rows:

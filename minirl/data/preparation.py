@@ -1,28 +1,34 @@
 """From a source's rows to examples that fit, with an account of every row that was changed or left out."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from minirl.config.settings import DataSettings
 from minirl.core.errors import InputError
-from minirl.core.example import Content, Example, Message, RowKind
+from minirl.core.example import Content, Example, Message, RowKind, transcript
 from minirl.data import truncation
-from minirl.data.columns import Row, column_names, normalise
+from minirl.data.columns import Row, column_names, normalise, without_class_label
 from minirl.data.counts import RowCounts
-from minirl.data.records import check_limits
+from minirl.data.records import Record, check_limits
 from minirl.data.rendering import Renderer, Tokens, joined
 from minirl.data.sources import DataSource
 from minirl.data.template import parsed_arguments
-from minirl.data.turns import calls_of, is_prefill, is_reply
+from minirl.data.turns import calls_of, is_prefill, is_reply, turn
+
+_FIRST_ROWS = 100  # that show what a column holds
+# What a chat template may leave out of a row that still teaches what it was meant to.
+_DISPENSABLE = re.compile(r"tools|the text beside a call|.*reasoning|the option .*")
 
 
 class Prepared(NamedTuple):
     example: Example
     origin: int  # the source row's number
     split_key: Content  # rows that share it stay on one side of an evaluation split
+    question: str  # the prompt's words, by which a held-out row is known to be trained on
     fingerprinted: Example | None = None  # what the data's fingerprint takes in the place of `example`
 
 
@@ -42,23 +48,33 @@ def _at(where: str) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from error
 
 
-def read_rows(
-    source: DataSource, kind: RowKind, settings: DataSettings, *, strict: bool = True
-) -> Iterator[tuple[str, Row]]:
+def read_rows(source: DataSource, kind: RowKind, settings: DataSettings) -> Iterator[tuple[str, Row]]:
     """The source's first `settings.limit` rows in normal form, each with its place."""
+    records = islice(source.records(column_names(settings), settings.encoding), settings.limit)
+    if kind == "completions" and (settings.columns or settings.prompt_template is not None):
+        first = list(islice(records, _FIRST_ROWS))
+        settings = without_class_label([record.values for record in first], settings)
+        return normalised(chain(first, records), kind, settings)
+    return normalised(records, kind, settings)
+
+
+def normalised(
+    records: Iterable[Record], kind: RowKind, settings: DataSettings, *, strict: bool = True, format_2: bool = False
+) -> Iterator[tuple[str, Row]]:
     layout = None
-    for record in islice(source.records(column_names(settings), settings.encoding), settings.limit):
+    for record in records:
         with _at(record.where):
             check_limits(record.values)
             if strict and record.refusal:
                 raise InputError(record.refusal)
-            row = normalise(record.values, kind, settings)
+            row = normalise(record.values, kind, settings, format_2=format_2)
             row.refusal = row.refusal or record.refusal
             if strict and row.refusal:
                 raise InputError(row.refusal)
             # Otherwise a row that lacks its prompt would pass as a pair whose prompt is implicit.
             if row.layout != (layout := layout or row.layout):
-                raise InputError(f"the row's layout is ({row.layout}), but earlier rows have ({layout})")
+                advice = ". Set data.as_chat=true" * (row.layout.partition(",")[0] == layout.partition(",")[0])
+                raise InputError(f"the row's layout is ({row.layout}), but earlier rows have ({layout}){advice}")
         row.notes += record.notes
         yield record.where, row
 
@@ -72,11 +88,12 @@ class Preparer:
     reserve: int
     counts: RowCounts = field(default_factory=RowCounts)
 
-    strict: ClassVar[bool] = True
+    def rows(self, source: DataSource) -> Iterator[tuple[str, Row]]:
+        return read_rows(source, self.kind, self.settings)
 
     def examples(self, source: DataSource) -> Iterator[Prepared]:
         added: set[int] = set()
-        for where, row in read_rows(source, self.kind, self.settings, strict=self.strict):
+        for where, row in self.rows(source):
             self.counts.read += 1
             self.counts.layout = row.layout
             with _at(where):
@@ -90,16 +107,50 @@ class Preparer:
 
     def prepare(self, row: Row) -> list[Prepared]:
         try:
+            row = self._for_template(row)
             tokens = self._tokenise(row)
+            lost = self._omitted(row)
+            self._require_whole(lost)
             self.counts.measure(tokens)
             pieces = self._fit(row, tokens)
         except _Dropped as reason:
             self.counts.add(f"dropped: {reason}")
             return []
-        for note in self._notes(row):
+        for note in self._notes(row) + [f"with {what} that the chat template leaves out" for what in lost]:
             self.counts.add(note)
         split_key = row.prompt or (row.replies[0] if row.replies else "")
-        return [Prepared(each, self.counts.read, split_key) for piece in pieces for each in self._examples(row, piece)]
+        keys = self.counts.read, split_key, self._question(split_key)
+        return [Prepared(each, *keys) for piece in pieces for each in self._examples(row, piece)]
+
+    def _for_template(self, row: Row) -> Row:
+        if self.settings.special_tokens == "auto" and any(map(self.renderer.is_rendered, [row.prompt, *row.replies])):
+            raise InputError(
+                "a chat template has rendered this text already. Set data.special_tokens=tokens to read its markup as "
+                "tokens, or data.special_tokens=text to train on it as plain text"
+            )
+        if isinstance(row.prompt, str):
+            return row
+        renamed = self.renderer.template.with_reasoning_renamed
+        replies = [list(map(renamed, reply)) for reply in row.replies]
+        return replace(row, prompt=list(map(renamed, row.prompt)), replies=replies)
+
+    def _omitted(self, row: Row) -> list[str]:
+        """Return what the chat template leaves out of the row."""
+        if isinstance(row.prompt, str):
+            return []
+        sides = [joined(row.prompt, side) for side in row.replies or [[]]]
+        return list(dict.fromkeys(what for side in sides for what in self.renderer.omits(side, row.options)))
+
+    def _require_whole(self, lost: list[str]) -> None:
+        if needed := [what for what in lost if not _DISPENSABLE.fullmatch(what)]:
+            self.counts.unshown += 1
+            raise _Dropped(f"the chat template leaves out {' and '.join(needed)}")
+
+    def _question(self, prompt: Content) -> str:
+        """Return the same for a prompt as plain text and as a turn, whatever its spacing and `data.system`."""
+        if isinstance(prompt, list):
+            prompt = transcript([each for each in prompt if each != turn("system", self.settings.system or "")])
+        return " ".join(prompt.removeprefix("user: ").split())
 
     def _tokenise(self, row: Row) -> Tokens:
         if self.kind == "prompts":
@@ -117,6 +168,7 @@ class Preparer:
             raise _Dropped("no assistant turn to train on")
         tokens = self.renderer.tokens(row.prompt, row.replies, row.options)
         if _identical(tokens):
+            self._require_whole(self._omitted(row))  # that may be why
             raise _Dropped("chosen and rejected are identical")
         return tokens
 
@@ -134,11 +186,11 @@ class Preparer:
                 f"{limit:,}. Raise data.max_length, or set data.overlong to truncate, split or drop"
             )
         if row.document and self.kind == "completions":
-            if overlong == "split":
+            if overlong in ("auto", "split"):
                 self.counts.add("split into several rows")
                 return list(truncation.windows(tokens, limit, self.renderer.bos))
             self.counts.cut += size if overlong == "drop" else size - limit
-        if overlong == "drop":
+        if not self.settings.truncates:
             raise _Dropped(f"longer than {limit:,} tokens")
 
         # A completion cut short still teaches something; one without its question does not.
@@ -194,8 +246,6 @@ class Preparer:
             notes.append("with a special token's spelling, kept as text. data.special_tokens=tokens reads it as one")
         if isinstance(row.prompt, list):
             sides = [joined(row.prompt, side) for side in row.replies or [[]]]
-            lost = dict.fromkeys(what for side in sides for what in self.renderer.omits(side, row.options))
-            notes += [f"with {what} that the chat template leaves out" for what in lost]
             for name in self.renderer.template.takes_as_true(row.options):
                 notes.append(f"with {name}={row.options[name]!r}, which the chat template takes as true. Write false")
             self.counts.calls |= any(calls_of(each) for side in sides for each in side)

@@ -4,32 +4,38 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from minirl.core.errors import InputError, first_line
-from minirl.core.text import find_encoding, open_text
-from minirl.data.records import TOO_DEEP, Record, Struct, checked_lines, normalise_name
+from minirl.core.text import find_encoding, first_undecodable, open_text
+from minirl.data.records import MAX_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, Struct, checked_lines, normalise_name
 from minirl.data.tables import read_table
 
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 
-_GUESSES = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16", "utf_16_be": "UTF-16"}  # no byte order mark confirms these
+_GUESSES = {"cp1252": "Windows-1252", "utf-16-le": "UTF-16", "utf-16-be": "UTF-16"}  # no byte order mark confirms these
 _ARRAYS = (
     "the file's rows are arrays, whose items have no names. Write each row as an object, as "
     '{"prompt": ..., "completion": ...} or {"messages": [...]}. A file that is one array of texts must end in .json'
 )
 _NEXT_VALUE = re.compile(r"[^\s,\ufeff\x1a]")  # files joined end to end keep their marks of start and end
 
+_MAX_JSON = 12 * MAX_CHARACTERS  # as a file spells a row, where one character may be two escapes
+_SCALAR_FIELD = r'"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*,\s*'
+_WRAPPER = re.compile(rf'\{{\s*(?:{_SCALAR_FIELD}){{0,100}}"([^"]*)"\s*:\s*\[(?=\s*\{{)')  # {"version": 1, "data": [
+
 
 def format_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path, names: Collection[str], encoding: str | None = None) -> Iterator[Record]:
+def read_file(
+    path: Path, names: Collection[str], encoding: str | None = None, detect: Callable[[Path], str] = find_encoding
+) -> Iterator[Record]:
     """The file's rows. `names` are the folded column names by which a table's header is recognised."""
     suffix = format_of(path)
     if suffix not in SUFFIXES:
@@ -38,7 +44,7 @@ def read_file(path: Path, names: Collection[str], encoding: str | None = None) -
         if suffix in (".parquet", ".arrow"):
             yield from _columnar(path)
             return
-        found = encoding or find_encoding(path)
+        found = encoding or detect(path)
         guess = None if encoding else _GUESSES.get(found)
         notes = (f"not UTF-8, read as {guess}. data.encoding names another",) if guess else ()
         reopen = partial(open_text, path, found)
@@ -53,7 +59,7 @@ def read_file(path: Path, names: Collection[str], encoding: str | None = None) -
                 yield record._replace(notes=record.notes + notes)
     except UnicodeError as error:
         advice = "Name its encoding in data.encoding or, if it is a workbook, save it as CSV. " + _misnamed(path)
-        raise InputError(f"{path} cannot be read: {first_line(error)}. {advice}") from error
+        raise InputError(f"{path} cannot be read: {first_undecodable(path, found)}. {advice}") from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}") from error
 
@@ -111,7 +117,7 @@ def _text(stream: IO[str], path: Path) -> Iterator[Record]:
 
 
 def _json(stream: IO[str], path: Path, names: Collection[str]) -> Iterator[Record]:
-    for where, value, in_line in _json_values(stream, path):
+    for where, value, in_line in _json_values(stream, path, names):
         rows = [(where, value)]
         if isinstance(value, dict) and not any(normalise_name(key) in names for key in value):
             lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
@@ -134,26 +140,40 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _json_values(stream: IO[str], path: Path) -> Iterator[tuple[str, Any, bool]]:
+def _json_values(stream: IO[str], path: Path, names: Collection[str]) -> Iterator[tuple[str, Any, bool]]:
     """Top-level values, or the items of top-level arrays, each with whether its array is one line of JSON Lines.
 
-    JSON Lines is held in memory one line at a time.
+    Little more than one value is held in memory at a time.
     """
-    decode, row, in_array, in_line = json.JSONDecoder(object_pairs_hook=_unique).raw_decode, 1, False, False
-    for line, text in enumerate(stream, 1):
+    decode = json.JSONDecoder(object_pairs_hook=_unique).raw_decode
+    row = line = 1
+    in_array = in_line = wrapped = False
+    next_line = partial(stream.readline, MAX_CHARACTERS)
+    for text in iter(next_line, ""):
         start = end = 0
         while found := _NEXT_VALUE.search(text, end):
             line, start = line + text.count("\n", start, found.start()), found.start()
             if found[0] == ("]" if in_array else "["):
+                if wrapped:
+                    return
                 end, in_array = start + 1, not in_array
-                in_line = in_array and (row > 1 or format_of(path) != ".json") and text.rstrip(" ,\n").endswith("]")
+                one_line = text.rstrip(" ,\n").endswith("]") or len(text) == MAX_CHARACTERS
+                in_line = in_array and (row > 1 or format_of(path) != ".json") and one_line
                 continue
             where = f"{path}, row {row}" + (f" (line {line})" if line != row else "")
             try:
                 value, end = decode(text, start)
             except json.JSONDecodeError as error:
-                if rest := stream.read():  # the file has values of several lines
-                    text += rest
+                unfinished = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+                if unfinished and len(text) - start > _MAX_JSON:
+                    wrapper = None if in_array or row > 1 else _WRAPPER.match(text, start)
+                    if not wrapper or normalise_name(wrapper[1]) in names:
+                        raise InputError(f"{where}: {TOO_LARGE}") from None
+                    end, in_array, wrapped = wrapper.end(), True, True
+                    continue
+                if unfinished and (rest := stream.read(len(text) - start) + next_line()):
+                    text = text[start:] + rest
+                    start = end = 0
                     continue
                 line += text.count("\n", start, error.pos)
                 near = text[max(start, error.pos - 20) : error.pos + 20]
@@ -165,5 +185,6 @@ def _json_values(stream: IO[str], path: Path) -> Iterator[tuple[str, Any, bool]]
                 raise InputError(f"{where}: {first_line(error)}") from None
             yield where, value, in_line
             row += 1
+        line += text.count("\n", start)
     if in_array:
         raise InputError(f"{path}, row {row}: the file ends before its closing ], so it was cut short")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from minirl.core import files
 from minirl.core.errors import InputError
 from minirl.core.example import Content, Message
+from minirl.data.long_spans import spans_of
 from minirl.data.spans import SpanFinder
 from minirl.data.template import MARK, Template
 from minirl.data.turns import is_prefill, is_reply, shared_length, turn
@@ -42,7 +43,7 @@ class Renderer:
         if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
             raise InputError(f"the tokenizer of {tokenizer.name_or_path} needs a tokenizer.json and an end token")
         self.tokenizer, self.template = tokenizer, self._template_class(tokenizer)
-        self._as_text = special_tokens == "text"
+        self._as_text = special_tokens != "tokens"
         self.eos: int = tokenizer.eos_token_id
         self.bos: int | None = tokenizer.bos_token_id
         self._plain = self._backend(breaks=False)
@@ -116,6 +117,15 @@ class Renderer:
         texts = [content] if isinstance(content, str) else [message["content"] for message in content]
         return self._as_text and any(self._spelling.search(self._without_end(self._without_bos(t))) for t in texts)
 
+    def is_rendered(self, content: Content) -> bool:
+        """Whether a text has been through a chat template already: it opens with a control token, and has more."""
+        inner = [spelling for id, spelling in self.controls.items() if id not in (self.bos, self.eos)]
+        for text in [content] if isinstance(content, str) else [message["content"] for message in content]:
+            opens = self._spelling.match(text := text.lstrip())
+            if opens and any(spelling in text[1:] for spelling in inner):
+                return True
+        return False
+
     def omits(self, messages: list[Message], options: dict[str, Any]) -> list[str]:
         """What the chat template leaves out of a conversation without complaint."""
         return self.template.omits(self._turns(messages), self._escape(options))
@@ -141,7 +151,8 @@ class Renderer:
         messages = joined(prompt, reply)
         wanted = [index for index in range(len(messages) - len(reply), len(messages)) if is_reply(messages[index])]
         finder = SpanFinder(self.template, self._turns(messages[: wanted[-1] + 1]), options, self._control)
-        text, spans = finder.text, [span for index in wanted for span in finder.spans(index)]
+        text = finder.text
+        spans = spans_of(finder, wanted)
         if is_prefill(prompt) and wanted[0] < len(prompt):
             marked = joined(prompt, [reply[0] | {"content": MARK + reply[0]["content"]}])[-1:]
             start = max(spans[0].start, finder.after(wanted[0], self._turns(marked)[0]))

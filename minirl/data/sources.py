@@ -3,7 +3,7 @@
 import difflib
 import glob
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from minirl.core import hub, paths
 from minirl.core.errors import InputError
 from minirl.core.files import digest_file
 from minirl.core.pins import Pins
+from minirl.core.text import find_encoding
 from minirl.data.readers import SUFFIXES, format_of, numbered, read_file
 from minirl.data.records import Record
 
@@ -26,11 +27,13 @@ class DataSource:
     files: tuple[Path, ...] = ()
     dataset: Any = None  # a `datasets.Dataset` from the hub
 
-    def records(self, names: Collection[str], encoding: str | None) -> Iterator[Record]:
+    def records(
+        self, names: Collection[str], encoding: str | None, detect: Callable[[Path], str] = find_encoding
+    ) -> Iterator[Record]:
         if self.dataset is not None:
             yield from numbered(self.dataset.with_format("arrow").iter(256), self.name)
         for file in self.files:
-            yield from read_file(file, names, encoding)
+            yield from read_file(file, names, encoding, detect)
 
     def identity(self) -> list[str]:
         """Changes whenever the content does, whatever the files' names and dates."""

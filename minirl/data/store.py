@@ -119,6 +119,7 @@ def _write(path: Path, rows: Iterator[dict[str, Any]]) -> None:
             "length": pa.int64(),
             "origin": pa.int64(),
             "split_key": pa.uint64(),
+            "question": pa.uint64(),
             "digest": pa.uint64(),
             "context_digest": pa.uint64(),
         }
@@ -135,6 +136,7 @@ def _stored(prepared: Prepared, kind: RowKind, columns: Sequence[str]) -> dict[s
         "length": len(example.prompt) + sum(map(len, example.completions)),
         "origin": prepared.origin,
         "split_key": row_hash(prepared.split_key),
+        "question": row_hash(prepared.question),
         "digest": _digest(prepared.fingerprinted or example, kind, columns),
         "context_digest": row_hash(_context(example)),
     }

@@ -88,6 +88,18 @@ class Template:
                 return content, as_json
         return "", False
 
+    @cached_property
+    def _reasoning_keys(self) -> list[str]:
+        """The names under which the template reads a turn's reasoning."""
+        return [key for key in REASONING if MARK in self._attempt([_HELLO, turn("assistant", "Hello") | {key: MARK}])]
+
+    def with_reasoning_renamed(self, message: Message) -> Message:
+        """Return the turn with its reasoning under a name that the template reads, if it reads any."""
+        held = [key for key in REASONING if isinstance(message.get(key), str) and message[key]]
+        if not held or not self._reasoning_keys or {*held} & {*self._reasoning_keys}:
+            return message
+        return {self._reasoning_keys[0] if key == held[0] else key: value for key, value in message.items()}
+
     def adapted(self, messages: list[Message]) -> list[Message]:
         """With the arguments of tool calls in the form that this template takes, whichever they came in."""
 
@@ -172,7 +184,8 @@ class Template:
                 each["content"].rpartition("</think>") if role == "assistant" else ("", "", each["content"])
             )
             thought = marked(thought, thinking) if thought.replace("<think>", "").strip() else thought
-            said = marked(said, "a reply's text" if role == "assistant" else f"a {role} turn")
+            reply = "a reply's text" if "tool_calls" not in each else "the text beside a call"
+            said = marked(said, reply if role == "assistant" else f"a {role} turn")
             each = each | {key: marked(each[key], thinking) for key in REASONING if key in each}
             return map_calls(each | {"content": thought + tag + said}, lambda function: named(function, "tool calls"))
 

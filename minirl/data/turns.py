@@ -87,15 +87,6 @@ def has_filled_arguments(value: Any, inside: bool = False) -> bool:
     return isinstance(value, list) and any(has_filled_arguments(item, inside) for item in value)
 
 
-def has_reasoning_parts(value: Any) -> bool:
-    """Whether a turn's content has a part that is reasoning, which would read as a part of the answer."""
-    if isinstance(value, dict):
-        parts = value.get("content") if isinstance(value.get("content"), list) else ()
-        kinds = [str(part.get("type")) for part in parts or () if isinstance(part, dict)]
-        return any(re.search("think|reason|thought", kind) for kind in kinds) or has_reasoning_parts([*value.values()])
-    return isinstance(value, list) and any(map(has_reasoning_parts, value))
-
-
 def is_reply(message: Message) -> bool:
     """Whether a turn is one to train on. OpenAI's format excludes a turn with `weight: 0`."""
     return message["role"] == "assistant" and message.get("weight") != 0

@@ -3,19 +3,24 @@
 import itertools
 import json
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from minirl.core import console
+from minirl.core.errors import InputError
 from minirl.data import Renderer
+from minirl.data.template import Template
 from minirl.data.turns import turn
 
 _MARK = "Mark{}Here"  # plain letters, which no template escapes or trims
 _MARKS = re.compile(_MARK.format(r"\d+"))
 _START, _END = "start", "end"
+_IMPORTING = (
+    "where it cannot import safetensors of this architecture, convert the folder with llama.cpp's "
+    "convert_hf_to_gguf.py, and name that file in the Modelfile's FROM line"
+)
 # By the roles before and after it, the text that a template puts between two turns' contents.
 Joints = dict[tuple[str, str], str]
 
@@ -24,11 +29,9 @@ class _Prober:
     """Renders conversations as the run did: with its template options, and its system turn where there is none."""
 
     def __init__(self, tokenizer: Any, data: Mapping[str, Any]) -> None:
-        self._tokenizer, self._options, self._system = (
-            tokenizer,
-            data.get("chat_template_kwargs", {}),
-            data.get("system"),
-        )
+        self._template = Template(tokenizer)
+        self._options = data.get("chat_template_kwargs", {})
+        self._system = data.get("system")
 
     def pieces(self, roles: Sequence[str]) -> list[str] | None:
         """The texts around the turns' contents. None if the template refuses these roles, or moves a turn."""
@@ -36,10 +39,8 @@ class _Prober:
         opening = [turn("system", self._system)] if self._system and roles[0] != "system" else []
         chat = opening + list(map(turn, roles, marks))
         try:
-            text = self._tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=True, **self._options
-            )
-        except jinja2.TemplateError:
+            text = self._template.render(chat, self._options, asking=True)
+        except InputError:
             return None
         return _MARKS.split(text) if _MARKS.findall(text) == marks else None
 
@@ -121,12 +122,23 @@ def _stops(tokenizer: Any, folder: Path, rollout: Mapping[str, Any]) -> list[str
     return list(dict.fromkeys(filter(None, [*texts, *rollout.get("stop", ())])))
 
 
-def _split_otherwise(folder: Path) -> bool:
-    """Ollama knows a byte-level tokenizer by its own splitting pattern. GPT-2's and SmolLM2's have none."""
-    path = folder / "tokenizer.json"
-    first = (json.loads(path.read_bytes()).get("pre_tokenizer") if path.exists() else None) or {}
-    kinds = {step.get("type") for step in first.get("pretokenizers", [first])}
-    return "ByteLevel" in kinds and "Split" not in kinds
+def _instruction(words: str, text: str) -> list[str]:
+    """Return a line that gives `text`, or none. A Modelfile has no escapes, and drops characters that do not print."""
+    if '"""' in text or not re.sub(r"[\n\t]", "", text).isprintable():
+        console.warn(f"the Modelfile is left without `{words}` {text!r:.100}, which it cannot hold")
+        return []
+    return [f'{words} """{text}"""']
+
+
+def advice(tokenizer: Any, folder: Path) -> list[str]:
+    """Return how to get the export into Ollama."""
+    lines = [f"for Ollama: {_IMPORTING}", f"  ollama create NAME -f {shlex.quote(str(folder / 'Modelfile'))}"]
+    if re.search("tools|tool_call|think", str(tokenizer.chat_template)):
+        lines.append(
+            "  from 0.30 on, it takes this model's own chat template over the Modelfile's, unless its server has "
+            "OLLAMA_GO_TEMPLATE=1"
+        )
+    return lines
 
 
 def write(tokenizer: Any, record: Mapping[str, Any], folder: Path) -> bool:
@@ -140,10 +152,11 @@ def write(tokenizer: Any, record: Mapping[str, Any], folder: Path) -> bool:
         template = f"{{{{ {_literal(wanted)} }}}}" * bool(wanted) + "{{ .Prompt }}"
     if template is None:
         return False
-    stops = [f'PARAMETER stop """{stop}"""' for stop in _stops(tokenizer, folder, config.get("rollout", {}))]
-    if _split_otherwise(folder):
-        console.note("to split text at punctuation as this tokenizer does, Ollama's server needs OLLAMA_NEW_ENGINE=1")
-    # Ollama penalises repeats unless it is told not to, and that changes even a greedy reply.
-    lines = ["FROM .", f'TEMPLATE """{template}"""', *stops, "PARAMETER repeat_penalty 1"]
+    lines = ["FROM .", f'TEMPLATE """{template}"""']
+    if record["chat"] and (system := config["data"].get("system")):  # it holds under the model's own template too
+        lines += _instruction("SYSTEM", system)
+    for stop in _stops(tokenizer, folder, config.get("rollout", {})):
+        lines += _instruction("PARAMETER stop", stop)
+    lines.append("PARAMETER repeat_penalty 1")  # Ollama's own penalty changes even a greedy reply
     (folder / "Modelfile").write_text("\n".join(lines) + "\n", "utf-8")
     return True

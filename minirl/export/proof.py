@@ -30,13 +30,18 @@ _CHAT = [
 ]
 
 
-def prove(source: ModelSource, trained: dict[str, Any], folder: Path, *, rounded: bool) -> list[str]:
-    """What was found, to be shown. `trained` is the run's `model` section. One model is in memory at a time."""
+def prove(
+    source: ModelSource, trained: dict[str, Any], options: dict[str, Any], folder: Path, *, rounded: bool
+) -> list[str]:
+    """What was found, to be shown. `trained` is the run's `model` section, and `options` are its chat template's.
+
+    One model is in memory at a time.
+    """
     exported = ModelSource(str(folder), "DEST", source.trust_remote_code)
     with exported.reading("the export"):
         reloaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-    texts = _renderings(tokenizer := source.tokenizer())
-    if texts != _renderings(reloaded):
+    texts = _renderings(tokenizer := source.tokenizer(), options)
+    if texts != _renderings(reloaded, {}):
         raise MinirlError(
             "the export's tokenizer renders or splits a text otherwise than the run's. Nothing was written"
         )
@@ -58,12 +63,12 @@ def prove(source: ModelSource, trained: dict[str, Any], folder: Path, *, rounded
     return [f"gap in {what} to the trained model: {gap}", f"chat rendering: {same}"]
 
 
-def _renderings(tokenizer: Any) -> list[list[int]]:
+def _renderings(tokenizer: Any, options: dict[str, Any]) -> list[list[int]]:
     """The tokens of a plain text, and then of each conversation that the template takes."""
     found = [tokenizer(as_text(_CHAT))["input_ids"]]
     for chat in (_CHAT[1:2], _CHAT[1:], _CHAT) if tokenizer.chat_template else ():
         try:
-            found.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
+            found.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False, **options))
         except jinja2.TemplateError:  # some take no system turn
             continue
     return found

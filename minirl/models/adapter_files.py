@@ -1,6 +1,8 @@
 """An adapter's folder in peft's format, read for the class at hand and written for it."""
 
 import copy
+import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from minirl.core.errors import InputError
+from minirl.core.paths import run_of
 from minirl.models import families, token_rows
-from minirl.models.pretrained import GENERATION_CONFIG, ModelSource
+from minirl.models.pretrained import BASE_NOTE, GENERATION_CONFIG, ModelSource
 
 _WEIGHTS, _PREFIX = "adapter_model.safetensors", "base_model.model."
 # Where the decoder is in a text-only class, and in an image-text class now and before transformers 5.
@@ -104,6 +107,10 @@ def save(model: Any, state: dict[str, Tensor], folder: Path) -> None:
         model.generation_config.to_json_file(folder / GENERATION_CONFIG)
     weights = {_PREFIX + name.replace(".default.", "."): x.detach().contiguous() for name, x in state.items()}
     save_file(weights, folder / _WEIGHTS, {"format": "pt"})
+    note = {"fingerprint": model.base_fingerprint}
+    if (run := run_of(folder)) and (base := Path(config.base_model_name_or_path)).drive == run.drive and base.is_dir():
+        note["path"] = os.path.relpath(base, run)
+    (folder / BASE_NOTE).write_text(json.dumps(note, indent=1))
 
 
 def load(folder: Path) -> dict[str, Tensor]:

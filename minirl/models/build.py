@@ -74,9 +74,9 @@ def frozen_copy(of: Policy, source: ModelSource, settings: ModelSettings, runtim
 
 
 def check_vocabulary(source: ModelSource, tokenizer: Any, max_length: int, may_lack: Sequence[str] = ()) -> None:
-    """For a model that is to read the policy's tokens, which `tokenizer` makes."""
-    differences = source.tokenizer().get_vocab().items() ^ tokenizer.get_vocab().items()
-    if unlike := sorted((id, token) for token, id in differences if token not in may_lack):
+    """For a model that is to read the policy's tokens, which `tokenizer` makes. It may know further ones."""
+    lacking = tokenizer.get_vocab().items() - source.tokenizer().get_vocab().items()
+    if unlike := sorted((id, token) for token, id in lacking if token not in may_lack):
         raise InputError(
             f"{source.key}: {source.name} has another vocabulary than the policy, so it cannot read its tokens. "
             f"They first differ at token {unlike[0][0]}, {unlike[0][1]!r}"

@@ -84,7 +84,8 @@ class Decoder:
 
     def _whole(self, sequences: list[list[int]]) -> NextToken:
         # The layout reads the place that predicts a completion's first token, and does not feed that token.
-        layout = self.policy.layout(Batch([Example(tokens, [[0]]) for tokens in sequences], self.device))
+        batch, short = Batch([Example(tokens, [[0]]) for tokens in sequences], self.device), self.policy.short
+        layout = self.policy.layout(batch, short=short and short + 1)
         return self.policy.next_token(layout.inputs, layout.gather)
 
 

@@ -83,6 +83,7 @@ def trainable(
         families.freeze_all_but_text(model)
     fast_layers.use_fast_layers(model, source.name, gradients=True)
     if settings.lora.rank:
+        model.base_fingerprint = (source.base or source).fingerprint()
         new = {*tokens.new, *range(known, vocabulary.size(model)), *(saved.tokens if saved else ())}
         _train_rows(model, source, kind, saved, new, tokens.markup)
     return Loaded(model, missing, extras)

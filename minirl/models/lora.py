@@ -17,6 +17,7 @@ from minirl.models.pretrained import ModelSource
 from minirl.models.quantization import import_bitsandbytes
 
 _PLAIN = ".lora_A.weight", ".lora_B.weight"
+_EXPERT_MATRICES = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
 
 
 @contextlib.contextmanager
@@ -45,7 +46,12 @@ def read(source: ModelSource, model: Any) -> SavedAdapter | None:
 def add(model: Any, source: ModelSource, settings: LoraSettings) -> None:
     """New adapters, which add nothing yet. `peft_config` on the model tells that it has some."""
     with _peft() as peft:
-        targets = _named(model, _targets(model, settings.targets, format_1=source.pins.format_1))
+        experts = _of_experts(model, settings.targets)
+        others = [target for target in settings.targets if target not in experts]
+        layers = _targets(model, others, format_1=source.pins.format_1) if others or not experts else set()
+        targets = _named(model, layers)
+        if experts:  # peft takes their names for the parameters that they were fused into
+            targets = [*(sorted(layers) if isinstance(targets, str) else targets), *experts]
         config = peft.LoraConfig(
             r=settings.rank, lora_alpha=settings.alpha or 2 * settings.rank, target_modules=targets
         )
@@ -81,10 +87,38 @@ def merged(model: Any, source: ModelSource, saved: SavedAdapter) -> Any:
     for layer, (ids, rows) in saved.rows.items():
         token_rows.assign(model.get_submodule(layer), ids, rows)
     wrapped = _wrapped(model, source, saved)
+    # A run of format 2 that started from such an adapter has trained a tied model, and goes on with that.
+    untied = not (source.pins.format_2 and source.key == "model.name") and _untie_if_adapted(model)
     with source.reading("the adapter"):
         model = wrapped.merge_and_unload().requires_grad_(True)
+    if untied:
+        _tie_if_equal(model)
     vars(model).pop("peft_config", None)
     return model.eval()
+
+
+def _untie_if_adapted(model: Any) -> bool:
+    """Give a tied head its own matrix if either end has an adapter, which merging would put into both."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if ends[1] is None or not any(isinstance(end, BaseTunerLayer | AuxiliaryTrainingWrapper) for end in ends):
+        return False
+    shared = {id(weight) for weight in ends[0].parameters()}
+    tied = [layer for layer in ends[1].modules() if id(layer._parameters.get("weight")) in shared]
+    for layer in tied:
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+    return bool(tied)
+
+
+def _tie_if_equal(model: Any) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head.weight.equal(embedding.weight):
+        head.weight = embedding.weight
+        return
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def merge_in_place(model: Any) -> None:
@@ -130,6 +164,13 @@ def _keep(model: Any, wrapped: Any, base: ModelSource) -> None:
 
 def has_fused_experts(model: Any) -> bool:
     return any(p.dim() == 3 and "expert" in name for name, p in model.named_parameters())
+
+
+def _of_experts(model: Any, targets: list[str]) -> list[str]:
+    """Return the targets that name only the matrices of experts, which transformers 5 no longer has as layers."""
+    layers = dict(model.named_modules())
+    fused = [name for name in targets if name in _EXPERT_MATRICES and not _matching(layers, [name])]
+    return fused if has_fused_experts(model) else []
 
 
 def _targets(model: Any, wanted: list[str], *, format_1: bool) -> set[str]:
@@ -191,7 +232,8 @@ def _check_continues(model: Any, saved: SavedAdapter, settings: LoraSettings, so
     }
     same = {"rank": settings.rank == config.r, "alpha": settings.alpha in (None, config.lora_alpha)}
     same["targets"] = set(settings.targets) in (set(), set(config.target_modules or ())) or (
-        _matching(text, settings.targets) == saved.layers & set(text)
+        _matching(text, [*settings.targets, *["experts"] * bool(_of_experts(model, settings.targets))])
+        == saved.layers & set(text)
     )
     for key in (key for key in own if not same[key]):
         raise InputError(

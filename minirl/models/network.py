@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from minirl.core.batch import Batch
-from minirl.models import adapter_files, lora, selfcheck, upcasting, wrapping
+from minirl.models import adapter_files, long_rope, lora, selfcheck, upcasting, wrapping
 from minirl.models.packing import FlashPacked, Layout, Packed
 from minirl.models.pretrained import quiet_transformers, without_hub_kernels
 from minirl.models.saving import Extras, save_model
@@ -43,6 +43,16 @@ class Network:
                 name, reason, layout.description if layout.padded else "one attention call per row"
             )
         self.layout = layout
+        self.short = long_rope.original_context(model)
+
+    def arranged(self, batch: Batch, *, ends: bool = False) -> Layout:
+        return self.layout(batch, ends=ends, short=self.short)
+
+    @contextlib.contextmanager
+    def _passing(self) -> Iterator[None]:
+        """Around a forward pass."""
+        with self.autocast(), long_rope.reading_marks(self.model) if self.short else contextlib.nullcontext():
+            yield
 
     def is_half(self) -> bool:
         with self.autocast():
@@ -65,7 +75,7 @@ class Network:
             yield
 
     def hidden(self, inputs: dict[str, Any]) -> Tensor:
-        with self.autocast():
+        with self._passing():
             return self.model.base_model(**inputs, use_cache=False)[0]
 
     @torch.no_grad()

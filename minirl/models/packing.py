@@ -1,7 +1,7 @@
 """How a batch is laid out for one forward pass. The shift by one between inputs and targets happens here."""
 
 import inspect
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,17 @@ from torch import Tensor
 from torch.nn.attention import varlen
 
 from minirl.core.batch import Batch, to_device
+from minirl.core.errors import InputError
 from minirl.core.example import Example
+from minirl.models import long_rope
 from minirl.models.attention import AttentionOptions, Biases, Unsupported, attend
 
 # torch 2.11 has no such argument, and takes fewer key heads than query heads without being told.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
+LONG_AND_PADDED = (
+    "model.name: with LongRoPE in padded batches, a row past the original context would change the others. "
+    "Set data.max_length to the config's original_max_position_embeddings"
+)
 
 
 class Layout:
@@ -22,19 +28,26 @@ class Layout:
 
     With `ends`, one place is read per completion: its last token. Otherwise one per token that counts: the place
     before it, which predicts it. A completion is then fed only up to that place for its last such token.
+
+    Sequences of more than `short` tokens are long ones to `long_rope`, and share no prompt with the others.
     """
 
     inputs: dict[str, Any]
     description: str
     padded = False
 
-    def __init__(self, batch: Batch, *, ends: bool = False) -> None:
+    def __init__(self, batch: Batch, *, ends: bool = False, short: int | None = None) -> None:
         self.batch, self.device = batch, batch.device
-        fed = [
-            e.completions if ends else [c[: _last(e, i)] for i, c in enumerate(e.completions)] for e in batch.examples
-        ]
+        prompts, fed = [], []
+        self._long: list[bool] = []  # for each prompt
+        for e in batch.examples:
+            is_long = [short is not None and len(e.prompt) + len(c) > short for c in e.completions]
+            for long, numbers in groupby(range(len(is_long)), is_long.__getitem__):
+                prompts.append(e.prompt)
+                fed.append([e.completions[i][: None if ends else _last(e, i)] for i in numbers])
+                self._long.append(long)
         reads, targets, slots = [], [], []
-        places = iter(enumerate(self._arrange([e.prompt for e in batch.examples], fed)))
+        places = iter(enumerate(self._arrange(prompts, fed)))
         for example in batch.examples:
             for i, completion in enumerate(example.completions):
                 number, path = next(places)
@@ -77,6 +90,8 @@ class Padded(Layout):
     description, padded = "padded batches", True
 
     def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
+        if any(self._long):
+            raise InputError(LONG_AND_PADDED)
         rows = [(prompt, own) for prompt, several in zip(prompts, completions, strict=True) for own in several]
         self.inputs = unmasked([prompt + own for prompt, own in rows], self.device)
         width = self.inputs["input_ids"].shape[1]
@@ -114,7 +129,8 @@ class Packed(Layout):
         self.sizes: list[int] = []  # of the segments
         self.parents: list[int | None] = []  # the segment that each continues
         self._biases: Biases = {}
-        for prompt, several in zip(prompts, completions, strict=True):
+        for prompt, several, long in zip(prompts, completions, self._long, strict=True):
+            start = len(positions)
             parent, last = len(self.sizes), len(tokens) + len(prompt) - 1
             tokens += prompt
             positions += range(len(prompt))
@@ -129,6 +145,8 @@ class Packed(Layout):
                 elif own:
                     self.sizes.append(len(own))
                     self.parents.append(parent)
+            if long:
+                positions[start:] = map(long_rope.marked, positions[start:])
         self._flat = {
             "input_ids": to_device([tokens], self.device),
             "position_ids": to_device([positions], self.device),
@@ -159,8 +177,8 @@ class FlashPacked(Packed):
 
     description = "packed rows with flash attention"
 
-    def __init__(self, batch: Batch, *, ends: bool = False) -> None:
-        super().__init__(batch, ends=ends)
+    def __init__(self, batch: Batch, *, ends: bool = False, short: int | None = None) -> None:
+        super().__init__(batch, ends=ends, short=short)
         edges = list(accumulate(self.sizes, initial=0))
         spans = [np.arange(start, stop) for start, stop in pairwise(edges)]
         keys = [own if p is None else np.append(spans[p], own) for own, p in zip(spans, self.parents, strict=True)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from minirl.core.batch import Batch, to_device
 from minirl.core.example import Example
-from minirl.models import selfcheck
+from minirl.models import long_rope, selfcheck
 from minirl.models.attention import AttentionOptions, Uncompiled, attend
 from minirl.models.decoders import Decoder, Draw
 from minirl.models.graphs import Graphs, batch_sizes
@@ -43,7 +43,10 @@ class _Prefill:
             (pool, to_device(places[:, np.repeat([each.pool is pool for each in segments], layout.sizes)], device))
             for pool in {segment.pool for segment in segments}
         ]
-        positions = np.concatenate([np.arange(segment.end, segment.end + size) for segment, size in pairs])
+        ranges = [np.arange(segment.end, segment.end + size) for segment, size in pairs]
+        positions = np.concatenate(
+            [long_rope.marked(own) if policy.short and own[-1] >= policy.short else own for own in ranges]
+        )
         self.inputs = layout.inputs | {"position_ids": to_device(positions.reshape(1, -1), device)}
         for segment, size in pairs:
             segment.length += size
@@ -134,7 +137,10 @@ class PagedDecoder(Decoder):
     def _feed(self, draw: Draw, layout: Any, tokens: Tensor, uniforms: Tensor) -> list[Tensor]:
         """To the model a step is one packed row, with a token from each sequence."""
         layout.begin()
-        inputs = {"input_ids": tokens[None], "position_ids": layout.current[:1], "minirl_layout": Uncompiled(layout)}
+        positions = layout.current[:1]
+        if self.policy.short:
+            positions = torch.where(positions < self.policy.short, positions, long_rope.marked(positions))
+        inputs = {"input_ids": tokens[None], "position_ids": positions, "minirl_layout": Uncompiled(layout)}
         return draw(self.policy.next_token(inputs, lambda output: output[0]), uniforms)
 
     def rewind(self, row: Any, steps: int) -> None:

@@ -83,12 +83,12 @@ class Policy(Network):
 
     def logprobs(self, batch: Batch) -> Tensor:
         """[N, T]: the log-prob of each token of each completion."""
-        layout = self.layout(batch)
+        layout = self.arranged(batch)
         return layout.scatter(self._score(self._states(layout), layout.targets, entropy=False)[0])
 
     def outputs(self, batch: Batch) -> PolicyOutput:
         """The log-probs, with the entropy at each token and a shared critic's values."""
-        layout = self.layout(batch)
+        layout = self.arranged(batch)
         states = self._states(layout)
         logps, entropy = self._score(states, layout.targets, entropy=True)
         values = None if self.value_head is None else layout.scatter(self.value_head(states.hidden))
@@ -97,8 +97,8 @@ class Policy(Network):
     def divergence(self, batch: Batch, teacher: "Policy", *, beta: float = 1.0) -> Tensor:
         """[N, T]: `ops.linear_jsd` at each token, which by default is the exact KL to the frozen `teacher`."""
         with torch.no_grad():
-            targets = teacher._states(teacher.layout(batch))
-        layout = self.layout(batch)
+            targets = teacher._states(teacher.arranged(batch))
+        layout = self.arranged(batch)
         return layout.scatter(self._divergence(self._states(layout), teacher, targets, beta))
 
     def _states(self, layout: Any) -> _States:
@@ -150,8 +150,8 @@ class Policy(Network):
 
     def next_token(self, inputs: dict[str, Any], read: Callable[[Tensor], Tensor]) -> NextToken:
         """The logits and hidden states at the places that `read` picks."""
-        with self.autocast():
-            if self.logit_transform is None:
+        if self.logit_transform is None:
+            with self._passing():
                 output = self.model(**inputs, use_cache=False, output_hidden_states=True)
                 return NextToken(read(output.logits).float(), read(output.hidden_states[-1]))
         hidden = read(self.hidden(inputs))

@@ -5,8 +5,8 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,18 @@ from unittest import mock
 
 import torch
 
-from minirl.config.job import literal
+from minirl.config.overrides import literal
 from minirl.config.settings import ModelSettings
 from minirl.core import hub
 from minirl.core.errors import InputError
 from minirl.core.files import digest, digest_file
+from minirl.core.paths import RUN_FILE, run_of
 from minirl.core.pins import Pins
 from minirl.core.runtime import is_out_of_memory
 from minirl.models import quantization
 
 ADAPTER_CONFIG, GENERATION_CONFIG, HEAD = "adapter_config.json", "generation_config.json", "head.safetensors"
+BASE_NOTE = "base_model.json"  # beside an adapter: the fingerprint of its base, and where that lies seen from its run
 _WEIGHTS = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 _TOKENIZER = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
@@ -63,6 +65,7 @@ class ModelSource:
     trust_remote_code: bool = False
     revision: str | None = None
     pins: Pins = field(default_factory=Pins, compare=False)
+    base_name: str | None = None  # for an adapter: where its base is, in place of what its config says
     _fetched: dict[str, Path | None] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
@@ -70,11 +73,40 @@ class ModelSource:
         return cls(settings.name, "model.name", settings.trust_remote_code, settings.revision, pins)
 
     @classmethod
-    def start_of(cls, record: dict[str, Any], trust_remote_code: bool) -> "ModelSource":
-        """The model that a saved run started from."""
-        model = record["config"]["model"]
-        name = literal(model["name"])
-        return cls(name, "the run's model.name", trust_remote_code, model.get("revision"), Pins.of(record))
+    def start_of(cls, record: dict[str, Any], trust_remote_code: bool, moved_to: str | None = None) -> "ModelSource":
+        """Return the model that a saved run started from. Other weights are refused."""
+        model, pins = record["config"]["model"], Pins.of(record)
+        if moved_to is None:
+            named = cls(literal(model["name"]), "the run's model.name", trust_remote_code, model.get("revision"), pins)
+        else:
+            named = cls(moved_to, "--base", trust_remote_code, pins=pins)
+        if f"{named.name}@{named.revision or 'main'}" in pins.commits and not os.path.isdir(named.name):  # noqa: PTH112
+            return named  # a commit cannot change
+        if found := named.having(record["identity"]["model.name"]):
+            return found
+        try:
+            cause = f"{named.key}: {named.location} has changed since the run started from it"
+        except InputError as error:
+            cause = str(error)
+        raise InputError(f"{cause}. Say where the starting model is now with --base PATH")
+
+    def renamed(self) -> list[Path]:
+        """Return the folders that had this name, until a run published a later model under it."""
+        path = Path(self.name).expanduser()
+        return sorted(path.parent.glob(f"{path.name}-earlier-*")) if path.name in ("policy", "reward", "value") else []
+
+    def having(self, fingerprint: str) -> "ModelSource | None":
+        """Return this model, or one that had its name before, if it has the weights with this fingerprint."""
+        for source in self, *(replace(self, name=str(path)) for path in self.renamed()):
+            with contextlib.suppress(InputError):
+                if source.fingerprint() == fingerprint:
+                    return source
+        return None
+
+    def on(self, start: "ModelSource") -> "ModelSource":
+        """Return this adapter on the base of the model that its run started from, wherever that is by now."""
+        base = start.base or start
+        return self if base.on_hub else replace(self, base_name=base.name)
 
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:
@@ -88,7 +120,8 @@ class ModelSource:
                 raise
             if "contains custom code" in str(error):
                 raise InputError(
-                    f"{self.key}: {self.name} brings its own Python code. Set model.trust_remote_code=true to run it"
+                    f"{self.key}: {self.name} brings its own Python code. To run it, set model.trust_remote_code=true "
+                    "or pass --trust-remote-code"
                 ) from error
             raise InputError(f"{self.key}: cannot load {what} of {self.name}: {hub.cause(error)}") from error
 
@@ -161,9 +194,30 @@ class ModelSource:
             return None
         if not isinstance(name := config.get("base_model_name_or_path"), str):
             raise InputError(f"{self.key}: the adapter {self.name} has no base_model_name_or_path in its config")
+        name, note = self.base_name or name, self._base_note()
         revision = None if Path(name).expanduser().is_dir() else config.get("revision")
         key = f"{self.key} (the base of the adapter {self.name})"
-        return ModelSource(name, key, self.trust_remote_code, revision, self.pins)
+        base = ModelSource(name, key, self.trust_remote_code, revision, self.pins)
+        if not note or (revision and not self.base_name):
+            return base
+        run = None if self.base_name else run_of(self.folder)
+        beside = [replace(base, name=os.path.normpath(run / note["path"]))] if run and "path" in note else []
+        if found := next(filter(None, (each.having(note["fingerprint"]) for each in [*beside, base])), None):
+            return found
+        raise InputError(f"{key}: {base.location} has changed since the adapter was trained on it")
+
+    def _base_note(self) -> dict[str, str]:
+        """Before format 3 an adapter had none, and only its run knows the fingerprint."""
+        if self.on_hub:
+            return {}
+        if path := self.file(BASE_NOTE):
+            with self.reading(BASE_NOTE):
+                return dict(json.loads(path.read_bytes()))
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            record = json.loads((run_of(self.folder) / RUN_FILE).read_bytes())  # type: ignore[operator]
+            if literal(record["config"]["model"]["name"]) == self.adapter_config["base_model_name_or_path"]:
+                return {"fingerprint": record["identity"]["model.name"]}
+        return {}
 
     def _load(self, what: str, loader: Any, **options: Any) -> Any:
         with self.reading(what):
@@ -229,8 +283,24 @@ class ModelSource:
     def fingerprint(self) -> str:
         """Changes with the config and the weights, and not with where they are. Call it once they are loaded."""
         files = sorted(filter(None, [*self.weight_files(), self.companion(HEAD)]))
-        own = [digest_file(path) for path in [self.folder / (ADAPTER_CONFIG if self.base else "config.json"), *files]]
+        own = list(map(_digest, [self.folder / (ADAPTER_CONFIG if self.base else "config.json"), *files]))
         return digest(" ".join([*own, self.base.fingerprint() if self.base else ""]).encode())
+
+
+def _digest(path: Path) -> str:
+    """Weights are read once for this, however many times they are compared."""
+    status = path.stat()
+    large = status.st_size > 2**26  # a smaller file can be written twice within one tick of the clock
+    return (
+        _remembered_digest(path.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
+        if large
+        else digest_file(path)
+    )
+
+
+@lru_cache(maxsize=256)
+def _remembered_digest(path: Path, *version: int) -> str:
+    return digest_file(path)
 
 
 def context_length(config: Any) -> int | None:

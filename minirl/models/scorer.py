@@ -40,14 +40,14 @@ class Scorer(Network):
 
     def values(self, batch: Batch) -> Tensor:
         """[N, T]: the value of the state from which each token was drawn."""
-        layout = self.layout(batch)
+        layout = self.arranged(batch)
         return layout.scatter(self.head(layout.gather(self.hidden(layout.inputs))))
 
     def scores(self, batch: Batch) -> Tensor:
         """[N]: each completion's score, read at its last token."""
         if len(self.ending) > 1:
             batch = Batch([self._finished(example) for example in batch.examples], batch.device)
-        layout = self.layout(batch, ends=True)
+        layout = self.arranged(batch, ends=True)
         return self.head(layout.gather(self.hidden(layout.inputs)))
 
     def _finished(self, example: Example) -> Example:

@@ -47,6 +47,10 @@ class StockDecoder(Decoder):
         names = [name for name in ("cache", "past_key_values", "cache_params") if name in accepted]
         if not names:
             raise Unsupported("has no cache")
+        config = policy.model.config.get_text_config()
+        # No short check would show it: the cache keeps to the window, and a whole pass, as in training, does not.
+        if config.model_type == "moshi" and config.sliding_window < config.max_position_embeddings:
+            raise Unsupported("gives other results from its cache past its sliding window")
         self._cache_name, self._takes_positions = names[0], "position_ids" in accepted
         self._trims = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         self._attends = any("Attention" in type(module).__name__ for module in policy.model.modules())

@@ -21,12 +21,14 @@ _BIDIRECTIONAL: list[tuple[str, object]] = [
 ]
 
 
-def skeleton(source: ModelSource, kind: str) -> Any:
+def skeleton(source: ModelSource, kind: str, **options: Any) -> Any:
     """The model on the meta device, with shapes and no numbers."""
     import transformers
 
     with source.reading("the shape"), torch.device("meta"):
-        return getattr(transformers, kind).from_config(source.config(), trust_remote_code=source.trust_remote_code)
+        return getattr(transformers, kind).from_config(
+            source.config(), trust_remote_code=source.trust_remote_code, **options
+        )
 
 
 def embeddings(source: ModelSource) -> float:

@@ -45,14 +45,17 @@ def group_advantages(
     """
     rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
     rated = ~rewards.isnan()
+    # A power of two rounds nothing, and keeps the squares of huge rewards finite.
+    unit = torch.ones_like(rewards[..., :1]).masked_fill((rewards.abs() > 2.0**50).any(-1, keepdim=True), 2.0**75)
+    rewards = rewards / unit
     # Measured from the group's best, equal rewards are exactly 0, so no rounding error gets scaled up.
     rewards = rewards - torch.where(rated, rewards, -torch.inf).amax(-1, keepdim=True)
     centred = torch.where(rated, rewards - masked_mean(rewards, rated, dim=-1)[..., None], 0)
     if method == "mean":
-        return centred
+        return centred * unit
     if method == "normalized":
-        return centred / (masked_var(rewards, rated, dim=-1)[..., None].sqrt() + 1e-4)
+        return centred / (masked_var(rewards, rated, dim=-1)[..., None].sqrt() + 1e-4 / unit)
     if method == "leave_one_out":
         count = rated.sum(-1, keepdim=True)
-        return centred * count / (count - 1).clamp(min=1)
+        return centred * count / (count - 1).clamp(min=1) * unit
     raise ValueError(f"method must be normalized, mean or leave_one_out, not {method!r}")

@@ -3,22 +3,24 @@
 import contextlib
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
+from minirl.config import saved
 from minirl.core import console, files
 from minirl.core.errors import InputError, MinirlError, first_line
 
-FORMAT = 2  # format 1 lacks `pins` and `columns`, and `Pins.of` reads it
+# Format 1 lacks `pins` and `columns`, which `Pins.of` makes up. Format 2 lacks `paths` and `folder`, as `saved` knows.
+FORMAT = 3
 STATE = "state.json"
 _LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
 
 
 def check_format(found: object, where: Path) -> None:
-    if found not in (1, FORMAT):
+    if found not in range(1, FORMAT + 1):
         raise InputError(f"{where} has format {found}, and this minirl reads formats up to {FORMAT}. Upgrade minirl")
 
 
@@ -27,7 +29,7 @@ def read(folder: Path) -> dict[str, Any]:
     files.verify(folder)
     state = json.loads((folder / STATE).read_bytes())
     check_format(state.get("format"), folder)
-    return state
+    return saved.opened(state, folder.absolute().parent.parent)
 
 
 class Checkpoints:
@@ -35,7 +37,8 @@ class Checkpoints:
         self.folder, self._spared = folder, set[int]()
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:06d}"
+        """Step 0 is saved only while no later one has evaluated better. It is never resumed from."""
+        return self.folder / (f"step-{step:06d}" if step else "start")
 
     def steps(self) -> list[int]:
         names = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
@@ -44,10 +47,12 @@ class Checkpoints:
     def newest(self) -> tuple[Path, dict[str, Any]] | None:
         """The newest whole checkpoint and its state."""
         damaged = []
-        for path in map(self.path, reversed(self.steps())):
+        for path in filter(Path.exists, map(self.path, reversed(steps := self.steps()))):
             try:
                 state = read(path)
-            except files.Damaged as error:
+            except (files.Damaged, FileNotFoundError) as error:
+                if not path.exists():  # the run is going on, and has pruned it
+                    return self.newest()
                 damaged.append(f"{path} is damaged: {error}")
                 continue
             for message in damaged:
@@ -55,7 +60,7 @@ class Checkpoints:
             return path, state
         if damaged:
             raise MinirlError(f"{damaged[0]}. No earlier checkpoint is whole. To start again, use another output_dir")
-        return None
+        return None if steps == self.steps() else self.newest()
 
     def set_aside_after(self, step: int) -> None:
         """Damaged checkpoints must not count as the newest when others are pruned."""
@@ -63,14 +68,12 @@ class Checkpoints:
             files.remove_folder(path.with_suffix(".damaged"))
             path.rename(path.with_suffix(".damaged"))
 
-    def save(
-        self, step: int, parts: Mapping[str, Callable[[Path | None], None]], state: dict, *, is_main: bool
-    ) -> None:
+    def save(self, step: int, parts: Mapping[str, Any], state: dict, *, is_main: bool) -> None:
         """Each part saves itself into the folder of its name. Every process calls this; the main one writes."""
         try:
             with files.write_sealed(self.path(step)) if is_main else contextlib.nullcontext() as folder:
-                for name, save in parts.items():
-                    save(None if folder is None else folder / name)
+                for name, part in parts.items():
+                    part.save(None if folder is None else folder / name)
                 if folder is not None:
                     (folder / STATE).write_text(json.dumps({"format": FORMAT, **state}, indent=1))
         except Exception as error:
@@ -83,7 +86,7 @@ class Checkpoints:
             ) from error
 
     def prune(self, keep: int, best_step: int | None) -> None:
-        for step in self.steps()[:-keep]:
+        for step in 0, *self.steps()[:-keep]:
             if step == best_step or step in self._spared:
                 continue
             if added := self._added_files(step):

@@ -1,4 +1,4 @@
-"""Replacing a run's final model, in a folder where its user may have added files or edited ours."""
+"""Publishing a run's model in the place of an earlier one, which other runs may have started from."""
 
 import contextlib
 import itertools
@@ -8,42 +8,26 @@ from pathlib import Path
 from minirl.core import console, files
 from minirl.outputs.run_folder import RunFolder
 
+_CARD = "README.md"
+
 
 @contextlib.contextmanager
 def replacing(run: RunFolder, name: str) -> Iterator[Path]:
-    """A folder to fill. Only files that are still as a run wrote them are deleted."""
-    path, kept = run.path / name, list[Path]()
+    """A folder to fill. What was there is renamed, unless only its card differs, and that is as a run wrote it."""
+    written: dict[str, str] = {}
 
     def retire(old: Path) -> None:
-        if any(_is_users(file, run) for file in old.rglob("*")) or old.is_symlink():
-            places = (old.with_name(f"{name}-earlier-{number}") for number in itertools.count(1))
-            kept.append(old.rename(next(place for place in places if not place.exists())))
-        else:
+        if not (old.exists() or old.is_symlink()):
+            return
+        held = {} if old.is_symlink() else files.checksums(old)
+        if held.get(_CARD) in run.record["written"] and held | {_CARD: written[_CARD]} == written:
             files.remove_folder(old)
+            return
+        places = (old.with_name(f"{name}-earlier-{number}") for number in itertools.count(1))
+        kept = old.rename(next(place for place in places if not place.exists()))
+        console.note(f"what was in {old} is kept in {kept}")
 
-    with files.write_folder(path, retire) as new:
+    with files.write_folder(run.path / name, retire) as new:
         yield new
-        # Noted before the folders change places, so that after a kill the files of both are known to be ours.
-        run.update_record(written=sorted({*run.record.get("written", ()), *files.checksums(new).values()}))
-    for old in kept:
-        if not old.is_symlink():
-            _carry_over(old, path, run)
-        if old.exists():
-            console.warn(f"what you changed in {path} has given way to the new model's files, and is kept in {old}")
-
-
-def _is_users(path: Path, run: RunFolder) -> bool:
-    return path.is_symlink() or (path.is_file() and files.digest_file(path) not in run.record.get("written", ()))
-
-
-def _carry_over(old: Path, new: Path, run: RunFolder) -> None:
-    carried = []
-    for item in sorted(old.iterdir()):
-        if not any(_is_users(file, run) for file in [item, *item.rglob("*")]):
-            files.remove_folder(item) if item.is_dir() else item.unlink()
-        elif not (new / item.name).exists():
-            carried.append(item.rename(new / item.name).name)
-    with contextlib.suppress(OSError):
-        old.rmdir()
-    if carried:
-        console.note(f"{new} has been written again, and still holds your {', '.join(carried)} from before")
+        written |= files.checksums(new)
+        run.update_record(written=sorted({*run.record.get("written", ()), written[_CARD]}))

@@ -44,8 +44,9 @@ class Health:
     def _constant(self, metric: str) -> str:
         name, share = metric.removeprefix(_VARIES), fmean(self._recent[metric])
         how = f"varies in only {share:.0%} of groups" if share else "does not vary within any group"
+        mean = fmean(self._recent[f"reward/{name}"] or [math.nan])
         return (
-            f"the reward {name} {how}, at a mean of {fmean(self._recent[f'reward/{name}']):.3g}, and so teaches almost "
+            f"the reward {name} {how}, at a mean of {mean:.3g}, and so teaches almost "
             "nothing. Unless the model has mastered it, read samples.jsonl, and make it easier to earn"
         )
 
@@ -58,7 +59,7 @@ class Health:
 
     def _findings(self, line: dict[str, Any]) -> Iterator[tuple[str, str]]:
         now = self._now
-        if (drift := now("kl") / now("completion_length")) > 1:
+        if (drift := now("kl") / max(now("completion_length"), 1)) > 1:
             yield "kl", (
                 f"the KL to the reference has run away, to {drift:.1f} nats per token. The model may be gaming the "
                 "reward: read samples.jsonl, and raise kl_coef or lower optimizer.lr"

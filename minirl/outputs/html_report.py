@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minirl.config import schema
+from minirl.config.secrets import shareable
 from minirl.core import console, files
 from minirl.core.errors import InputError
 from minirl.core.example import transcript
@@ -36,6 +37,7 @@ class LoggedRun(NamedTuple):
     config: dict[str, Any]
     lines: list[dict[str, Any]]
     verdicts: list[list[str]]
+    footnotes: list[str]
     groups: dict[int, list[list[dict[str, Any]]]]  # of a few steps
     comparison: list[dict[str, Any]]
     code_changes: list[dict[str, Any]]
@@ -91,13 +93,15 @@ def _groups(path: Path, lines: list[dict[str, Any]]) -> dict[int, list[list[dict
 
 def _read(path: Path, name: str, colour: str) -> LoggedRun:
     record = read_record(path)
-    config = schema.flatten(record.get("config", {}))
+    config = schema.flatten(shareable(record.get("config", {})))
     config.pop("output_dir", None)
     lines, table = list(read_lines(path / METRICS)), verdicts.shown(read_list(path / EVALUATION))
     comparison = list(map(_as_text, read_list(path / COMPARISON)))
     cells, rows = list(map(verdicts.cells, table)), (record.get("held_out") or {}).get("rows")
     changes = record.get("code_changes", [])
-    return LoggedRun(name, colour, config, lines, cells, _groups(path, lines), comparison, changes, rows)
+    return LoggedRun(
+        name, colour, config, lines, cells, verdicts.footnotes(table), _groups(path, lines), comparison, changes, rows
+    )
 
 
 def _axes(title: str, label: str, size: tuple[float, float] = (3.6, 2.3)) -> Any:

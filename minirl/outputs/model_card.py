@@ -7,7 +7,8 @@ import yaml
 
 from minirl import __version__
 from minirl.config import schema
-from minirl.config.job import literal
+from minirl.config.overrides import literal
+from minirl.config.secrets import HIDDEN, shareable
 from minirl.core import console, live
 from minirl.outputs import verdicts
 from minirl.outputs.markdown import code, escaped
@@ -18,10 +19,10 @@ LICENCE_KEYS = "license", "license_name", "license_link"
 
 
 def _public(value: Any, key: str = "") -> Any:
-    """A card gets published, so it names a file and not where it was. A reward's `args` may hold a key to a service."""
+    """A card gets published, so it names a file and not where it was, and has no value of a reward's `args`."""
     if isinstance(value, dict):
         hidden = key.startswith("rewards.") and key.endswith(".args.")
-        return {name: "..." if hidden else _public(item, f"{key}{name}.") for name, item in value.items()}
+        return {name: HIDDEN if hidden else _public(item, f"{key}{name}.") for name, item in value.items()}
     if isinstance(value, list):
         return [_public(item, key) for item in value]
     if isinstance(value, str) and value.startswith(live.PREFIX):
@@ -54,7 +55,7 @@ def model_card(
     licence: dict[str, str],
 ) -> str:
     """`licence` has the `LICENCE_KEYS` that the base's own card has."""
-    public = _public({key: value for key, value in config.items() if key not in _LEFT_OUT})
+    public = _public({key: value for key, value in shareable(config).items() if key not in _LEFT_OUT})
     base, recipe, given = public["model"]["name"], PurePath(config["recipe"]).stem, public["data"]["path"]
     sources = [
         each if isinstance(each, str) else each["path"] for each in (given if isinstance(given, list) else [given])

@@ -7,7 +7,7 @@ import numpy as np
 
 from minirl.config.settings import OWN_SET
 from minirl.core import console
-from minirl.core.intervals import Scores, paired_interval
+from minirl.core.intervals import Scores, comparable, compare
 from minirl.outputs import verdicts
 from minirl.outputs.verdicts import Measured, Record
 
@@ -19,9 +19,6 @@ def rows(found: Sequence[Record], final: Mapping[str, Mapping[str, Measured]]) -
 
     def scores(record: Record) -> Scores:
         return final[record["run"]][record["set"]].metrics[record["metric"]]
-
-    def standing(record: Record) -> float:
-        return np.inf if record["after"] is None else record["after"] * (1 if scores(record).lower_is_better else -1)
 
     def identity(record: Record) -> tuple[tuple[str, str], ...]:
         tokens = scores(record).weights.tobytes().hex() if scores(record).logarithmic else None
@@ -41,12 +38,21 @@ def rows(found: Sequence[Record], final: Mapping[str, Mapping[str, Measured]]) -
             f"on {name} the runs differ in their {' and '.join(['rows'] if 'rows' in aspects else sorted(aspects))}, "
             f"and only those that agree are ranked{advice * ('rows' in aspects and name == OWN_SET)}"
         )
+    lines, changes = [], []
     for league in (league for leagues in contests.values() for league in leagues.values()):
-        first, *_ = ordered = sorted(league, key=standing)
-        for record in ordered:
+        standings = [_standing(each) for each in comparable(*map(scores, league))]
+        first = league[int(np.argmin(standings))]
+        for standing, record in sorted(zip(standings, league, strict=True), key=lambda pair: pair[0]):
             units = final[record["run"]][record["set"]].units
-            low, high = paired_interval(scores(first), scores(record), units) or (None, None)
-            against = "" if record is first else verdicts.verdict(scores(record), low, high)
-            rank = str(1 + sum(standing(other) < standing(record) for other in ordered)) if len(ordered) > 1 else "-"
+            changes.append((scores(record), None if record is first else compare(scores(record), scores(first), units)))
+            rank = str(1 + sum(other < standing for other in standings)) if len(league) > 1 else "-"
             name, metric, *figures = verdicts.cells(record)
-            yield [name, metric, rank, record["run"], *figures, against]
+            lines.append(([name, metric, rank, record["run"], *figures], record is first))
+    seen_from_below = {verdicts.BETTER: verdicts.WORSE, verdicts.WORSE: verdicts.BETTER}
+    for (cells, is_first), verdict in zip(lines, verdicts.judged(changes), strict=True):
+        yield [*cells, "" if is_first else seen_from_below.get(verdict, verdict)]
+
+
+def _standing(scores: Scores) -> float:
+    """The lowest comes first."""
+    return np.inf if np.isnan(scores.figure) else scores.figure * (1 if scores.lower_is_better else -1)

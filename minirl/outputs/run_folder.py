@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import yaml
 
-from minirl.core import console, files
+from minirl.config import saved
+from minirl.config.parsing import dump_yaml
+from minirl.core import files
 from minirl.core.errors import InputError
 from minirl.core.paths import RUN_FILE
 from minirl.outputs import checkpoints
@@ -71,26 +72,7 @@ def read_record(path: Path) -> dict[str, Any]:
     except (json.JSONDecodeError, UnicodeError, AttributeError) as error:
         mend = 'Replace its text with {"format": 1}, and run the config again'
         raise InputError(f"{path / RUN_FILE} is damaged. {mend}") from error
-    return record
-
-
-def trained_model(path: Path) -> tuple[Path, dict[str, Any]]:
-    """A run's or a checkpoint's model, and what is known of it. An unfinished run's is its latest."""
-    if (path / checkpoints.STATE).is_file():
-        try:
-            home, record = path, checkpoints.read(path)
-        except files.Damaged as error:
-            raise InputError(f"{path} is damaged: {error}") from error
-    else:
-        home, record = path, read_record(path)
-        saved = Checkpoints(path / "checkpoints")
-        if saved.steps()[-1:] not in ([], [record.get("published")]) and (newest := saved.newest()):
-            home = newest[0]
-            console.note(f"{path} has not finished: using {home.name}")
-    for name in "policy", "reward":
-        if (home / name).is_dir():
-            return home / name, record
-    raise InputError(f"{path} has no model yet")
+    return saved.opened(record, path)
 
 
 class RunFolder:
@@ -131,11 +113,13 @@ class RunFolder:
         if resume == "never" and trained:
             raise InputError(f"resume is never, and {self.path} holds a run. Choose another output_dir")
         own = self.checkpoints.newest()
+        if own and own[1]["step"] < self.record.get("branch_step", 0):  # only the best of the run that this one left
+            own = None
         if resume not in ("auto", "never"):
             given = Path(resume).expanduser().resolve()
-            if own and (given == own[0].resolve() or str(given) == self.record.get("branched_from")):
+            if own and (given == own[0].resolve() or self._branched_from(given)):
                 return own
-            if trained and str(given) != self.record.get("branched_from"):
+            if trained and not self._branched_from(given):
                 raise InputError(f"resume: going on from {resume} would overwrite {self.path}. Give a new output_dir")
             try:
                 state = checkpoints.read(given)
@@ -149,6 +133,11 @@ class RunFolder:
             raise InputError(f"output_dir: {self.path} has a finished {models[0]}/ and no checkpoint. Choose another")
         return own or (None, self.record if trained and "config" in self.record else None)
 
+    def _branched_from(self, checkpoint: Path) -> bool:
+        """The checkpoint may have been pruned since, and then cannot be followed through a move."""
+        origin = Path(self.record.get("branched_from", ""))
+        return origin.resolve() == checkpoint or (not origin.exists() and origin.parts[-3:] == checkpoint.parts[-3:])
+
     def history(self, start: Path | None) -> Path:
         """The run whose logs lead up to the checkpoint: this one, or the one that it branches from."""
         return start.parent.parent if start and is_run(start.parent.parent) else self.path
@@ -156,14 +145,14 @@ class RunFolder:
     def begin(self, description: dict[str, Any], start: Path | None, step: int, *, evaluation_due: bool) -> None:
         """Note what the run is, and cut its logs back to `step`."""
         record = {"id": uuid.uuid4().hex[:12], **self.record, "format": checkpoints.FORMAT, "finished": None}
-        if "written" not in record and "published" in record:  # format 1 did not note which files were its own
-            record["written"] = sorted(set(self.checkpoints.manifest(record["published"]).values()))
         self.update_record(**record | description)
         tree = {key: value for key, value in description["config"].items() if key != "output_dir"}
-        files.write_text(self.path / "config.yaml", yaml.safe_dump(tree, sort_keys=False, allow_unicode=True))
+        files.write_text(self.path / "config.yaml", dump_yaml(tree))
         for folder in self.path, self.checkpoints.folder:
             files.remove_leftovers(folder)
         self.checkpoints.set_aside_after(step)
+        if start is None:  # an attempt that took no step may have had another model
+            files.remove_folder(self.checkpoints.path(0))
         for name in EVALUATION, COMPARISON:  # they are of the model as it was when the run last ended
             (self.path / name).unlink(missing_ok=True)
         for name in METRICS, SAMPLES:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from minirl.config import schema
+from minirl.config.secrets import shareable
 from minirl.config.settings import Config, WandbSettings
 from minirl.core import console
 from minirl.core.errors import InputError, first_line
@@ -42,7 +43,8 @@ class _Wandb:
             dir=folder,
             config=config,
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True),
+            # Its metadata would have the command line, where a key may be among the overrides.
+            settings=wandb.Settings(console="off", quiet=True, x_disable_meta=True),
         )
         # wandb drops what is logged below its own step, as the steps after a resume can be.
         self._run.define_metric("*", step_metric="step")
@@ -108,6 +110,7 @@ class Tracker:
     def __init__(self, config: Config, tree: dict[str, Any], folder: Path, run_id: str, step: int) -> None:
         self._open: dict[str, _Wandb | _Accelerated] = {}
         self._failed: set[str] = set()
+        tree = shareable(tree)
         wandb = config.wandb
         if wandb.mode == "disabled" and "wandb" in config.trackers:
             wandb = replace(wandb, mode="online")

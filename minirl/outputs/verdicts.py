@@ -8,14 +8,17 @@ from typing import Any
 
 from rich.table import Table
 
+from minirl.config.settings import OWN_SET
 from minirl.core import console
-from minirl.core.intervals import Scores, paired_interval, rows_scored
+from minirl.core.intervals import Interval, Scores, comparable, compare, significant
 from minirl.outputs.markdown import escaped
 
 Record = dict[str, Any]
 HEADINGS = ("set", "metric", "n", "before", "after", "change", "95% interval", "verdict")
 _WORDS = {"run", "set", "metric", "reward", "verdict", "against the first"}  # the columns that hold no numbers
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
+UNRATED = "unrated"  # the metric for the share of completions that have no score
+_MANY_CUT = 0.1
 
 
 @dataclass(frozen=True)
@@ -25,29 +28,74 @@ class Measured:
     units: Sequence[Hashable]  # of each row
     metrics: Mapping[str, Scores]
     identity: Mapping[str, Any]  # all that two runs must share for their figures to be compared, by name
+    left_out: int = 0  # rows that were trained on
+    cut: float = 0.0  # the share of the sampled replies that ran out of tokens
 
 
-def records(run: str, before: Mapping[str, Measured], after: Mapping[str, Measured] | None) -> list[Record]:
-    """One for each set and metric. Without `after` nothing was trained, and so the change is known to be 0."""
-    found = []
+def records(
+    run: str, before: Mapping[str, Measured], after: Mapping[str, Measured] | None, chosen: int | None = None
+) -> list[Record]:
+    """One for each set and metric. Without `after` nothing was trained, and so the change is known to be 0.
+
+    `chosen` is the step that `after` is of, if it was picked as the best on the run's own held-out rows.
+    """
+    found, changes = [], []
     for name, start in before.items():
-        for metric, first in start.metrics.items():
-            last = after[name].metrics[metric] if after else first
-            low, high = (paired_interval(first, last, start.units) if after else (0.0, 0.0)) or (None, None)
-            figures = {"before": _finite(first.figure), "after": _finite(last.figure), "low": low, "high": high}
-            record = {"run": run, "set": name, "metric": metric, "n": int(rows_scored(first, last).sum())} | figures
-            found.append(record | {"verdict": verdict(first, low, high)})
-    return found
+        end = after[name] if after else start
+        notes = _notes(start, end, chosen if name == OWN_SET else None)
+        for metric, scores in start.metrics.items():
+            if _says_nothing(metric, scores, end.metrics[metric]):
+                continue
+            first, last = comparable(scores, end.metrics[metric])
+            interval = compare(scores, end.metrics[metric], start.units) if after else Interval(0.0, 0.0, 1.0)
+            changes.append((scores, interval))
+            record: Record = {"run": run, "set": name, "metric": metric, "n": int((first.weights > 0).sum())}
+            record |= {"before": _finite(first.figure), "after": _finite(last.figure)}
+            record |= {"low": interval and interval.low, "high": interval and interval.high}
+            found.append(record | ({"notes": notes} if notes else {}))
+    return [record | {"verdict": verdict} for record, verdict in zip(found, judged(changes), strict=True)]
+
+
+def _says_nothing(metric: str, before: Scores, after: Scores) -> bool:
+    """A reward may leave the same rows unrated all along, as where it is for one task of several."""
+    *_, last = parts = metric.removeprefix("greedy/").split("/")
+    if parts[0] != UNRATED:
+        return False
+    return bool((before.sums == after.sums).all()) and (last != UNRATED or not before.sums.any())
+
+
+def _notes(start: Measured, end: Measured, chosen: int | None) -> list[str]:
+    notes = []
+    if start.left_out:
+        notes.append(f"{start.left_out:,} rows are left out, since their prompts were trained on")
+    if max(start.cut, end.cut) >= _MANY_CUT:
+        shares = (
+            f"{start.cut:.0%} of replies"
+            if start is end
+            else f"{start.cut:.0%} of replies before and {end.cut:.0%} after"
+        )
+        notes.append(f"{shares} were cut off by rollout.max_new_tokens")
+    if chosen is not None:
+        notes.append(f"step {chosen} was chosen as the best on these rows, which flatters its figures")
+    return notes
 
 
 def _finite(figure: float) -> float | None:
     return figure if math.isfinite(figure) else None
 
 
-def verdict(scores: Scores, low: float | None, high: float | None) -> str:
-    if low is None or high is None or low <= 0 <= high:
-        return UNCLEAR
-    return BETTER if (low > 0) != scores.lower_is_better else WORSE
+def judged(changes: Sequence[tuple[Scores, Interval | None]]) -> list[str]:
+    """Return the verdicts of one table, which are corrected for their number. A line that repeats another is one."""
+    distinct = list(dict.fromkeys(interval for _, interval in changes if interval))
+    clear = dict(zip(distinct, significant([interval.p_value for interval in distinct]), strict=True))
+    return [
+        UNCLEAR
+        if not (interval and clear[interval])
+        else BETTER
+        if (interval.low > 0) != scores.lower_is_better
+        else WORSE
+        for scores, interval in changes
+    ]
 
 
 def number(value: float | None, sign: str = "") -> str:
@@ -78,6 +126,22 @@ def shown(found: Sequence[Record]) -> list[Record]:
     return [r for r in found if parts[total := place(r, parent=True)] > 1 or figures.get(total) != cells(r)[2:]]
 
 
+def footnotes(found: Sequence[Record]) -> list[str]:
+    """Return what a reader of the table has to know besides."""
+    several = len({record["run"] for record in found}) > 1
+    lines = [f"{r['run']}, " * several + f"{r['set']}: {note}" for r in found for note in r.get("notes", ())]
+    if any(r["verdict"] == UNCLEAR and r["low"] is not None and r["low"] * r["high"] > 0 for r in found):
+        lines.append(
+            "an interval without 0 is not enough, since verdicts allow for the other lines and for lost scores"
+        )
+    return list(dict.fromkeys(lines))
+
+
+def show_footnotes(found: Sequence[Record]) -> None:
+    for line in footnotes(found):
+        console.show(line, "yellow")
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """At its full width, whatever the terminal's, so that no figure is cut."""
     table = Table(box=None, pad_edge=False)
@@ -91,9 +155,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def show(found: Sequence[Record]) -> None:
     print_table(HEADINGS, map(cells, shown(found)))
+    show_footnotes(found)
 
 
 def markdown(found: Sequence[Record]) -> str:
     rows = [HEADINGS, *map(cells, shown(found))]
     lines = ["| " + " | ".join(map(escaped, row)) + " |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(HEADINGS) + "|", *lines[1:]])
+    notes = [f"\n- {escaped(line)}" for line in footnotes(found)]
+    return "\n".join([lines[0], "|---" * len(HEADINGS) + "|", *lines[1:], *notes])

@@ -1,5 +1,6 @@
 """The built-in rewards by name, and `exact_answer`, which compares plain numbers."""
 
+import math
 import re
 from collections.abc import Iterable
 from decimal import Decimal
@@ -38,11 +39,42 @@ _WORDS = rf"(?: (?:[a-z]{{3,}}|{_UNIT})){{0,2}}"  # that say what is counted
 _MARKED = re.compile(rf"####[ :]*\n?({_NUMBER.pattern})%?{_WORDS}(?: *$|\.\s*\Z)", re.M)
 _UNIT_IN_LATEX = re.compile(rf"\\(?:text|mathrm|mbox)\{{(?![ ~]*(?:{_FACTOR}|[ei] *\}}))[a-zA-Z /.~]*\}}(?:\^\d)?")
 _DRESS = re.compile(r"\\[,;! %$]|\^\{?\\circ\}?|[$%°]|\A\s*[a-zA-Z] *=")
+# A number in brackets, or with a dash where a minus sign does not go. Accounts write negative numbers so.
+_UNCLEAR_SIGN = re.compile(
+    r"\((?!-?\d+,\d+\))[^\w(,]*[\d.,]*\d[^\w),]*\)|[$€£]\([\d,]+\)"  # but not a point, such as (12,102)
+    r"|\d[%$€£ ]*[-\u2010-\u2015\u2212]\s*\Z"
+    r"|\A\W*?(?:[-\u2013\u2212] |[\u2010-\u2012\u2014\u2015\uff0d\u25b2\u25b3]|-[€£¥])\W*\d"
+)
+# How a model opens its reasoning, and how it goes on to its answer.
+_THOUGHTS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+}
+
+
+def open_thought(text: str) -> str:
+    """Return the tag of reasoning that `text` begins and does not end, if there is one."""
+    return next((start for start, end in _THOUGHTS.items() if start in text.rpartition(end)[2]), "")
 
 
 def final_text(completion: Content) -> str:
-    """The last turn, without its reasoning."""
-    return (completion if isinstance(completion, str) else completion[-1]["content"]).rpartition("</think>")[2]
+    """Return the last turn without its reasoning. A thought that never ends has given no answer."""
+    text = completion if isinstance(completion, str) else completion[-1]["content"]
+    for end in _THOUGHTS.values():
+        text = text.rpartition(end)[2]
+    return "" if open_thought(text) else text
+
+
+def is_doubtful(answer: Any) -> bool:
+    """Whether a row's answer is NaN, or a number whose sign can be read in two ways."""
+    if isinstance(answer, float):
+        return not math.isfinite(answer)
+    text = str(answer).rpartition("####")[2].strip()
+    return len(_NUMBER.findall(text)) == 1 and not re.search(r"[a-zA-Z\\]\(", text) and bool(_UNCLEAR_SIGN.search(text))
 
 
 def _value(number: str) -> Decimal:
@@ -84,23 +116,26 @@ def _gold(answer: Any) -> Decimal:
     if type(answer) in (int, float):
         return Decimal(text)
     single = "####" in text or "\\boxed{" in text or len(_NUMBER.findall(text.replace("{,}", ","))) == 1
-    if not single or (number := final_number(text)) is None:
+    if not single or re.fullmatch(r"\([-\d,]+,\d+\)", text.strip()) or (number := final_number(text)) is None:
         raise ValueError(f"the answer {answer!r:.100} is no plain number. math_answer compares expressions")
     return number
 
 
-def check_plain_answers(answers: Iterable[Any], key: str) -> None:
-    try:
-        for answer in answers:
-            if answer is not None:
+def check_answers(answers: Iterable[Any], key: str, *, plain: bool, doubtful: bool) -> None:
+    """Refuse answers that are not `plain` numbers if they have to be, and `doubtful` ones unless those are allowed."""
+    for answer in answers:
+        if not doubtful and is_doubtful(answer):
+            raise InputError(f"{key}: the answer {answer!r:.100} is no clear number. Write it as 7 or -7, or as null")
+        try:
+            if plain and answer is not None:
                 _gold(answer)
-    except ValueError as error:
-        raise InputError(f"{key}: {error}") from None
+        except ValueError as error:
+            raise InputError(f"{key}: {error}") from None
 
 
 def exact_answer(completions: list[Content], answer: list[Any]) -> list[float | None]:
     """1 where the completion's final number is that of the `answer` column, and else 0."""
     return [
-        None if gold is None else float(final_number(final_text(completion)) == _gold(gold))
+        None if gold is None or is_doubtful(gold) else float(final_number(final_text(completion)) == _gold(gold))
         for completion, gold in zip(completions, answer, strict=True)
     ]

@@ -10,8 +10,9 @@ from minirl.config.settings import RolloutSettings
 from minirl.core.errors import InputError
 from minirl.core.example import Content, Example, Message
 from minirl.data import Renderer
-from minirl.data.turns import turn
+from minirl.data.turns import is_prefill, turn
 from minirl.models.policy import Policy
+from minirl.sampling.builtin_rewards import open_thought
 from minirl.sampling.drawing import SamplingParams
 from minirl.sampling.engine import Engine
 from minirl.sampling.scheduler import Request
@@ -24,6 +25,7 @@ class Completion(NamedTuple):
     turns: list[Message] | None = None  # an episode's
     environment: Any = None
     reward: float | None = None  # the environment's
+    still_thinking: bool = False  # it ends inside its reasoning, which the template or a prefill may have opened
 
     @property
     def content(self) -> Content:
@@ -56,8 +58,20 @@ class Completer:
     ) -> tuple[list[Completion], list[Request]]:
         params = replace(self.params, return_entropy=entropy)
         requests = self.engine.complete([example.prompt for example in examples], draws, params)
-        pairs = zip(examples, requests, strict=True)
-        return [Completion(e, request.tokens, self.text(e, request.tokens)) for e, request in pairs], requests
+        completions = []
+        for example, request in zip(examples, requests, strict=True):
+            text = self.text(example, request.tokens)
+            thinking = self.still_thinking(example, request, text)
+            completions.append(Completion(example, request.tokens, text, still_thinking=thinking))
+        return completions, requests
+
+    def still_thinking(self, example: Example, request: Request, text: str) -> bool:
+        """Whether the request's last turn, which says `text`, ends inside its reasoning."""
+        if not request.turn and isinstance(example.source, list) and is_prefill(example.source):
+            return bool(open_thought(example.source[-1]["content"] + text))
+        before = self._tokenizer.decode([*request.prompt[-16:], *request.tokens[: request.turn]][-16:]).rstrip()
+        opened = tag if before.endswith(tag := open_thought(before)) else ""
+        return bool(open_thought(opened + text))
 
     def text(self, example: Example, ids: list[int]) -> str:
         """All but the terminator. Plain text is decoded after its prompt, since some tokenizers drop a first space."""

@@ -40,6 +40,7 @@ class Rules:
     environments: Environments
     renderer: Continuation
     max_length: int
+    truncates: bool  # a prompt that has grown too long may lose its oldest turns
     parser: CallParser | None = None  # once an episode has tools
     _said: set[tuple[str, str]] = field(default_factory=set)
 
@@ -60,6 +61,7 @@ class Episode:
         self.request: Request | None = None  # once it is open
         self.turns: list[Message] = []
         self.text = ""  # of the last turn
+        self.still_thinking = False
         self.reward: float | None = None  # the environment's
         self.cut = False  # it ran out of tokens
         self.failure: str | None = None  # why the environment gives no verdict on it
@@ -67,7 +69,7 @@ class Episode:
 
     def completion(self) -> Completion:
         ids = self.request.tokens if self.request else []
-        return Completion(self.example, ids, self.text, self.turns, self.environment, self.reward)
+        return Completion(self.example, ids, self.text, self.turns, self.environment, self.reward, self.still_thinking)
 
     def _fault(self, what: str, kind: str, text: str) -> str:
         self.counts[kind] += 1
@@ -91,7 +93,9 @@ class Episode:
         try:
             return read(value)
         except Exception as wrong:
-            raise _Broken(self._fault(what, "errors", f"{what} returned {value!r:.200}: {wrong}")) from None
+            raise _Broken(
+                self._fault(what, "errors", f"{what} returned {plugins.shown(value):.200}: {wrong}")
+            ) from None
 
     def guarded(self, work: Waiting) -> Waiting:
         try:
@@ -126,7 +130,8 @@ class Episode:
 
         room, ids = rules.max_length - len(self._draws), None
         if len(added) < rules.max_length * rules.renderer.longest_token:
-            ids = tokens(without_old_turns(with_text(rules.renderer.as_text(added)), lambda x: len(tokens(x)), room))
+            prompt = with_text(rules.renderer.as_text(added))
+            ids = tokens(without_old_turns(prompt, lambda x: len(tokens(x)), room) if rules.truncates else prompt)
         if ids is None or len(ids) >= rules.max_length:
             text = f"a prompt fills data.max_length={rules.max_length} once it has its tools and the text from reset"
             raise _Broken(self._fault("prompt", "overlong", text))
@@ -158,6 +163,7 @@ class Episode:
         """Reads the model's turn, and gives the turns that answer it. With none, the episode is over."""
         contract, ids = self.rules.environments.contract(self.environment), request.tokens[request.turn :]
         self.text = completer.text(self.example, ids)
+        self.still_thinking = completer.still_thinking(self.example, request, self.text)
         self.turns.append(turn("assistant", self.text))
         self._add(0.0 if contract.steps else None)
         if contract.schemas and self.rules.parser:
@@ -194,7 +200,8 @@ class Episode:
                 results.append(_tool_turn(name, result.value))
             except BaseException as error:
                 self._error(f"the tool {name}", error)
-                results.append(_tool_turn(name, {"error": "Timed out." if type(error) is TimedOut else str(error)}))
+                cause = "Timed out." if type(error) is TimedOut else plugins.shown(error, str)
+                results.append(_tool_turn(name, {"error": cause}))
             if self.environment is not None and (yield from self._ask("done", partial(_is_done, self.environment))):
                 return []
         return results

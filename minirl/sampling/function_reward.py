@@ -14,7 +14,7 @@ from minirl.core import console, plugins
 from minirl.core.calls import Call, TimedOut, call_here
 from minirl.core.errors import InputError, MinirlError
 from minirl.data import Rows, Splits
-from minirl.sampling.builtin_rewards import BUILTIN_REWARDS, check_plain_answers, exact_answer
+from minirl.sampling.builtin_rewards import BUILTIN_REWARDS, check_answers, exact_answer
 from minirl.sampling.completer import Completion
 
 
@@ -36,6 +36,7 @@ class RewardContext:
     """What reward functions may know of the run, and what they have logged since it was last taken."""
 
     trainer_state: Callable[[], TrainerState] = TrainerState
+    format_2: bool = False  # the run began when doubtful answers were taken, and goes on with them unrated
     metrics: list[tuple[str, float]] = field(default_factory=list)
     columns: dict[str, list[Any]] = field(default_factory=dict)
 
@@ -70,6 +71,7 @@ class FunctionReward:
         self.key, self.columns, self.context = f"rewards.{name}.function", _columns(data.train), context
         self.timeout, self.in_environment = rollout.timeout, rollout.environment is not None
         self.function = self._load(settings)
+        self._builtin = settings.function in BUILTIN_REWARDS
         if lacking := self.lacks(data):
             offered = ", ".join(sorted(self._offered(self.columns)))
             raise LacksColumn(
@@ -86,8 +88,9 @@ class FunctionReward:
         """An argument that the function needs and `data` does not give."""
         offered = {*self._offered(_columns(data.train)), "trainer_state", "log_metric", "log_extra"}
         lacking = plugins.lacking(self.function, offered)
-        if self.function is exact_answer and not lacking:
-            check_plain_answers((each.columns.get("answer") for each in chain(data.train, data.eval or ())), self.key)
+        if self._builtin and not lacking:
+            answers = (each.columns.get("answer") for each in chain(data.train, data.eval or ()))
+            check_answers(answers, self.key, plain=self.function is exact_answer, doubtful=self.context.format_2)
         return lacking
 
     def _load(self, settings: RewardSettings) -> Callable[..., Any]:
@@ -110,7 +113,7 @@ class FunctionReward:
         names = sorted(self.columns.union(*(c.example.columns for c in completions)))
         lists: dict[str, Any] = {name: [c.example.columns.get(name) for c in completions] for name in names} | {
             "prompts": [c.example.source for c in completions],
-            "completions": [c.content for c in completions],
+            "completions": ["" if self._builtin and c.still_thinking else c.content for c in completions],
             "completion_ids": [c.ids for c in completions],
         }
         live = {"trainer_state": self.context.trainer_state(), "log_metric": log.log_metric, "log_extra": log.log_extra}
@@ -137,7 +140,9 @@ class FunctionReward:
                 raise TypeError
             rewards = [None if reward is None else float(reward) for reward in result]
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-            raise MinirlError(f"{self.key} must return a list of numbers or None, not {result!r:.200}") from error
+            raise MinirlError(
+                f"{self.key} must return a list of numbers or None, not {plugins.shown(result):.200}"
+            ) from error
         if len(rewards) != len(completions):
             raise MinirlError(f"{self.key} returned {len(rewards)} rewards for {len(completions)} completions")
         self.context.metrics += log.metrics

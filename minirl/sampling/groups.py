@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minirl.core.errors import MinirlError
 from minirl.core.example import Example
 from minirl.data.turns import shared_length
 from minirl.sampling.drawing import next_uniforms
@@ -23,19 +24,21 @@ class Group(NamedTuple):
     example: Example
     outcomes: list[Outcome]
     rewards: np.ndarray  # the totals
+    penalties: np.ndarray  # that have been taken off them
 
     @property
     def teaches(self) -> bool:
         return varies(self.rewards)
 
-    def as_example(self, *, without_cut: bool = False) -> Example:
+    def as_example(self, *, without_cut: bool = False, without_unrated: bool = False) -> Example:
         """Where an environment gives each episode its own prompt, what they do not share opens their completions."""
         opened = [outcome.prompt for outcome in self.outcomes if outcome.sampled.any()] or [self.example.prompt]
         shared, completions, trained = min(shared_length(opened[0], prompt) for prompt in opened), [], []
-        for outcome in self.outcomes:
+        for outcome, total in zip(self.outcomes, self.rewards, strict=True):
+            counts = not (without_cut and outcome.cut) and not (without_unrated and math.isnan(total))
             own = outcome.prompt[shared:] if outcome.sampled.any() else []
             completions.append(own + outcome.ids)
-            trained.append([False] * len(own) + (outcome.sampled & (not (without_cut and outcome.cut))).tolist())
+            trained.append([False] * len(own) + (outcome.sampled & counts).tolist())
         masks = None if all(map(all, trained)) else trained
         return replace(self.example, prompt=opened[0][:shared], completions=completions, trained=masks)
 
@@ -77,12 +80,28 @@ def sample_groups(
     outcomes = maker([examples[n // size] for n in own], draws[own], seed, entropy) if own else []
     outcomes = [outcome for _, outcome in sorted(runtime.all_gather(list(zip(own, outcomes, strict=True))))]
 
-    each = np.array([outcome.rewards for outcome in outcomes])
-    total = np.nansum(each * [weight for _, weight in maker.rewards.values()], axis=1)
-    total[np.isnan(each).all(1)] = math.nan
-    cut, lengths = np.array([(outcome.cut, outcome.sampled.sum()) for outcome in outcomes]).T
-    total -= settings.missing_end_penalty * cut + settings.short_penalty * (lengths < settings.min_length)
-    return [
-        Group(example, outcomes[start : start + size], total[start : start + size])
-        for example, start in zip(examples, range(0, len(outcomes), size), strict=True)
-    ]
+    groups = []
+    for example, start in zip(examples, range(0, len(outcomes), size), strict=True):
+        members = outcomes[start : start + size]
+        cut, lengths = np.array([(outcome.cut, outcome.sampled.sum()) for outcome in members]).T
+        penalties = settings.missing_end_penalty * cut + settings.short_penalty * (lengths < settings.min_length)
+        groups.append(Group(example, members, totals(members, maker) - penalties, penalties))
+    return groups
+
+
+def totals(outcomes: Sequence[Outcome], maker: OutcomeMaker) -> np.ndarray:
+    """Return the weighted sums of the rewards of completions that are compared with each other, or NaN for no score.
+
+    A missing score counts as the mean of the others', so that it is neither a gain nor a loss.
+    """
+    weighted = np.array([outcome.rewards for outcome in outcomes]) * [weight for _, weight in maker.rewards.values()]
+    missing = np.isnan(weighted)
+    means = np.nansum(weighted, 0) / (~missing).sum(0).clip(min=1)
+    sums = np.where(missing.all(1), math.nan, np.where(missing, means, weighted).sum(1))
+    if not varies(sums) and np.fmax.reduce(sums) - np.fmin.reduce(sums) > 0.01:
+        largest = int(np.abs(means).argmax())
+        raise MinirlError(
+            f"rewards.{list(maker.rewards)[largest]} gives about {means[largest]:.3g}, at which float32 loses the "
+            "differences between completions. Subtract a constant from it"
+        )
+    return sums

@@ -11,7 +11,7 @@ from typing import Any
 
 from minirl.core import console
 from minirl.core.example import Content
-from minirl.sampling.builtin_rewards import final_text
+from minirl.sampling.builtin_rewards import final_text, is_doubtful
 
 if importlib.util.find_spec("math_verify") is None:
     raise ImportError("math_answer needs math-verify. Install it with `pip install math-verify`")
@@ -52,7 +52,7 @@ def math_answer(completions: list[Content], answer: list[Any]) -> list[float | N
     """1 where the completion's final answer is mathematically that of the `answer` column, and else 0."""
     rewards: list[float | None] = []
     for completion, truth in zip(completions, answer, strict=True):
-        verdict = None if truth is None else _verdict(str(truth), final_text(completion))
+        verdict = None if truth is None or is_doubtful(truth) else _verdict(str(truth), final_text(completion))
         if verdict is None and truth is not None:
             _warn_of_unreadable(str(truth))
         rewards.append(None if verdict is None else float(verdict))

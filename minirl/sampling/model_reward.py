@@ -36,7 +36,12 @@ class ModelReward:
         runtime: Runtime,
         size: BatchSize,
         special_tokens: str = "text",
+        *,
+        truncates: bool = False,
     ) -> None:
+        """A text that is longer than the model's context gets no score, unless it `truncates`, and loses its start."""
+        self._truncates = truncates
+        self._has_declined = False
         self.source, self.runtime, self.size = source, runtime, size
         self.model, self.tokenizer = build.frozen_classifier(source, dtype, runtime.device).model, source.tokenizer()
         fast_layers.use_fast_layers(self.model, source.name, gradients=False)
@@ -82,7 +87,7 @@ class ModelReward:
     def _example(self, prompt: list[int], completion: list[int]) -> Example:
         """Within the context, from the end. Trailing pad tokens go, since the model's own forward reads before them."""
         ids = prompt + completion
-        if len(ids) > self.context:
+        if len(ids) > self.context and self._truncates:
             start = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
             ids = start + ids[len(ids) - self.context + len(start) :]
         while len(ids) > 1 and ids[-1] == self.pad_id:
@@ -110,7 +115,8 @@ class ModelReward:
         if self.renderer:
             return self._example(*self._sequence(self.renderer, prompt, text, tools))
         self.tokenizer.truncation_side = "left"
-        options = {"truncation": True, "max_length": self.context, "split_special_tokens": True}
+        options: dict[str, Any] = {"truncation": self._truncates, "split_special_tokens": True, "verbose": False}
+        options |= {"max_length": self.context} if self._truncates else {}
         ids = self.tokenizer(f"{prompt}{text}", **options)["input_ids"]
         return Example(ids[:-1], [ids[-1:]])
 
@@ -123,7 +129,7 @@ class ModelReward:
             asked, answer = renderer.sequence(turns, text, tools)
             return asked, answer + renderer.ending[1:]
 
-        if sum(map(len, whole := rendered(prompt))) <= self.context:
+        if sum(map(len, whole := rendered(prompt))) <= self.context or not self._truncates:
             return whole
         return rendered(without_old_turns(prompt, lambda turns: sum(map(len, rendered(turns))), self.context))
 
@@ -138,9 +144,20 @@ class ModelReward:
         others = logits.index_fill(1, logits.new_tensor([self.column], dtype=torch.long), -torch.inf)
         return logits[:, self.column] - others.logsumexp(1)
 
+    def __call__(self, completions: list[Completion]) -> list[float | None]:
+        examples = list(map(self._render, completions))
+        fitting = {place: each for place, each in enumerate(examples) if len(each.prompt) < self.context}
+        if len(fitting) < len(examples) and not self._has_declined:
+            self._has_declined = True
+            console.warn(
+                f"{self.source.key}: {self.source.name} reads {self.context:,} tokens, and gives no score to a longer "
+                "prompt and completion. With data.overlong=truncate, it scores their end"
+            )
+        scores = self._scores(Batch(list(fitting.values()), self.runtime.device)) if fitting else []
+        return list(map(dict(zip(fitting, scores, strict=True)).get, range(len(examples))))
+
     @torch.no_grad()
-    def __call__(self, completions: list[Completion]) -> list[float]:
-        batch = Batch([self._render(completion) for completion in completions], self.runtime.device)
+    def _scores(self, batch: Batch) -> list[float]:
         padded = self.scorer is None or self.scorer.layout.padded
 
         def work() -> list[float]:

@@ -18,6 +18,8 @@ from minirl.sampling.function_reward import RewardContext
 from minirl.sampling.player import Player
 from minirl.sampling.scheduler import Request
 
+LARGEST = 1e15  # its square fits float32
+
 # A number for each completion, or None for one that the reward does not apply to.
 Reward = Callable[[list[Completion]], Sequence[float | None]]
 
@@ -91,8 +93,8 @@ class OutcomeMaker(NamedTuple):
             with self.runtime.phase("reward"):
                 rewards = np.full((len(examples), len(self.rewards)), math.nan)
                 self.context.columns.clear()
-                for column, (name, (reward, _)) in enumerate(self.rewards.items() if sound else ()):
-                    rewards[sound, column] = _checked(name, reward, [completions[number] for number in sound])
+                for column, (name, (reward, weight)) in enumerate(self.rewards.items() if sound else ()):
+                    rewards[sound, column] = _checked(name, reward, weight, [completions[number] for number in sound])
         outcomes = [
             Outcome.of(completion, request, cut, tuple(given), counts)
             for completion, (request, cut, counts), given in zip(completions, states, rewards, strict=True)
@@ -113,12 +115,17 @@ class OutcomeMaker(NamedTuple):
         return "done" if self.player else "end_token" if outcome.ids[-1] in self.completer.end_ids else "stop"
 
 
-def _checked(name: str, reward: Reward, completions: list[Completion]) -> list[float]:
+def _checked(name: str, reward: Reward, weight: float, completions: list[Completion]) -> list[float]:
     """The rewards, with NaN in place of None."""
     values = reward(completions)
     for value, completion in zip(values, completions, strict=True):
         if value is not None and not math.isfinite(value):
             raise MinirlError(
                 f"rewards.{name} gave {value} for {completion.text!r:.200}. To give no reward, return None"
+            )
+        if value is not None and abs(value * weight) > LARGEST:
+            raise MinirlError(
+                f"rewards.{name} gave {value:.3g} at weight {weight:g} for {completion.text!r:.200}, and a reward "
+                f"beyond {LARGEST:g} would overflow in training. Give a smaller one"
             )
     return [math.nan if value is None else value for value in values]

@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -15,8 +14,8 @@ from torch import Tensor
 
 from minirl.config import Job
 from minirl.config.settings import Config
-from minirl.core import console
-from minirl.core.calls import Call, CallPool, Result, preserved_process
+from minirl.core import console, plugins
+from minirl.core.calls import Call, CallPool, preserved_process
 from minirl.core.errors import InputError, MinirlError
 from minirl.core.example import Example
 from minirl.data import Splits
@@ -28,21 +27,27 @@ from minirl.sampling.episode import Episode, Rules, Waiting
 from minirl.sampling.scheduler import Scheduler
 
 _TRIED_ROWS = 8  # at the start, until one's episode opens
-# What Python says to code that works only on the main thread, or on the thread that made its objects.
-_WRONG_THREAD = re.compile(
-    "signal only works in main thread|can only be used in that same thread|no current event loop"
-)
+# What Python raises in code that works only on the main thread, or on the thread that made its objects.
+_WRONG_THREAD = {
+    "ValueError": "signal only works in main thread",
+    "RuntimeError": "There is no current event loop in thread",
+    "ProgrammingError": "SQLite objects created in a thread can only be used in that same thread",
+}
 
 T = TypeVar("T")
 
 
 class Player:
-    def __init__(self, config: Config, tokenizer: Any, max_length: int, data: Splits) -> None:
+    def __init__(
+        self, config: Config, tokenizer: Any, max_length: int, data: Splits, *, truncates: bool = False
+    ) -> None:
         """Opens one episode in each environment, so that what is wrong with it shows before the weights load."""
         if not all(part.chat for part in data.parts):
             raise InputError("rollout: tools and environments need conversations. Set data.as_chat=true")
         renderer = Continuation(tokenizer, config.data.special_tokens)
-        self.rules = Rules(config.rollout, Environments(config.rollout), renderer, max_length)
+        self.rules = Rules(
+            config.rollout, Environments(config.rollout), renderer, max_length, truncates or config.data.truncates
+        )
         environments, tried = self.rules.environments, dict[int, list[Example]]()
         several = None not in environments.factories and environments.factories
         for example in chain(data.train, data.eval or ()) if several else islice(data.train, _TRIED_ROWS):
@@ -53,9 +58,13 @@ class Player:
         self.gives_reward = sum(self.on_the_right_thread(partial(self._try, rows)) for rows in tried.values()) > 0
 
     @classmethod
-    def of(cls, job: Job, tokenizer: Any, max_length: int, data: Splits) -> "Player | None":
-        """None for a run without tools or an environment."""
-        player = cls(job.config, tokenizer, max_length, data) if job.config.rollout.has_episodes else None
+    def of(cls, job: Job, tokenizer: Any, max_length: int, data: Splits, *, format_2: bool = False) -> "Player | None":
+        """None for a run without tools or an environment. One of `format_2` always truncated its prompts."""
+        player = (
+            cls(job.config, tokenizer, max_length, data, truncates=format_2)
+            if job.config.rollout.has_episodes
+            else None
+        )
         if player and job.uses.rewards and not job.config.rewards and not player.gives_reward:
             raise InputError(f"rewards: {job.name} needs one, and the environment has no `step` or `get_reward`")
         return player
@@ -65,7 +74,7 @@ class Player:
         try:
             return work()
         except MinirlError as error:
-            if not (self._parallel and _WRONG_THREAD.search(str(error))):
+            if not (self._parallel and _needs_main_thread(error)):
                 raise
             console.warn(
                 f"{error!s:.300}\nThese episodes are played again with one call at a time on the main thread, and so "
@@ -122,11 +131,15 @@ class Player:
             yield episodes
 
 
-def _check_thread(result: Result) -> None:
-    """A tool may catch its own errors, and return them."""
-    said = result.error or (result.value if type(result.value) in (str, dict, tuple) else "")
-    if found := _WRONG_THREAD.search(text := str(said)):
-        raise MinirlError(f"a tool or an environment needs the main thread: {text[max(0, found.start() - 80) :]:.200}")
+def _needs_main_thread(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, is Python's own complaint. Text that only quotes one is not."""
+    for _ in range(10):  # a chain of causes can be a ring
+        if error is None:
+            break
+        if (start := _WRONG_THREAD.get(type(error).__name__)) and plugins.shown(error, str).startswith(start):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def _finish(
@@ -168,7 +181,8 @@ def _finish(
         for request in scheduler.step() if scheduler and scheduler.busy else ():
             resume(owners[request], None)
         for episode, result in pool.finished(wait=not (scheduler and scheduler.busy)):
-            if pool.parallel and not whatever_happens:
-                _check_thread(result)
+            if result.error and pool.parallel and not whatever_happens and _needs_main_thread(result.error):
+                cause = f"a tool or an environment needs the main thread: {plugins.describe(result.error)}"
+                raise MinirlError(cause) from result.error
             if episode in begun:
                 resume(episode, result)

@@ -18,11 +18,11 @@ from minirl.core.example import Example
 from minirl.core.metrics import Mean, Metrics
 from minirl.data import Rows
 from minirl.sampling.episode import COUNTS
-from minirl.sampling.groups import Group, sample_groups, samples, varying_share
+from minirl.sampling.groups import Group, sample_groups, samples, totals, varying_share
 from minirl.sampling.outcomes import OutcomeMaker
 
 LOGGED_GROUPS, LOGGED_SAMPLES = 2, 4  # the least that a step logs of each
-MAX_FAILED_ROLLOUTS = 10  # in a row, with not one sound episode
+MAX_FAILED_ROLLOUTS = 10  # in a row, with nothing to learn from
 # The names that the loop and the recipes give to metrics. One that a reward logs must not take such a place.
 _TAKEN = re.compile(
     r"step|lr|loss|grad_norm|kl|entropy|ratio|skipped|sampler_gap|(eval|time|reward_varies)/.*"
@@ -40,13 +40,22 @@ class Rollout(NamedTuple):
     rewards: Tensor  # [N], after penalties. NaN where no reward applied
     metrics: Metrics
 
+    @property
+    def unrated(self) -> bool:
+        """Whether there are rewards, and no completion has a score from them."""
+        return self.metrics.get("unrated_fraction") == 1
+
 
 class Sampler:
-    def __init__(self, maker: OutcomeMaker, config: Config, data: Rows, score: Score) -> None:
+    def __init__(
+        self, maker: OutcomeMaker, config: Config, data: Rows, score: Score, *, steps: int, needs_rewards: bool
+    ) -> None:
         if config.rollout.top_k is not None or config.rollout.top_p < 1:
             console.warn("rollout.top_k and rollout.top_p change what is sampled, which biases the KL and the gradient")
         self.maker, self._seed, self._data, self._score = maker, config.seed, data, score
         self._failed, self._evaluation_maker = 0, maker.at(config.eval.temperature)
+        self._patience = min(MAX_FAILED_ROLLOUTS, max(steps, 2))
+        self._needs_rewards = needs_rewards
         self.begin(0)
 
     def begin(self, step: int) -> None:
@@ -81,11 +90,13 @@ class Sampler:
         entropy: bool = False,
         resample: int = 0,
         mask_truncated: bool = False,
+        mask_unrated: bool = False,
     ) -> Rollout:
         """`group_size` completions for each prompt. With `entropy`, the metrics have its mean over their tokens.
 
         For up to `resample` rounds, other rows of the data take the places of groups whose rewards are all equal.
-        With `mask_truncated`, no token of a completion that was cut off is inside the batch's mask.
+        With `mask_truncated`, no token of a completion that was cut off is inside the batch's mask, and with
+        `mask_unrated`, none of one that no reward has scored.
         """
         self.maker.context.metrics.clear()
         groups = self._groups(prompts.examples, group_size, entropy)
@@ -96,6 +107,13 @@ class Sampler:
             sampled += self._groups(list(islice(spare, len(places))), group_size, entropy)
             for place, group in zip(places, sampled[-len(places) :], strict=True):
                 groups[place] = group
+        if not self._evaluating:
+            self._require_signal(groups)
+        if group_size == 1 and not self._evaluating:  # a completion is then compared with the whole batch
+            sums = totals([outcome for group in groups for outcome in group.outcomes], self.maker)
+            groups = [
+                group._replace(rewards=total - group.penalties) for group, total in zip(groups, sums, strict=True)
+            ]
         metrics = self._metrics(sampled)
         metrics |= {"resampled_groups": float(len(sampled) - len(groups))} if resample else {}
         self._rollouts += 1
@@ -107,12 +125,14 @@ class Sampler:
         batch, scores = self._scored(groups, prompts.device)
         if entropy and (tokens := sum(each.sampled.sum() for group in groups for each in group.outcomes)):
             metrics["entropy"] = Mean(scores[..., 2].sum(dtype=float) / tokens, tokens)
-        if mask_truncated:
-            batch = Batch([group.as_example(without_cut=True) for group in groups], batch.device)
-            scores[[each.cut for group in groups for each in group.outcomes]] = 0
+        given = np.concatenate([group.rewards for group in groups])
+        cut = np.array([each.cut for group in groups for each in group.outcomes])
+        if (masked := (cut & mask_truncated) | (np.isnan(given) & mask_unrated)).any():
+            examples = [group.as_example(without_cut=mask_truncated, without_unrated=mask_unrated) for group in groups]
+            batch = Batch(examples, batch.device)
+            scores[masked] = 0
         values = None if self.maker.completer.engine.policy.value_head is None else batch.tensor(scores[..., 1])
-        rewards = batch.tensor(np.concatenate([group.rewards for group in groups]))
-        return Rollout(batch, batch.tensor(scores[..., 0]), values, rewards, metrics)
+        return Rollout(batch, batch.tensor(scores[..., 0]), values, batch.tensor(given), metrics)
 
     def _other_rows(self, taken: list[Example]) -> Iterator[Example]:
         """Training rows in a random order, first those that the rollout has not had."""
@@ -124,15 +144,24 @@ class Sampler:
 
     def _groups(self, examples: list[Example], size: int, entropy: bool) -> list[Group]:
         maker = self._evaluation_maker if self._evaluating else self.maker
-        groups = sample_groups(maker, examples, size, self._generator, entropy=entropy)
-        failed = all(outcome.counts.get("failed") for group in groups for outcome in group.outcomes)
-        self._failed = self._failed + 1 if failed else 0
-        if self._failed >= MAX_FAILED_ROLLOUTS:
+        return sample_groups(maker, examples, size, self._generator, entropy=entropy)
+
+    def _require_signal(self, groups: list[Group]) -> None:
+        """Stop a run whose rollouts have given nothing to learn from for too long."""
+        if all(outcome.counts.get("failed") for group in groups for outcome in group.outcomes):
+            cause, advice = "rollout.environment has failed in every episode", "The first warnings have the cause"
+        elif self._needs_rewards and all(np.isnan(group.rewards).all() for group in groups):
+            cause, advice = "rewards: none has scored any completion", "Read samples.jsonl"
+        else:
+            self._failed = 0
+            return
+        self._failed += 1
+        if self._failed >= self._patience:
             raise MinirlError(
-                f"rollout.environment has failed in every episode of the last {self._failed} rollouts, so there is "
-                "nothing to learn from. The first warnings have the cause"
+                f"{cause} of the last {self._failed} rollouts, so there is nothing to learn from. {advice}"
             )
-        return groups
+        if self._failed == 1:
+            console.warn(f"{cause} of this rollout. After {self._patience} such in a row, the run stops")
 
     def _metrics(self, groups: list[Group]) -> Metrics:
         outcomes, total = [o for group in groups for o in group.outcomes], np.concatenate([g.rewards for g in groups])

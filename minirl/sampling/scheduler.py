@@ -1,5 +1,6 @@
 """Continuous batching: a request takes a slot as soon as another has left it."""
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor
 
 from minirl.core.batch import to_device
-from minirl.core.errors import MinirlError
+from minirl.core.errors import InputError, MinirlError
 from minirl.core.sizes import BatchSize
 from minirl.models.decoders import Decoder, prefill_tokens
+from minirl.models.packing import LONG_AND_PADDED
 from minirl.models.policy import NextToken
 from minirl.sampling.drawing import FusedDraw, SamplingParams, close_races, sample_tokens
 
@@ -84,6 +86,7 @@ class Scheduler:
         self._kept: set[Request] = set()
         self._ended: list[Request] = []
         self._fused = fused
+        self._short = self.decoder.policy.short or sys.maxsize  # a sequence that outgrows this needs another cache
         self._unread: _Steps | None = None  # launched last, by a decoder that runs ahead
 
     @property
@@ -92,6 +95,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """Requests that follow each other and have the same prompt share it."""
+        if self.decoder.policy.layout.padded and len(request.prompt) + len(request.draws) > self._short:
+            raise InputError(LONG_AND_PADDED)
         self.waiting.append(request)
 
     def extend(self, request: Request, tokens: list[int]) -> None:
@@ -103,7 +108,18 @@ class Scheduler:
         self._kept.remove(request)
         request.tokens += tokens
         request.turn, request.stopped = len(request.tokens), False
+        if self._has_outgrown(request):
+            self.release(request)
         self.waiting.appendleft(request)
+
+    def _has_outgrown(self, request: Request) -> bool:
+        """Whether, under LongRoPE, its cache or its prompt is a short sequence's and its tokens make a long one."""
+        return len(request.prompt) + request.cached <= self._short < len(request.prompt) + len(request.tokens)
+
+    def _room(self, request: Request) -> int:
+        """Return how many more tokens can be fed to its cache."""
+        left, fed = len(request.draws) - request.cached - 1, len(request.prompt) + request.cached
+        return min(left, self._short - fed) if fed <= self._short else left
 
     def release(self, request: Request) -> None:
         self._kept.discard(request)
@@ -160,7 +176,11 @@ class Scheduler:
         if not self.decoder.admits_midway:
             return [[request] for request in islice(self.waiting, slots)]
         wanted = slots - len(self.running) + slots // 4
-        for _, same in groupby(self.waiting, key=lambda each: each.prompt if each.row is None else id(each)):
+
+        def sharing(request: Request) -> object:
+            return request.prompt if request.row is None and not self._has_outgrown(request) else id(request)
+
+        for _, same in groupby(self.waiting, key=sharing):
             group = list(same)
             if any(request.tokens for request in group):  # they are back after running out of memory
                 group = group[: max(wanted, 1)]
@@ -214,11 +234,11 @@ class Scheduler:
         else:
             ended = self._record(launched) if launched else set()
         # A request that has been launched up to its limit frees its slot at once.
-        self.running = [each for each in self.running if each not in ended and each.cached + 1 < len(each.draws)]
+        self.running = [each for each in self.running if each not in ended and self._room(each)]
 
     def _launch(self) -> _Steps:
         decoder, running = self.decoder, self.running
-        steps = min(decoder.steps_per_sync, *(len(request.draws) - request.cached - 1 for request in running))
+        steps = min(decoder.steps_per_sync, *map(self._room, running))
         decoder.select([request.row for request in running], steps)
         tokens = to_device([request.tokens[-1] for request in running], decoder.device)
         if self._unread is not None:  # the last tokens of its requests are only on the device
@@ -247,7 +267,7 @@ class Scheduler:
         return [results, output.logits] if self.params.return_logits else [results]
 
     def _record(self, steps: _Steps) -> set[Request]:
-        """Give the steps' tokens to their requests. Return the requests that end, which leave `steps.columns`."""
+        """Give the steps' tokens to their requests. Those that end or need a new prefill leave, and are returned."""
         results = steps.results()
         if np.isnan(results[list(steps.columns.values()), :, 1]).any():
             name = self.decoder.policy.name
@@ -270,6 +290,11 @@ class Scheduler:
                 del steps.columns[request]
                 ended.add(request)
                 self._end(request)
+            elif self._has_outgrown(request):
+                del steps.columns[request]
+                ended.add(request)
+                self.release(request)
+                self.waiting.append(request)
         return ended
 
     def _end(self, request: Request) -> None:

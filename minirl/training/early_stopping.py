@@ -1,10 +1,14 @@
-"""The best evaluation so far, for keeping its checkpoint and for stopping early."""
+"""The best evaluation so far, for publishing its checkpoint and for stopping early."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from minirl.config.settings import EvalSettings
 from minirl.core.errors import InputError
+from minirl.core.intervals import Scores
 from minirl.data import Rows
 
 
@@ -32,15 +36,28 @@ class EarlyStopping:
         if state["best"]["of"] == self.record["of"]:
             self.record = state["best"]
 
-    def observe(self, step: int, metrics: dict[str, float]) -> None:
+    def forget(self) -> None:
+        self.record = {"of": self.record["of"], "step": None, "since": 0}
+
+    def observe(self, step: int, metrics: dict[str, float], rewards: Mapping[str, Scores]) -> None:
+        """`rewards` has the scores behind the metrics of rewards. An evaluation without the metric is ignored."""
         if self.settings.best is None:
             return
-        name = "eval/" + self.settings.best.removeprefix("eval/")
-        if name not in metrics:
+        name = self.settings.best.removeprefix("eval/")
+        if (value := metrics.get(f"eval/{name}")) is None:
+            if name in rewards or "value" in self.record:
+                return
             raise InputError(f"eval.best must be one of {', '.join(metrics)}, not {self.settings.best}")
-        sign = self._sign(name)
-        if sign * metrics[name] > sign * self.record.get("value", -sign * math.inf):
-            self.record |= {"value": metrics[name], "step": step, "since": 0}
+        sign = self._sign(f"eval/{name}")
+        terms = rewards[name].terms if name in rewards else None
+        tallies = [] if terms is None else [_tally(sign * each) for each in terms.reshape(-1, terms.shape[2]).T]
+        best = self.record.get("tallies", [])
+        if len(best) == len(tallies) and any(unrated for _, unrated, _ in best + tallies):
+            is_best = _gain(best, tallies) > 0
+        else:
+            is_best = sign * value > sign * self.record.get("value", -sign * math.inf)
+        if is_best:
+            self.record |= {"value": value, "step": step, "since": 0, "tallies": tallies}
         else:
             self.record["since"] += 1
 
@@ -52,3 +69,17 @@ class EarlyStopping:
         if name.endswith(("loss", "perplexity")):
             return -1
         raise InputError(f"eval.goal must say whether {name} should be min or max")
+
+
+def _tally(scores: np.ndarray) -> list[float]:
+    """Return the sum of one reward's scores, how many are missing, and the lowest."""
+    rated = scores[~np.isnan(scores)]
+    return [float(rated.sum()), len(scores) - len(rated), float(rated.min()) if len(rated) else 0.0]
+
+
+def _gain(best: list[list[float]], new: list[list[float]]) -> float:
+    """Return how much more `new` has earned. A missing score counts as the lowest, so that it cannot make a best."""
+    return sum(
+        total - best_total + (unrated - best_unrated) * min(lowest, best_lowest)
+        for (best_total, best_unrated, best_lowest), (total, unrated, lowest) in zip(best, new, strict=True)
+    )

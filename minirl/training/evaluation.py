@@ -1,23 +1,29 @@
 """`minirl.evaluate`: a run's starting model against its trained one. It trains nothing, and writes nothing there."""
 
+import contextlib
 import gc
-import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from minirl import config
-from minirl.config import Job
+from minirl.config import Job, saved
 from minirl.config.overrides import Overrides, as_pairs
 from minirl.core import console, plugins, seeds
 from minirl.core.errors import InputError
 from minirl.core.pins import Pins
+from minirl.data import Splits
+from minirl.models.pretrained import ModelSource
 from minirl.outputs import checkpoints, verdicts
-from minirl.outputs.run_folder import is_run, trained_model
+from minirl.outputs.run_folder import is_run
+from minirl.outputs.trained_model import trained_model
 from minirl.outputs.verdicts import Measured, Record
 from minirl.training.launch import assemble, explaining_memory
 from minirl.training.measuring import Measuring
+from minirl.training.resuming import with_published_models
+from minirl.training.tokenizing import Tokenizing
 from minirl.training.trainer import Trainer, runtime_for
 
 Source = str | os.PathLike | Mapping[str, Any]
@@ -35,15 +41,16 @@ class Subject(NamedTuple):
     job: Job
     weights: Path | None = None
     record: dict[str, Any] | None = None
+    as_trained: Job | None = None  # if overrides may read or split the data otherwise than the run did
 
 
 def evaluate(run: Source, overrides: Overrides = ()) -> list[dict[str, Any]]:
     """One record for each set and metric. `run` is a run's folder or a checkpoint, or a config for its model alone."""
-    with plugins.temporary_imports():
-        return measure(find(run, overrides)).records
+    with plugins.temporary_imports(), contextlib.ExitStack() as reading:
+        return measure(find(run, overrides, reading)).records
 
 
-def find(source: Source, overrides: Overrides) -> Subject:
+def find(source: Source, overrides: Overrides, reading: contextlib.ExitStack) -> Subject:
     if not isinstance(source, str | os.PathLike | Mapping):
         raise InputError(f"evaluate takes one run, and this is a {type(source).__name__}. `minirl eval A B` ranks them")
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
@@ -57,15 +64,28 @@ def find(source: Source, overrides: Overrides) -> Subject:
                 f"measuring the starting model alone. For the trained one: minirl eval {job.config.output_dir}"
             )
         return Subject(job.config.output_dir if path is None else str(source), job)
-    weights, record = trained_model(path)
+    weights, record = trained_model(path, reading)
     if "config" not in record:
         raise InputError(f"{path} does not say what its settings were. Run its config again")
-    saved = record["config"] | {"model": record["config"]["model"] | {"shard": False, "compile": False}}
-    was, job = config.load(saved).maths(), config.load(saved, _replacing_held_out(overrides))
+    pairs = as_pairs(overrides)
+    saved.require_files(record, pairs)
+    # Trust comes from whoever gives this command, and never from a record, which anyone may have written.
+    ours = {"shard": False, "compile": False, "trust_remote_code": False}
+    tree = record["config"] | {"model": record["config"]["model"] | ours}
+
+    job = config.load(tree, _replacing_held_out(pairs))
+    was = config.load(tree, [pair for pair in pairs if pair[0] == "recipe"], environment=False).maths()
     for key, value in job.maths().items():
         if key.partition(".")[0] in ("model", "recipe") and key != "model.precision" and value != was.get(key):
             raise InputError(f"{key} cannot change, since the weights in {path} were trained with it")
-    return Subject(str(source), job, weights, record)
+    job = with_published_models(job, record["identity"], Pins.of(record))
+    if not any(key.partition(".")[0] in ("data", "seed", "rollout") for key, _ in pairs):
+        return Subject(str(source), job, weights, record)
+    moved = [
+        (key, value) for key, value in pairs if re.fullmatch(r"recipe|data\.(path(\.\d+(\.path)?)?|encoding)", key)
+    ]
+    as_trained = config.load(tree, [*moved, ("data.eval_path", None), ("data.eval_split", None)], environment=False)
+    return Subject(str(source), job, weights, record, as_trained.changed({"model": job.config.model}))
 
 
 def _replacing_held_out(overrides: Overrides) -> Overrides:
@@ -79,15 +99,28 @@ def measure(subject: Subject) -> Evaluated:
     runtime = runtime_for(subject.job.config)
     with explaining_memory(), seeds.preserved_globals(runtime.device):
         console.note(f"loading {subject.job.config.model.name}")
-        result = _measure(subject, assemble(subject.job, runtime, Pins.of(subject.record)))
+        pins = Pins.of(subject.record)
+        trained_on = _trained_on(subject.as_trained, subject.job, pins) if subject.as_trained else None
+        result = _measure(subject, assemble(subject.job, runtime, pins, trained_on))
     gc.collect()  # the next run should not find these weights in its way
     return result
 
 
+def _trained_on(as_trained: Job, job: Job, pins: Pins) -> Splits:
+    """Return the run's own rows. The same ones are held out again, unless another share of them is asked for."""
+    tokenizing = Tokenizing(as_trained, ModelSource.start(as_trained.config.model, pins))
+    splits = tokenizing.load_data(quiet=True)
+    same_share = as_trained.config.data.eval_fraction == job.config.data.eval_fraction
+    return splits if same_share else splits._replace(held_out=())
+
+
 def _measure(subject: Subject, trainer: Trainer) -> Evaluated:
-    measuring = Measuring(trainer)
+    measuring = Measuring(trainer, trains=subject.weights is not None)
     if not measuring.sets:
-        raise InputError(f"{subject.name} has no held-out rows. Give data.eval_path=FILE, or eval.sets.NAME.path=FILE")
+        raise InputError(
+            f"{subject.name} has no held-out rows that were not trained on. "
+            "Give data.eval_path=FILE, or eval.sets.NAME.path=FILE"
+        )
     if subject.weights is None or subject.record is None:
         start = measuring()
         return Evaluated(verdicts.records(subject.name, start, None), start)
@@ -95,25 +128,32 @@ def _measure(subject: Subject, trainer: Trainer) -> Evaluated:
     weights = _unmerged(subject.weights, subject.record, trainer)
     start = measuring()
     trainer.load_part(weights.name, weights.parent, subject.record)
-    state = weights.parent / checkpoints.STATE
-    trainer.progress.step = json.loads(state.read_bytes())["step"] if state.is_file() else subject.record["published"]
+    own_rows = subject.record.get("held_out") == trainer.description()["held_out"]
     final = measuring()
-    return Evaluated(verdicts.records(subject.name, start, final), final)
+    chosen = subject.record.get("chosen") if own_rows else None
+    return Evaluated(verdicts.records(subject.name, start, final, chosen), final)
 
 
 def _check_start(identity: dict[str, str], trainer: Trainer) -> None:
     settings = trainer.config
     if identity["model.name"] != trainer.models.fingerprints["model.name"]:
         raise InputError(f"model.name: {settings.model.name} is no longer the model that the run started from")
-    if settings.data.eval_fraction and identity["data.path"] != trainer.data.fingerprint:
-        console.warn("the data is not read or split as in training, so the model may have seen the held-out rows")
+    if identity["data.path"] == trainer.trained_rows.fingerprint:
+        return
+    if settings.data.eval_fraction:
+        raise InputError(
+            "data.path no longer has the rows that the run was trained on, so there is no telling which were held out. "
+            "Put the data back, or give rows that were not trained on as data.eval_path=FILE"
+        )
+    console.warn("data.path has changed since the run, so rows that were trained on may be among those evaluated")
 
 
 def _unmerged(weights: Path, record: dict[str, Any], trainer: Trainer) -> Path:
     """A finished run's reward model is merged, and its adapters are in the last checkpoint."""
     if weights.name != "reward" or not trainer.config.model.lora.rank or not is_run(weights.parent):
         return weights
-    adapters = checkpoints.Checkpoints(weights.parent / "checkpoints").path(record["published"]) / "reward"
+    step = record["published"] if record.get("chosen") is None else record["chosen"]
+    adapters = checkpoints.Checkpoints(weights.parent / "checkpoints").path(step) / "reward"
     if not adapters.is_dir():
         raise InputError(f"{adapters} is gone, and a reward model that was trained with LoRA is evaluated from there")
     return adapters

@@ -91,7 +91,10 @@ class Run:
         minibatches: int = 1,
         skip: Collection[int] = (),
     ) -> Metrics:
-        """`epochs` x `minibatches` updates from one rollout. The metrics are their mean. `skip` is as in a step."""
+        """`epochs` x `minibatches` updates from one rollout. The metrics are their mean. `skip` is as in a step.
+
+        There is no update if the run has rewards and none of them has scored any completion.
+        """
         assert self._models.policy is not None
         plan = rollout_updates.minibatches(sampled.batch, epochs, minibatches, self.config.seed, self.step)
         return rollout_updates.train(sampled, plan, loss, per, skip, self._models.policy, self.learner)

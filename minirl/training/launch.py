@@ -10,11 +10,12 @@ from typing import Any
 
 from minirl.config import Job, load
 from minirl.config.overrides import Overrides, as_pairs
-from minirl.core import console, plugins, seeds
+from minirl.core import console, files, plugins, seeds
 from minirl.core.errors import MinirlError, OutOfMemory
 from minirl.core.metrics import Metrics
 from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime, is_out_of_memory
+from minirl.data import Splits
 from minirl.outputs import trackers, verdicts
 from minirl.outputs.monitor import Monitor
 from minirl.outputs.run_folder import EARLIER, METRICS, RunFolder, is_evaluation, is_run, read_lines, read_record
@@ -57,8 +58,10 @@ def run(
     return result
 
 
-def assemble(job: Job, runtime: Runtime, pins: Pins | None = None) -> Trainer:
-    return Trainer(job, runtime, pins or Pins(), lambda trainer: job.module.Recipe(Run(trainer), job.settings))
+def assemble(job: Job, runtime: Runtime, pins: Pins | None = None, trained_on: Splits | None = None) -> Trainer:
+    return Trainer(
+        job, runtime, pins or Pins(), lambda trainer: job.module.Recipe(Run(trainer), job.settings), trained_on
+    )
 
 
 def log_paths(trainer: Trainer) -> None:
@@ -98,17 +101,24 @@ def explaining_memory() -> Iterator[None]:
 
 
 def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
-    config, first = job.config, runtime.rank == 0
-    trackers.check_names(config)
-    checkpoint, saved = runtime.all_gather([folder.find_start(config.resume)] if first else [])[0]
-    if saved:
-        resuming.check_settings(job, saved, folder)
-    console.note(f"loading {config.model.name}")
-    trainer = assemble(job, runtime, Pins.of(saved))
-    if saved:
-        resuming.check_contents(trainer, saved, folder)
+    first = runtime.rank == 0
+    trackers.check_names(job.config)
+    checkpoint, saved = runtime.all_gather([folder.find_start(job.config.resume)] if first else [])[0]
     state = saved if checkpoint and saved else {}
     branched = bool(checkpoint and checkpoint.resolve() != folder.checkpoints.path(state["step"]).resolve())
+    pins, changes = Pins.of(saved), resuming.Changes()
+    if saved:
+        asked = job.config
+        job, changes = resuming.continued(job, saved, pins, folder, branch=branched)
+        if (asked.model, asked.optimizer) != (job.config.model, job.config.optimizer):
+            runtime = runtime_for(job.config)
+    if branched:
+        folder.record |= {"branch_step": state["step"], "branch_changes": changes}
+    console.note(f"loading {job.config.model.name}")
+    trainer = assemble(job, runtime, pins)
+    job, config = trainer.job, trainer.config
+    if saved:
+        resuming.check_contents(trainer, saved, folder)
     measuring = Measuring(trainer)
     if state and not branched:
         ended = [publishing.finished(trainer, folder, state, measuring.fingerprint())] if first else []
@@ -126,7 +136,7 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
     trainer.score_references()
     comparison, start, evaluation_due = _comparison(trainer), dict[str, verdicts.Measured](), False
     if checkpoint:
-        start, evaluation_due = _resume(trainer, folder, checkpoint, state, measuring)
+        start, evaluation_due = _resume(trainer, folder, checkpoint, state, measuring, changed=bool(changes))
     elif first:
         folder.begin(trainer.description() | {"code_changes": []}, None, 0, evaluation_due=False)
 
@@ -138,14 +148,16 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
         loop = Loop(trainer, folder, monitor, saved_step=0 if branched else step)
         if not checkpoint:
             loop.log(_first_evaluation(trainer))
+            _save_start_if_best(trainer, folder)
             start = measuring()  # after the first evaluation, whose samples it takes over
         loop.train(evaluation_due=evaluation_due)
-        table = verdicts.records(config.output_dir, start, measuring())
+        chosen = publishing.take_best(trainer, folder)
+        table = verdicts.records(config.output_dir, start, measuring(), chosen)
         compared = comparison.rows() if comparison else []
         if monitor:
             monitor.tracker.log_samples(trainer.progress.step, compared)
     if first:
-        publishing.publish(trainer, folder, compared, table, measuring.fingerprint())
+        publishing.publish(trainer, folder, chosen, compared, table, measuring.fingerprint())
     runtime.all_gather([None])  # no process returns before the models are there
     return RunResult(folder.path, trainer.progress.step, trainer.progress.metrics)
 
@@ -153,14 +165,33 @@ def _train(job: Job, runtime: Runtime, folder: RunFolder) -> RunResult:
 def _first_evaluation(trainer: Trainer) -> Metrics:
     if trainer.eval_data is None:
         return {}
-    trainer.early_stopping.observe(0, metrics := trainer.evaluate())
+    trainer.observe(metrics := trainer.evaluate())
     return metrics
 
 
+def _save_start_if_best(trainer: Trainer, folder: RunFolder) -> None:
+    """While the models have their starting weights."""
+    runtime, checkpoints = trainer.runtime, folder.checkpoints
+    lacking = is_run(folder.path) and not checkpoints.path(0).exists()
+    if trainer.early_stopping.best_step == 0 and runtime.all_gather([lacking])[0]:
+        state = trainer.description() | trainer.state_dict()
+        checkpoints.save(0, trainer.tensor_parts(), state, is_main=runtime.rank == 0)
+
+
+def _copy_checkpoint(source: Path, own: Path) -> None:
+    """A branch publishes its best step from its own folder, where the run that it left cannot prune it."""
+    if not own.exists():
+        with files.write_folder(own) as copy:
+            files.copy_folder(source / own.name, copy)
+
+
 def _resume(
-    trainer: Trainer, folder: RunFolder, checkpoint: Path, state: dict[str, Any], measuring: Measuring
+    trainer: Trainer, folder: RunFolder, checkpoint: Path, state: dict[str, Any], measuring: Measuring, *, changed: bool
 ) -> tuple[dict[str, verdicts.Measured], bool]:
-    """Measure the starting model, and load the checkpoint. Also gives whether its step is still to be evaluated."""
+    """Measure the starting model, and load the checkpoint. Also gives whether its step is still to be evaluated.
+
+    If a branch has `changed` the settings, its evaluations cannot be compared with the earlier best.
+    """
     step, history, runtime = state["step"], folder.history(checkpoint), trainer.runtime
     earlier = runtime.all_gather([read_record(history) if is_run(history) else state] if runtime.rank == 0 else [])[0]
     logs_stale, state_stale = (resuming.held_out_changed(trainer, each, state) for each in (earlier, state))
@@ -169,10 +200,19 @@ def _resume(
     console.note(f"resuming from {checkpoint}")
     if state_stale:
         state = state | {"metrics": {name: x for name, x in state["metrics"].items() if not name.startswith("eval/")}}
+    stopping = trainer.early_stopping
+    stopping.load_state_dict(state)
+    _save_start_if_best(trainer, folder)
     trainer.load(checkpoint, state)
 
-    due = state.get("evaluation_due", False) or logs_stale or state_stale
+    due, lost = state.get("evaluation_due", False) or logs_stale or state_stale, False
     if runtime.rank == 0:
+        if (best := stopping.best_step) is not None:
+            lost = changed or not (
+                folder.checkpoints.path(best).exists()
+                or checkpoint.with_name(folder.checkpoints.path(best).name).exists()
+            )
+            due = due or lost
         if step == trainer.order.steps:  # train.steps may have been lowered to a step that was never evaluated
             due = due or not any(is_evaluation(line) and line["step"] == step for line in read_lines(history / METRICS))
         description = trainer.description() | {"code_changes": resuming.code_changes(trainer, state, earlier)}
@@ -185,7 +225,12 @@ def _resume(
             folder.replace_evaluations([{"step": 0} | anew] if anew else [], was)
             folder.update_record(**description)
             console.note(f"the held-out rows or their temperature have changed. Older evaluations are in {EARLIER}")
-    return start, runtime.all_gather([due])[0]
+        if best is not None and not lost:
+            _copy_checkpoint(checkpoint.parent, folder.checkpoints.path(best))
+    due, lost = runtime.all_gather([(due, lost)])[0]
+    if lost:
+        stopping.forget()
+    return start, due
 
 
 def _comparison(trainer: Trainer) -> Comparison | None:

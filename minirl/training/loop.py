@@ -1,7 +1,9 @@
 """The one training loop: when to step, evaluate, log, save and stop."""
 
 import contextlib
+import math
 import shlex
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,6 +32,7 @@ class Loop:
         self.config, self.is_main = trainer.config, trainer.runtime.rank == 0
         self.description = trainer.description()
         self._stop, self._saving = signals.Stop(), False
+        self._saved_at = time.monotonic()
         self._mark(evaluation_due=False)
 
     def train(self, *, evaluation_due: bool) -> None:
@@ -50,7 +53,7 @@ class Loop:
                     metrics = trainer.step()
                 self.log(metrics)
                 self._mark(evaluation_due=step % config.eval.every == 0 or step == steps)
-                if step % config.checkpoint.every == 0 or step == steps:
+                if step % config.checkpoint.every == 0 or step == steps or self._save_is_overdue():
                     self._save()
                 self._evaluate_if_due()
             self._save()
@@ -76,11 +79,16 @@ class Loop:
         self._stop_if_asked()
         with self._stop.abandonable(self._can_save_alone):
             metrics = trainer.evaluate()
-        trainer.early_stopping.observe(step, metrics)
+        trainer.observe(metrics)
         self.log(metrics)
         self._mark(evaluation_due=False)
         if step == trainer.early_stopping.best_step:
             self._save()
+
+    def _save_is_overdue(self) -> bool:
+        """By any process's clock, since all must save together."""
+        minutes = (time.monotonic() - self._saved_at) / 60
+        return any(self.trainer.runtime.all_gather([minutes >= (self.config.checkpoint.minutes or math.inf)]))
 
     def _can_save_alone(self) -> bool:
         """No weight has moved since the last whole step, and no other process is needed to gather them."""
@@ -96,9 +104,11 @@ class Loop:
             raise Diverged(f"the weights are not finite after step {step}")
         if self.is_main:
             self.folder.sync_logs()
-        parts = {name: part.save for name, part in self.trainer.tensor_parts().items()}
-        self.folder.checkpoints.save(step, parts, self.description | self._whole.state, is_main=self.is_main)
+        self.folder.checkpoints.save(
+            step, self.trainer.tensor_parts(), self.description | self._whole.state, is_main=self.is_main
+        )
         self.saved_step = step
+        self._saved_at = time.monotonic()
         self._prune()
         self._saving = False
 

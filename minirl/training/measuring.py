@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from minirl.core.errors import InputError
 from minirl.core.example import Example
 from minirl.core.intervals import Scores
 from minirl.data import Rows, Splits
-from minirl.data.eval_sets import load_set, warn_of_overlap
+from minirl.data.eval_sets import load_set
 from minirl.data.pipeline import split_key
 from minirl.models.policy import Policy
 from minirl.outputs.verdicts import Measured
@@ -32,12 +33,15 @@ _ROWS = 256  # that are held as one batch while they are scored
 class _Set(NamedTuple):
     rows: Rows
     maker: OutcomeMaker | None = None  # for prompts
+    left_out: int = 0  # rows that were trained on
 
 
 class Measuring:
     """Making it reads the sets and loads what they need, so that a fault shows before any training."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, *, trains: bool = True) -> None:
+        """Unless the model `trains` or has been trained, it has seen none of the rows."""
+        self._trains = trains
         self._trainer, self._config, self._policy = trainer, trainer.config, trainer.models.policy
         self._scorer = trainer.models.trained_networks.get("reward")
         frozen = trainer.models.frozen.items()
@@ -46,10 +50,8 @@ class Measuring:
         )
         self._maker = trainer.samplers[0].maker if trainer.samplers else None
         self.sets: dict[str, _Set] = {}
-        if (own := trainer.eval_data) is not None and self._can_measure(own):
-            self.sets[OWN_SET] = _Set(own, self._maker)
-            if not self._config.data.eval_fraction:
-                warn_of_overlap("the held-out data", own, trainer.data, self._config)
+        if (own := trainer.splits.eval) is not None and self._can_measure(own):
+            self._add(OWN_SET, _Set(own, self._maker))
         with seeds.preserved_globals(trainer.runtime.device):
             named = {name: self._load(name) for name in self._config.eval.sets}
             prompts = [data.train for data in named.values() if data.train.kind == "prompts"]
@@ -58,7 +60,19 @@ class Measuring:
                     raise InputError(f"rewards: {trainer.job.name} needs none, and no set in eval.sets holds prompts")
                 if self._policy:
                     self._maker = trainer.outcome_maker(self._policy, Splits(Rows.concatenated(prompts), None, []))
-            self.sets |= {name: self._named(name, data) for name, data in named.items()}
+            for name, data in named.items():
+                self._add(name, self._named(name, data))
+
+    def _add(self, name: str, found: _Set) -> None:
+        rows = self._trainer.untrained(found.rows) if self._trains else found.rows
+        if seen := len(found.rows) - len(rows):
+            what = "the held-out data" if name == OWN_SET else f"eval.sets.{name}"
+            outcome = "they are left out" if rows else "there is no verdict on it"
+            console.warn(
+                f"{what}: {seen:,} of its {len(found.rows):,} rows have a prompt that is trained on, so {outcome}"
+            )
+        if rows:
+            self.sets[name] = _Set(rows, found.maker, seen)
 
     def _can_measure(self, rows: Rows) -> bool:
         if self._policy is None:
@@ -67,7 +81,7 @@ class Measuring:
 
     def _load(self, name: str) -> Splits:
         trainer = self._trainer
-        data = load_set(name, self._config, trainer.tokenizer, trainer.context_length, trainer.data)
+        data = load_set(name, self._config, trainer.tokenizer, trainer.context_length, online=trainer.job.online)
         network, largest = self._policy or self._scorer, max(part.counts.largest for part in data.parts)
         if network and largest >= network.model.get_input_embeddings().weight.shape[0]:
             token = trainer.tokenizer.convert_ids_to_tokens(largest)
@@ -98,19 +112,24 @@ class Measuring:
         trainer = self._trainer
         description, judging = trainer.description(), trainer.config.rewards and not trainer.job.online
         settings = {key: value for key, value in description["config"]["eval"].items() if key != "every"}
-        sets = {name: [rows.fingerprint, rows.context_fingerprint] for name, (rows, _) in self.sets.items()}
+        settings["sets"] = {name: {} for name in settings["sets"]}  # their rows count, and not where they lie
+        sets = {name: [rows.fingerprint, rows.context_fingerprint] for name, (rows, *_) in self.sets.items()}
         parts = [settings, sets, description["held_out"], description["code"], trainer.models.fingerprints]
-        parts += [description["config"][key] for key in ("rollout", "rewards") if judging]
+        if judging:
+            judges = {key: description["config"][key] for key in ("rollout", "rewards")}
+            parts.append(schema.map_leaves(judges, lambda _, x: Path(x).name if x in description["paths"] else x))
         return files.digest(json.dumps([trainer.order.steps, *parts]).encode())
 
     @torch.no_grad()
     def __call__(self) -> dict[str, Measured]:
         measured = {}
         with seeds.preserved_globals(self._trainer.runtime.device):
-            for name, (rows, maker) in self.sets.items():
+            for name, (rows, maker, left_out) in self.sets.items():
                 console.note(f"measuring on {name}, {len(rows):,} rows")
-                metrics = self._of_prompts(name, rows, maker) if maker and rows.kind == "prompts" else self._of(rows)
-                measured[name] = Measured(self._units(rows), metrics, self._identity(rows))
+                metrics, cut = (
+                    self._of_prompts(name, rows, maker) if maker and rows.kind == "prompts" else (self._of(rows), 0)
+                )
+                measured[name] = Measured(self._units(rows), metrics, self._identity(rows), left_out, cut)
         return measured
 
     def _units(self, rows: Rows) -> Sequence[int]:
@@ -158,7 +177,8 @@ class Measuring:
             return set_metrics.of_labelled(logps, tokens, np.asarray(rows.labels, bool), rows.column("origin"))
         return {"perplexity": set_metrics.perplexity(logps, tokens)}
 
-    def _of_prompts(self, name: str, rows: Rows, maker: OutcomeMaker) -> dict[str, Scores]:
+    def _of_prompts(self, name: str, rows: Rows, maker: OutcomeMaker) -> tuple[dict[str, Scores], float]:
+        """Return the metrics, and the share of the replies that were cut off."""
         settings, weights = self._config.eval, {name: weight for name, (_, weight) in maker.rewards.items()}
         groups = self._trainer.samplers[0].evaluated if name == OWN_SET else []
         whole = [group.example for group in groups if len(group.outcomes) == settings.completions]
@@ -172,7 +192,7 @@ class Measuring:
             sums = self._summed([group.as_example() for group in groups], lambda part: policy.divergence(part, teacher))
             nats, tokens = sums.reshape(2, len(groups), -1).sum(2)
             metrics["teacher_kl"] = Scores(nats, tokens, lower_is_better=True)
-        return metrics
+        return metrics, float(np.mean([outcome.cut for group in groups for outcome in group.outcomes]))
 
     def _sample(self, rows: Rows, maker: OutcomeMaker, size: int) -> list[Group]:
         """With the random numbers of the run's own evaluations, whose samples can therefore stand in."""

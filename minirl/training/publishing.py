@@ -13,7 +13,7 @@ from minirl.core.errors import InputError, MinirlError, first_line
 from minirl.core.metrics import Metrics
 from minirl.models import build, quantization
 from minirl.models.pretrained import ModelSource
-from minirl.outputs import final_models, html_report, verdicts
+from minirl.outputs import checkpoints, final_models, html_report, verdicts
 from minirl.outputs.model_card import LICENCE_KEYS, model_card
 from minirl.outputs.run_folder import COMPARISON, EVALUATION, RunFolder, read_list
 from minirl.sampling import comparison
@@ -26,13 +26,26 @@ def finished(trainer: Trainer, folder: RunFolder, state: dict[str, Any], fingerp
     record, step = folder.record, state["step"]
     if record.get("published") != step or not all((folder.path / name).exists() for name in trainer.models.trained):
         return None
-    if record["format"] == 1:  # which did not note it
-        same = "config" in record and config.load(record["config"]).config.eval == trainer.config.eval
-        same = same and step == trainer.order.steps and not resuming.held_out_changed(trainer, record, state)
-        return state["metrics"] if same else None
-    ending = record.get("finished") or {}
-    whole = ending.get("of") == fingerprint and all((folder.path / name).exists() for name in ending["files"])
-    return ending["metrics"] if whole else None
+    ending = record.get("finished") or {"metrics": state["metrics"], "files": []}
+    if record["format"] == 1 or (record["format"] == 2 and "of" in ending and ending["of"] != fingerprint):
+        same = _ends_alike(trainer, record, state)
+    else:
+        same = ending.get("of") == fingerprint
+    return ending["metrics"] if same and all((folder.path / name).exists() for name in ending["files"]) else None
+
+
+def _ends_alike(trainer: Trainer, record: dict[str, Any], state: dict[str, Any]) -> bool:
+    """Format 1 had no fingerprint of a run's ending, and that of format 2 held paths, so the settings are compared."""
+    if (
+        "config" not in record
+        or state["step"] != trainer.order.steps
+        or record.get("code", trainer.code) != trainer.code
+    ):
+        return False
+    was, now = config.load(record["config"], environment=False).tree(), trainer.job.tree()
+    sections = ["eval"] if trainer.job.online else ["eval", "rollout", "rewards"]
+    same = all(was.get(section) == now.get(section) for section in sections)
+    return same and not resuming.held_out_changed(trainer, record, state)
 
 
 def show_finished(trainer: Trainer, folder: RunFolder) -> None:
@@ -45,10 +58,34 @@ def show_finished(trainer: Trainer, folder: RunFolder) -> None:
     _show_places(trainer, folder)
 
 
+def take_best(trainer: Trainer, folder: RunFolder) -> int | None:
+    """With `eval.best`, give the models the weights of the best step, and return that."""
+    best = trainer.early_stopping.best_step
+    if best is None or best == trainer.progress.step:
+        return best
+    trainer.runtime.all_gather([None])  # the first process has finished writing
+    try:
+        state = checkpoints.read(home := folder.checkpoints.path(best))
+    except files.Damaged as error:
+        console.warn(f"the checkpoint of step {best}, which was the best, is damaged ({error}). Publishing the last")
+        return None
+    for name in trainer.models.trained:
+        trainer.load_part(name, home, state)
+    for sampler in trainer.samplers:
+        sampler.evaluated.clear()
+    return best
+
+
 def publish(
-    trainer: Trainer, folder: RunFolder, compared: list[dict[str, Any]], table: list[verdicts.Record], fingerprint: str
+    trainer: Trainer,
+    folder: RunFolder,
+    chosen: int | None,
+    compared: list[dict[str, Any]],
+    table: list[verdicts.Record],
+    fingerprint: str,
 ) -> None:
-    step, stopping = trainer.progress.step, trainer.early_stopping
+    """The models have the weights of the `chosen` step, or else of the last."""
+    step = trainer.progress.step if chosen is None else chosen
     console.note("writing the final models and the report")
     licence = _licence(ModelSource.start(trainer.config.model, trainer.pins))
     for name in trainer.models.trained:
@@ -62,11 +99,10 @@ def publish(
                     (copy := final / file.removeprefix(f"{name}/")).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(folder.checkpoints.path(step) / file, copy)
             results = table if name != "value" else []  # the table is not of the critic
-            card = model_card(
-                name, trainer.job.tree(), step, len(trainer.data), trainer.progress.metrics, results, licence
-            )
+            metrics = trainer.progress.metrics if step == trainer.progress.step else {}
+            card = model_card(name, trainer.job.tree(), step, len(trainer.data), metrics, results, licence)
             (final / "README.md").write_text(card, "utf-8")
-    folder.update_record(published=step)
+    folder.update_record(published=trainer.progress.step, chosen=chosen)
     files.write_json(folder.path / COMPARISON, compared)
     if table:
         files.write_json(folder.path / EVALUATION, table)
@@ -81,9 +117,9 @@ def publish(
             "nothing was held out, so there is no telling whether the model got better. See data.eval_fraction"
         )
     comparison.show(compared)
-    if (best := stopping.best_step) is not None:
-        place = folder.checkpoints.path(best) if best else "the model that the run started from"
-        console.show(f"best:   {place} ({trainer.config.eval.best} {stopping.record['value']:.4g})")
+    if chosen is not None:
+        which = f"step {chosen}" if chosen else "step 0, which is the model that the run started from"
+        console.show(f"best:   {which} ({trainer.config.eval.best} {trainer.early_stopping.record['value']:.4g})")
     _show_places(trainer, folder)
 
 

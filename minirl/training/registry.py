@@ -123,8 +123,15 @@ class ModelRegistry:
     def add_reward(self, source: ModelSource, label: str | None, micro_batch: BatchSize) -> ModelReward:
         dtype = build.frozen_dtype(self._config.model, self._runtime.precision)
         name = source.key.removesuffix(".model")
+        data = self._config.data
         reward = self.rewards[name] = ModelReward(
-            source, label, dtype, self._runtime, micro_batch, self._config.data.special_tokens
+            source,
+            label,
+            dtype,
+            self._runtime,
+            micro_batch,
+            data.special_tokens,
+            truncates=data.truncates or source.pins.format_2,
         )
         if reward.scorer:
             self.frozen[name] = self._wrapped(reward.scorer, trains=False)

@@ -1,26 +1,144 @@
-"""What has changed since a run was saved. It may go on only if its maths stays the same."""
+"""What has changed since a run was saved. It may go on only if its maths stays the same, or as a branch."""
 
 import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from minirl import config
-from minirl.config import Job
+from minirl.config import Job, schema, secrets
+from minirl.config.overrides import literal
+from minirl.config.parsing import scalar
+from minirl.config.settings import Config
 from minirl.core import console
 from minirl.core.errors import InputError
 from minirl.core.paths import shipped_recipes
+from minirl.core.pins import Pins
+from minirl.models.pretrained import ModelSource
 from minirl.outputs.run_folder import RunFolder
+from minirl.training.lengths import with_lengths
 from minirl.training.trainer import Trainer
 
+Changes = dict[str, list[Any]]  # by key: what it was, and what it is
 
-def check_settings(job: Job, saved: dict[str, Any], folder: RunFolder) -> None:
-    """Before anything is loaded."""
+# Each command says these anew: where and how long to run, who hears of it, and whose code may run.
+_NEVER_KEPT = re.compile(
+    r"output_dir|resume|device|model\.(shard|trust_remote_code)|train\.epochs|(wandb|profile|eval\.sets)\..*|.*\.args"
+)
+_BRANCH_MAY_CHANGE = re.compile(
+    r"optimizer\.(lr|schedule|warmup_\w+)|train\.batch_size|rollout\..*|rewards\..*\.weight"
+)
+
+
+def continued(job: Job, saved: dict[str, Any], pins: Pins, folder: RunFolder, *, branch: bool) -> tuple[Job, Changes]:
+    """Return the job as it goes on from what is `saved`, and what a `branch` changes. No weights are loaded yet."""
     if (name := Path(saved["config"]["recipe"]).stem) != job.name:
         _refuse(folder, [f"recipe: {name} -> {job.name}"])
-    # Read again as a config, so that a key that is newer than the run counts with its default.
-    was, now = config.load(saved["config"] | {"recipe": job.config.recipe}).maths(), job.maths()
-    changed = [key for key in was | now if was.get(key) != now.get(key)]
-    _refuse(folder, [f"{key}: {json.dumps(was.get(key))} -> {json.dumps(now.get(key))}" for key in changed])
+    earlier = _saved_job(saved["config"] | {"recipe": job.config.recipe})
+    job = with_published_models(job, saved["identity"], pins)
+    job = _with_earlier_types(job, earlier) if pins.format_2 else job
+    job = _with_kept_values(job, earlier, pins)
+    changes = _changes(earlier, job)
+    refused = {key: values for key, values in changes.items() if not _branch_may_change(key, earlier, job)}
+    listed = [
+        f"{key}: {json.dumps(was)} -> {json.dumps(now)}" for key, (was, now) in (refused if branch else changes).items()
+    ]
+    as_branch = ", or branch with resume=RUN/checkpoints/step-N and a new output_dir" * (not branch and not refused)
+    _refuse(folder, listed, as_branch)
+    if "train.batch_size" in changes:
+        pins.batch_sizes.append([saved["step"], earlier.config.train.batch_size])
+    return job, changes
+
+
+def _saved_job(tree: dict[str, Any]) -> Job:
+    """Read again as a config, so that a key that is newer than the run counts with its default."""
+    try:
+        return config.load(tree)
+    except InputError:  # a secret may be in another variable by now
+        return config.load(tree, environment=False)
+
+
+def with_published_models(job: Job, identity: dict[str, str], pins: Pins) -> Job:
+    """Return the job with the models that it began with, where the runs that made them have since renamed them."""
+    renamed = {}
+    for key, fingerprint in identity.items():
+        if key in job.given and key != "data.path" and isinstance(name := job.value(key), str):
+            source = ModelSource(name, key, job.config.model.trust_remote_code, pins=pins)
+            if source.renamed() and (found := source.having(fingerprint)) and found.name != name:
+                console.note(f"{key}: the model that the run began with is now {found.name}")
+                renamed[key] = found.name
+    return job.changed(renamed)
+
+
+def _with_kept_values(job: Job, earlier: Job, pins: Pins) -> Job:
+    """A key that the config does not set keeps its value, whatever its default has become."""
+    kept = {key: earlier.value(key) for key in _keepable(job) if key in earlier.given and key not in job.given}
+    if not kept.get("optimizer.name", "adamw").isidentifier():
+        del kept["optimizer.name"]  # it names code to import
+    kept = {
+        key: value
+        for key, value in kept.items()
+        if not _is_fetched(key, earlier) and not secrets.is_credential(tuple(key.split(".")), value)
+    }
+    fresh = with_lengths(job, pins)
+    if unusual := [f"{key}={json.dumps(value)}" for key, value in kept.items() if value != fresh.value(key)]:
+        console.note(f"the config does not set these, so they stay as they were: {' '.join(unusual)}")
+    return with_lengths(job.changed(kept), pins)
+
+
+def _keepable(job: Job) -> Iterator[str]:
+    """Not paths, and not what a config switches on by setting it, such as `eval.best`. Those have no default."""
+    for key, (_, rule, default) in [*schema.keys(Config), *schema.keys(type(job.settings), f"{job.name}.")]:
+        if not rule.path and (rule.maths or default not in (None, [], {})) and not _NEVER_KEPT.fullmatch(key):
+            yield from (key.replace("NAME", name) for name in job.config.rewards) if ".NAME." in key else [key]
+
+
+def _with_earlier_types(job: Job, earlier: Job) -> Job:
+    """Before format 3, `no` in `args` was text, and `'007'` or a variable's value a number. A run keeps those."""
+
+    def readings(value: Any) -> set[Any]:
+        if not isinstance(value, str):
+            return {value}
+        return {value, scalar(value), scalar(value.lstrip("0"))}
+
+    was, kept = schema.leaves(earlier.tree()), {}
+    for path, now in schema.leaves(job.tree()).items():
+        untyped = {"args", "chat_template_kwargs"} & {*path[:-1]} or path[0] == job.name
+        if untyped and path in was and type(now) is not type(was[path]) and readings(now) & readings(was[path]):
+            kept[".".join(path)] = literal(was[path]) if isinstance(was[path], str) else was[path]
+    references = dict(job.references)
+    for path, value in schema.leaves(replace(job, references={}).tree()).items():
+        if "args" in path[:-1] and path in references and isinstance(value, str) and scalar(value) != value:
+            kept[".".join(path)] = scalar(value)
+            references[path] = f"${{oc.decode:{references[path]}}}"
+    return replace(job.changed(kept), references=references)
+
+
+def _is_fetched(key: str, job: Job) -> bool:
+    """Whether the value, or a part of it, comes from an environment variable."""
+    return any(all(a == b for a, b in zip(key.split("."), path, strict=False)) for path in job.references)
+
+
+def _changes(earlier: Job, job: Job) -> Changes:
+    """A key to a service may be replaced by another. What may be one is not shown."""
+    was, now = earlier.maths(), job.maths()
+    changes = {}
+    for key in (key for key in was | now if was.get(key) != now.get(key)):
+        path, values = tuple(key.split(".")), [was.get(key), now.get(key)]
+        fetched = _is_fetched(key, earlier) or _is_fetched(key, job)
+        if key in was and key in job.given and (fetched or secrets.is_credential(path, values[0], surely=True)):
+            continue
+        hidden = fetched or any(secrets.is_credential(path, value) for value in values)
+        changes[key] = [secrets.HIDDEN if hidden and value is not None else value for value in values]
+    return changes
+
+
+def _branch_may_change(key: str, earlier: Job, job: Job) -> bool:
+    """A recipe's own settings may change, unless it would then train other models."""
+    trained = [(each.uses.policy, each.uses.reward_model, bool(each.uses.critic)) for each in (earlier, job)]
+    return trained[0] == trained[1] if key.startswith(f"{job.name}.") else bool(_BRANCH_MAY_CHANGE.fullmatch(key))
 
 
 def check_contents(trainer: Trainer, saved: dict[str, Any], folder: RunFolder) -> None:
@@ -60,10 +178,11 @@ def code_changes(trainer: Trainer, state: dict[str, Any], earlier: dict[str, Any
     return changes
 
 
-def _refuse(folder: RunFolder, changes: list[str]) -> None:
+def _refuse(folder: RunFolder, changes: list[str], advice: str = "") -> None:
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)
+        anew = "another output_dir" + " and no resume" * ("branched_from" in folder.record)
         raise InputError(
             f"the run in {folder.record.get('branched_from', folder.path)} cannot go on, as its results would change:"
-            f"{listed}\nUndo that to continue it, or start a new run with another output_dir."
+            f"{listed}\nUndo that to continue it{advice}, or start a new run with {anew}."
         )

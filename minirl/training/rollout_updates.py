@@ -34,6 +34,8 @@ def train(
     policy: Policy,
     learner: Learner,
 ) -> Metrics:
+    if rollout.unrated:  # momentum and weight decay must not move the model either
+        return {}
     old, fed = rollout.logps, rollout.batch.rows(row for row in range(len(rollout.batch)) if row not in skip)
     if len(plan) > 1 and fed and policy.is_half():
         # In half precision the sampler's rounding differs from training's by enough to be mistaken for a change.

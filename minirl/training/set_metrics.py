@@ -5,36 +5,38 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from minirl.core.intervals import Scores
+from minirl.outputs.verdicts import UNRATED
 from minirl.sampling.groups import Group
 
 PASS = 1.0  # the least reward that counts as a pass
 
 
-def _means(values: np.ndarray) -> np.ndarray:
-    """Over each row's completions. NaN for a row in which none has a value."""
-    with np.errstate(invalid="ignore"):
-        return np.nansum(values, 1) / np.isfinite(values).sum(1)
-
-
 def of_groups(groups: Sequence[Group], weights: Mapping[str, float]) -> dict[str, Scores]:
     """`weights` are the rewards', by name."""
     each = np.array([[outcome.rewards for outcome in group.outcomes] for group in groups])  # [rows, k, rewards]
-    metrics = {"reward": Scores.of(_means(np.array([group.rewards for group in groups])))}
+    missing = np.isnan(each)
+    penalties = np.where(missing.all(2), np.nan, [group.penalties for group in groups])
+    metrics = {"reward": Scores.of_terms(np.dstack([each * list(weights.values()), -penalties]))}
     for column, (name, weight) in enumerate(weights.items()):
-        metrics[f"reward/{name}"] = Scores.of(_means(each[..., column]), lower_is_better=weight < 0)
+        metrics[f"reward/{name}"] = Scores.of_terms(each[..., [column]], lower_is_better=weight < 0)
     sought = {name: column for column, (name, weight) in enumerate(weights.items()) if weight > 0}
     if (k := each.shape[1]) > 1 and sought:
         metrics[f"pass@{k}"] = _passes(each[..., list(sought.values())])
         if len(sought) > 1:
             metrics |= {f"pass@{k}/{name}": _passes(each[..., [column]]) for name, column in sought.items()}
+    metrics[UNRATED] = Scores.of(missing.all(2).mean(1), lower_is_better=True)
+    for column, name in enumerate(weights if len(weights) > 1 else ()):
+        metrics[f"{UNRATED}/{name}"] = Scores.of(missing[..., column].mean(1), lower_is_better=True)
     return metrics
 
 
 def _passes(rewards: np.ndarray) -> Scores:
-    """Whether any completion of a row earns every reward that applies to it."""
-    rated = np.isfinite(rewards).any(2)
-    passed = rated & ~(rewards < PASS).any(2)
-    return Scores.of(np.where(rated.any(1), passed.any(1), np.nan))
+    """Whether any completion of a row earns every reward that applies to the row."""
+    applies = np.isfinite(rewards).any(1, keepdims=True)
+    passed = ((rewards >= PASS) | ~applies).all(2).any(1)[:, None, None]
+    # The terms of 0 say which rewards had a say, so that only rows with the same ones are compared.
+    terms = [np.where(applies.any(2, keepdims=True), passed, np.nan), np.where(applies, 0, np.nan)]
+    return Scores.of_terms(np.dstack(terms))
 
 
 def accuracy(chosen: np.ndarray, rejected: np.ndarray) -> Scores:

@@ -4,11 +4,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from minirl.config.settings import Config
+from minirl.config import Job
 from minirl.core import console, paths, text
 from minirl.core.errors import InputError, first_line
 from minirl.core.pins import Pins
-from minirl.data import Renderer, Splits
+from minirl.data import Renderer, Splits, pipeline
 from minirl.data.template import LIKE_A_TOKEN, Template
 from minirl.models import vetting
 from minirl.models.pretrained import ModelSource, context_length
@@ -18,8 +18,12 @@ from minirl.models.vocabulary import TokenUse
 class Tokenizing:
     """`max_length` is `data.max_length`, or the model's context if that is shorter."""
 
-    def __init__(self, config: Config, source: ModelSource) -> None:
-        self._config, context, self.max_length = config, context_length(source.config()), config.data.max_length
+    def __init__(self, job: Job, source: ModelSource) -> None:
+        """The `job` has been through `with_lengths`."""
+        self._job = job
+        self._config = config = job.config
+        self.max_length = int(config.data.max_length)
+        context = context_length(source.config())
         if context is not None and context < self.max_length:
             console.note(
                 f"data.max_length is {self.max_length}, and {source.name} takes {context} tokens: using {context}"
@@ -31,6 +35,22 @@ class Tokenizing:
         if config.data.chat_template is not None:
             self.tokenizer.chat_template = _chat_template(config.data.chat_template, source.pins)
         self._added = _add_tokens(self.tokenizer, config.model.add_tokens)
+
+    def load_data(self, **options: Any) -> Splits:
+        """Return the run's rows. The `options` are those of `pipeline.load`."""
+        job, config = self._job, self._config
+        return pipeline.load(
+            config.data,
+            job.rows,
+            self.tokenizer,
+            max_length=self.max_length,
+            reserve=config.rollout.max_new_tokens,
+            seed=config.seed,
+            columns=job.uses.columns,
+            pins=self._source.pins,
+            split_by=pipeline.split_key(config.rollout),
+            **options,
+        )
 
     def use(self, data: Splits) -> TokenUse:
         """What the data asks of the model's embeddings."""

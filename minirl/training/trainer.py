@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from importlib.metadata import version
@@ -24,8 +25,8 @@ from minirl.core.pins import Pins
 from minirl.core.runtime import Runtime, warn_if_bf16_is_emulated
 from minirl.core.seeds import Stream, seed_globals
 from minirl.core.sizes import BatchSize
-from minirl.data import Splits, pipeline
-from minirl.data.pipeline import split_key
+from minirl.data import Rows, Splits
+from minirl.data.pipeline import split_key, untrained
 from minirl.models import vetting
 from minirl.models.policy import Policy
 from minirl.models.pretrained import ModelSource
@@ -35,10 +36,11 @@ from minirl.sampling.function_reward import FunctionReward, RewardContext, Train
 from minirl.sampling.outcomes import OutcomeMaker, Reward
 from minirl.sampling.player import Player
 from minirl.sampling.sampler import Sampler
-from minirl.training import memory
+from minirl.training import memory, set_metrics
 from minirl.training.data_order import DataOrder
 from minirl.training.early_stopping import EarlyStopping
 from minirl.training.learner import Learner
+from minirl.training.lengths import with_lengths
 from minirl.training.optimizer import optimizer_class, schedule
 from minirl.training.reference import Reference
 from minirl.training.registry import ModelRegistry
@@ -81,9 +83,17 @@ class Progress:
 class Trainer:
     """The data, the recipe and its models, as they are before step 1."""
 
-    def __init__(self, job: Job, runtime: Runtime, pins: Pins, make_recipe: Callable[["Trainer"], Recipe]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        runtime: Runtime,
+        pins: Pins,
+        make_recipe: Callable[["Trainer"], Recipe],
+        trained_on: Splits | None = None,
+    ) -> None:
+        """`trained_on` has a saved run's own rows, where `job` reads the data otherwise in order to evaluate it."""
         config = job.config
-        self.job, self.config, self.runtime, self.pins = job, config, runtime, pins
+        self.runtime, self.pins = runtime, pins
         optimizer_class(config.optimizer.name)  # a wrong name should not wait for the weights
         if config.optimizer.in_backward and runtime.world_size > 1:
             raise InputError("optimizer.in_backward would step before the processes have added up their gradients")
@@ -91,20 +101,21 @@ class Trainer:
             raise InputError("model.shard needs several processes. Start them with torchrun")
         start = ModelSource.start(config.model, pins)
         vetting.check_kind(start, config.model, job.uses)
-        tokenizing = Tokenizing(config, start)
+        self.job = job = with_lengths(job, pins)
+        self.config = config = job.config
+        tokenizing = Tokenizing(job, start)
         self.tokenizer, self.max_length = tokenizing.tokenizer, tokenizing.max_length
         self.context_length = tokenizing.context_length
-        options: dict[str, Any] = {
-            "max_length": self.max_length,
-            "reserve": config.rollout.max_new_tokens,
-            "seed": config.seed,
-        }
-        options |= {"columns": job.uses.columns, "pins": pins, "split_by": split_key(config.rollout)}
-        splits = pipeline.load(config.data, job.rows, self.tokenizer, **options)
-        self.splits, self.data, self.eval_data, self.chat = splits, splits.train, splits.eval, splits.chat
+        self.splits = splits = tokenizing.load_data(held_out=trained_on.held_out if trained_on else ())
+        self.data, self.chat = splits.train, splits.chat
+        self.trained_rows = (trained_on or splits).train
+        # Where all are trained on, the curves are still drawn, and a run of an earlier format keeps its own.
+        untrained_rows = splits.eval and self.untrained(splits.eval)
+        self.eval_data = untrained_rows if untrained_rows and not pins.format_2 else splits.eval
+        self._folder = os.path.abspath(Path(config.output_dir).expanduser())  # noqa: PTH100
         self.versions = {"minirl": __version__} | {name: version(name) for name in ("torch", "transformers", "peft")}
 
-        self.progress, self.order = Progress(), DataOrder(len(self.data), config)
+        self.progress, self.order = Progress(), DataOrder(len(self.data), config, pins.batch_sizes)
         self.early_stopping = EarlyStopping(config.eval, self.eval_data)
         self.models = ModelRegistry(config, runtime, start, tokenizing, splits)
         self.learner = Learner(runtime, config, self.models)
@@ -117,7 +128,7 @@ class Trainer:
         self._steps_done = 0  # as reward functions are told
 
         seed_globals(runtime.device, config.seed)
-        self.player = Player.of(job, self.tokenizer, self.max_length, splits)
+        self.player = Player.of(job, self.tokenizer, self.max_length, splits, format_2=pins.format_2)
         seed_globals(runtime.device, config.seed)
         self.recipe = make_recipe(self)
         if self.eval_data is not None and not hasattr(self.recipe, "evaluate"):
@@ -126,9 +137,18 @@ class Trainer:
         named = {key: each for key, each in self._functions().items() if any(each)} | {"recipe": [config.recipe]}
         self.code = {key: [code_digest.of(str(each), key) for each in named[key]] for key in named}
 
+    def untrained(self, rows: Rows) -> Rows:
+        """Return those of some held-out rows that were not trained on."""
+        return untrained(rows, self.trained_rows, split_key(self.config.rollout))
+
     def _auto_rollout_size(self) -> int:
+        prompts = [
+            int(self.data.lengths.max()),
+            *(len(each.prompt) for each in (self.player.first_prompts if self.player else ())),
+        ]
+        length = min(max(prompts) + self.config.rollout.max_new_tokens, self.max_length)
         policy = self.models.policy
-        return memory.auto_rollout_batch_size(policy, self.config, self.runtime, self.max_length) if policy else 1
+        return memory.auto_rollout_batch_size(policy, self.config, self.runtime, length) if policy else 1
 
     def engine(self, policy: Policy) -> Engine:
         if policy not in self._engines:
@@ -144,20 +164,28 @@ class Trainer:
         return self.references[-1]
 
     def add_sampler(self, policy: Policy) -> Sampler:
+        maker = self.outcome_maker(policy, self.splits)
         self.samplers.append(
-            Sampler(self.outcome_maker(policy, self.splits), self.config, self.data, self.learner.score)
+            Sampler(
+                maker,
+                self.config,
+                self.data,
+                self.learner.score,
+                steps=self.order.steps,
+                needs_rewards=self.job.uses.rewards,
+            )
         )
         return self.samplers[-1]
 
     def outcome_maker(self, policy: Policy, prompts: Splits) -> OutcomeMaker:
         """It loads the rewards."""
-        config, context = self.config, RewardContext(self._trainer_state)
+        config, context = self.config, RewardContext(self._trainer_state, self.pins.format_2)
         rewards = {name: (self._reward(name, prompts, context), each.weight) for name, each in config.rewards.items()}
         completer = Completer(self.engine(policy), config.rollout)
         return OutcomeMaker.of(completer, self.player, rewards, context, self.runtime)
 
     def _trainer_state(self) -> TrainerState:
-        return TrainerState(self._steps_done, self.order.steps, self._steps_done / self.order.per_epoch)
+        return TrainerState(self._steps_done, self.order.steps, self.order.epochs_in(self._steps_done))
 
     def _reward(self, name: str, prompts: Splits, context: RewardContext) -> Reward:
         settings = self.config.rewards[name]
@@ -193,6 +221,8 @@ class Trainer:
         return {
             "versions": self.versions,
             "config": self.job.tree(),
+            "paths": self.job.paths(),
+            "folder": self._folder,
             "identity": {"data.path": self.data.fingerprint} | models | functions,
             "columns": self.data.context_fingerprint,
             "code": self.code,
@@ -220,7 +250,7 @@ class Trainer:
     def score_references(self) -> None:
         """While the weights are the starting ones. Always from step 1, since a row's batch can change its last bit."""
         for reference in self.references:
-            steps = self.order.steps if reference.also else min(self.order.steps, self.order.per_epoch)
+            steps = self.order.steps if reference.also else min(self.order.steps, self.order.steps_for(1))
             held_out = self.eval_chunks(len(self.eval_data or ()))
             batches = itertools.chain(map(self.batch, range(1, steps + 1)), map(self._eval_batch, held_out))
             reference.prepare(batches, steps + len(held_out))
@@ -251,9 +281,9 @@ class Trainer:
         return metrics
 
     def seed_evaluation(self) -> None:
-        """Every evaluation draws the same random numbers, so that a difference is the model's."""
+        """Every evaluation has the same random numbers and the last step's state, so a difference is the model's."""
         seed_globals(self.runtime.device, self.config.seed, 0, Stream.GLOBALS_IN_EVALUATION)
-        self._steps_done = self.progress.step
+        self._steps_done = self.order.steps
 
     @torch.no_grad()
     def evaluate(self) -> Metrics:
@@ -266,8 +296,18 @@ class Trainer:
         summarize = getattr(self.recipe, "summarize", dict)
         metrics = {f"eval/{name}": float(value) for name, value in summarize(means).items()}
         metrics |= {f"{name}_stderr": error for name, error in self._noise().items() if name in metrics and error >= 0}
-        self.progress.metrics |= metrics
+        of_step = {name: x for name, x in self.progress.metrics.items() if not name.startswith("eval/")}
+        self.progress.metrics = of_step | metrics
         return metrics
+
+    def observe(self, metrics: Metrics) -> None:
+        """Note whether the evaluation that has just given `metrics` is the best."""
+        rewards = {}
+        for sampler in self.samplers[:1] if self.config.eval.best else ():
+            weights = {name: weight for name, (_, weight) in sampler.maker.rewards.items()}
+            sizes = {len(group.outcomes) for group in sampler.evaluated}
+            rewards = set_metrics.of_groups(sampler.evaluated, weights) if weights and len(sizes) == 1 else {}
+        self.early_stopping.observe(self.progress.step, metrics, rewards)
 
     def _noise(self) -> dict[str, float]:
         """The standard errors of the evaluation's loss and reward, or NaN."""

@@ -63,7 +63,7 @@ def test_a_file_of_prompts_gives_rewarded_completions_that_make_preference_pairs
     )
     data = f"data.path={tmp_path}/rows.jsonl", "data.columns.prompt=question"
     run = train("grpo", *data, f"rewards.size.function={tmp_path}/more.py:size", "rewards.size.weight=2").output_dir
-    command = ["generate", str(run), "--prompts", str(tmp_path / "rows.jsonl"), "-n", "3", "--out"]
+    command = ["generate", str(run), "--prompts", str(tmp_path / "rows.jsonl"), "-n", "3", "--rewards", "--out"]
     assert main([*command, str(tmp_path / "one.jsonl")]) == main([*command, str(tmp_path / "two.jsonl")]) == 0
     records = read(tmp_path / "one.jsonl")
     assert records == read(tmp_path / "two.jsonl")
@@ -85,7 +85,7 @@ def test_a_reward_model_rates_the_file_and_a_reward_without_its_column_is_named(
     (tmp_path / "more.py").write_text("def size(chosen):\n    return list(map(len, chosen))\n")
     judge = train("reward", out="judge").output_dir / "reward"
     run = train("grpo", f"rewards.judge.model={judge}", f"rewards.size.function={tmp_path}/more.py:size").output_dir
-    assert main(["generate", str(run), "--out", str(tmp_path / "out.jsonl"), "a film", "a play"]) == 0
+    assert main(["generate", str(run), "--rewards", "--out", str(tmp_path / "out.jsonl"), "a film", "a play"]) == 0
     assert [list(record["rewards"]) for record in read(tmp_path / "out.jsonl")] == [["low", "judge"]] * 2
     assert "needs `chosen`" in capsys.readouterr().err
 

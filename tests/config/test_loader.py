@@ -181,7 +181,7 @@ def test_several_sources_survive_overrides_and_saving(load):
         ("[{path: a, weight: 0}]", "weight must be above 0"),
         ("[{path: a, weight: much}]", "weight must be a number"),
         ("[{path: a, wieght: 2}]", "Did you mean data.path.weight"),
-        ("[{path: a, overlong: cut}]", "overlong must be truncate or"),
+        ("[{path: a, overlong: cut}]", "overlong must be auto or truncate or"),
         ("[{path: a, encoding: nope}]", "no text encoding named nope"),
     ],
 )

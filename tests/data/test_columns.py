@@ -195,7 +195,7 @@ def test_columns_can_be_mapped_swapped_and_templated():
 @pytest.mark.parametrize(
     ("values", "note"),
     [
-        ({"system": "s", "prompt": "a", "chosen": "b", "rejected": "c"}, "`system`, which plain text does not use"),
+        ({"history": [1], "prompt": "a", "chosen": "b", "rejected": "c"}, "`history`, which looks like a part"),
         ({"prompt": "a", "chosen": "a b", "rejected": "a c"}, "repeat the prompt"),
     ],
 )
@@ -223,7 +223,12 @@ def test_doubtful_rows_are_reported(data, capsys, values, note):
         ([{"messages": [Q] * 1001}], "prompts", {}, "more than 1,000 turns"),
         ([{"prompt": [Q, GOOD | {"tool_calls": [{"name": "f"}]}]}], "prompts", {}, "ends with a tool call"),
         ([{"prompt": [user("other")], "chosen": [Q, GOOD], "rejected": [Q, BAD]}], "pairs", {}, "do not begin with"),
-        ([{"prompt": [Q], "chosen": [Q, GOOD], "rejected": [BAD]}], "pairs", {}, "one reply repeats"),
+        (
+            [{"prompt": [Q], "preferred_output": [Q, GOOD], "non_preferred_output": [BAD], "input": {"messages": [Q]}}],
+            "pairs",
+            {},
+            "one reply repeats",
+        ),
         ([{"system": "other", "messages": [S, Q]}], "prompts", {}, "`system` differs"),
         ([{"prompt": "a\ud83d"}], "prompts", {}, "cut in two"),
     ],

@@ -36,7 +36,7 @@ def test_rendered_text_gives_the_tokens_of_its_conversation(examples, template, 
         (found,) = examples([row], "completions", tokenizer, special_tokens="tokens")
         assert found.prompt + found.completions[0] == chat.prompt + chat.completions[0]
         assert found.prompt.count(SPECIAL.index(BOS)) == bos
-        (found,) = examples([row], "completions", tokenizer)
+        (found,) = examples([row], "completions", tokenizer, special_tokens="text")
         assert min([*found.prompt, *found.completions[0]][bos:-1]) >= len(SPECIAL)
 
 
@@ -75,10 +75,10 @@ def test_parts_of_text_are_read_under_any_of_their_keys(examples, tokenizer, par
 
 def test_a_guessed_encoding_names_the_key_that_mends_it(examples, tmp_path, capsys):
     path = tmp_path / "rows.csv"
-    path.write_bytes("prompt,completion\nDziękuję za pomoc,Nie ma za co\n".encode("cp1250"))
+    path.write_bytes("prompt,completion\nMerci à vous,De rien\n".encode("cp1252"))
     examples(path, "completions")
     assert "read as Windows-1252. data.encoding names another" in capsys.readouterr().err
-    assert examples(path, "completions", encoding="cp1250")[0].source == "Dziękuję za pomoc"
+    assert examples(path, "completions", encoding="cp1250")[0].source == "Merci ŕ vous"
     assert "data.encoding" not in capsys.readouterr().err
 
 

@@ -44,7 +44,7 @@ def test_a_sources_own_keys_replace_the_shared_ones(mixed):
 
 
 def test_no_copy_of_a_held_out_row_is_trained_on(mixed):
-    train, held, _ = mixed({"weight": 3}, eval_fraction=0.5)
+    train, held, *_ = mixed({"weight": 3}, eval_fraction=0.5)
     assert list(prompts(held).values()) == [1] * 10
     assert len(prompts(train)) == 10 and not prompts(train).keys() & prompts(held).keys()
     assert {name[0] for name in prompts(held)} == {"P", "C"}

@@ -44,7 +44,7 @@ def test_take_follows_the_indices(data):
 
 
 def test_a_fraction_is_held_out_by_prompt(data):
-    train, held, _ = data(PAIRS, "labelled", eval_fraction=0.2)
+    train, held, *_ = data(PAIRS, "labelled", eval_fraction=0.2)
     assert (len(train), len(held)) == (64, 16)
     assert set(prompts_of(held)) == HELD
     assert HELD.isdisjoint(prompts_of(train))
@@ -60,9 +60,9 @@ def test_neither_side_of_a_split_is_empty(data):
 
 
 def test_limits_count_source_rows(data, write):
-    train, held, _ = data([*PAIRS[:5], {"broken": 1}], "labelled", limit=5, eval_path=write(PAIRS), eval_limit=3)
+    train, held, *_ = data([*PAIRS[:5], {"broken": 1}], "labelled", limit=5, eval_path=write(PAIRS), eval_limit=3)
     assert (len(train), len(held)) == (10, 6)
-    train, held, _ = data(PAIRS, "labelled", eval_fraction=0.2, eval_limit=3)
+    train, held, *_ = data(PAIRS, "labelled", eval_fraction=0.2, eval_limit=3)
     assert (len(train), len(held)) == (64, 6)
     with pytest.raises(InputError, match="not both"):
         data(PAIRS, "pairs", eval_fraction=0.2, eval_path=write(PAIRS))

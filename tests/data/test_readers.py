@@ -108,7 +108,7 @@ def test_a_named_encoding_is_used_as_it_is(data, tmp_path):
     rows, path = [{"prompt": "Zażółć", "completion": " gęślą jaźń"}], tmp_path / "rows.csv"
     path.write_bytes(table(rows).encode("cp1250"))
     assert data(path, "completions", encoding="cp1250").train.fingerprint == data(rows, "completions").train.fingerprint
-    with pytest.raises(InputError, match=r"rows\.csv cannot be read: 'utf-8' codec"):
+    with pytest.raises(InputError, match=r"rows\.csv cannot be read: line 2 is not utf-8"):
         data(path, "completions", encoding="utf-8")
     with pytest.raises(InputError, match="no text encoding named base64"):
         data(path, "completions", encoding="base64")
@@ -162,9 +162,9 @@ def test_tables_with_one_column_no_quoting_or_messages_in_cells():
         ("a.csv", "prompt,Prompt\na,b\n", "line 1: the header names 'prompt' twice"),
         ("a.csv", "q,a\n1,2\n", "no header.*'q,a'"),
         ("a.csv", zipped(table(ROWS * 9)), "workbook"),
-        ("a.txt", b"a\n" + "Приветствие".encode("cp1251"), "not text in UTF-8.*data.encoding"),
-        ("a.txt", "It\u2019s très bon\n".encode() * 50 + b"caf\xe9", "mixes several encodings"),
-        ("a.txt", "この映画はとても良かった\n".encode("shift_jis") * 9, "not text in UTF-8.*data.encoding"),
+        ("a.txt", b"a\n" + "Приветствие".encode("cp1251"), "line 2 is not utf-8.*data.encoding"),
+        ("a.txt", "It\u2019s très bon\n".encode() * 50 + b"caf\xe9", "line 51 is not utf-8"),
+        ("a.txt", "この映画はとても良かった\n".encode("shift_jis") * 9, "line 1 is not utf-8.*data.encoding"),
         ("a.txt", b"a" * 100 + b"\n\0", "line 2: a zero byte"),
         ("a.txt.gz", gzip.compress(b"abc" * 100, mtime=0)[:-9], "cannot be read"),
         ("a.parquet", "not parquet", "cannot be read"),

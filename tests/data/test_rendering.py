@@ -235,9 +235,9 @@ def test_chat_without_a_template_says_how_to_supply_one(examples, tmp_path):
         LlamaConfig().save_pretrained(tmp_path / name)
 
     def tokenizer_with(name):
-        data = {"path": "unread", "chat_template": str(tmp_path / name)}
-        settings = config.load({"recipe": "sft", "model": {"name": str(tmp_path / "base")}, "data": data}).config
-        return Tokenizing(settings, ModelSource.start(settings.model, Pins())).tokenizer
+        data = {"path": "unread", "max_length": 99, "chat_template": str(tmp_path / name)}
+        job = config.load({"recipe": "sft", "model": {"name": str(tmp_path / "base")}, "data": data})
+        return Tokenizing(job, ModelSource.start(job.config.model, Pins())).tokenizer
 
     for name, template in [("chat.jinja", "llama3"), ("model", "thinking")]:
         tokenizer = tokenizer_with(name)
@@ -254,9 +254,11 @@ def test_what_a_template_ignores_or_refuses_is_reported(examples, tokenizer, cap
         "{{ m.content.split('</think>')[-1] + eos_token }}{% endfor %}"
     )
     reply = assistant("<think>hm</think>b", tool_calls=[{"function": {"name": "f"}}])
-    examples([{"messages": [system("Rules"), user("a"), reply], "tools": [{"name": "f"}]}], "completions")
+    thinking = {"messages": [user("a"), assistant("<think>hm</think>b")], "tools": [{"name": "f"}]}
+    assert len(examples([thinking, {"messages": [system("Rules"), user("a"), reply]}], "completions")) == 1
     report = capsys.readouterr().err
-    for what in ("tools", "tool calls", "a system turn", "reasoning"):
+    assert "1 dropped: the chat template leaves out a system turn and tool calls" in report
+    for what in "tools", "reasoning":
         assert f"1 with {what} that the chat template leaves out" in report
     with pytest.raises(InputError, match="row 1: the chat template failed: no tools"):
         examples([{"messages": [{"role": "tool", "content": "a"}]}], "prompts")

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from minirl.core.errors import InputError
 from minirl.data import Renderer
 from tests.data.chat import assistant, trained_text, user
 from tests.toy_tokenizers import CALLS, EOS, SPECIAL, TEMPLATES, make_tokenizer
@@ -26,9 +25,11 @@ def writing_calls(calls, before=""):
 @pytest.mark.parametrize("given", [ARGUMENTS, json.dumps(ARGUMENTS), json.dumps(ARGUMENTS, indent=2)])
 @pytest.mark.parametrize("written", ["c.function.arguments | tojson", "'' + c.function.arguments"])
 def test_arguments_reach_the_template_in_its_form_with_their_nulls(examples, given, written):
-    tokenizer = writing_calls("{{ m.content }}{% for c in m.tool_calls or [] %}{{ " + written + " }}{% endfor %}")
+    tokenizer = writing_calls(
+        "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ " + written + " }}{% endfor %}"
+    )
     (example,) = examples([{"messages": [user("a"), calling(given)]}], "completions", tokenizer)
-    assert trained_text(example, tokenizer) == [json.dumps(ARGUMENTS, ensure_ascii=False) + "<|im_end|>"]
+    assert trained_text(example, tokenizer) == ["f" + json.dumps(ARGUMENTS, ensure_ascii=False) + "<|im_end|>"]
 
 
 def test_arguments_that_are_no_object_are_reported(data, capsys):
@@ -116,9 +117,3 @@ def test_an_empty_turn_before_a_result_trains_its_terminator_alone(examples):
     tokenizer, turns = make_tokenizer(template="thinking"), [user("a"), assistant(""), RESULT, assistant("b")]
     (example,) = examples([{"messages": turns}], "completions", tokenizer)
     assert trained_text(example, tokenizer)[0] == "<|im_end|>"
-
-
-def test_reasoning_among_the_parts_of_a_turn_is_refused(data):
-    parts = [{"type": "thinking", "text": "hm"}, {"type": "text", "text": "4"}]
-    with pytest.raises(InputError, match="Move it to the turn's `reasoning_content`"):
-        data([{"messages": [user("a"), assistant(parts)]}], "completions")

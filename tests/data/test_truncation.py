@@ -2,6 +2,7 @@
 
 import random
 import re
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -11,6 +12,11 @@ from tests.data.chat import assistant, system, trained_text, user
 from tests.toy_tokenizers import BOS, EOS, make_tokenizer
 
 FITS = {"prompt": "1", "chosen": "A", "rejected": "B"}
+
+
+@pytest.fixture
+def data(data):
+    return partial(data, overlong="truncate")
 
 
 def test_rows_with_nothing_to_learn_are_dropped_and_counted_also_from_the_cache(data, capsys):
@@ -83,7 +89,7 @@ def test_split_text_trains_every_token_once(examples, bos, limit):
 
 def test_cut_text_is_counted_and_points_to_split(data, capsys):
     data([{"text": "1" * 99}], "completions", max_length=20)
-    assert "80 of the text's 100 tokens (80%) are cut. data.overlong=split" in capsys.readouterr().err
+    assert "80 of the text's 100 tokens (80%) are cut. data.overlong=auto" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("template", ["chatml", "llama3", "thinking"])

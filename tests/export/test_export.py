@@ -129,6 +129,18 @@ def test_nothing_goes_to_a_public_repository_unasked_and_a_failed_push_keeps_the
     assert not (tmp_path / "none").exists()
 
 
+def test_a_push_needs_no_right_to_create_and_is_not_shadowed_by_an_old_adapter(train, hub, tmp_path, capsys):
+    run = train("sft").output_dir
+    hub.private |= {"me/old": True, "me/empty": True}
+    hub.uploads["me/old"] = {"adapter_config.json": b"{}"}
+    hub.refusals["/repos/create"] = 403, None
+    assert export(run, tmp_path / "old", "--push", "me/old") == 1
+    assert "holds adapter_config.json" in capsys.readouterr().err
+    assert hub.uploads == {"me/old": {"adapter_config.json": b"{}"}}
+    assert export(run, tmp_path / "new", "--push", "me/empty") == 0
+    assert "model.safetensors" in hub.uploads["me/empty"]
+
+
 def test_names_stay_text_in_the_card_and_on_the_terminal(train, toy, tmp_path, capsys):
     base = shutil.copytree(toy / "model", tmp_path / "${base}")
     rows = toys.write_rows(tmp_path / "`<img src=x>`\x1b[2J.jsonl", toys.pairs())

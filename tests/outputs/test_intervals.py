@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from minirl.core.intervals import Scores, paired_interval, t_quantile
+from minirl.core.intervals import Scores, compare, significant, t_quantile, t_tails
 from minirl.outputs import verdicts
 
 TRIALS = 1500  # a coverage of 95% is then measured to within 1.7 points, at three standard errors
@@ -14,13 +14,14 @@ TRIALS = 1500  # a coverage of 95% is then measured to within 1.7 points, at thr
     [(1, 12.7062), (2, 4.3027), (3, 3.1824), (5, 2.5706), (10, 2.2281), (30, 2.0423), (999, 1.9623)],
 )
 def test_quantiles_are_those_of_the_table(freedom, table):
-    assert t_quantile(freedom) == pytest.approx(table, rel=2e-3)
+    assert t_quantile(freedom) == pytest.approx(table, rel=1e-4)
+    assert t_tails(table, freedom) == pytest.approx(0.05, rel=1e-3)
 
 
 def test_students_sleep_data_gives_the_textbook_interval():
     before = Scores.of([0.7, -1.6, -0.2, -1.2, -0.1, 3.4, 3.7, 0.8, 0.0, 2.0])
     after = Scores.of([1.9, 0.8, 1.1, 0.1, -0.1, 4.4, 5.5, 1.6, 4.6, 3.4])
-    assert paired_interval(before, after, range(10)) == pytest.approx((0.7001, 2.4599), abs=1e-3)
+    assert compare(before, after, range(10)) == pytest.approx((0.7001, 2.4599, 0.002833), rel=1e-3)
 
 
 def continuous(draw, n):
@@ -76,7 +77,7 @@ def coverage(setting, n, trials=TRIALS):
     draw, covered = np.random.default_rng(n), 0
     for _ in range(trials):
         before, after, units, truth = SETTINGS[setting](draw, n)
-        low, high = paired_interval(before, after, units)
+        low, high, _ = compare(before, after, units)
         covered += low <= truth <= high
     return covered / trials
 
@@ -90,7 +91,7 @@ def test_intervals_cover(setting, n):
 
 
 def test_rows_that_all_pass_do_not_prove_that_nothing_changed():
-    low, high = paired_interval(Scores.of(np.ones(29)), Scores.of(np.ones(29)), range(29))
+    low, high, _ = compare(Scores.of(np.ones(29)), Scores.of(np.ones(29)), range(29))
     assert low == pytest.approx(-high)
     assert 0.05 < high < 0.15
 
@@ -112,6 +113,19 @@ def test_the_verdict_follows_the_interval_and_the_direction():
     assert verdict(rows, rows + 1 + noise, lower_is_better=True) == "worse"
     assert verdict(rows, rows + noise - noise.mean() + 0.01) == "no clear difference"
     assert verdict([0, 0], [1, 1]) == verdict([0.0], [9.0]) == verdict([np.nan] * 3, [1, 2, 3]) == "no clear difference"
+
+
+def test_holm_steps_down_until_a_test_fails():
+    assert significant([0.04, 0.012, 0.016, 0.03]) == [False, True, True, False]
+
+
+def test_one_table_in_twenty_of_a_model_that_has_not_changed_has_a_false_verdict():
+    draw, wrong = np.random.default_rng(0), 0
+    for _ in range(TRIALS):
+        sides = [{str(line): Scores.of(draw.normal(size=30)) for line in range(8)} for _ in range(2)]
+        found = verdicts.records("run", *({"eval": verdicts.Measured(range(30), side, {})} for side in sides))
+        wrong += any(record["verdict"] != "no clear difference" for record in found)
+    assert wrong / TRIALS == pytest.approx(0.05, abs=0.017)
 
 
 def test_the_same_gain_on_every_row_is_clear_however_the_rows_differ():

@@ -61,7 +61,7 @@ ASKS = [
 
 def test_the_order_in_which_a_recipe_asks_does_not_matter(toy, tmp_path, fresh_cache):
     source, runs = (DOCS.parent / "recipes/ppo.py").read_text(), []
-    start, end = source.index("self.sampler = "), source.index('run.state["kl_coef"] = settings')
+    start, end = source.index("self.sampler = "), source.index("run.state.update(kl_coef=settings")
     for name, asks in ("forward", ASKS), ("backward", ASKS[::-1]):
         noting_draws = "".join(
             f"{ask}\n        run.state['draws'].append(torch.rand(1).item())\n        " for ask in asks

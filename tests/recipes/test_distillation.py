@@ -68,9 +68,9 @@ def test_the_held_out_kl_is_the_same_for_any_beta_and_0_for_the_model_itself(tra
 
 def test_another_tokenizer_is_refused_by_run_and_by_check(train, tmp_path, capsys):
     run, tokenizer = train("distill", "train.steps=1"), make_tokenizer()
-    tokenizer.add_tokens(["<new>"])
     other = toys.save_model(tmp_path / "other", tokenizer=tokenizer)
-    with pytest.raises(InputError, match=f"distill.teacher: .* another vocabulary .* at token {SIZE}, '<new>'"):
+    (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace("</think>", "</other>"))
+    with pytest.raises(InputError, match=f"distill.teacher: .* another vocabulary .* at token {SIZE - 1}, '</think>'"):
         train("distill", f"distill.teacher={other}", out="refused")
     assert main(["check", str(run.output_dir), f"distill.teacher={other}"]) == 2
     assert "another vocabulary" in capsys.readouterr().err

@@ -228,7 +228,9 @@ def test_a_reward_model_reads_an_episode_that_its_template_refuses(scripted, tmp
     judge = toys.save_model(
         tmp_path / "judge", tokenizer=tokenizer, kind="AutoModelForSequenceClassification", num_labels=1
     )
-    metrics = scripted("Counter", [call("step", amount=1) * 2, "Done"], f"rewards.judge.model={judge}")[0]
+    metrics = scripted(
+        "Counter", [call("step", amount=1) * 2, "Done"], f"rewards.judge.model={judge}", "data.overlong=truncate"
+    )[0]
     assert "reward/judge" in metrics
     assert capsys.readouterr().err.count("as one reply that holds all turns") == 1
 

@@ -255,7 +255,7 @@ def f(scale, word):
         (10, 1, 2),
         (20, 1, 3),
     ]
-    assert [line["eval/reward"] for line in toys.lines(run, evaluations=True)] == [0, 20, 30]
+    assert [line["eval/reward"] for line in toys.lines(run, evaluations=True)] == [20, 30, 30]  # each run's last state
     assert json.loads((run.output_dir / "samples.jsonl").read_text().splitlines()[0])["extra"] == {"word": "hi"}
     with pytest.raises(InputError, match=r"rewards\.low\.args\.scale: 10 -> 11"):
         with_function(source, *overrides, "train.steps=4", "rewards.low.args.scale=11")

@@ -19,7 +19,7 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 def load(folder, label=None):
     source, runtime = ModelSource(str(folder), "rewards.r.model"), Runtime("cpu")
-    return ModelReward(source, label, torch.float32, runtime, BatchSize("size", 50, runtime.device))
+    return ModelReward(source, label, torch.float32, runtime, BatchSize("size", 50, runtime.device), truncates=True)
 
 
 def own(folder, ids):

@@ -51,11 +51,11 @@ def misbehave(how: str) -> str:
 
 
 def alarmed() -> str:
-    """Sets a handler for its own time limit, and catches its own errors."""
+    """Sets a handler for its own time limit, and raises an error of its own if it cannot."""
     try:
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
     except Exception as error:
-        return {"error": str(error)}
+        raise OSError("no time limit") from error
     return "fine"
 
 

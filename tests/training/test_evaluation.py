@@ -34,9 +34,15 @@ def logps(folder, prompts, replies):
     return torch.tensor(found, dtype=torch.float64).T
 
 
+@pytest.fixture
+def other_rows(tmp_path):
+    """An override to train on rows that leave the usual ones held out."""
+    return f"data.path={toys.write_rows(tmp_path / 'other.jsonl', toys.pairs(20)[10:])}"
+
+
 @pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "grpo"])
-def test_pairs_give_the_figures_of_a_plain_forward_pass(train, toy, recipe):
-    run, rows = train(recipe).output_dir, toys.pairs()
+def test_pairs_give_the_figures_of_a_plain_forward_pass(train, toy, recipe, other_rows):
+    run, rows = train(recipe, other_rows).output_dir, toys.pairs()
     found = by_metric(minirl.evaluate(run, [f"eval.sets.pairs.path={toy}/pairs.jsonl"]), "pairs")
     for when, folder in ("before", toy / "model"), ("after", run / "policy"):
         prompts = [row["prompt"] for row in rows]
@@ -92,8 +98,8 @@ def test_the_table_takes_over_the_samples_of_the_first_and_last_evaluation(toy, 
     assert [record["before"], record["after"]] == [line["eval/reward"] for line in curve]
 
 
-def test_greedy_rewards_are_those_of_the_likeliest_tokens(train, toy):
-    own = [f"data.eval_path={toy}/pairs.jsonl", "rollout.stop_token_ids=[]"]
+def test_greedy_rewards_are_those_of_the_likeliest_tokens(train, toy, other_rows):
+    own = [other_rows, f"data.eval_path={toy}/pairs.jsonl", "rollout.stop_token_ids=[]"]
     run = train("grpo", *own, "eval.temperature=0").output_dir
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(run / "policy"),
@@ -175,7 +181,6 @@ def test_a_set_is_given_the_rewards_whose_columns_it_has(toy, tmp_path, capsys):
     assert "reward/known" not in by_metric(records, "bare")
     said = capsys.readouterr().err
     assert "bare has no column `answer`" in said
-    assert "bare: 3 of its 3 rows have a prompt that is trained on" in said
 
 
 def test_runs_are_ranked_and_compared_with_the_first(train, capsys):
@@ -224,10 +229,12 @@ def test_a_starting_model_that_has_changed_is_refused(train, tmp_path):
         minirl.evaluate(run)
 
 
-def test_runs_that_sample_differently_are_not_ranked_together(train, toy, capsys):
+def test_runs_that_sample_differently_are_not_ranked_together(train, toy, capsys, other_rows):
     held_out = f"data.eval_path={toy}/pairs.jsonl"
-    runs = [str(train("grpo", held_out, f"rollout.max_new_tokens={n}", out=f"run{n}").output_dir) for n in (4, 6)]
-    assert "the held-out data: 10 of its 10 rows have a prompt that is trained on" in capsys.readouterr().err
+    runs = [
+        str(train("grpo", other_rows, held_out, f"rollout.max_new_tokens={n}", out=f"run{n}").output_dir)
+        for n in (4, 6)
+    ]
     for flags in [], ["--json"]:
         assert main(["eval", *runs, *flags]) == 0
         assert "differ in their sampling settings" in capsys.readouterr().err

@@ -34,16 +34,16 @@ def bare(toy, recipe, out):
 @pytest.mark.parametrize("as_rows", [list, datasets.Dataset.from_list])
 @pytest.mark.slow
 def test_objects_train_and_resume_as_files_do(train, toy, tmp_path, as_rows, lora):
-    whole = train("grpo", "train.steps=3", f"model.lora.rank={lora}", f"data.eval_path={toy}/pairs.jsonl", out="files")
+    held_out = toys.pairs(14)[10:]
+    (path := tmp_path / "held_out.json").write_text(json.dumps(held_out))
+    whole = train("grpo", "train.steps=3", f"model.lora.rank={lora}", f"data.eval_path={path}", out="files")
     model = AutoModelForCausalLM.from_pretrained(toy / "model")
     weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     for steps in 1, 3:  # each time with new objects, as after a restart of the kernel
         low = lambda completion_ids: [sum(id < 128 for id in ids) / len(ids) for ids in completion_ids]  # noqa: E731
         changes = {"train.steps": steps, "model.lora.rank": lora, "rewards.low.function": low}
-        rows = as_rows(toys.pairs())
-        run = minirl.run(
-            bare(toy, "grpo", tmp_path / "run"), changes, data=rows, eval_data=rows, model=model
-        ).output_dir
+        objects = {"data": as_rows(toys.pairs()), "eval_data": as_rows(held_out), "model": model}
+        run = minirl.run(bare(toy, "grpo", tmp_path / "run"), changes, **objects).output_dir
     toys.assert_same_run(whole.output_dir, run)
     assert all(torch.equal(weights[name], tensor) for name, tensor in model.state_dict().items())
     assert len(list((run / "inputs").iterdir())) == 3

@@ -210,7 +210,7 @@ def test_the_best_checkpoint_is_kept_and_patience_stops_the_run(train, tmp_path,
     best = min(lines(run, evaluations=True), key=lambda line: line["eval/loss"])["step"]
     assert 0 < best == run.step - 6
     assert saved(run.output_dir) == [f"step-{best:06d}", f"step-{run.step:06d}"]
-    assert f"best:   {run.output_dir}/checkpoints/step-{best:06d}" in capsys.readouterr().out
+    assert f"best:   step {best} " in capsys.readouterr().out
     assert train("sft", *common, "train.steps=200").step == run.step
     with pytest.raises(InputError, match=r"eval\.best must be one of eval/loss"):
         train("sft", *common, "eval.best=eval/los", out="typo")
@@ -222,7 +222,7 @@ def test_a_failed_evaluation_loses_no_step_and_is_made_up_for(train, toy, tmp_pa
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(PPO, "evaluate", lambda *args: evaluate(*args) if next(calls) else 1 / 0)
         train("ppo", *common)
-    assert saved(tmp_path / "run") == ["step-000003"]
+    assert saved(tmp_path / "run") == ["start", "step-000003"]
     train("ppo", *common)
     shutil.rmtree(tmp_path / "run/checkpoints/step-000004")
     assert_same_run(train("ppo", *common), straight)

@@ -60,10 +60,10 @@ def test_more_steps_keep_the_users_files(train, capsys):
     for name in "policy/model.gguf", "policy/README.md", "checkpoints/step-000002/notes.txt":
         (folder / name).write_text("mine")
     train("sft", "checkpoint.keep=1", "train.steps=3")
-    for name in "policy/model.gguf", "policy-earlier-1/README.md", "checkpoints/step-000002/notes.txt":
+    for name in "policy-earlier-1/model.gguf", "policy-earlier-1/README.md", "checkpoints/step-000002/notes.txt":
         assert (folder / name).read_text() == "mine"
     assert "3 steps" in (folder / "policy/README.md").read_text()
-    assert [path.name for path in (folder / "policy-earlier-1").iterdir()] == ["README.md"]
+    assert (folder / "policy-earlier-1/model.safetensors").exists()
     assert "is not pruned, since it holds your notes.txt" in capsys.readouterr().err
     assert saved(folder) == ["step-000002", "step-000003"]
 

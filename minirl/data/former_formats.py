@@ -1,22 +1,53 @@
-"""Rows of a run that began in format 1, which read some rows wrongly.
+"""Rows of a run that began in format 1 or 2, which read some rows wrongly.
 
-Its fingerprint, its order of rows and its evaluation split rest on that reading, so it is kept here. The run goes on
-with the rows that it had, and each is trained on as it reads now.
+Its fingerprint, its order of rows and its evaluation split rest on that reading, so it is kept here. A run of format 2
+goes on as it was. One of format 1 goes on with the rows that it had, and each is trained on as format 2 reads it.
 """
 
+import gzip
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
+from pathlib import Path
 from typing import Any
+
+import charset_normalizer
 
 from minirl.core.errors import InputError
 from minirl.core.example import Message
-from minirl.data.columns import Row
+from minirl.data.columns import Row, column_names
 from minirl.data.counts import RowCounts
-from minirl.data.preparation import Prepared, Preparer, trained_on
+from minirl.data.preparation import Prepared, Preparer, normalised, trained_on
 from minirl.data.rendering import Renderer, Side, Tokens
+from minirl.data.sources import DataSource
 from minirl.data.template import MARK, PROBE, Template
 from minirl.data.turns import is_reply, shared_length, without_nulls
+
+
+def _encoding(path: Path) -> str:
+    encodings = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+    content = path.read_bytes()
+    content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    options: dict[str, Any] = {"steps": 1, "chunk_size": 4096, "preemptive_behaviour": False}
+    match = charset_normalizer.from_bytes(content, cp_isolation=encodings, **options).best()
+    return match.encoding if match else "utf-8"
+
+
+class Format2Preparer(Preparer):
+    strict = True
+
+    def rows(self, source: DataSource) -> Iterator[tuple[str, Row]]:
+        settings = self.settings
+        records = islice(source.records(column_names(settings), settings.encoding, _encoding), settings.limit)
+        return normalised(records, self.kind, settings, strict=self.strict, format_2=True)
+
+    def _for_template(self, row: Row) -> Row:
+        return row
+
+    def _require_whole(self, lost: list[str]) -> None:
+        """Such rows were trained on, and the notes count them."""
 
 
 class _FormerTemplate(Template):
@@ -65,12 +96,12 @@ class _FormerRenderer(Renderer):
         return start, max(start, len(text) - shared_length(text[::-1], probe.rpartition(MARK)[2][::-1]))
 
 
-class _FormerPreparer(Preparer):
+class _FormerPreparer(Format2Preparer):
     def _shorten(self, row: Row, tokens: Tokens, room: int, share: int) -> tuple[Tokens, list[str]]:
         return self._shorten_text(tokens, room)
 
 
-class Format1Preparer(Preparer):
+class Format1Preparer(Format2Preparer):
     strict = False  # rows that are refused now were trained on then
 
     @cached_property
@@ -86,7 +117,7 @@ class Format1Preparer(Preparer):
             then.options.pop("tools", None)
         former = self._former.prepare(then)
         try:
-            mended = Preparer(
+            mended = Format2Preparer(
                 self.settings, self.kind, self.renderer, self.max_length, self.reserve, RowCounts()
             ).prepare(row)
         except InputError:
