@@ -104,7 +104,10 @@ class FunctionReward:
             return found
         made, error = call_here(Call(self.key, partial(found, **copy.deepcopy(settings.args))), None)
         if error is not None:
-            raise InputError(f"{self.key}, called with its args, raised {plugins.describe(error)}") from error
+            raise InputError(
+                f"{self.key}, called with its args, raised {plugins.describe(error)}. "
+                "With args, it is called once, and must return the reward function"
+            ) from error
         if not callable(made):
             raise InputError(f"{self.key} has args, so it must return the reward function, not {made!r:.100}")
         return made

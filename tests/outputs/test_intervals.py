@@ -74,12 +74,12 @@ SETTINGS = {
 
 
 def coverage(setting, n, trials=TRIALS):
-    draw, covered = np.random.default_rng(n), 0
+    draw, covered = np.random.default_rng(n), []
     for _ in range(trials):
         before, after, units, truth = SETTINGS[setting](draw, n)
-        low, high, _ = compare(before, after, units)
-        covered += low <= truth <= high
-    return covered / trials
+        if interval := compare(before, after, units):  # there is none if too few rows are rated on both sides
+            covered.append(interval[0] <= truth <= interval[1])
+    return np.mean(covered)
 
 
 @pytest.mark.parametrize("n", [10, 30, 200])
