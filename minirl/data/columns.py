@@ -234,8 +234,8 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings, *, 
             row.notes.append(f"with `{name}`, which looks like a part of the conversation and is not read")
     row.layout = f"{'/'.join(columns.layout)}, {'plain' if isinstance(row.prompt, str) else 'chat'}"
     row.columns = columns.extra(kind)
-    if name := _media(row, columns):
-        row.refusal = f"the row has `{name}`, and minirl trains on text alone. If the text stands without it, remove it"
+    if media := _media(row, columns):
+        row.refusal = f"the row has `{media}`, and minirl trains on text alone. If the text stands without it, remove it"
     if isinstance(row.prompt, list) and "tools" in columns.given:
         row.columns["tools"] = row.options.get("tools")  # parsed, so that a reward model's template can take them
     return row
