@@ -35,7 +35,7 @@ def at_real_shape(name, folder, shape=None):
     ]
     model = real_shapes.save_zeros(folder / "model", shape or job.config.model.name)
     overrides = [f"model.name={model}", f"data.path={toys.write_rows(folder / 'rows.jsonl', rows)}"]
-    overrides += ["data.subset=null", "data.eval_split=null", "data.eval_limit=null"]
+    overrides += ["data.subset=null", "data.eval_split=null", "data.eval_limit=null", "data.overlong=truncate"]
     for key, reward in job.config.rewards.items():
         if reward.model:
             judge = real_shapes.save_zeros(
