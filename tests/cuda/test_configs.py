@@ -1,5 +1,7 @@
 """The shipped configs: those for GPUs with a tiny model, and the examples with their own."""
 
+from dataclasses import replace
+
 import pytest
 
 import minirl
@@ -7,6 +9,7 @@ from minirl.core.paths import shipped_configs
 from minirl.models import graphs
 from minirl.models.quantization import import_bitsandbytes
 from minirl.sampling.engine import Engine
+from minirl.training import launch
 from minirl.training.trainer import Trainer
 from tests import stand_in, toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
@@ -41,9 +44,10 @@ def test_a_gpu_config_trains_resumes_and_agrees_with_the_cpu(name, toy, tmp_path
 @pytest.mark.parametrize("name", ["ppo/sentiment", "dpo/sentiment", "grpo/sentiment"])
 def test_an_example_trains_resumes_and_agrees_with_the_cpu(name, tmp_path, capsys, monkeypatch):
     """On the stand-in, Triton's interpreter runs the kernels of the training steps, or of DPO's samples."""
-    overrides = ["data.eval_limit=2", "eval.samples=1", "train.batch_size=8", "rollout.max_new_tokens=4"]
+    overrides = ["data.eval_limit=2", "eval.samples=1", "train.batch_size=8"]
+    monkeypatch.setattr(launch, "OFFLINE", replace(launch.OFFLINE, max_new_tokens=4))  # for DPO's samples
     if name != "dpo/sentiment":
-        overrides += ["rollout.min_length=2", "train.batch_size=4"]
+        overrides += ["rollout.max_new_tokens=4", "rollout.min_length=2", "train.batch_size=4"]
     if name == "grpo/sentiment":
         overrides += ["train.batch_size=2", "grpo.group_size=2"]
     if stand_in.ACTIVE:
