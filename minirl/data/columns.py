@@ -235,7 +235,9 @@ def normalise(values: dict[str, Any], kind: RowKind, settings: DataSettings, *, 
     row.layout = f"{'/'.join(columns.layout)}, {'plain' if isinstance(row.prompt, str) else 'chat'}"
     row.columns = columns.extra(kind)
     if media := _media(row, columns):
-        row.refusal = f"the row has `{media}`, and minirl trains on text alone. If the text stands without it, remove it"
+        row.refusal = (
+            f"the row has `{media}`, and minirl trains on text alone. If the text stands without it, remove it"
+        )
     if isinstance(row.prompt, list) and "tools" in columns.given:
         row.columns["tools"] = row.options.get("tools")  # parsed, so that a reward model's template can take them
     return row

@@ -45,7 +45,9 @@ def measure(path: Path, name: str, chat: bool) -> str:
     before, seconds, peaks = peak_megabytes(), [], []
     for _ in ("prepare", "open"):
         start = time.perf_counter()
-        rows = load(DataSettings(path=str(path), as_chat=chat), "pairs", tokenizer, max_length=1024).train
+        rows = load(
+            DataSettings(path=str(path), as_chat=chat, overlong="truncate"), "pairs", tokenizer, max_length=1024
+        ).train
         seconds.append(time.perf_counter() - start)
         peaks.append(peak_megabytes())
     return (

@@ -224,6 +224,7 @@ class Bench:
         overrides += [f"data.{key}=null" for key in ("subset", "eval_split", "eval_limit", "prompt_template")]
         overrides += ["data.as_chat=false", f"rewards.correct.function={ROOT}/scripts/bench/measure.py:scatter"]
         overrides += [f"rollout.max_new_tokens={self.scaled(512)}", f"data.max_length={self.scaled(1024)}"]
+        overrides += ["data.overlong=truncate"]
         start = time.monotonic()
         status, output = self.run("-m", "minirl", "tune", "grpo/1.5b-24gb", *overrides)
         if status != 0:

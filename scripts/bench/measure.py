@@ -123,7 +123,7 @@ def minirl_train(job, watch: Stopwatch) -> dict:
         "seed": job.seed,
         "device": job.device,
         "model": {"name": job.model, "precision": job.precision, "activation_checkpointing": job.checkpointing},
-        "data": {"path": job.rows, "max_length": job.max_length, "shuffle": False},
+        "data": {"path": job.rows, "max_length": job.max_length, "overlong": "truncate", "shuffle": False},
         "train": {"steps": job.steps, "batch_size": job.batch},
         "optimizer": {"lr": LR},
     }

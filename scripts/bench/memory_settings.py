@@ -57,7 +57,8 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     args = parser.parse_intermixed_args()
     common = ["model.name=HuggingFaceTB/SmolLM2-135M", "model.precision=fp32", f"data.path={args.data}"]
-    common += ["data.limit=32", "data.max_length=512", "train.batch_size=8", "train.steps=2", *args.overrides]
+    common += ["data.limit=32", "data.max_length=512", "data.overlong=truncate"]
+    common += ["train.batch_size=8", "train.steps=2", *args.overrides]
     print("| Settings | Estimated before activations, GB | Peak, GB | Tokens/s |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as cache:
         for name, overrides in ROWS.items():
