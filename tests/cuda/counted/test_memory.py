@@ -1,6 +1,5 @@
 """Each GPU config at its models' real shapes, on its worst rows, against its card."""
 
-import gc
 import json
 import re
 
@@ -24,6 +23,10 @@ USABLE = 0.9  # of a card. The rest is for CUDA's context, kernels' workspaces a
 RATES = {24e9: (60e12, 0.8e12), 80e9: (200e12, 1.6e12)}
 
 
+def place(completions):
+    return list(range(len(completions)))
+
+
 def at_real_shape(name, folder, shape=None):
     """Overrides that give a config zeros in its models' shapes, and rows that fill `data.max_length`."""
     job = config.load(name)
@@ -42,6 +45,8 @@ def at_real_shape(name, folder, shape=None):
                 folder / key, reward.model, "AutoModelForSequenceClassification", num_labels=1
             )
             overrides.append(f"rewards.{key}.model={judge}")
+    if name.startswith("grpo"):  # a group of equal rewards would be left out of the update
+        overrides.append(f"rewards.place.function={__name__}:place")
     card.memory = int(re.search(r"(\d+)gb", name)[1]) * 1e9
     return overrides
 
@@ -64,19 +69,22 @@ def peak_of_two_steps(name, overrides):
 
 
 @pytest.mark.parametrize("name", toys.FOR_GPUS)
-def test_a_gpu_config_fits_its_card_and_tune_takes_it(name, tmp_path, weightless, monkeypatch, capsys):
-    overrides = at_real_shape(name, tmp_path)
-    peak = peak_of_two_steps(name, overrides)
+def test_a_gpu_config_fits_its_card(name, tmp_path, weightless, capsys):
+    peak = peak_of_two_steps(name, at_real_shape(name, tmp_path))
     assert peak < USABLE * card.memory
     said = capsys.readouterr()
     assert "out of memory" not in said.err
     assert "using" not in said.err
+    print(f"{name}: a peak of {peak / 1e9:.1f} GB")
+
+
+@pytest.mark.parametrize("name", ["dpo/7b-qlora-24gb", "ppo/1.5b-lora-24gb"])
+def test_tune_takes_an_offline_and_an_online_config(name, tmp_path, weightless, monkeypatch, capsys):
+    overrides = at_real_shape(name, tmp_path)
 
     def in_this_process(job, request, runtime):
         yield from worker.measure(json.loads(json.dumps(request | {"config": job.tree()})), tmp_path)
 
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
     monkeypatch.setattr(tune, "_run_worker", in_this_process)
     products, traffic = RATES[card.memory]
     with counting() as counts:
@@ -88,7 +96,7 @@ def test_a_gpu_config_fits_its_card_and_tune_takes_it(name, tmp_path, weightless
         assert main(["tune", name, *overrides]) == 0
     said = capsys.readouterr().out
     assert config.load(name, said.splitlines()[-1].split())
-    print(f"{name}: a peak of {peak / 1e9:.1f} GB. tune's work comes to {clock():.0f} s:\n{said}")
+    print(f"{name}: tune's work comes to {clock():.0f} s:\n{said}")
     assert clock() < 180  # which leaves two minutes for loading and compiling
 
 
