@@ -11,7 +11,7 @@ from minirl.core.intervals import Scores, comparable, compare
 from minirl.outputs import verdicts
 from minirl.outputs.verdicts import Measured, Record
 
-HEADINGS = ("set", "metric", "rank", "run", *verdicts.HEADINGS[2:], "against the first")
+HEADINGS = ("set", "metric", "rank", "run", *verdicts.HEADINGS[2:], "against the first", "got worse on")
 
 
 def rows(found: Sequence[Record], final: Mapping[str, Mapping[str, Measured]]) -> Iterator[list[str]]:
@@ -47,10 +47,18 @@ def rows(found: Sequence[Record], final: Mapping[str, Mapping[str, Measured]]) -
             changes.append((scores(record), None if record is first else compare(scores(record), scores(first), units)))
             rank = str(1 + sum(other < standing for other in standings)) if len(league) > 1 else "-"
             name, metric, *figures = verdicts.cells(record)
-            lines.append(([name, metric, rank, record["run"], *figures], record is first))
+            lines.append(
+                ([name, metric, rank, record["run"], *figures], record is first, _losses(found, record["run"]))
+            )
     seen_from_below = {verdicts.BETTER: verdicts.WORSE, verdicts.WORSE: verdicts.BETTER}
-    for (cells, is_first), verdict in zip(lines, verdicts.judged(changes), strict=True):
-        yield [*cells, "" if is_first else seen_from_below.get(verdict, verdict)]
+    for (cells, is_first, losses), verdict in zip(lines, verdicts.judged(changes), strict=True):
+        yield [*cells, "" if is_first else seen_from_below.get(verdict, verdict), losses]
+
+
+def _losses(found: Sequence[Record], run: str) -> str:
+    """Return the metrics on which a run is clearly worse than its start, which a good rank on another must not hide."""
+    worse = [record for record in verdicts.shown(found) if (record["run"], record["verdict"]) == (run, verdicts.WORSE)]
+    return ", ".join(r["metric"] if r["set"] == OWN_SET else f"{r['set']}/{r['metric']}" for r in worse)
 
 
 def _standing(scores: Scores) -> float:

@@ -15,7 +15,7 @@ from minirl.outputs.markdown import escaped
 
 Record = dict[str, Any]
 HEADINGS = ("set", "metric", "n", "before", "after", "change", "95% interval", "verdict")
-_WORDS = {"run", "set", "metric", "reward", "verdict", "against the first"}  # the columns that hold no numbers
+_WORDS = {"run", "set", "metric", "reward", "verdict", "against the first", "got worse on"}  # columns without numbers
 BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
 UNRATED = "unrated"  # the metric for the share of completions that have no score
 _MANY_CUT = 0.1

@@ -200,6 +200,21 @@ def test_runs_are_ranked_and_compared_with_the_first(train, capsys):
     assert [(each["run"], each["n"]) for each in json.loads(capsys.readouterr().out)] == [(run, 2) for run in runs[:2]]
 
 
+def test_a_ranked_run_that_got_worse_on_any_metric_is_marked_on_every_line(train, capsys, tmp_path):
+    held_out = f"data.eval_path={toys.write_rows(tmp_path / 'more.jsonl', toys.pairs(60)[10:])}"
+    start = f"model.name={train('sft', 'train.steps=20', 'optimizer.lr=0.01', out='sft').output_dir}/policy"
+    wild = str(
+        train("dpo", start, held_out, "train.steps=20", "optimizer.lr=0.05", "dpo.beta=0.01", out="wild").output_dir
+    )
+    still = str(train("dpo", start, held_out, "optimizer.lr=0", out="still").output_dir)
+    capsys.readouterr()
+    assert main(["eval", wild, still]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [row[3] for row in rows if row[1:3] == ["margin", "1"]] == [wild]
+    assert [row[-1] for row in rows if wild in row] == ["perplexity"] * 3
+    assert not any(row[-1] == "perplexity" for row in rows if still in row)
+
+
 def test_a_checkpoint_and_a_run_without_checkpoints_can_be_evaluated(train):
     run = train("sft", HELD_OUT, "checkpoint.every=1").output_dir
     first, last = (minirl.evaluate(each)[0]["after"] for each in sorted((run / "checkpoints").iterdir()))
