@@ -8,6 +8,7 @@ from minirl.core.console import warn
 from minirl.core.errors import InputError
 from minirl.core.example import Example
 from minirl.core.metrics import Metrics
+from minirl.sampling.sampler import Rollout
 from minirl.training.facade import Run
 from minirl.training.label_metrics import label_metrics, with_margin
 
@@ -18,6 +19,7 @@ __all__ = [
     "Example",
     "InputError",
     "Metrics",
+    "Rollout",
     "Run",
     "Uses",
     "label_metrics",

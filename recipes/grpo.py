@@ -11,19 +11,24 @@ from minirl.recipe import Batch, Config, InputError, Metrics, Run, Uses, setting
 ROWS = "prompts"
 LR = 1e-6
 EVAL_ROWS = 1024
+CISPO_CLIP_HIGH = 4.0  # a cut at 5, as in ScaleRL (Khatri et al. 2025). It is there to tame outliers only
 
 
 @dataclass(frozen=True)
 class Settings:
     group_size: int = setting(8, "Completions per prompt.", least=2)
-    advantage: Literal["normalized", "mean", "leave_one_out"] = setting(
+    advantage: Literal["normalized", "batch_normalized", "mean", "leave_one_out"] = setting(
         "normalized",
-        "`normalized` subtracts the group's mean reward and divides by its standard deviation, `mean` only "
-        "subtracts, and `leave_one_out` subtracts the mean of the others (RLOO).",
+        "`mean` subtracts the group's mean reward. `normalized` then divides by the group's standard deviation, and "
+        "`batch_normalized` by the whole step's. `leave_one_out` subtracts the mean of the others (RLOO).",
     )
-    normalize: Literal["token", "sequence"] = setting("token", "Weigh every token, or every completion, the same.")
+    normalize: Literal["token", "sequence", "constant"] = setting(
+        "token", "Divide the loss by the step's tokens, by each completion's, or by `rollout.max_new_tokens`."
+    )
     clip: float = setting(0.2, "How far the probability ratio may fall below 1.", above=0)
-    clip_high: float | None = setting(None, "How far it may rise above 1. Default: `clip`.", above=0)
+    clip_high: float | Literal["auto"] | None = setting(
+        "auto", "How far it may rise above 1. `null` is `clip`, as is `auto`, except that it is 4 for `cispo`.", above=0
+    )
     loss: Literal["clip", "cispo"] = setting(
         "clip", "`cispo` cuts the ratio at 1 + `clip_high`, and keeps the gradient."
     )
@@ -33,8 +38,16 @@ class Settings:
         0, "Rounds of new prompts, to replace groups whose rewards are all equal.", least=0, most=100
     )
     kl_coef: float = setting(0.0, "Weight of the KL term in the loss. 0 holds no reference.", least=0)
+    kl: Literal["reverse", "forward"] = setting(
+        "reverse", "The KL whose gradient that term has. `forward` is the GRPO paper's.", formerly="forward"
+    )
     epochs: int = setting(1, "Passes over each rollout.", least=1)
     minibatches: int = setting(1, "Updates in each pass. A group stays in one.", least=1)
+
+    def upper_clip(self) -> float | None:
+        if self.clip_high == "auto":
+            return CISPO_CLIP_HIGH if self.loss == "cispo" else None
+        return self.clip_high
 
 
 def check(config: Config, settings: Settings) -> None:
@@ -66,24 +79,30 @@ class Recipe:
         advantages = grouped.flatten()
         self.sampler.log_advantages(advantages)
         reference_logps, kl = self.score_reference(rollout.batch, rollout.logps)
+        importance = self.sampler.correction(rollout)
 
         def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
             out = self.policy.outputs(part)
+            gap = {"sampler_gap": (out.logps - rollout.logps[part.index]).abs()} if old_logps is None else {}
+            old_logps = out.logps.detach() if old_logps is None else old_logps
             losses, clipped = ops.grpo_loss(
                 out.logps,
-                out.logps.detach() if old_logps is None else old_logps,
+                old_logps,
                 advantages[part.index],
                 reference_logps=None if reference_logps is None else reference_logps[part.index],
                 kl_coef=s.kl_coef,
+                kl=s.kl,
                 clip=s.clip,
-                clip_high=s.clip_high,
+                clip_high=s.upper_clip(),
                 loss=s.loss,
                 ratio=s.ratio,
                 mask=part.mask,
             )
-            if s.normalize == "sequence":
+            losses = losses * importance(part, old_logps)
+            if s.normalize != "token":
                 losses = ops.masked_mean(losses, part.mask, dim=1)
-            gap = {"sampler_gap": (out.logps - rollout.logps[part.index]).abs()} if old_logps is None else {}
+            if s.normalize == "constant":  # Dr. GRPO
+                losses = losses * part.lengths / self.run.config.rollout.max_new_tokens
             return losses, {"entropy": out.entropy, "clip_fraction": clipped, **gap}
 
         per: Literal["token", "completion"] = "token" if s.normalize == "token" else "completion"

@@ -38,12 +38,12 @@ METHODS = {
     recipe.Run: " ".join(name for name, _ in inspect.getmembers(recipe.Run, inspect.isfunction) if name[0] != "_"),
     recipe.Batch: "__init__ rows tensor",
     Learner: "step evaluate score score_and_learn",
-    Policy: "logprobs outputs divergence",
+    Policy: "logprobs outputs values divergence",
     Scorer: "scores values",
     Embedder: "__call__",
     Reference: "logprobs",
     Rows: "__len__ take",
-    Sampler: "rollout log_advantages",
+    Sampler: "rollout correction log_advantages",
 }
 
 

@@ -26,6 +26,7 @@ rewards:
 ppo:
   group_size: 8
   kl_coef: 0.75
+  lam: 0.95  # which the other settings were chosen for
   critic:
     lr: 5.0e-5
 eval:

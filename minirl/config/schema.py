@@ -23,6 +23,7 @@ class Rule:
     maths: bool = True
     text: bool = False
     path: bool = False
+    formerly: Any = None
 
 
 def setting(
@@ -36,13 +37,15 @@ def setting(
     maths: bool = True,
     text: bool = False,
     path: bool = False,
+    formerly: Any = None,
 ) -> Any:
     """A dataclass field for a config key, with its line in the reference and its bounds.
 
     A run refuses to resume if a `maths` key has changed. In a `text` key, `${...}` is no reference to another key.
     A `path` may name a file: it is saved as an absolute path, and may change, since contents are what is compared.
+    `formerly` is the value of a run that was saved before the key existed, where that is not the default.
     """
-    metadata = {"rule": Rule(doc, least, above, most, below, maths and not path, text, path)}
+    metadata = {"rule": Rule(doc, least, above, most, below, maths and not path, text, path, formerly)}
     if default is REQUIRED:
         return field(metadata=metadata, kw_only=True)
     return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)

@@ -243,8 +243,11 @@ class RolloutSettings:
         512, "Most tokens in a completion, observations included. If unset, at most half of the context.", least=1
     )
     temperature: float = setting(1.0, "Divides the logits of sampler, policy and reference alike.", above=0)
-    top_k: int | None = setting(None, "Sample from the k likeliest tokens only. Biases the KL estimate.", least=1)
-    top_p: float = setting(1.0, "Sample from the likeliest tokens that hold this mass. Biases it too.", above=0, most=1)
+    top_k: int | None = setting(None, "Sample from the k likeliest tokens only.", least=1)
+    top_p: float = setting(1.0, "Sample from the likeliest tokens that hold this mass.", above=0, most=1)
+    correction: Literal["auto", "none"] = setting(
+        "auto", "`auto` gives tokens importance weights where the sampler is not the training policy.", formerly="none"
+    )
     stop: list[str] = setting([], "Strings that end a completion, besides the model's own end tokens.", text=True)
     stop_token_ids: list[int] = setting([], "Further tokens that end a completion.", least=0)
     missing_end_penalty: float = setting(0.0, "Taken off the reward of a completion that was cut off.", least=0)

@@ -21,6 +21,8 @@ from minirl.ops.divergence import jsd_from_logps
 from minirl.ops.matmul import operand_dtype, wide_product
 from minirl.ops.tiles import WithRows
 
+_TOKENS_AT_ONCE = 128  # whose whole distributions are held
+
 
 class PolicyOutput(NamedTuple):
     """Each [N, T]."""
@@ -94,6 +96,27 @@ class Policy(Network):
         values = None if self.value_head is None else layout.scatter(self.value_head(states.hidden))
         return PolicyOutput(layout.scatter(logps), layout.scatter(entropy), values)
 
+    def values(self, batch: Batch) -> Tensor:
+        """[N, T]: a shared critic's values, whose gradient reaches its head and leaves the policy as it is."""
+        assert self.value_head is not None
+        layout = self.arranged(batch)
+        with torch.no_grad():
+            hidden = self._states(layout).hidden
+        return layout.scatter(self.value_head(hidden))
+
+    @torch.no_grad()
+    def map_probabilities(self, batch: Batch, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """[N, T]: `function`, from [n, V] to [n], of the next token's probabilities. It gets a few tokens at a time."""
+        layout = self.arranged(batch)
+        hidden, logits = self._states(layout)
+        head = self._head_operand() if logits is None else None
+        results = []
+        for start in range(0, max(len(hidden), 1), _TOKENS_AT_ONCE):
+            tile = slice(start, start + _TOKENS_AT_ONCE)
+            scores = self.logits(hidden[tile], head) if logits is None else logits[tile]
+            results.append(function((scores / self.temperature).softmax(-1)))
+        return layout.scatter(torch.cat(results))
+
     def divergence(self, batch: Batch, teacher: "Policy", *, beta: float = 1.0) -> Tensor:
         """[N, T]: `ops.linear_jsd` at each token, which by default is the exact KL to the frozen `teacher`."""
         with torch.no_grad():
@@ -157,11 +180,15 @@ class Policy(Network):
         hidden = read(self.hidden(inputs))
         return NextToken(self.logits(hidden), hidden)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[B, V] from [B, H], with the arithmetic of training's tiled head, and without gradients."""
+    def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
+        """[B, V] from [B, H], with the arithmetic of training's tiled head, and without gradients.
+
+        `weight` is the head's, if it has been cast already.
+        """
         assert self.logit_transform is not None
         head = self.model.get_output_embeddings()
-        weight = self._head_operand() if self._head_weight is None else self._head_weight
+        if weight is None:
+            weight = self._head_operand() if self._head_weight is None else self._head_weight
         with torch.autocast(hidden.device.type, enabled=False):
             hidden = hidden.to(weight.dtype)
             raw = wide_product(hidden, weight, head.bias)

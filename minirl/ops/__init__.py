@@ -1,9 +1,17 @@
 """Pure tensor functions. They import only torch, and are usable without the rest of minirl."""
 
-from minirl.ops.advantages import gae, group_advantages
+from minirl.ops.advantages import gae, group_advantages, shorten_horizon
 from minirl.ops.divergence import linear_jsd
 from minirl.ops.logprobs import linear_logprobs, selective_log_softmax
-from minirl.ops.losses import bco_loss, grpo_loss, kto_loss, ppo_policy_loss, ppo_value_loss, reward_loss
+from minirl.ops.losses import (
+    bco_loss,
+    grpo_loss,
+    importance_weights,
+    kto_loss,
+    ppo_policy_loss,
+    ppo_value_loss,
+    reward_loss,
+)
 from minirl.ops.masks import masked_mean, masked_var, masked_whiten, shift_padding_left, split_by_label
 from minirl.ops.preference import DPO_LOSSES, dpo_loss
 
@@ -14,6 +22,7 @@ __all__ = [
     "gae",
     "group_advantages",
     "grpo_loss",
+    "importance_weights",
     "kto_loss",
     "linear_jsd",
     "linear_logprobs",
@@ -25,5 +34,6 @@ __all__ = [
     "reward_loss",
     "selective_log_softmax",
     "shift_padding_left",
+    "shorten_horizon",
     "split_by_label",
 ]

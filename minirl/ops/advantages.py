@@ -22,6 +22,16 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: flo
     return advantages, advantages + values
 
 
+def shorten_horizon(rewards: Tensor, mask: Tensor, *, discount: float, gamma: float = 1.0) -> Tensor:
+    """Return rewards [B, T] whose returns under `gamma` are those of `rewards` under `gamma * discount`.
+
+    One kind of reward can then have a short horizon, while `gae` carries the others through the whole row.
+    """
+    zeros = torch.zeros_like(rewards)
+    returns, _ = gae(rewards, zeros, mask, gamma=gamma * discount, lam=1.0)
+    return gae(zeros, -returns, mask, gamma=gamma, lam=0.0)[0]  # each return, minus gamma times the next token's
+
+
 def _shift(x: Tensor, by: int) -> Tensor:
     return torch.nn.functional.pad(x, (0, by))[:, by:]
 
@@ -36,26 +46,31 @@ def _discounted_sums(x: Tensor, discounts: Tensor) -> Tensor:
 
 
 def group_advantages(
-    rewards: Tensor, *, method: Literal["normalized", "mean", "leave_one_out"] = "normalized"
+    rewards: Tensor, *, method: Literal["normalized", "batch_normalized", "mean", "leave_one_out"] = "normalized"
 ) -> Tensor:
     """Each of `rewards` [groups, size] against the others in its group. NaN is "no reward", and gives 0.
 
-    `normalized` divides by the group's deviation (GRPO, Shao et al. 2024), `mean` only subtracts its mean
-    (Dr. GRPO, Liu et al. 2025), `leave_one_out` subtracts the mean of the others (RLOO, Ahmadian et al. 2024).
+    `mean` subtracts the group's mean (Dr. GRPO, Liu et al. 2025). `normalized` then divides by the group's standard
+    deviation (GRPO, Shao et al. 2024), and `batch_normalized` by that of all the rewards (Lite PPO, Liu et al. 2025).
+    `leave_one_out` subtracts the mean of the others (RLOO, Ahmadian et al. 2024).
     """
     rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))
     rated = ~rewards.isnan()
     # A power of two rounds nothing, and keeps the squares of huge rewards finite.
     unit = torch.ones_like(rewards[..., :1]).masked_fill((rewards.abs() > 2.0**50).any(-1, keepdim=True), 2.0**75)
-    rewards = rewards / unit
+    scaled = rewards / unit
     # Measured from the group's best, equal rewards are exactly 0, so no rounding error gets scaled up.
-    rewards = rewards - torch.where(rated, rewards, -torch.inf).amax(-1, keepdim=True)
-    centred = torch.where(rated, rewards - masked_mean(rewards, rated, dim=-1)[..., None], 0)
+    scaled = scaled - torch.where(rated, scaled, -torch.inf).amax(-1, keepdim=True)
+    centred = torch.where(rated, scaled - masked_mean(scaled, rated, dim=-1)[..., None], 0)
     if method == "mean":
         return centred * unit
     if method == "normalized":
-        return centred / (masked_var(rewards, rated, dim=-1)[..., None].sqrt() + 1e-4 / unit)
+        return centred / (masked_var(scaled, rated, dim=-1)[..., None].sqrt() + 1e-4 / unit)
+    if method == "batch_normalized":
+        largest = unit.amax()
+        deviation = masked_var(rewards / largest, rated).sqrt()
+        return centred * (unit / largest) / (deviation + 1e-4 / largest)
     if method == "leave_one_out":
         count = rated.sum(-1, keepdim=True)
         return centred * count / (count - 1).clamp(min=1) * unit
-    raise ValueError(f"method must be normalized, mean or leave_one_out, not {method!r}")
+    raise ValueError(f"method must be normalized, batch_normalized, mean or leave_one_out, not {method!r}")

@@ -73,6 +73,15 @@ def _clipped_surrogate(
     return torch.where(clipped, held, free), clipped
 
 
+def importance_weights(logps: Tensor, sampler_logps: Tensor, *, cap: float = 2.0) -> Tensor:
+    """Return each token's probability under the policy over that under the sampler, at most `cap`, with no gradient.
+
+    This is truncated importance sampling (Yao et al. 2025). The weights are per token, since their product over a long
+    completion varies so much that a few completions would decide the update.
+    """
+    return (logps - sampler_logps).detach().exp().clamp(max=cap)
+
+
 def ppo_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float | None = 0.2) -> Tensor:
     """Half the squared error per token, with no credit for moving further than `clip` from `old_values`."""
     error = (values - returns).square()
@@ -89,6 +98,7 @@ def grpo_loss(
     *,
     reference_logps: Tensor | None = None,
     kl_coef: float = 0.0,
+    kl: Literal["reverse", "forward"] = "reverse",
     clip: float = 0.2,
     clip_high: float | None = None,
     loss: Literal["clip", "cispo"] = "clip",
@@ -99,7 +109,12 @@ def grpo_loss(
 
     `cispo` (MiniMax 2025) weighs each token's log-prob by its ratio, cut at `1 + clip_high`, so none loses its
     gradient. The `sequence` ratio (GSPO, Zheng et al. 2025) is the geometric mean of a row's ratios inside `mask`.
+
+    The KL term's value estimates the reverse KL, of the policy from the reference. Its gradient does so only if the
+    term is weighted by the token's ratio (DeepSeek-V3.2). `forward` leaves that out, as the GRPO paper does.
     """
+    if kl not in ("reverse", "forward"):
+        raise ValueError(f"kl must be reverse or forward, not {kl!r}")
     if loss not in ("clip", "cispo") or ratio not in ("token", "sequence"):
         raise ValueError(f"loss must be clip or cispo and ratio token or sequence, not {loss!r} and {ratio!r}")
     change = logps - old_logps
@@ -116,5 +131,8 @@ def grpo_loss(
         if reference_logps is None:
             raise ValueError("kl_coef needs reference_logps")
         gap = reference_logps - logps
-        losses = losses + kl_coef * (gap.expm1() - gap)
+        divergence = gap.expm1() - gap
+        if kl == "reverse":
+            divergence = divergence * (logps - old_logps).exp()
+        losses = losses + kl_coef * divergence
     return losses, clipped

@@ -82,6 +82,11 @@ def _likeliest(probs: Tensor, params: SamplingParams) -> Tensor:
     return probs
 
 
+def kept_mass(probs: Tensor, params: SamplingParams) -> Tensor:
+    """Return, for each row of `probs` [B, V], the probability of the tokens that top-k and top-p keep."""
+    return _likeliest(probs, params).sum(-1)
+
+
 def sample_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor, Tensor | None]:
     """Tokens [B], their log-probs, and on request the entropy.
 

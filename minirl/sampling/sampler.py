@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minirl import ops
 from minirl.config.settings import Config
 from minirl.core import console, seeds
 from minirl.core.batch import Batch
@@ -17,6 +18,7 @@ from minirl.core.errors import MinirlError
 from minirl.core.example import Example
 from minirl.core.metrics import Mean, Metrics
 from minirl.data import Rows
+from minirl.sampling.drawing import kept_mass
 from minirl.sampling.episode import COUNTS
 from minirl.sampling.groups import Group, sample_groups, samples, totals, varying_share
 from minirl.sampling.outcomes import OutcomeMaker
@@ -50,8 +52,11 @@ class Sampler:
     def __init__(
         self, maker: OutcomeMaker, config: Config, data: Rows, score: Score, *, steps: int, needs_rewards: bool
     ) -> None:
-        if config.rollout.top_k is not None or config.rollout.top_p < 1:
-            console.warn("rollout.top_k and rollout.top_p change what is sampled, which biases the KL and the gradient")
+        self._filters = config.rollout.top_k is not None or config.rollout.top_p < 1
+        if self._filters:
+            console.warn(
+                "rollout.top_k and rollout.top_p leave tokens out, which biases the KL and hides their rewards"
+            )
         self.maker, self._seed, self._data, self._score = maker, config.seed, data, score
         self._failed, self._evaluation_maker = 0, maker.at(config.eval.temperature)
         self._patience = min(MAX_FAILED_ROLLOUTS, max(steps, 2))
@@ -133,6 +138,24 @@ class Sampler:
             scores[masked] = 0
         values = None if self.maker.completer.engine.policy.value_head is None else batch.tensor(scores[..., 1])
         return Rollout(batch, batch.tensor(scores[..., 0]), values, batch.tensor(given), metrics)
+
+    def correction(self, rollout: Rollout) -> Callable[[Batch, Tensor], Tensor]:
+        """Return a function that gives the importance weights of a part's tokens, by which to multiply their losses.
+
+        It takes the part and its log-probs under the policy before the first update. Call this before that update.
+        """
+        completer = self.maker.completer
+        policy = completer.engine.policy
+        if completer.settings.correction == "none" or not (self._filters or policy.is_half()):
+            return lambda part, logps: torch.ones_like(logps)
+
+        def log_kept_mass(part: Batch) -> Tensor:
+            return policy.map_probabilities(part, lambda probs: kept_mass(probs, completer.params).log())
+
+        drawn = rollout.logps
+        if self._filters:  # the tokens that are kept share the probability of those that are not
+            drawn = drawn - self._score(rollout.batch, log_kept_mass)
+        return lambda part, logps: ops.importance_weights(logps, drawn[part.index])
 
     def _other_rows(self, taken: list[Example]) -> Iterator[Example]:
         """Training rows in a random order, first those that the rollout has not had."""

@@ -145,7 +145,7 @@ class Measuring:
         teachers = [value for key, value in trainer.models.fingerprints.items() if key.endswith(".teacher")]
         sampling = schema.to_tree(self._config.rollout.at(settings.temperature), lambda x, rule: rule.maths and x)
         world = [tree["rollout"][key] for key in ("tools", "environment")]
-        sampling |= {"tools": None, "environment": None, "completions": settings.completions}
+        sampling |= {"tools": None, "environment": None, "correction": None, "completions": settings.completions}
         return identity | {"rewards": [tree["rewards"], teachers], "environment": world, "sampling settings": sampling}
 
     def _summed(self, examples: Sequence[Example] | Rows, function: Callable[[Batch], Tensor]) -> np.ndarray:

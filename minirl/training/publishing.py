@@ -7,7 +7,6 @@ from typing import Any
 import yaml
 from huggingface_hub import metadata_load
 
-from minirl import config
 from minirl.core import console, files
 from minirl.core.errors import InputError, MinirlError, first_line
 from minirl.core.metrics import Metrics
@@ -42,7 +41,7 @@ def _ends_alike(trainer: Trainer, record: dict[str, Any], state: dict[str, Any])
         or record.get("code", trainer.code) != trainer.code
     ):
         return False
-    was, now = config.load(record["config"], environment=False).tree(), trainer.job.tree()
+    was, now = resuming.saved_job(record["config"]).tree(), trainer.job.tree()
     sections = ["eval"] if trainer.job.online else ["eval", "rollout", "rewards"]
     same = all(was.get(section) == now.get(section) for section in sections)
     return same and not resuming.held_out_changed(trainer, record, state)

@@ -36,7 +36,7 @@ def continued(job: Job, saved: dict[str, Any], pins: Pins, folder: RunFolder, *,
     """Return the job as it goes on from what is `saved`, and what a `branch` changes. No weights are loaded yet."""
     if (name := Path(saved["config"]["recipe"]).stem) != job.name:
         _refuse(folder, [f"recipe: {name} -> {job.name}"])
-    earlier = _saved_job(saved["config"] | {"recipe": job.config.recipe})
+    earlier = saved_job(saved["config"] | {"recipe": job.config.recipe})
     job = with_published_models(job, saved["identity"], pins)
     job = _with_earlier_types(job, earlier) if pins.format_2 else job
     job = _with_kept_values(job, earlier, pins)
@@ -52,12 +52,18 @@ def continued(job: Job, saved: dict[str, Any], pins: Pins, folder: RunFolder, *,
     return job, changes
 
 
-def _saved_job(tree: dict[str, Any]) -> Job:
-    """Read again as a config, so that a key that is newer than the run counts with its default."""
+def saved_job(tree: dict[str, Any]) -> Job:
+    """Read again as a config. A key that is newer than the run has the value that it had `formerly`, or its default."""
     try:
-        return config.load(tree)
+        job = config.load(tree)
     except InputError:  # a secret may be in another variable by now
-        return config.load(tree, environment=False)
+        job = config.load(tree, environment=False)
+    former = {key: rule.formerly for key, (_, rule, _) in _keys(job) if rule.formerly is not None}
+    return job.changed({key: former[key] for key in former.keys() - job.given if key.partition(".")[0] in tree})
+
+
+def _keys(job: Job) -> list[tuple[str, schema.Key]]:
+    return [*schema.keys(Config), *schema.keys(type(job.settings), f"{job.name}.")]
 
 
 def with_published_models(job: Job, identity: dict[str, str], pins: Pins) -> Job:
@@ -90,7 +96,7 @@ def _with_kept_values(job: Job, earlier: Job, pins: Pins) -> Job:
 
 def _keepable(job: Job) -> Iterator[str]:
     """Not paths, and not what a config switches on by setting it, such as `eval.best`. Those have no default."""
-    for key, (_, rule, default) in [*schema.keys(Config), *schema.keys(type(job.settings), f"{job.name}.")]:
+    for key, (_, rule, default) in _keys(job):
         if not rule.path and (rule.maths or default not in (None, [], {})) and not _NEVER_KEPT.fullmatch(key):
             yield from (key.replace("NAME", name) for name in job.config.rewards) if ".NAME." in key else [key]
 

@@ -102,6 +102,7 @@ class Trial:
         def stop(batch: Batch, loss: LossFunction, *, per: Per, skip: object = ()) -> None:
             raise _Update(batch, loss, per, self.trainer.learner.take_early_loss())
 
+        self.trainer.progress.step = self.trainer.order.steps - 1  # a recipe may train less in its first steps
         try:
             with mock.patch.object(self.trainer.learner, "step", stop):
                 self.trainer.step(batch, lr_scale=0.0)

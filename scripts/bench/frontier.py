@@ -29,8 +29,9 @@ from minirl.training.trainer import Trainer, runtime_for
 
 TASK, TARGET, TRUSTED_KL = "ppo/sentiment", 6.0, 3.0
 RUNS = {
-    "PPO": [TASK],
-    "GRPO": ["grpo/sentiment"],
+    "PPO, defaults": [TASK],
+    "PPO": [TASK, "ppo.lam=0.95"],
+    "GRPO": ["grpo/sentiment", "grpo.kl=forward"],
     "DPO": ["dpo/sentiment"],
     "PPO, low KL": ["ppo/sentiment-low-kl"],
 }

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from minirl.ops import gae, group_advantages
+from minirl.ops import gae, group_advantages, shorten_horizon
 
 METHODS = ["normalized", "mean", "leave_one_out"]
 
@@ -87,3 +87,25 @@ class TestGroupAdvantages:
     def test_unknown_method(self):
         with pytest.raises(ValueError, match="normalized, mean or leave_one_out, not 'median'"):
             group_advantages(torch.zeros(1, 2), method="median")
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("gamma", [1.0, 0.9])
+def test_a_shortened_horizon_discounts_the_returns_further(seed, gamma):
+    generator = torch.Generator().manual_seed(seed)
+    rewards = torch.randn(3, 30, dtype=torch.float64, generator=generator)
+    mask = torch.rand(3, 30, generator=generator) < 0.7
+    shortened = shorten_horizon(rewards, mask, discount=0.8, gamma=gamma)
+    assert not shortened[~mask].any()
+    for given, ours, real in zip(rewards, shortened, mask, strict=True):
+        for start in range(real.sum()):
+            expected = sum((0.8 * gamma) ** ahead * reward for ahead, reward in enumerate(given[real][start:]))
+            assert_close(sum(gamma**ahead * reward for ahead, reward in enumerate(ours[real][start:])), expected)
+
+
+@pytest.mark.parametrize("size", [1.0, 1e30])
+def test_batch_normalized_divides_by_the_deviation_of_every_rated_reward(size):
+    rows = [[1.0, 2.0, 6.0], [5.0, 5.0, 5.0], [-size, math.nan, 2 * size]]
+    deviation = statistics.stdev(reward for row in rows for reward in row if not math.isnan(reward))
+    centred = torch.tensor([[-2, -1, 3], [0, 0, 0], [-1.5 * size, 0, 1.5 * size]])
+    assert_close(group_advantages(torch.tensor(rows), method="batch_normalized"), centred / (deviation + 1e-4))

@@ -138,7 +138,7 @@ class TestGrpo:
     @pytest.mark.parametrize("kl_coef", [0.0, 0.04])
     def test_values_and_gradients(self, kl_coef):
         logps, old, reference, advantages = leaf(9, 9, scale=0.2), leaf(9, 9, scale=0.2), leaf(9, 9), leaf(9)
-        options = {"reference_logps": reference, "kl_coef": kl_coef} if kl_coef else {}
+        options = {"reference_logps": reference, "kl_coef": kl_coef, "kl": "forward"} if kl_coef else {}
         actual, clipped = grpo_loss(logps, old, advantages, clip=0.1, clip_high=0.3, **options)
         odds = reference.exp() / logps.exp()
         objective = surrogate(logps, old, advantages.view(9, 1), 0.9, 1.3)

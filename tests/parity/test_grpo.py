@@ -21,8 +21,12 @@ def mean_id(completion_ids, **_):
         ({}, {}),
         ({"normalize": "sequence", "advantage": "mean"}, {"loss_type": "grpo", "scale_rewards": "none"}),
         ({"epochs": 2, "clip": 0.1, "clip_high": 0.28}, {"num_iterations": 2, "epsilon": 0.1, "epsilon_high": 0.28}),
-        # By default TRL multiplies the KL term by the probability ratio, which changes its gradient.
-        ({"kl_coef": 0.5}, {"beta": 0.5, "use_bias_correction_kl": False}),
+        ({"kl_coef": 0.5}, {"beta": 0.5, "use_bias_correction_kl": True}),
+        ({"kl_coef": 0.5, "kl": "forward"}, {"beta": 0.5, "use_bias_correction_kl": False}),
+        (
+            {"normalize": "constant", "advantage": "batch_normalized"},
+            {"loss_type": "dr_grpo", "scale_rewards": "batch", "max_completion_length": 8},
+        ),
         # TRL's epsilon_high is CISPO's limit itself.
         (
             {"epochs": 2, "loss": "cispo", "clip_high": 0.1},
@@ -35,7 +39,7 @@ def mean_id(completion_ids, **_):
         ({"mask_truncated": True}, {"mask_truncated_completions": True}),
         ({"mask_truncated": True, "normalize": "sequence"}, {"mask_truncated_completions": True, "loss_type": "grpo"}),
     ],
-    ids=["token", "sequence", "asymmetric_clip", "kl", "cispo", "gspo", "masked", "masked_sequence"],
+    ids=["token", "sequence", "asymmetric_clip", "kl", "forward_kl", "dr_grpo", "cispo", "gspo", "masked", "both"],
 )
 def test_curves(sides, sampled, settings, options):
     rollouts, epochs = sampled, settings.get("epochs", 1)
@@ -67,10 +71,11 @@ def test_curves(sides, sampled, settings, options):
     ("method", "trainer", "config", "options"),
     [
         ("normalized", trl.GRPOTrainer, trl.GRPOConfig, {}),
+        ("batch_normalized", trl.GRPOTrainer, trl.GRPOConfig, {"scale_rewards": "batch"}),
         ("mean", trl.GRPOTrainer, trl.GRPOConfig, {"scale_rewards": "none"}),
         ("leave_one_out", trl.RLOOTrainer, trl.RLOOConfig, {"beta": 0.0}),
     ],
-    ids=["normalized", "mean", "leave_one_out"],
+    ids=["normalized", "batch_normalized", "mean", "leave_one_out"],
 )
 def test_advantages(sides, method, trainer, config, options):
     """An ordinary group, an equal one, one with a tiny spread, and one with a reward that declined."""

@@ -12,18 +12,6 @@ from tests import toys
 from tests.toys import lines, own_logprobs
 
 
-@pytest.fixture
-def rollouts(monkeypatch):
-    seen, rollout = [], Sampler.rollout
-
-    def noting(*args, **options):
-        seen.append(rollout(*args, **options))
-        return seen[-1]
-
-    monkeypatch.setattr(Sampler, "rollout", noting)
-    return seen
-
-
 def load(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
@@ -77,7 +65,7 @@ def test_a_grpo_step(train, toy, rollouts, normalize):
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).view(-1, 1)
     logps = own_logprobs(policy, batch, 0.8)
     gap = own_logprobs(load(toy / "model"), batch, 0.8).detach() - logps
-    losses = (-advantages * (logps - logps.detach()).exp() + 0.05 * (gap.exp() - gap - 1)) * batch.mask
+    losses = (logps - logps.detach()).exp() * (0.05 * (gap.exp() - gap - 1) - advantages) * batch.mask
     loss = losses.sum() / batch.mask.sum() if normalize == "token" else (losses.sum(1) / batch.lengths).mean()
     expected = loss.item(), gradient_norm(loss, list(policy.parameters()))
     assert (run.metrics["loss"], run.metrics["grad_norm"]) == pytest.approx(expected, rel=1e-4, abs=1e-5)

@@ -13,7 +13,7 @@ BATCH, NEW, ROLLOUTS, TEMPERATURE = 8, 5, 4, 0.8
 @pytest.mark.parametrize(
     ("settings", "options"),
     [
-        ({}, {}),
+        ({"lam": 0.95}, {"lam": 0.95}),
         (
             {"epochs": 3, "clip": 0.1, "value_clip": 0.05, "gamma": 0.9, "lam": 0.8, "whiten_rewards": True},
             {"num_ppo_epochs": 3, "cliprange": 0.1, "cliprange_value": 0.05, "gamma": 0.9, "lam": 0.8}
