@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,11 +13,14 @@ from minirl.recipe import Batch, Config, InputError, Metrics, Run, setting
 ROWS = "pairs"
 LR = 1e-6
 EVAL_ROWS = 1024
+NORMALIZED_BETA = 5.0  # as in Tulu 3 (Lambert et al. 2024)
 
 
 @dataclass(frozen=True)
 class Settings:
-    beta: float = setting(0.1, "How tightly the policy is held to the reference.", above=0)
+    beta: float | Literal["auto"] = setting(
+        "auto", "How tightly the policy is held to the reference. `auto` is 0.1, or 5 for `sigmoid_norm`.", above=0
+    )
     loss: str | dict[str, float] = setting(
         "sigmoid", "A loss, such as `ipo`, `orpo`, `simpo` or `cpo`, or several as `{sigmoid: 1, sft: 0.2}`.", least=0
     )
@@ -32,6 +36,12 @@ class Settings:
         weights = {self.loss: 1.0} if isinstance(self.loss, str) else dict(self.loss)
         weights.setdefault("sft", weights.get("orpo", 0.0) + weights.get("cpo", 0.0))
         return {name: weight for name, weight in weights.items() if weight}
+
+    def chosen_beta(self) -> float:
+        """Return `beta` as a number. A reply's mean log-prob is far smaller than its sum, and needs a larger one."""
+        if self.beta != "auto":
+            return self.beta
+        return NORMALIZED_BETA if self.weights().keys() - {"sft"} == {"sigmoid_norm"} else 0.1
 
 
 def check(config: Config, settings: Settings) -> None:
@@ -51,6 +61,7 @@ class Recipe:
         self.learner, self.settings, self.weights = run.learner, settings, settings.weights()
         self.sft_weight = self.weights.pop("sft", 0.0)
         self.policy = run.policy()
+        self.beta = settings.chosen_beta()
         needs_reference = any(ops.DPO_LOSSES[name].needs_reference for name in self.weights)
         self.reference = run.reference(self.policy) if needs_reference else None
 
@@ -76,7 +87,7 @@ class Recipe:
             logps[:, 0],
             logps[:, 1],
             *(() if reference is None else reference.unbind(1)),
-            beta=s.beta,
+            beta=self.beta,
             loss=self.weights,
             label_smoothing=s.label_smoothing,
             lengths=(lengths[:, 0], lengths[:, 1]),
@@ -88,9 +99,9 @@ class Recipe:
 
         metrics = {"logps/chosen": logps[:, 0], "logps/rejected": logps[:, 1]}
         if reference is not None:
-            rewards, metrics["reference_logps/chosen"] = s.beta * (logps - reference), reference[:, 0]
+            rewards, metrics["reference_logps/chosen"] = self.beta * (logps - reference), reference[:, 0]
         else:
-            rewards = s.beta * (logps if "cpo" in self.weights else logps / lengths)
+            rewards = self.beta * (logps if "cpo" in self.weights else logps / lengths)
         return losses, metrics | {
             "rewards/chosen": rewards[:, 0],
             "rewards/rejected": rewards[:, 1],

@@ -174,7 +174,7 @@ def trial(family: str, models: Path, scratch: Path) -> None:
     settings = {
         "recipe": "sft",
         "device": "cpu",
-        "model": {"name": str(start)},
+        "model": {"name": str(start), "lora": {"alpha": None}},  # a scale of 2, which suits the rate
         "data": {"path": rows, "eval_path": rows, "max_length": 48, "shuffle": False},
         "train": {"batch_size": len(ROWS)},
         "optimizer": {"lr": 0.003, "weight_decay": 0.1},

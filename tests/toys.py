@@ -177,7 +177,7 @@ def config(world, recipe, output_dir):
         "recipe": recipe,
         "output_dir": str(output_dir),
         "device": "cpu",
-        "model": {"name": str(world / "model")},
+        "model": {"name": str(world / "model"), "lora": {"alpha": None}},  # the tests' rates suit a scale of 2
         "data": {"path": str(world / "pairs.jsonl"), "max_length": 128},
         "train": {"steps": 2, "batch_size": 4},
         "optimizer": {"lr": 1e-3},

@@ -14,3 +14,5 @@ data:
 optimizer:
   schedule: cosine
   warmup_steps: 20
+dpo:
+  loss: {sigmoid: 1, sft: 1}  # the SFT term keeps the chosen replies likely

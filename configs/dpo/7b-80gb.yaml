@@ -16,3 +16,5 @@ optimizer:
   lr: 5.0e-7
   schedule: cosine
   warmup_steps: 20
+dpo:
+  loss: {sigmoid: 1, sft: 1}  # the SFT term keeps the chosen replies likely

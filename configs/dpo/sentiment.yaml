@@ -10,5 +10,7 @@ train:
   batch_size: 16
 optimizer:
   lr: 2.0e-5
+dpo:
+  loss: {sigmoid: 1, sft: 1}  # the SFT term keeps the chosen replies likely
 eval:
   every: 5

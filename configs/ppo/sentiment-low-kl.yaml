@@ -1,4 +1,4 @@
-# The task of ppo/sentiment, for less KL at the same reward. About ten minutes on one core.
+# The task of ppo/sentiment, for less KL at the same reward. About ten minutes on two cores.
 recipe: ppo
 model:
   name: distilbert/distilgpt2
@@ -25,8 +25,7 @@ rewards:
     label: POSITIVE
 ppo:
   group_size: 8
-  kl_coef: 0.75
-  lam: 0.95  # which the other settings were chosen for
+  kl_coef: 1.3
   critic:
     lr: 5.0e-5
 eval:

@@ -45,6 +45,7 @@ class Job:
     settings: Any
     given: frozenset[str] = frozenset()  # the dotted keys that do not have their defaults
     references: Mapping[tuple[str, ...], str] = dataclasses.field(default_factory=dict)  # to environment variables
+    preset: frozenset[str] = frozenset()  # the keys in `given` that a shipped config sets, and the user does not
 
     def __post_init__(self) -> None:
         _check_together(self)
@@ -163,7 +164,10 @@ def _check_together(job: Job) -> None:
         ),
         (job.config.rewards and not job.online and model.shard, "with model.shard, leave rewards to `minirl eval`"),
         (job.online and model.shard, "model.shard is for the offline recipes: sampling cannot keep processes in step"),
-        (not lora.rank and (lora.alpha or lora.targets), "model.lora.rank is 0, so its other keys would do nothing"),
+        (
+            not lora.rank and (lora.fixes_alpha or lora.targets),
+            "model.lora.rank is 0, so its other keys would do nothing",
+        ),
         (
             model.quantize != "none" and not lora.rank,
             "model.quantize needs model.lora.rank: 4-bit weights cannot train",

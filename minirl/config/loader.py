@@ -60,7 +60,10 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = (
     config = dataclasses.replace(config, output_dir=config.output_dir or f"runs/{name or section}")
     _require_path(config.output_dir, "output_dir")
     _require_path(config.resume, "resume")
-    job = Job(config, module, getattr(built, section), frozenset(_keys_in(tree)))
+    given = frozenset(_keys_in(tree))
+    is_shipped = name in shipped_configs()
+    preset = frozenset(key for key in given if is_shipped and not _is_overridden(key, pairs))
+    job = Job(config, module, getattr(built, section), given, preset=preset)
     secret = {path: text for path, text in references.items() if _may_be_secret(job, root, path)}
     return dataclasses.replace(job, references=secret) if secret else job
 
@@ -70,6 +73,11 @@ def _keys_in(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
         yield prefix + name
         if isinstance(value, Mapping):
             yield from _keys_in(value, f"{prefix}{name}.")
+
+
+def _is_overridden(key: str, overrides: list[tuple[str, Any]]) -> bool:
+    """Whether an override sets `key`, a section that holds it, or a part of its value."""
+    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other, _ in overrides)
 
 
 def _may_be_secret(job: Job, root: type, path: tuple[str, ...]) -> bool:

@@ -7,15 +7,31 @@ from minirl.config.schema import REQUIRED, setting
 from minirl.core.errors import InputError
 
 Auto = Literal["auto"]
+LORA_ALPHA = 32  # the same at every rank, so that the best learning rate is too
 
 
 @dataclass(frozen=True)
 class LoraSettings:
     rank: int = setting(0, "Rank of the adapters. 0 trains every weight.", least=0)
-    alpha: float | None = setting(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
+    alpha: float | Auto | None = setting(
+        "auto",
+        f"Adapters are scaled by alpha / rank. `auto` is {LORA_ALPHA}, and `null` is twice the rank.",
+        above=0,
+    )
     targets: list[str] = setting(
         [], "Names of the layers to adapt. Default: all linear layers but the head and experts."
     )
+
+    @property
+    def fixes_alpha(self) -> bool:
+        """Whether `alpha` is a number. If not, an adapter that is continued keeps its own."""
+        return self.alpha not in ("auto", None)
+
+    def new_alpha(self) -> float:
+        """Return the alpha of new adapters."""
+        if self.alpha is None:
+            return 2 * self.rank
+        return LORA_ALPHA if self.alpha == "auto" else self.alpha
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,7 @@ def add(model: Any, source: ModelSource, settings: LoraSettings) -> None:
         targets = _named(model, layers)
         if experts:  # peft takes their names for the parameters that they were fused into
             targets = [*(sorted(layers) if isinstance(targets, str) else targets), *experts]
-        config = peft.LoraConfig(
-            r=settings.rank, lora_alpha=settings.alpha or 2 * settings.rank, target_modules=targets
-        )
+        config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.new_alpha(), target_modules=targets)
         try:
             wrapped = peft.get_peft_model(model, config)
         except ValueError as error:
@@ -230,7 +228,8 @@ def _check_continues(model: Any, saved: SavedAdapter, settings: LoraSettings, so
         "alpha": config.lora_alpha,
         "targets": sorted({n.rpartition(".")[2] for n in saved.layers}),
     }
-    same = {"rank": settings.rank == config.r, "alpha": settings.alpha in (None, config.lora_alpha)}
+    same = {"rank": settings.rank == config.r}
+    same["alpha"] = not settings.fixes_alpha or settings.alpha == config.lora_alpha
     same["targets"] = set(settings.targets) in (set(), set(config.target_modules or ())) or (
         _matching(text, [*settings.targets, *["experts"] * bool(_of_experts(model, settings.targets))])
         == saved.layers & set(text)

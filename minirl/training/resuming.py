@@ -79,8 +79,8 @@ def with_published_models(job: Job, identity: dict[str, str], pins: Pins) -> Job
 
 
 def _with_kept_values(job: Job, earlier: Job, pins: Pins) -> Job:
-    """A key that the config does not set keeps its value, whatever its default has become."""
-    kept = {key: earlier.value(key) for key in _keepable(job) if key in earlier.given and key not in job.given}
+    """A key that the user does not set keeps its value, whatever its default or a shipped config has become."""
+    kept = {key: earlier.value(key) for key in _keepable(job) if key in earlier.given}
     if not kept.get("optimizer.name", "adamw").isidentifier():
         del kept["optimizer.name"]  # it names code to import
     kept = {
@@ -90,15 +90,21 @@ def _with_kept_values(job: Job, earlier: Job, pins: Pins) -> Job:
     }
     fresh = with_lengths(job, pins)
     if unusual := [f"{key}={json.dumps(value)}" for key, value in kept.items() if value != fresh.value(key)]:
-        console.note(f"the config does not set these, so they stay as they were: {' '.join(unusual)}")
+        console.note(f"you have not set these, so they stay as they were: {' '.join(unusual)}")
     return with_lengths(job.changed(kept), pins)
 
 
 def _keepable(job: Job) -> Iterator[str]:
-    """Not paths, and not what a config switches on by setting it, such as `eval.best`. Those have no default."""
-    for key, (_, rule, default) in _keys(job):
-        if not rule.path and (rule.maths or default not in (None, [], {})) and not _NEVER_KEPT.fullmatch(key):
-            yield from (key.replace("NAME", name) for name in job.config.rewards) if ".NAME." in key else [key]
+    """Yield the keys that the user has left unset and that a run can keep.
+
+    Those are not paths, and not what a config switches on by setting it, such as `eval.best`.
+    """
+    for pattern, (_, rule, default) in _keys(job):
+        if rule.path or _NEVER_KEPT.fullmatch(pattern) or (not rule.maths and default in (None, [], {})):
+            continue
+        keys = [pattern.replace("NAME", name) for name in job.config.rewards] if ".NAME." in pattern else [pattern]
+        users_own = job.given - job.preset if rule.maths else job.given
+        yield from (key for key in keys if key not in users_own)
 
 
 def _with_earlier_types(job: Job, earlier: Job) -> Job:

@@ -3,11 +3,13 @@
     .venv/bin/python scripts/bench/credit.py [--tasks 8 128 turns] [--run LABEL RECIPE key=value ...]
 
 A tiny random model is rewarded if its first token is in the lowest quarter of the vocabulary. A task is the number of
-tokens in a completion, or `turns`, which is an episode of four turns. Every method gets the same number of samples, and
-is measured on prompts that it was not trained on. Measurements are appended to --out, and are not made again.
+tokens in a completion, or `turns`, which is an episode of four turns. In the task `story`, a real chat model tells a
+story of 128 tokens, and is rewarded if it opens with "Once". Every method gets the same number of samples, and is
+measured on prompts that it was not trained on. Measurements are appended to --out, and are not made again.
 """
 
 import argparse
+import itertools
 import json
 import tempfile
 from dataclasses import replace
@@ -16,22 +18,25 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from results import measured_once, spread
 from tokenizers import Tokenizer, decoders, models
 
 from minirl import config
 from minirl.core.batch import Batch
+from minirl.core.runtime import tune_allocators
 from minirl.training import launch
 from minirl.training.trainer import runtime_for
 
-STEPS = 40
-HELD_OUT = 256
+SAMPLES = {"512": 128, "story": 16}  # in a step, where that is not 32. Each token that decides nothing adds noise
 TURNS = 4
 ALPHABET = "abcdefghijklmnopqrst0123456789:"  # and the end token, which makes 32
 TEMPLATE = (
     "{% for turn in messages %}{{ 'a' if turn.role == 'assistant' else 'q' }}:{{ turn.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
-TASKS = ["8", "128", "turns", "512"]
+HEROES = "fox sailor queen robot baker dragon spy giant mouse doctor pirate witch farmer whale knight crow"
+THINGS = "clock map mirror storm ladder secret garden lantern bridge song key letter"
+TASKS = ["8", "128", "turns", "512", "story"]
 RUNS = {
     "PPO": ["ppo"],
     "PPO, lam 0.95": ["ppo", "ppo.lam=0.95"],
@@ -43,6 +48,10 @@ RUNS = {
 
 def first_token(completion_ids: list[list[int]]) -> list[float]:
     return [float(ids[0] < 8) for ids in completion_ids]
+
+
+def opens_like_a_tale(completions: list[list[dict]]) -> list[float]:
+    return [float(turns[0]["content"].startswith("Once")) for turns in completions]
 
 
 class Listener:
@@ -71,29 +80,43 @@ def save_model(folder: Path, seed: int) -> Path:
     return folder
 
 
-def save_prompts(path: Path, numbers: np.ndarray) -> Path:
-    path.write_text("".join(json.dumps({"prompt": f"{number}:"}) + "\n" for number in numbers))
-    return path
+def save_prompts(folder: Path, prompts: list[str], held_out: int) -> dict[str, str]:
+    """Return the keys of `data` that name the training prompts and the first `held_out`."""
+    paths = {}
+    for key, part in {"path": prompts[held_out:], "eval_path": prompts[:held_out]}.items():
+        path = folder / f"{key}.jsonl"
+        path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in part))
+        paths[key] = str(path)
+    return paths
 
 
-def task_config(task: str, recipe: str, seed: int, folder: Path) -> dict:
-    """Return the config of one run. Each seed has a model and prompts of its own."""
-    numbers = np.random.default_rng(seed).choice(100_000, 256 + HELD_OUT, replace=False)
+def toy_config(task: str, seed: int, folder: Path) -> dict:
+    """Return the config of a toy task. Each seed has a model and prompts of its own."""
+    numbers = np.random.default_rng(seed).choice(100_000, 512, replace=False)
+    prompts = [f"{number}:" for number in numbers]
     episodes = {"environment": f"{__file__}:Listener", "max_new_tokens": 256, "parallel_calls": False}
     return {
-        "recipe": recipe,
-        "seed": seed,
-        "device": "cpu",
         "model": {"name": str(save_model(folder / "model", seed))},
-        "data": {
-            "path": str(save_prompts(folder / "train.jsonl", numbers[HELD_OUT:])),
-            "eval_path": str(save_prompts(folder / "held_out.jsonl", numbers[:HELD_OUT])),
-            "as_chat": task == "turns",
-        },
-        "train": {"steps": STEPS, "micro_batch_tokens": 4096},
+        "data": save_prompts(folder, prompts, held_out=256) | {"as_chat": task == "turns"},
+        "train": {"steps": 40, "micro_batch_tokens": 4096},
         "optimizer": {"lr": 1e-2},
         "rollout": episodes if task == "turns" else {"max_new_tokens": int(task)},
         "rewards": {"first": {"function": f"{__file__}:first_token"}},
+    }
+
+
+def story_config(seed: int, folder: Path) -> dict:
+    """Return the config of the task on a real model. Each seed holds out other prompts."""
+    subjects = itertools.product(HEROES.split(), THINGS.split())
+    prompts = [f"Tell me a long story about a {hero} and a {thing}." for hero, thing in subjects]
+    np.random.default_rng(seed).shuffle(prompts)
+    return {
+        "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "lora": {"rank": 16}},
+        "data": save_prompts(folder, prompts, held_out=32) | {"as_chat": True},
+        "train": {"steps": 4},
+        "optimizer": {"lr": 5e-4},
+        "rollout": {"max_new_tokens": 128},
+        "rewards": {"tale": {"function": f"{__file__}:opens_like_a_tale"}},
     }
 
 
@@ -101,21 +124,17 @@ def measure(task: str, run: list[str], seed: int) -> dict[str, float]:
     """Return the held-out reward and KL at the end of a run."""
     recipe, *overrides = run
     with tempfile.TemporaryDirectory() as folder:
-        job = config.load(task_config(task, recipe, seed, Path(folder)), overrides)
-        samples = 128 if task == "512" else 32  # a step's noise grows with the tokens that decide nothing
-        job = job.changed({"train.batch_size": samples // job.settings.group_size})
+        settings = story_config(seed, Path(folder)) if task == "story" else toy_config(task, seed, Path(folder))
+        job = config.load(settings | {"recipe": recipe, "seed": seed, "device": "cpu"}, overrides)
+        job = job.changed({"train.batch_size": SAMPLES.get(task, 32) // job.settings.group_size})
         trainer = launch.assemble(job, runtime_for(job.config))
-        if task != "turns":  # every completion has the task's length
+        if task.isdigit():  # every completion has the task's length
             completer = trainer.recipe.sampler.maker.completer
             completer.params = replace(completer.params, stop_token_ids=())
-        for _ in range(trainer.order.steps):
-            trainer.step()
-        metrics = trainer.recipe.evaluate(Batch(trainer.eval_data.take(range(HELD_OUT)), torch.device("cpu")))
-    return {name: float(metrics.get(name, 0)) for name in ("reward", "kl", "completion_length")}
-
-
-def spread(values: list[float]) -> str:
-    return f"{np.mean(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+        rewards = [trainer.step()["reward"] for _ in range(trainer.order.steps)]
+        held_out = trainer.eval_data.take(range(len(trainer.eval_data)))
+        metrics = trainer.recipe.evaluate(Batch(held_out, torch.device("cpu")))
+    return {name: float(metrics.get(name, 0)) for name in ("reward", "kl", "completion_length")} | {"curve": rewards}
 
 
 def main() -> None:
@@ -127,24 +146,13 @@ def main() -> None:
     add("--out", type=Path, default=Path("runs/credit.jsonl"), help="default: %(default)s")
     args = parser.parse_args()
     runs = {label: run for label, *run in args.run} if args.run else RUNS
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    args.out.touch()
     torch.set_num_threads(1)  # which is fastest for a tiny model
-
-    def result(task: str, run: list[str], seed: int) -> dict[str, float]:
-        case = [task, run, seed]
-        for record in map(json.loads, args.out.read_text("utf-8").splitlines()):
-            if record["case"] == case:
-                return record
-        record = {"case": case} | measure(task, run, seed)
-        with args.out.open("a") as file:
-            print(json.dumps(record), file=file)
-        return record
+    tune_allocators()
 
     print("| Task | Run | Reward | KL, nats |\n|---|---|---|---|")
     for task in args.tasks:
         for label, run in runs.items():
-            results = [result(task, run, seed) for seed in args.seeds]
+            results = [measured_once(args.out, measure, task, run, seed) for seed in args.seeds]
             rewards = spread([each["reward"] for each in results])
             print(f"| {task} | {label} | {rewards} | {spread([each['kl'] for each in results])} |", flush=True)
 

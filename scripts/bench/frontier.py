@@ -29,10 +29,10 @@ from minirl.training.trainer import Trainer, runtime_for
 
 TASK, TARGET, TRUSTED_KL = "ppo/sentiment", 6.0, 3.0
 RUNS = {
-    "PPO, defaults": [TASK],
-    "PPO": [TASK, "ppo.lam=0.95"],
+    "PPO": [TASK],
+    "PPO, lam 0.95": [TASK, "ppo.lam=0.95"],
     "GRPO": ["grpo/sentiment", "grpo.kl=forward"],
-    "DPO": ["dpo/sentiment"],
+    "DPO": ["dpo/sentiment", "dpo.loss=sigmoid"],
     "PPO, low KL": ["ppo/sentiment-low-kl"],
 }
 
@@ -45,12 +45,15 @@ def assemble(name: str, *overrides: str) -> Trainer:
 class Judge:
     """The task as it is with seed 0. Its split is written to files, so that every seed holds out the same prompts."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, dev: bool) -> None:
         trainer = assemble(TASK)
         self.recipe, self.learner = trainer.recipe, trainer.learner
-        self.prompts = Batch(trainer.eval_data.take(range(len(trainer.eval_data))), trainer.runtime.device)
-        self.training_rows = folder / "prompts.jsonl"
         rows = trainer.data.take(range(len(trainer.data)))
+        held_out = trainer.eval_data.take(range(len(trainer.eval_data)))
+        if dev:
+            held_out, rows = rows[: len(held_out)], rows[len(held_out) :]
+        self.prompts = Batch(held_out, trainer.runtime.device)
+        self.training_rows = folder / "prompts.jsonl"
         self.training_rows.write_text("".join(json.dumps({"prompt": row.source}) + "\n" for row in rows))
 
     def reference_rewards(self, samples: int) -> list[list[float]]:
@@ -125,6 +128,7 @@ def main() -> None:
     add = parser.add_argument
     add("--run", nargs="+", action="append", metavar="WORD", help="a label, a config and overrides. May be repeated")
     add("--seeds", type=int, default=3)
+    add("--dev", action="store_true", help="measure on other prompts, to choose settings. Give it an --out of its own")
     add("--points", type=int, default=4, help="measurements along each run")
     add("--samples", type=int, default=8, help="completions of each held-out prompt in a measurement")
     add("--reference-samples", type=int, default=256, help="completions of each, for the frontier")
@@ -145,7 +149,7 @@ def main() -> None:
 
     tune_allocators()
     with tempfile.TemporaryDirectory() as folder:
-        judge = Judge(Path(folder))
+        judge = Judge(Path(folder), dev=args.dev)
         if not any("rewards" in record for record in known()):
             keep({"rewards": judge.reference_rewards(args.reference_samples)})
         for seed in range(args.seeds):

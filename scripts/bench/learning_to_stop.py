@@ -31,7 +31,7 @@ def main() -> None:
         config = {
             "recipe": args.recipe,
             "output_dir": f"{scratch}/run",
-            "model": {"name": "HuggingFaceTB/SmolLM2-135M", "lora": {"rank": 8}},
+            "model": {"name": "HuggingFaceTB/SmolLM2-135M", "lora": {"rank": 8, "alpha": 16}},
             "data": {"path": f"{scratch}/rows.jsonl", "as_chat": True, "chat_template": template},
             "train": {"steps": 60, "batch_size": 4},
             "eval": {"samples": 0},

@@ -175,11 +175,11 @@ def minirl_train(job, watch: Stopwatch) -> dict:
 
 
 def with_adapters(job):
-    """Unsloth's model with minirl's default adapters: on every linear layer, with twice the rank as alpha."""
+    """Unsloth's model with minirl's default adapters: on every linear layer, with an alpha of 32."""
     from unsloth import FastLanguageModel
 
     targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-    options = {"r": job.rank, "lora_alpha": 2 * job.rank, "target_modules": targets}
+    options = {"r": job.rank, "lora_alpha": 32, "target_modules": targets}
     common = {"use_gradient_checkpointing": job.checkpointing, "max_seq_length": job.max_length}
     model, _ = FastLanguageModel.from_pretrained(job.model, dtype=torch.float32, load_in_4bit=False, **common)
     return FastLanguageModel.get_peft_model(model, **options, **common)

@@ -51,6 +51,7 @@ def test_ppo_on_distilgpt2_against_a_classifier_with_another_tokenizer(tmp_path,
 def test_dpo_on_smollm2_under_its_chat_template(tmp_path, capsys):
     overrides = ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct", "data.as_chat=true", "model.lora.rank=4"]
     overrides += ["data.limit=2", "data.eval_fraction=0", "train.steps=2", "eval.samples=0", "optimizer.lr=1e-4"]
+    overrides.append("dpo.loss=sigmoid")
     first, second = toys.lines(minirl.run("dpo/sentiment", [*overrides, f"output_dir={tmp_path}"]))
     assert "using" not in capsys.readouterr().err
     assert second["loss"] < first["loss"] == pytest.approx(math.log(2), abs=1e-4)

@@ -21,6 +21,7 @@ DPO = {name: ({name: 1.0}, SMOOTHING.get(name, {})) for name, loss in DPO_LOSSES
 @pytest.mark.parametrize("case", DPO)
 def test_dpo(sides, case):
     weights, options = DPO[case]
+    options = {"beta": 0.1} | options  # TRL's, for every loss
     ours = sides.ours("dpo", PAIRS, {"loss": weights} | options)
     losses = {"loss_type": list(weights), "loss_weights": list(weights.values())}
     theirs = sides.theirs("dpo", trl.DPOTrainer, trl.DPOConfig, PAIRS, **losses, **options)

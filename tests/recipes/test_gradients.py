@@ -1,6 +1,6 @@
 """The gradients of PPO and GRPO against exact ones, and whether a reward reaches the token that earned it."""
 
-import importlib.util
+import importlib
 import itertools
 from pathlib import Path
 
@@ -181,8 +181,8 @@ def test_cispo_has_a_cut_of_its_own(train):
     assert cut_share() == cut_share("grpo.clip_high=4") < cut_share("grpo.clip_high=null")
 
 
-def test_ppo_learns_a_first_token_from_a_reward_after_the_48th():
+def test_ppo_learns_a_first_token_from_a_reward_after_the_48th(monkeypatch):
     """The reward starts at 0.25, and stays near there with `ppo.lam=0.95`."""
-    spec = importlib.util.spec_from_file_location("credit", Path(__file__).parents[2] / "scripts/bench/credit.py")
-    spec.loader.exec_module(credit := importlib.util.module_from_spec(spec))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts/bench")
+    credit = importlib.import_module("credit")
     assert credit.measure("48", ["ppo"], seed=0)["reward"] > 0.55

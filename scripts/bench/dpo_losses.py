@@ -1,0 +1,129 @@
+"""DPO's losses and schedules, on the human preferences of HH-RLHF's helpful-base test set.
+
+    .venv/bin/python scripts/bench/dpo_losses.py --data FILE [--run LABEL key=value ...] [--dev]
+
+FILE has the original `chosen` and `rejected` transcripts, one pair a line. A base model trains for one epoch on short
+pairs, and is measured on others. Measurements are appended to --out, and are not made again.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+from results import measured_once, spread
+
+from minirl import config
+from minirl.core.batch import Batch
+from minirl.core.runtime import tune_allocators
+from minirl.training import launch
+from minirl.training.trainer import runtime_for
+
+MODEL = "EleutherAI/pythia-70m"
+MAX_LENGTH = 128
+PARTS = {"train": slice(0, 384), "dev": slice(384, 512), "test": slice(512, None)}
+SAMPLED_PROMPTS = 32
+WITH_SFT = "dpo.loss={sigmoid: 1, sft: 1}"
+RUNS = {
+    "Untrained": ["optimizer.lr=0", "train.steps=1"],
+    "sigmoid": ["dpo.loss=sigmoid"],
+    "sigmoid_norm": ["dpo.loss=sigmoid_norm"],
+    "sigmoid_norm and sft": ["dpo.loss={sigmoid_norm: 1, sft: 1}"],
+    "sigmoid and sft": [WITH_SFT],
+    "with warm-up and decay": [WITH_SFT, "optimizer.warmup_ratio=0.1", "optimizer.schedule=linear"],
+}
+
+
+def short_pairs(data: Path) -> list[dict[str, str]]:
+    """Return the pairs that fit in `MAX_LENGTH` tokens, in a fixed random order."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    pairs = [json.loads(line) for line in data.read_text("utf-8").splitlines()]
+    pairs = [pair for pair in pairs if all(len(tokenizer.encode(text)) < MAX_LENGTH for text in pair.values())]
+    random.Random(0).shuffle(pairs)
+    return pairs
+
+
+def save(path: Path, pairs: list[dict[str, str]]) -> str:
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return str(path)
+
+
+def share_ranked_rightly(scores: torch.Tensor) -> float:
+    return (scores[::2] > scores[1::2]).float().mean().item()
+
+
+def share_that_stop(model: transformers.PreTrainedModel, prompts: list[list[int]], end_token: int) -> float:
+    """Return the share of sampled replies that end by themselves, within `MAX_LENGTH` tokens."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[end_token] * (width - len(prompt)) + prompt for prompt in prompts])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    torch.manual_seed(0)
+    sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": MAX_LENGTH, "pad_token_id": end_token}
+    replies = model.generate(input_ids=ids, attention_mask=mask, **sampling)[:, width:]
+    return (replies == end_token).any(1).float().mean().item()
+
+
+def measure(pairs: list[dict[str, str]], part: str, overrides: list[str], seed: int) -> dict[str, float]:
+    """Return the figures of one run on the pairs of `part`."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "recipe": "dpo",
+            "seed": seed,
+            "model.name": MODEL,
+            "data.path": save(Path(folder, "train.jsonl"), pairs[PARTS["train"]]),
+            "data.eval_path": save(Path(folder, "held_out.jsonl"), pairs[PARTS[part]]),
+            "train.batch_size": 16,
+            "optimizer.lr": 1e-5,
+        }
+        job = config.load(settings, overrides)
+        trainer = launch.assemble(job, runtime_for(job.config))
+        trainer.score_references()
+        for _ in range(trainer.order.steps):
+            trainer.step()
+
+        rows = trainer.eval_data.take(range(len(trainer.eval_data)))
+        held_out = Batch(rows, trainer.runtime.device)
+        logps = trainer.learner.score(held_out, trainer.recipe.policy.logprobs).sum(1)
+        log_ratios = logps - trainer.recipe.reference.logprobs(held_out).sum(1)
+        stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        stock.load_state_dict(trainer.recipe.policy.model.state_dict())
+        prompts = [list(map(int, row.prompt)) for row in rows[:SAMPLED_PROMPTS]]
+    lengths = held_out.lengths
+    return {
+        "pairs": len(rows),
+        "summed": share_ranked_rightly(log_ratios),
+        "per_token": share_ranked_rightly(log_ratios / lengths),
+        "margin": (logps[::2] - logps[1::2]).mean().item(),
+        "perplexity": (-logps[::2].sum() / lengths[::2].sum()).exp().item(),
+        "stops": share_that_stop(stock, prompts, trainer.tokenizer.eos_token_id),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--data", type=Path, required=True)
+    add("--run", nargs="+", action="append", metavar="WORD", help="a label and overrides. May be repeated")
+    add("--dev", action="store_true", help="measure on other pairs than the table's, to choose settings")
+    add("--seeds", nargs="+", type=int, default=[0], help="each gives the pairs another order")
+    add("--out", type=Path, default=Path("runs/dpo_losses.jsonl"), help="default: %(default)s")
+    args = parser.parse_args()
+    runs = {label: overrides for label, *overrides in args.run} if args.run else RUNS
+    part = "dev" if args.dev else "test"
+    on_pairs = partial(measure, short_pairs(args.data))
+    tune_allocators()
+
+    print("| Run | Ranked by log-ratio | By log-ratio per token | Margin | Perplexity | Stops |\n|---|---|---|---|---|---|")
+    for label, overrides in runs.items():
+        results = [measured_once(args.out, on_pairs, part, overrides, seed) for seed in args.seeds]
+        forms = {"summed": ".1%", "per_token": ".1%", "margin": ".1f", "perplexity": ".1f", "stops": ".0%"}
+        cells = [spread([result[name] for result in results], form) for name, form in forms.items()]
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
