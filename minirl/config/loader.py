@@ -13,7 +13,7 @@ from typing import Any, get_args
 
 from minirl.config import saved, schema, validation
 from minirl.config.job import ONLINE_SECTIONS, Job, exists, portable, split_name
-from minirl.config.overrides import Overrides, as_pairs, resolve
+from minirl.config.overrides import Overrides, as_pairs, overridden_keys, resolve
 from minirl.config.parsing import MAX_CHARACTERS, NO_PATH, can_be_path, nested, parse_yaml
 from minirl.config.schema import Rule
 from minirl.config.settings import Config
@@ -36,7 +36,10 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = (
         tree, name = nested(source, "the config"), None
     else:
         tree, name = _read(os.fspath(source), pairs)
+    is_shipped = name in shipped_configs()
     recipe = dict(pairs).get("recipe", tree.get("recipe"))
+    if is_shipped and Path(str(recipe)).stem.lower() != tree["recipe"]:
+        tree.pop(tree["recipe"], None)  # the settings of the recipe that is replaced
     if recipe is not None:
         tree["recipe"] = recipe = str(recipe).lower() if str(recipe).lower() in shipped_recipes() else str(recipe)
         pairs = [(key, value) for key, value in pairs if key != "recipe"]
@@ -61,8 +64,8 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = (
     _require_path(config.output_dir, "output_dir")
     _require_path(config.resume, "resume")
     given = frozenset(_keys_in(tree))
-    is_shipped = name in shipped_configs()
-    preset = frozenset(key for key in given if is_shipped and not _is_overridden(key, pairs))
+    overridden = overridden_keys(root, pairs)
+    preset = frozenset(key for key in given if is_shipped and not _overlaps(key, overridden))
     job = Job(config, module, getattr(built, section), given, preset=preset)
     secret = {path: text for path, text in references.items() if _may_be_secret(job, root, path)}
     return dataclasses.replace(job, references=secret) if secret else job
@@ -75,9 +78,9 @@ def _keys_in(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from _keys_in(value, f"{prefix}{name}.")
 
 
-def _is_overridden(key: str, overrides: list[tuple[str, Any]]) -> bool:
-    """Whether an override sets `key`, a section that holds it, or a part of its value."""
-    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other, _ in overrides)
+def _overlaps(key: str, others: set[str]) -> bool:
+    """Whether one of the `others` is `key`, a section that holds it, or a part of its value."""
+    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in others)
 
 
 def _may_be_secret(job: Job, root: type, path: tuple[str, ...]) -> bool:

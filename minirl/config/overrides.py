@@ -172,6 +172,19 @@ def _without_environment(root: type, raw: Any) -> Resolved:
     return Resolved(schema.map_leaves(tree, restored) if held else tree, references)
 
 
+def overridden_keys(root: type, overrides: list[tuple[str, Any]]) -> set[str]:
+    """Return the dotted keys that `overrides` set. A section is merged, so of that only the keys in its value count."""
+    keys = set()
+    for key, value in overrides:
+        kind = schema.find(root, key.split(".")).kind
+        value = _parsed(str(value), kind, key) if isinstance(value, _Typed) else value
+        if dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
+            keys |= set(schema.flatten(value, f"{key}."))
+        else:
+            keys.add(key)
+    return keys
+
+
 def resolve(root: type, tree: dict[str, Any], overrides: list[tuple[str, Any]], *, environment: bool) -> Resolved:
     """Apply the overrides and fill in `${other.key}`. Without `environment`, `${oc.env:NAME}` stays as it is."""
     try:

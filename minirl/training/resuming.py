@@ -39,6 +39,8 @@ def continued(job: Job, saved: dict[str, Any], pins: Pins, folder: RunFolder, *,
     earlier = saved_job(saved["config"] | {"recipe": job.config.recipe})
     job = with_published_models(job, saved["identity"], pins)
     job = _with_earlier_types(job, earlier) if pins.format_2 else job
+    if branch:  # it may name another shipped config, and then means all that it sets
+        job = replace(job, preset=frozenset())
     job = _with_kept_values(job, earlier, pins)
     changes = _changes(earlier, job)
     refused = {key: values for key, values in changes.items() if not _branch_may_change(key, earlier, job)}

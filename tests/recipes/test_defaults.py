@@ -5,6 +5,7 @@ import json
 import pytest
 
 import minirl
+from minirl import config
 from tests import toys
 
 
@@ -49,10 +50,19 @@ def test_a_run_keeps_its_values_when_its_shipped_config_has_changed(toy, tmp_pat
         return minirl.run("dpo/sentiment", [*toy_world, f"output_dir={tmp_path / folder}", *overrides])
 
     run("resumed", *earlier, "train.steps=1")
-    for change in "optimizer.lr=2e-5", "dpo.loss.sft=1":
+    for change in "optimizer.lr=2e-5", "optimizer={lr: 2e-5}", "dpo.loss.sft=1":
         with pytest.raises(minirl.InputError, match="cannot go on"):
             run("resumed", change, "train.steps=2")
-    toys.assert_same_run(run("resumed", "train.steps=2"), run("straight", *earlier, "train.steps=2"))
+    resumed = run("resumed", "train.steps=2", "dpo={ld_alpha: 1}")
+    toys.assert_same_run(resumed, run("straight", *earlier, "train.steps=2"))
+    branch = run("branch", "train.steps=3", f"resume={resumed.output_dir}/checkpoints/step-000002")
+    assert branch.metrics["lr"] == 2e-5
+
+
+def test_a_shipped_config_takes_another_recipe():
+    assert config.load("dpo/sentiment", ["recipe=kto"]).name == "kto"
+    with pytest.raises(minirl.InputError, match="dpo does not apply"):
+        config.load("dpo/sentiment", ["recipe=kto", "dpo.beta=1"])
 
 
 def test_a_run_that_began_with_twice_the_rank_as_alpha_keeps_it(train, toy, tmp_path):

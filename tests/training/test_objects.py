@@ -25,9 +25,9 @@ NOTEBOOK = Path(__file__).parents[2] / "docs" / "notebook.ipynb"
 def bare(toy, recipe, out):
     """A config that names no model, data or reward."""
     config = toys.config(toy, recipe, out)
-    return {key: value for key, value in config.items() if key not in ("model", "rewards")} | {
-        "data": {"max_length": 128}
-    }
+    del config["model"]["name"], config["data"]["path"]
+    config.pop("rewards", None)
+    return config
 
 
 @pytest.mark.parametrize("lora", [0, 2])
