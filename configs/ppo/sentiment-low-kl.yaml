@@ -1,4 +1,4 @@
-# The task of ppo/sentiment, for less KL at the same reward. About ten minutes on two cores.
+# The task of ppo/sentiment, for less KL at the same reward. Up to twenty minutes on one core.
 recipe: ppo
 model:
   name: distilbert/distilgpt2

@@ -117,9 +117,8 @@ def main() -> None:
     on_pairs = partial(measure, short_pairs(args.data))
     tune_allocators()
 
-    print(
-        "| Run | Ranked by log-ratio | By log-ratio per token | Margin | Perplexity | Stops |\n|---|---|---|---|---|---|"
-    )
+    print("| Loss | Ranked correctly, in sum | Per token | Margin | Perplexity | Stops |")
+    print("|---|---|---|---|---|---|")
     for label, overrides in runs.items():
         results = [measured_once(args.out, on_pairs, part, overrides, seed) for seed in args.seeds]
         forms = {"summed": ".1%", "per_token": ".1%", "margin": ".1f", "perplexity": ".1f", "stops": ".0%"}
