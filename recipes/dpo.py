@@ -99,7 +99,8 @@ class Recipe:
 
         metrics = {"logps/chosen": logps[:, 0], "logps/rejected": logps[:, 1]}
         if reference is not None:
-            rewards, metrics["reference_logps/chosen"] = self.beta * (logps - reference), reference[:, 0]
+            rewards = self.beta * (logps - reference)
+            metrics["reference_logps/chosen"] = reference[:, 0]
         else:
             rewards = self.beta * (logps if "cpo" in self.weights else logps / lengths)
         return losses, metrics | {

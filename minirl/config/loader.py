@@ -64,8 +64,7 @@ def load(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = (
     _require_path(config.output_dir, "output_dir")
     _require_path(config.resume, "resume")
     given = frozenset(_keys_in(tree))
-    overridden = overridden_keys(root, pairs)
-    preset = frozenset(key for key in given if is_shipped and not _overlaps(key, overridden))
+    preset = _untouched(given, overridden_keys(root, pairs)) if is_shipped else frozenset()
     job = Job(config, module, getattr(built, section), given, preset=preset)
     secret = {path: text for path, text in references.items() if _may_be_secret(job, root, path)}
     return dataclasses.replace(job, references=secret) if secret else job
@@ -78,9 +77,13 @@ def _keys_in(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield from _keys_in(value, f"{prefix}{name}.")
 
 
-def _overlaps(key: str, others: set[str]) -> bool:
-    """Whether one of the `others` is `key`, a section that holds it, or a part of its value."""
-    return any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in others)
+def _untouched(keys: frozenset[str], overridden: set[str]) -> frozenset[str]:
+    """Return the `keys` that are not overridden themselves, by a section that holds them, or in a part."""
+
+    def overlap(key: str, other: str) -> bool:
+        return f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.")
+
+    return frozenset(key for key in keys if not any(overlap(key, other) for other in overridden))
 
 
 def _may_be_secret(job: Job, root: type, path: tuple[str, ...]) -> bool:

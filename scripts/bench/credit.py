@@ -10,7 +10,6 @@ measured on prompts that it was not trained on. Measurements are appended to --o
 
 import argparse
 import itertools
-import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from results import measured_once, spread
+from results import measured_once, spread, write_rows
 from tokenizers import Tokenizer, decoders, models
 
 from minirl import config
@@ -82,12 +81,11 @@ def save_model(folder: Path, seed: int) -> Path:
 
 def save_prompts(folder: Path, prompts: list[str], held_out: int) -> dict[str, str]:
     """Return the keys of `data` that name the training prompts and the first `held_out`."""
-    paths = {}
-    for key, part in {"path": prompts[held_out:], "eval_path": prompts[:held_out]}.items():
-        path = folder / f"{key}.jsonl"
-        path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in part))
-        paths[key] = str(path)
-    return paths
+    rows = [{"prompt": prompt} for prompt in prompts]
+    return {
+        "path": write_rows(folder / "train.jsonl", rows[held_out:]),
+        "eval_path": write_rows(folder / "held_out.jsonl", rows[:held_out]),
+    }
 
 
 def toy_config(task: str, seed: int, folder: Path) -> dict:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from results import measured_once, spread
+from results import measured_once, spread, write_rows
 
 from minirl import config
 from minirl.core.batch import Batch
@@ -47,11 +47,6 @@ def short_pairs(data: Path) -> list[dict[str, str]]:
     return pairs
 
 
-def save(path: Path, pairs: list[dict[str, str]]) -> str:
-    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    return str(path)
-
-
 def share_ranked_rightly(scores: torch.Tensor) -> float:
     return (scores[::2] > scores[1::2]).float().mean().item()
 
@@ -74,8 +69,8 @@ def measure(pairs: list[dict[str, str]], part: str, overrides: list[str], seed: 
             "recipe": "dpo",
             "seed": seed,
             "model.name": MODEL,
-            "data.path": save(Path(folder, "train.jsonl"), pairs[PARTS["train"]]),
-            "data.eval_path": save(Path(folder, "held_out.jsonl"), pairs[PARTS[part]]),
+            "data.path": write_rows(Path(folder, "train.jsonl"), pairs[PARTS["train"]]),
+            "data.eval_path": write_rows(Path(folder, "held_out.jsonl"), pairs[PARTS[part]]),
             "train.batch_size": 16,
             "optimizer.lr": 1e-5,
         }

@@ -7,14 +7,13 @@ and the table gives the loss on other sentences. Measurements are appended to --
 """
 
 import argparse
-import json
 import random
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from results import measured_once
+from results import measured_once, write_rows
 
 from minirl import config
 from minirl.core.runtime import tune_allocators
@@ -30,12 +29,7 @@ BATCH_SIZE = 4
 HELD_OUT = 48
 
 
-def save(path: Path, sentences: list[str]) -> str:
-    path.write_text("".join(json.dumps({"text": sentence}) + "\n" for sentence in sentences))
-    return str(path)
-
-
-def measure(sentences: list[str], rank: int, alpha: int, rate: float, seed: int) -> dict[str, float]:
+def measure(sentences: list[dict], rank: int, alpha: int, rate: float, seed: int) -> dict[str, float]:
     """Return the held-out loss at the end of one run. Each seed has training sentences and adapters of its own."""
     training = random.Random(seed).sample(sentences[HELD_OUT:], STEPS * BATCH_SIZE)
     with tempfile.TemporaryDirectory() as folder:
@@ -43,8 +37,8 @@ def measure(sentences: list[str], rank: int, alpha: int, rate: float, seed: int)
             "recipe": "sft",
             "seed": seed,
             "model": {"name": MODEL, "lora": {"rank": rank, "alpha": alpha}},
-            "data.path": save(Path(folder, "train.jsonl"), training),
-            "data.eval_path": save(Path(folder, "held_out.jsonl"), sentences[:HELD_OUT]),
+            "data.path": write_rows(Path(folder, "train.jsonl"), training),
+            "data.eval_path": write_rows(Path(folder, "held_out.jsonl"), sentences[:HELD_OUT]),
             "train.batch_size": BATCH_SIZE,
             "optimizer.lr": rate,
         }
@@ -62,7 +56,7 @@ def main() -> None:
     add("--seeds", nargs="+", type=int, default=[0])
     add("--out", type=Path, default=Path("runs/lora_rank.jsonl"), help="default: %(default)s")
     args = parser.parse_args()
-    sentences = [line.partition(" ")[2] for line in args.data.read_text("utf-8").splitlines()]
+    sentences = [{"text": line.partition(" ")[2]} for line in args.data.read_text("utf-8").splitlines()]
     random.Random(0).shuffle(sentences)
     on_sentences = partial(measure, sentences)
     tune_allocators()

@@ -1,11 +1,17 @@
-"""What the learning benchmarks share: a file of their measurements, and the cells of their tables."""
+"""What the learning benchmarks share: files of rows and of measurements, and the cells of their tables."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+
+def write_rows(path: Path, rows: Iterable[dict]) -> str:
+    """Write `rows` as JSON Lines, and return the path as a config takes it."""
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
 
 
 def measured_once(path: Path, measure: Callable[..., dict], *case: Any) -> dict:

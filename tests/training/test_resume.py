@@ -29,7 +29,7 @@ def test_the_folder_has_the_documented_layout(train):
 
 def test_changed_maths_is_refused_with_every_difference(train, tmp_path):
     before = contents(train("dpo").output_dir)
-    with pytest.raises(InputError, match=r"(?s)train\.batch_size: 4 -> 2.*dpo\.beta: .auto. -> 0\.2"):
+    with pytest.raises(InputError, match=r'(?s)train\.batch_size: 4 -> 2.*dpo\.beta: "auto" -> 0\.2'):
         train("dpo", "dpo.beta=0.2", "train.batch_size=2")
     other_rows = toys.write_rows(tmp_path / "other.jsonl", toys.pairs(11))
     for recipe, override, message in [
