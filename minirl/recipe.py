@@ -3,14 +3,13 @@
 from minirl.config.job import Uses
 from minirl.config.schema import REQUIRED, setting
 from minirl.config.settings import Config
-from minirl.core.batch import Batch
-from minirl.core.console import warn
-from minirl.core.errors import InputError
-from minirl.core.example import Example
-from minirl.core.metrics import Metrics
-from minirl.sampling.sampler import Rollout
-from minirl.training.facade import Run
-from minirl.training.label_metrics import label_metrics, with_margin
+from minirl.console import warn
+from minirl.data.batch import Batch, Example
+from minirl.errors import InputError
+from minirl.metrics import Metrics
+from minirl.rollout.sampler import Rollout
+from minirl.train.facade import Run
+from minirl.train.label_metrics import label_metrics, with_margin
 
 __all__ = [
     "REQUIRED",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from minirl.config import loader, schema
 from minirl.config.settings import Config
-from minirl.core.paths import shipped_recipes
+from minirl.files import shipped_recipes
 
 PAGE = Path(__file__).parent.parent / "docs/config-reference.md"
 HEAD = """# Config reference

@@ -36,8 +36,8 @@ from safetensors import safe_open
 
 import minirl
 from minirl import cli
-from minirl.models.pretrained import without_hub_kernels
 from minirl.models.quantization import import_bitsandbytes
+from minirl.models.source import without_hub_kernels
 from scripts.tiny_families import FAMILIES, auto_class, save_tiny
 from tests import toys
 

@@ -30,9 +30,9 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from minirl import cli
-from minirl.outputs.checkpoints import Checkpoints
-from minirl.outputs.run_folder import METRICS, read_lines
-from minirl.training.signals import ending_signals
+from minirl.runs.checkpoints import Checkpoints
+from minirl.runs.run_folder import METRICS, read_lines
+from minirl.train.signals import ending_signals
 from tests import toys
 
 SETTINGS = ["train.steps=7", "checkpoint.every=3", "checkpoint.keep=1", "eval.every=2"]

@@ -26,11 +26,11 @@ from unittest import mock
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from minirl.chat.format import Renderer
 from minirl.config.settings import DataSettings
-from minirl.core.errors import InputError
-from minirl.data import Renderer
-from minirl.data.columns import normalise
-from minirl.data.preparation import Preparer
+from minirl.data.layouts import normalise
+from minirl.data.prepare import Preparer
+from minirl.errors import InputError
 
 CLOCK = "transformers.utils.chat_template_utils.datetime"
 BOS, EOS = "<sweep_bos>", "<sweep_eos>"

@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as IMAGE_TEXT
 
-from minirl.models.pretrained import without_hub_kernels
+from minirl.models.source import without_hub_kernels
 from tests.toy_tokenizers import make_tokenizer
 from tests.toys import VOCABULARY
 

@@ -44,7 +44,7 @@ def own_accelerator():
 def test_a_run_changes_nothing(train, tmp_path, own_accelerator, monkeypatch, fails):
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, options=None, **rest: compile_(f, backend="eager", **rest))
-    monkeypatch.setattr("minirl.ops.fusion.compiled", minirl.ops.fusion.compiled.__wrapped__)
+    monkeypatch.setattr("minirl.ops.tiles.compiled", minirl.ops.fusion.compiled.__wrapped__)
     (tmp_path / "rows.csv").write_text("prompt\nOne\nTwo\n")
     (tmp_path / "mine.py").write_text(f"def reward(prompts): return [1 / {int(not fails)}] * len(prompts)")
     overrides = (

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from minirl.models.pretrained import ModelSource
+from minirl.models.source import ModelSource
 from tests.stand_in import build
 
 FILES = sorted(path.relative_to(build.ROOT).as_posix() for path in build.ROOT.glob("tests/cuda/**/test_*.py"))

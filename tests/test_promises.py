@@ -17,19 +17,18 @@ import torch
 
 import minirl
 from minirl import ops, recipe
+from minirl.api.run import RunResult
 from minirl.cli import main
 from minirl.cli.parser import make_parser
 from minirl.config import schema
-from minirl.data import Rows
-from minirl.models.embedder import Embedder
+from minirl.data.cache import Rows
+from minirl.engine.generator import Generation
 from minirl.models.policy import Policy, PolicyOutput
-from minirl.models.scorer import Scorer
-from minirl.outputs import checkpoints
-from minirl.sampling.engine import Generation
-from minirl.sampling.sampler import Rollout, Sampler
-from minirl.training.launch import RunResult
-from minirl.training.learner import Learner
-from minirl.training.reference import Reference
+from minirl.models.scorer import Embedder, Scorer
+from minirl.rollout.sampler import Rollout, Sampler
+from minirl.runs import checkpoints
+from minirl.train.learner import Learner
+from minirl.train.reference import Reference
 from tests import toys
 from tests.saved_runs import make_project
 

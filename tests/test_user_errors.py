@@ -5,7 +5,7 @@ import sysconfig
 
 import pytest
 
-from minirl.core.plugins import describe
+from minirl.plugins import describe
 
 
 @pytest.mark.parametrize(

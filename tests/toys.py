@@ -9,15 +9,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from minirl.api import run as launch
 from minirl.config import load
-from minirl.core.batch import Batch
-from minirl.core.example import Example
-from minirl.core.paths import shipped_configs, shipped_recipes
-from minirl.core.sizes import BatchSize
-from minirl.models.pretrained import without_hub_kernels
-from minirl.sampling.engine import Engine
-from minirl.training import launch
-from minirl.training.trainer import runtime_for
+from minirl.data.batch import Batch, Example
+from minirl.engine.generator import Engine
+from minirl.files import shipped_configs, shipped_recipes
+from minirl.models.source import without_hub_kernels
+from minirl.runtime import BatchSize
+from minirl.train.trainer import runtime_for
 from tests.toy_tokenizers import make_tokenizer
 
 RECIPES = shipped_recipes()
@@ -221,7 +220,7 @@ def engine(policy, batch_size, **options):
 
 def without_report():
     """Drawing a report takes longer than a tiny run."""
-    return mock.patch("minirl.outputs.html_report.write_report", lambda runs, out: None)
+    return mock.patch("minirl.runs.report.write_report", lambda runs, out: None)
 
 
 def lines(run, *, evaluations=False):

@@ -11,9 +11,9 @@ import sys
 import threading
 from collections.abc import Sequence
 
+from minirl import calls, console
 from minirl.cli.parser import make_parser
-from minirl.core import calls, console
-from minirl.core.errors import InputError, Interrupted, MinirlError
+from minirl.errors import InputError, Interrupted, MinirlError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

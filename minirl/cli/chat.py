@@ -5,14 +5,14 @@ import itertools
 import sys
 from collections.abc import Iterator
 
+from minirl import console
+from minirl.chat.messages import Message, turn
 from minirl.cli.speaker import LONG_REPLY, Speaker
-from minirl.core import console
-from minirl.core.errors import InputError
-from minirl.core.example import Example, Message
-from minirl.data.turns import turn
-from minirl.sampling.completer import Completer
-from minirl.sampling.drawing import uniforms
-from minirl.sampling.scheduler import Request
+from minirl.data.batch import Example
+from minirl.engine.sampling import uniforms
+from minirl.engine.scheduler import Request
+from minirl.errors import InputError
+from minirl.rollout.completer import Completer
 
 CLEAR = "/clear"
 

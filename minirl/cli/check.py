@@ -6,25 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from minirl import config
+from minirl import config, console
 from minirl.cli.trial import try_rewards
-from minirl.core import console
-from minirl.core.errors import InputError
-from minirl.core.example import Example
-from minirl.core.pins import Pins
-from minirl.data import Rows
-from minirl.data.eval_sets import load_set
-from minirl.data.pipeline import PreparedSource, SplitBy, Splits, divide, prepare, split_key, untrained
-from minirl.data.records import normalise_name
-from minirl.models import build, families, vetting
-from minirl.models.pretrained import ModelSource
-from minirl.outputs import trackers
-from minirl.sampling.function_reward import FunctionReward, RewardContext
-from minirl.sampling.player import Player
-from minirl.training.early_stopping import EarlyStopping
-from minirl.training.lengths import with_lengths
-from minirl.training.optimizer import optimizer_class
-from minirl.training.tokenizing import Tokenizing
+from minirl.data.batch import Example
+from minirl.data.cache import Rows
+from minirl.data.splits import PreparedSource, SplitBy, Splits, divide, load_set, prepare, split_key, untrained
+from minirl.errors import InputError
+from minirl.models import families, load
+from minirl.models.source import ModelSource
+from minirl.pins import Pins
+from minirl.rollout.function_reward import FunctionReward, RewardContext
+from minirl.rollout.player import Player
+from minirl.runs import trackers
+from minirl.text import normalise_name
+from minirl.train.early_stopping import EarlyStopping
+from minirl.train.lengths import with_lengths
+from minirl.train.optimizer import optimizer_class
+from minirl.train.tokenizing import Tokenizing
 
 PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
 SHOWN_ROWS = 3
@@ -45,7 +43,7 @@ def _check(job: config.Job) -> None:
     optimizer_class(settings.optimizer.name)
     trackers.check_names(settings)
     start = ModelSource.start(settings.model, Pins())
-    vetting.check_all(start, settings.model, job.uses)
+    load.check_all(start, settings.model, job.uses)
     job = with_lengths(job, start.pins)
     settings, reserve = job.config, job.config.rollout.max_new_tokens
     tokenizing = Tokenizing(job, start)
@@ -53,7 +51,7 @@ def _check(job: config.Job) -> None:
     parts = prepare(settings.data, job.rows, tokenizer, max_length=length, reserve=reserve, columns=job.uses.columns)
     splits = divide(parts, settings.data, settings.seed, split_by := split_key(settings.rollout))
     describe(parts, splits, tokenizer, length - reserve * job.online, split_by)
-    if (tokens := tokenizing.use(splits)).largest >= (known := vetting.embeddings(start)):
+    if (tokens := tokenizing.use(splits)).largest >= (known := load.embeddings(start)):
         console.show(f"\nThe model has embeddings for {known:,} tokens. They will grow to {tokens.size:,}", "yellow")
     EarlyStopping(settings.eval, splits.eval)
     sets = [
@@ -67,7 +65,7 @@ def _check(job: config.Job) -> None:
     for key, name in job.uses.frozen_models.items():
         other = ModelSource(name, key, settings.model.trust_remote_code)
         families.language_model(other)
-        build.check_vocabulary(other, tokenizer, length)
+        load.check_vocabulary(other, tokenizer, length)
     if player := Player.of(job, tokenizer, length, splits):
         for example in player.first_prompts:
             console.show("\nAn episode's prompt, with its tools and the text from reset", "bold")

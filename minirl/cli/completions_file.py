@@ -9,25 +9,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from minirl import config
+from minirl import config, console, seeds
 from minirl.cli import sampling_only
 from minirl.cli.speaker import LONG_REPLY, Speaker
 from minirl.config import Job, saved
 from minirl.config.overrides import as_pairs, escaped
 from minirl.config.settings import DataSettings, RolloutSettings
-from minirl.core import console, seeds
-from minirl.core.errors import InputError
-from minirl.core.sizes import BatchSize
-from minirl.data import Splits, eval_sets, pipeline
-from minirl.models import build
-from minirl.models.pretrained import ModelSource
-from minirl.outputs.run_folder import is_run
-from minirl.sampling.completer import Completer
-from minirl.sampling.function_reward import FunctionReward, LacksColumn, RewardContext
-from minirl.sampling.groups import sample_groups, samples
-from minirl.sampling.model_reward import ModelReward
-from minirl.sampling.outcomes import OutcomeMaker, Reward
-from minirl.sampling.player import Player
+from minirl.data import splits
+from minirl.data.splits import Splits
+from minirl.errors import InputError
+from minirl.models import load
+from minirl.models.source import ModelSource
+from minirl.rollout.completer import Completer
+from minirl.rollout.function_reward import FunctionReward, LacksColumn, RewardContext
+from minirl.rollout.groups import sample_groups, samples
+from minirl.rollout.model_reward import ModelReward
+from minirl.rollout.outcomes import OutcomeMaker, Reward
+from minirl.rollout.player import Player
+from minirl.runs.run_folder import is_run
+from minirl.runtime import BatchSize
 
 _CHUNK = 256  # completions that are written at a time, so that an interruption loses no more
 
@@ -121,8 +121,8 @@ def _read(speaker: Speaker, job: Job | None, overrides: dict[str, Any], new_toke
         data = job.config.data if job else DataSettings(**speaker.config.get("data", {}) | {"path": str(path)})
         asked = {key.split(".")[1] for key in overrides if key.startswith("data.")}
         given = {"as_chat": speaker.chat, "overlong": "error"} | {key: getattr(data, key) for key in asked}
-        settings = eval_sets.like(data, path=str(path), **given)
-        return pipeline.load(settings, "prompts", speaker.tokenizer, max_length=speaker.context, reserve=new_tokens)
+        settings = splits.like(data, path=str(path), **given)
+        return splits.load(settings, "prompts", speaker.tokenizer, max_length=speaker.context, reserve=new_tokens)
 
 
 def _maker(speaker: Speaker, job: Job | None, settings: RolloutSettings, prompts: Splits) -> OutcomeMaker:
@@ -147,7 +147,7 @@ def _reward(speaker: Speaker, job: Job, name: str, prompts: Splits, context: Rew
     source = ModelSource(
         reward.model, f"rewards.{name}.model", speaker.args.trust_remote_code, pins=speaker.source.pins
     )
-    dtype = build.frozen_dtype(run.model, runtime.precision)
+    dtype = load.frozen_dtype(run.model, runtime.precision)
     size = BatchSize("the reward's batch", 4096, runtime.device)
     return ModelReward(
         source, reward.label, dtype, runtime, size, run.data.special_tokens, truncates=run.data.truncates

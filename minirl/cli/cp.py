@@ -4,9 +4,9 @@ import argparse
 import os
 from pathlib import Path
 
-from minirl.core import console
-from minirl.core.errors import InputError
-from minirl.core.paths import shipped_config
+from minirl import console
+from minirl.errors import InputError
+from minirl.files import shipped_config
 
 
 def main(args: argparse.Namespace) -> None:

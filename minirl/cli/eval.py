@@ -5,11 +5,11 @@ import contextlib
 import json
 import os
 
-from minirl.core import console
-from minirl.core.errors import InputError
-from minirl.core.runtime import tune_allocators
-from minirl.outputs import ranking, verdicts
-from minirl.training import evaluation
+from minirl import console
+from minirl.api import evaluate
+from minirl.errors import InputError
+from minirl.eval import ranking, tables
+from minirl.runtime import tune_allocators
 
 
 def main(args: argparse.Namespace) -> None:
@@ -19,8 +19,8 @@ def main(args: argparse.Namespace) -> None:
         raise InputError("name a run's folder or a config to evaluate")
     overrides += ["model.trust_remote_code=true"] * args.trust_remote_code
     with contextlib.ExitStack() as reading:
-        subjects = [evaluation.find(name, overrides, reading) for name in names]  # so that a mistake shows at once
-        results = {subject.name: evaluation.measure(subject) for subject in subjects}
+        subjects = [evaluate.find(name, overrides, reading) for name in names]  # so that a mistake shows at once
+        results = {subject.name: evaluate.measure(subject) for subject in subjects}
     records = [record for result in results.values() for record in result.records]
     final = {name: result.final for name, result in results.items()}
     ranked = list(ranking.rows(records, final)) if len(results) > 1 else []  # warns of runs that cannot be compared
@@ -28,9 +28,9 @@ def main(args: argparse.Namespace) -> None:
         console.show(json.dumps(records))
         return
     if len(results) > 1:
-        verdicts.print_table(ranking.HEADINGS, ranked)
+        tables.print_table(ranking.HEADINGS, ranked)
     elif subjects[0].weights:
-        verdicts.print_table(verdicts.HEADINGS, map(verdicts.cells, verdicts.shown(records)))
+        tables.print_table(tables.HEADINGS, map(tables.cells, tables.shown(records)))
     else:
-        verdicts.print_table(["set", "metric", "n", "value"], (verdicts.cells(r)[:4] for r in verdicts.shown(records)))
-    verdicts.show_footnotes(records)
+        tables.print_table(["set", "metric", "n", "value"], (tables.cells(r)[:4] for r in tables.shown(records)))
+    tables.show_footnotes(records)

@@ -5,12 +5,13 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from minirl.core import console, files
-from minirl.core.errors import InputError
-from minirl.core.pins import Pins
-from minirl.export import modelfile, proof, standalone_folder, upload
-from minirl.models.pretrained import ModelSource
-from minirl.outputs.trained_model import trained_model
+from minirl import console, files
+from minirl.errors import InputError
+from minirl.export import modelfile, proof, upload
+from minirl.export.folder import write
+from minirl.models.source import ModelSource
+from minirl.pins import Pins
+from minirl.runs.trained_model import trained_model
 
 
 def main(args: argparse.Namespace) -> None:
@@ -41,7 +42,7 @@ def _export(args: argparse.Namespace, model: Path, record: dict[str, Any]) -> No
     options = settings["data"].get("chat_template_kwargs", {})
     try:
         with files.write_folder(destination.resolve()) as folder:
-            standalone_folder.write(source, start, options, folder, args.dtype)
+            write(source, start, options, folder, args.dtype)
             found = proof.prove(source, settings["model"], options, folder, rounded=args.dtype in ("bf16", "fp16"))
             if model.name == "policy" and modelfile.write(tokenizer := source.tokenizer(), record, folder):
                 found += modelfile.advice(tokenizer, destination)

@@ -5,14 +5,14 @@ import contextlib
 
 from rich.table import Table
 
+from minirl import console
 from minirl.cli import chat, completions_file
 from minirl.cli.speaker import Speaker
-from minirl.core import console
-from minirl.core.errors import InputError
-from minirl.core.runtime import tune_allocators
-from minirl.models.pretrained import ModelSource
-from minirl.sampling.completer import Completer
-from minirl.sampling.drawing import uniforms
+from minirl.engine.sampling import uniforms
+from minirl.errors import InputError
+from minirl.models.source import ModelSource
+from minirl.rollout.completer import Completer
+from minirl.runtime import tune_allocators
 
 
 def main(args: argparse.Namespace) -> None:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from minirl.core import console
-from minirl.core.paths import shipped_configs
+from minirl import console
+from minirl.files import shipped_configs
 
 
 def main(args: argparse.Namespace) -> None:

@@ -2,11 +2,11 @@
 
 import argparse
 
-from minirl.core import console
-from minirl.outputs import html_report
+from minirl import console
+from minirl.runs import report
 
 
 def main(args: argparse.Namespace) -> None:
     out = args.out or args.runs[0] / "report.html"
-    html_report.write_report(args.runs, out)
+    report.write_report(args.runs, out)
     console.show(str(out))

@@ -3,10 +3,10 @@
 import argparse
 
 from minirl import config
-from minirl.core.runtime import tune_allocators
-from minirl.training import launch
+from minirl.api import run
+from minirl.runtime import tune_allocators
 
 
 def main(args: argparse.Namespace) -> None:
     tune_allocators()
-    launch.train(config.load(args.config, args.overrides))
+    run.train(config.load(args.config, args.overrides))

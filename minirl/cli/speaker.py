@@ -7,22 +7,21 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from minirl.chat.format import Renderer
+from minirl.chat.messages import Content, Message, turn
 from minirl.cli.parser import Unset
 from minirl.config.settings import LoraSettings, ModelSettings, RolloutSettings
-from minirl.core.errors import InputError
-from minirl.core.example import Content, Example, Message
-from minirl.core.pins import Pins
-from minirl.core.runtime import Runtime
-from minirl.core.sizes import BatchSize
-from minirl.data import Renderer
-from minirl.data.turns import turn
-from minirl.models import build, families
-from minirl.models.pretrained import ModelSource, context_length
+from minirl.data.batch import Example
+from minirl.engine.generator import Engine
+from minirl.errors import InputError
+from minirl.models import families, load
+from minirl.models.source import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
-from minirl.outputs import checkpoints
-from minirl.outputs.run_folder import is_run
-from minirl.outputs.trained_model import trained_model
-from minirl.sampling.engine import Engine
+from minirl.pins import Pins
+from minirl.runs import checkpoints
+from minirl.runs.run_folder import is_run
+from minirl.runs.trained_model import trained_model
+from minirl.runtime import BatchSize, Runtime
 
 LONG_REPLY = 512  # tokens, where --max-new-tokens is not given and the reply is to be used
 
@@ -73,5 +72,5 @@ class Speaker:
         if (trained := self.config.get("model")) and trained["quantize"] != "none":
             settings = ModelSettings(name=source.name, quantize="nf4", lora=LoraSettings(rank=trained["lora"]["rank"]))
         tokens = TokenUse(largest_token, len(self.tokenizer))
-        policy = build.policy(source, self.tokenizer, settings, self.runtime, tokens=tokens)
+        policy = load.policy(source, self.tokenizer, settings, self.runtime, tokens=tokens)
         return Engine(policy, BatchSize("the batch size", 32, self.runtime.device))

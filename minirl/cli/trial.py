@@ -5,13 +5,13 @@ from statistics import fmean
 import numpy as np
 import torch
 
+from minirl import console, seeds
+from minirl.api.run import assemble, explaining_memory
+from minirl.chat.messages import transcript
 from minirl.config import Job
-from minirl.core import console, seeds
-from minirl.core.example import transcript
-from minirl.outputs import verdicts
-from minirl.sampling.groups import Group, sample_groups, samples, varying_share
-from minirl.training.launch import assemble, explaining_memory
-from minirl.training.trainer import runtime_for
+from minirl.eval import tables
+from minirl.rollout.groups import Group, sample_groups, samples, varying_share
+from minirl.train.trainer import runtime_for
 
 GROUPS = 8
 GROUP_SIZE = 4  # for a recipe that has no groups of its own
@@ -60,9 +60,9 @@ def _summarise(groups: list[Group], names: list[str]) -> None:
     rows, shares = [], {name: varying_share(groups, column) for column, name in enumerate(names)}
     for column, (name, share) in enumerate(shares.items()):
         given = [outcome.rewards[column] for outcome in outcomes if not np.isnan(outcome.rewards[column])]
-        figures = [verdicts.number(float(of(given)) if given else None) for of in (fmean, min, max)]
+        figures = [tables.number(float(of(given)) if given else None) for of in (fmean, min, max)]
         rows.append([name, str(len(given)), *figures, "n/a" if share is None else f"{share:.0%}"])
-    verdicts.print_table(["reward", "n", "mean", "least", "most", "groups in which it varies"], rows)
+    tables.print_table(["reward", "n", "mean", "least", "most", "groups in which it varies"], rows)
     teaching = sum(group.teaches for group in groups)
     console.show(f"{teaching} of {len(groups)} groups ({teaching / len(groups):.0%}) would give a signal.", "bold")
     for name in (name for name, share in shares.items() if not share):

@@ -14,19 +14,18 @@ from typing import Any
 
 import psutil
 
-from minirl import config
+from minirl import config, console
 from minirl.config import Job
-from minirl.core import console
-from minirl.core.errors import InputError, MinirlError
-from minirl.core.pins import Pins
-from minirl.core.runtime import Runtime
-from minirl.training.lengths import with_lengths
-from minirl.training.memory import GB, HEADROOM
-from minirl.training.trainer import runtime_for
-from minirl.tuning.estimate import Estimator
+from minirl.errors import InputError, MinirlError
+from minirl.pins import Pins
+from minirl.runtime import Runtime
+from minirl.train.estimate import Estimator
+from minirl.train.lengths import with_lengths
+from minirl.train.memory import GB, HEADROOM
+from minirl.train.trainer import runtime_for
 
 SAME_SPEED = 0.97  # sizes this close to the fastest differ by noise, so the smallest of them is taken
-WORKER = [sys.executable, "-m", "minirl.tuning.worker"]
+WORKER = [sys.executable, "-m", "minirl.cli.tune_worker"]
 TOKENS = [2**n for n in range(8, 18)]
 LEAST_ON_CUDA = 1024  # tokens
 SEQUENCES = [2**n for n in range(3, 12)]

@@ -11,10 +11,9 @@ from typing import Any
 from minirl.config import schema
 from minirl.config.overrides import escaped
 from minirl.config.schema import Rule
-from minirl.config.settings import Config
-from minirl.core.errors import InputError
-from minirl.core.example import RowKind
-from minirl.core.paths import shipped_recipes
+from minirl.config.settings import Config, RowKind
+from minirl.errors import InputError
+from minirl.files import shipped_recipes
 
 ONLINE_SECTIONS = "rollout", "rewards"
 ENVIRONMENT_REWARD = "environment"  # the name under which it is logged

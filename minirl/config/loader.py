@@ -11,17 +11,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
 
+from minirl import plugins
 from minirl.config import saved, schema, validation
 from minirl.config.job import ONLINE_SECTIONS, Job, exists, portable, split_name
 from minirl.config.overrides import Overrides, as_pairs, overridden_keys, resolve
 from minirl.config.parsing import MAX_CHARACTERS, NO_PATH, can_be_path, nested, parse_yaml
 from minirl.config.schema import Rule
-from minirl.config.settings import Config
-from minirl.core import plugins
-from minirl.core.errors import InputError, first_line
-from minirl.core.example import RowKind
-from minirl.core.paths import RUN_FILE, shipped_config, shipped_configs, shipped_recipes
-from minirl.core.text import read_text
+from minirl.config.settings import Config, RowKind
+from minirl.errors import InputError, first_line
+from minirl.files import RUN_FILE, shipped_config, shipped_configs, shipped_recipes
+from minirl.text import read_text
 
 LORA_LR_FACTOR = 10
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from minirl import plugins
 from minirl.config import schema
 from minirl.config.parsing import Unquoted, checked, parse_yaml, scalar
-from minirl.core import live
-from minirl.core.errors import InputError, first_line
+from minirl.errors import InputError, first_line
 
 Overrides = Iterable[str | tuple[str, Any]] | Mapping[str, Any]
 MAX_REFERENCES, MAX_CHAINED = 200, 10  # references that lead to further ones multiply the work
@@ -65,9 +65,9 @@ def _escape(value: Any, root: type, path: list[str]) -> Any:
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if callable(value):
         if path[0] == "rewards" and len(path) == 2:
-            return {"function": live.reference(value)}
+            return {"function": plugins.reference(value)}
         if _TAKES_OBJECTS.fullmatch(key):
-            return live.reference(value)
+            return plugins.reference(value)
         raise InputError(f"{key} must be given by name, as in file.py:function, so that the run can be resumed")
     if isinstance(value, str):
         if not rule.text and value.startswith(("\u201c", "\u2018")):

@@ -9,7 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from minirl.core.errors import InputError, first_line
+from minirl.errors import InputError, first_line
 
 MAX_CHARACTERS = 1_000_000
 MAX_VALUES = 10_000  # keys and values, where an alias counts as all that it stands for

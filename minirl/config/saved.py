@@ -9,8 +9,8 @@ from minirl.config import schema
 from minirl.config.job import exists, split_name
 from minirl.config.overrides import escaped, literal
 from minirl.config.settings import Config
-from minirl.core.errors import InputError
-from minirl.core.paths import CONFIGS, shipped_recipes
+from minirl.errors import InputError
+from minirl.files import CONFIGS, shipped_recipes
 
 Record = dict[str, Any]
 

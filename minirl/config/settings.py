@@ -4,7 +4,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from minirl.config.schema import REQUIRED, setting
-from minirl.core.errors import InputError
+from minirl.errors import InputError
+
+# What a recipe asks of the data:
+#   prompts      a prompt alone
+#   completions  a prompt and one completion to imitate
+#   pairs        a prompt, the chosen completion and the rejected one
+#   labelled     a prompt, one completion, and whether it is desirable
+RowKind = Literal["prompts", "completions", "pairs", "labelled"]
+
 
 Auto = Literal["auto"]
 LORA_ALPHA = 32  # the same at every rank, so that the best learning rate is too

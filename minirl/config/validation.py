@@ -18,7 +18,7 @@ from typing_extensions import TypedDict
 from minirl.config import schema
 from minirl.config.parsing import NO_PATH, can_be_path
 from minirl.config.schema import Rule
-from minirl.core.errors import InputError
+from minirl.errors import InputError
 
 MAX_WHOLE = 10**15  # sums and products of a few such still fit the integers of numpy and torch
 _DECIMAL: TypeAdapter = TypeAdapter(Annotated[Decimal, Field(gt=-1e308, lt=1e308)])

@@ -1,7 +1,1 @@
-"""Users' files as tokens: sources > readers > columns > rendering > preparation > store, driven by `pipeline`."""
-
-from minirl.data.pipeline import Splits, load
-from minirl.data.rendering import Renderer
-from minirl.data.store import Rows
-
-__all__ = ["Renderer", "Rows", "Splits", "load"]
+"""Users' files as batches of tokens."""

@@ -6,11 +6,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from minirl.core.errors import InputError
-from minirl.core.example import Message
-from minirl.data import turns
-from minirl.data.records import normalise_name
-from minirl.data.turns import REASONING, messages_of, structured, text_of, text_parts, turn
+from minirl.chat import messages
+from minirl.chat.messages import REASONING, Message, messages_of, structured, text_of, text_parts, turn
+from minirl.errors import InputError
+from minirl.text import normalise_name
 
 TRUTH = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True),
@@ -84,7 +83,7 @@ def _with_weight(item: dict[str, Any], where: str) -> dict[str, Any]:
     parts = (
         [part for part in item["content"] if isinstance(part, dict)] if isinstance(item.get("content"), list) else []
     )
-    if turns.ROLES.get(_kind(item.get("role", item.get("from"))), "assistant") != "assistant":
+    if messages.ROLES.get(_kind(item.get("role", item.get("from"))), "assistant") != "assistant":
         return item
     wanted = {_is_trained(each, where) for each in parts} or {True}
     if len(wanted) > 1 or any(item.get(name) for name in _SPAN_MARKS):
@@ -113,7 +112,7 @@ def _add_calls(found: list[Any], item: dict[str, Any], where: str) -> None:
         raise InputError(f"{where} is a tool call, and names no function")
     weight = {"weight": 0} if item.get("weight") == 0 else {}
     last = found[-1] if found and isinstance(found[-1], dict) else {}
-    if turns.ROLES.get(_kind(last.get("role", last.get("from")))) == "assistant":
+    if messages.ROLES.get(_kind(last.get("role", last.get("from")))) == "assistant":
         if (last.get("weight") == 0) != bool(weight):
             raise InputError(f"{where} is a call of the turn before it, and only one of the two is marked as context")
         found[-1] = last | {"tool_calls": [*last.get("tool_calls", ()), *calls]}
@@ -195,8 +194,8 @@ def _give_both_sides_the_question(columns: dict[str, Any]) -> None:
             continue
         if reply is None or isinstance(reply, InputError):
             continue
-        if isinstance(reply, str) and turns.is_transcript(reply):
-            columns[other] = turns.transcript_turns(reply)
+        if isinstance(reply, str) and messages.is_transcript(reply):
+            columns[other] = messages.transcript_turns(reply)
             continue
         reply = reply if isinstance(reply, list) else [turn("assistant", text_of(reply, f"`{other}`"))]
         if reply and reply[0]["role"] == "assistant":
@@ -216,7 +215,7 @@ def _put_history_first(columns: dict[str, Any], name: str) -> None:
     asked = columns[prompt]
     asked = asked if isinstance(asked, list) else [turn("user", text_of(asked, f"`{prompt}`"))]
     if asked[: len(earlier)] != earlier:
-        opening = [each for each in asked[:1] if each["role"] in turns.SYSTEM]
+        opening = [each for each in asked[:1] if each["role"] in messages.SYSTEM]
         asked = opening + earlier + asked[len(opening) :]
     columns[prompt] = asked
     del columns[name]

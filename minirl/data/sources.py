@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirl.core import hub, paths
-from minirl.core.errors import InputError
-from minirl.core.files import digest_file
-from minirl.core.pins import Pins
-from minirl.core.text import find_encoding
-from minirl.data.readers import SUFFIXES, format_of, numbered, read_file
-from minirl.data.records import Record
+from minirl import hub
+from minirl.data.readers import SUFFIXES, Record, format_of, numbered, read_file
+from minirl.errors import InputError
+from minirl.files import digest_file, locate
+from minirl.pins import Pins
+from minirl.text import find_encoding
 
 HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -51,7 +50,7 @@ def find(
     """Without `split`, data that has splits gives `train`, or if `held_out` its validation or test split."""
     if not path.strip():
         raise InputError("the data path is empty")
-    local = Path(paths.locate(path))
+    local = Path(locate(path))
     if local.is_dir():
         return _folder(local / subset if subset else local, split, held_out)
     matches = [local] if local.is_file() else sorted(map(Path, glob.glob(str(local), recursive=True)))  # noqa: PTH207

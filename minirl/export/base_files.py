@@ -10,10 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from minirl.core.errors import InputError
-from minirl.core.paths import run_of
-from minirl.models.pretrained import ModelSource
-from minirl.outputs.run_folder import MODELS, read_record
+from minirl.errors import InputError
+from minirl.files import run_of
+from minirl.models.source import ModelSource
+from minirl.runs.run_folder import MODELS, read_record
 
 _TOKENIZER = "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json"
 _COMPANIONS = "tokenizer.model", "LICENSE", "LICENSE.txt", "NOTICE"  # which transformers does not save again

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from minirl.core import console
-from minirl.core.errors import InputError
-from minirl.data import Renderer
-from minirl.data.template import Template
-from minirl.data.turns import turn
+from minirl import console
+from minirl.chat.format import Renderer
+from minirl.chat.messages import turn
+from minirl.chat.template import Template
+from minirl.errors import InputError
 
 _MARK = "Mark{}Here"  # plain letters, which no template escapes or trims
 _MARKS = re.compile(_MARK.format(r"\d+"))

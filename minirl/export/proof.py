@@ -9,16 +9,15 @@ import torch
 import transformers
 from torch import Tensor
 
+from minirl import console
+from minirl.chat.messages import as_text, turn
 from minirl.config.settings import LoraSettings, ModelSettings
-from minirl.core import console
-from minirl.core.batch import Batch
-from minirl.core.errors import MinirlError
-from minirl.core.example import Example, as_text
-from minirl.core.runtime import Runtime
-from minirl.data.turns import turn
-from minirl.models import build, families
-from minirl.models.pretrained import ModelSource, context_length
+from minirl.data.batch import Batch, Example
+from minirl.errors import MinirlError
+from minirl.models import families, load
+from minirl.models.source import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
+from minirl.runtime import Runtime
 
 EXACT = 0.01  # the mean gap in nats beyond which an export that rounds nothing is refused
 ROUNDED = 0.05  # and beyond which one that does is warned of
@@ -81,11 +80,11 @@ def _trained(
     """As training computes it: with its adapters unmerged, and on a 4-bit base if it had one."""
     runtime = Runtime("cpu", "fp32")
     if classifier:
-        model = build.frozen_classifier(source, torch.float32, runtime.device).model
+        model = load.frozen_classifier(source, torch.float32, runtime.device).model
     else:
         lora = LoraSettings(rank=trained["lora"]["rank"] if source.base else 0)
         settings = ModelSettings(name=source.name, quantize=trained["quantize"], lora=lora)
-        policy = build.policy(source, tokenizer, settings, runtime, tokens=TokenUse(0, len(tokenizer)))
+        policy = load.policy(source, tokenizer, settings, runtime, tokens=TokenUse(0, len(tokenizer)))
         model = policy.model
     ids = [id for id in ids if id < model.get_input_embeddings().weight.shape[0]]
     if classifier:

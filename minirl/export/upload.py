@@ -7,7 +7,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-from minirl.core.errors import InputError, MinirlError, first_line
+from minirl.errors import InputError, MinirlError, first_line
 
 # Files that a loader would take over, or along with, those of an export.
 _READ_FIRST = re.compile(

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from minirl.core.errors import InputError
-from minirl.models.pretrained import ModelSource
+from minirl.errors import InputError
+from minirl.models.source import ModelSource
 
 CAUSAL, IMAGE_TEXT = "AutoModelForCausalLM", "AutoModelForImageTextToText"
 CLASSIFIER, BACKBONE = "AutoModelForSequenceClassification", "AutoModel"

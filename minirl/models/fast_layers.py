@@ -12,9 +12,7 @@ from torch import Tensor, nn
 
 from minirl.models import selfcheck
 from minirl.models.attention import Unsupported
-from minirl.ops.cpu.accumulation import accumulating_in_place
-from minirl.ops.cpu.layers import embedding, lora_linear, rms_norm, swiglu
-from minirl.ops.cpu.products import is_cpu_float32, linear
+from minirl.ops.cpu import accumulating_in_place, embedding, is_cpu_float32, linear, lora_linear, rms_norm, swiglu
 
 # The sizes of the inputs' rows. Small ones show another epsilon, and large ones a clamp.
 _SCALES = (1e-3, 1.0, 1.0, 30.0) * 3

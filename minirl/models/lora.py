@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from minirl import console
 from minirl.config.settings import LoraSettings
-from minirl.core import console
-from minirl.core.errors import InputError, first_line
-from minirl.models import families, token_rows
-from minirl.models.adapter_files import SavedAdapter
-from minirl.models.pretrained import ModelSource
+from minirl.errors import InputError, first_line
+from minirl.models import families, vocabulary
+from minirl.models.adapters import SavedAdapter
 from minirl.models.quantization import import_bitsandbytes
+from minirl.models.source import ModelSource
 
 _PLAIN = ".lora_A.weight", ".lora_B.weight"
 _EXPERT_MATRICES = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
@@ -83,7 +83,7 @@ def resume(model: Any, source: ModelSource, saved: SavedAdapter, settings: LoraS
 
 def merged(model: Any, source: ModelSource, saved: SavedAdapter) -> Any:
     for layer, (ids, rows) in saved.rows.items():
-        token_rows.assign(model.get_submodule(layer), ids, rows)
+        vocabulary.assign(model.get_submodule(layer), ids, rows)
     wrapped = _wrapped(model, source, saved)
     # A run of format 2 that started from such an adapter has trained a tied model, and goes on with that.
     untied = not (source.pins.format_2 and source.key == "model.name") and _untie_if_adapted(model)
@@ -124,7 +124,7 @@ def merge_in_place(model: Any) -> None:
     for name, layer in _adapted_layers(model).items():
         layer.merge()
         model.set_submodule(name, layer.get_base_layer())
-    token_rows.merge(model)
+    vocabulary.merge(model)
     del model.peft_config
 
 

@@ -5,18 +5,69 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import MethodType
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from minirl.core.batch import Batch
-from minirl.models import adapter_files, long_rope, lora, selfcheck, upcasting, wrapping
+from minirl.data.batch import Batch
+from minirl.errors import InputError
+from minirl.models import adapters, lora, packing, selfcheck
 from minirl.models.packing import FlashPacked, Layout, Packed
-from minirl.models.pretrained import quiet_transformers, without_hub_kernels
 from minirl.models.saving import Extras, save_model
 from minirl.models.sharding import assign, unsharded
-from minirl.models.wrapping import Compiled
+from minirl.models.source import quiet_transformers, without_hub_kernels
+from minirl.ops import tiles
+
+# A layer as one graph, as several with uncompiled work between them, or not compiled.
+Compiled = Literal["whole", "in parts"] | None
+
+
+def layers(model: Any, key: str) -> list[nn.Module]:
+    """The model's repeated blocks. `key` is the setting to blame if it names none."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    names = set(model._no_split_modules or ())
+    found = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    found = found or [m for m in model.modules() if type(m).__name__ in names]
+    if not found:
+        raise InputError(f"{key}: {type(model).__name__} does not say which of its modules are its layers")
+    return found
+
+
+def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(self).forward(self, *args, **kwargs)
+
+
+def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, self, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+
+    return run
+
+
+_CHECKPOINTED = _checkpointed(_forward)
+
+
+def wrap_layers(model: Any, *, checkpointed: bool, compiled: Compiled) -> None:
+    """All layers share what is compiled, since their weights are inputs to it.
+
+    transformers' own checkpointing acts only in `train()` mode, which would turn dropout on.
+    """
+    scoring = tiles.compile_function(_forward) if compiled else _forward
+    if compiled == "whole":  # seeing the checkpoint, the compiler recomputes only what backward needs
+        training = tiles.compile_function(_CHECKPOINTED if checkpointed else _forward, fullgraph=True)
+    else:  # a graph break inside a checkpoint would leave the whole layer uncompiled
+        training = _checkpointed(scoring) if checkpointed else scoring
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return (training if torch.is_grad_enabled() else scoring)(self, *args, **kwargs)
+
+    for layer in layers(model, "model.activation_checkpointing" if checkpointed else "model.compile"):
+        layer.forward = MethodType(forward, layer)
+
 
 Autocast = Callable[[], contextlib.AbstractContextManager]
 
@@ -43,7 +94,7 @@ class Network:
                 name, reason, layout.description if layout.padded else "one attention call per row"
             )
         self.layout = layout
-        self.short = long_rope.original_context(model)
+        self.short = packing.original_context(model)
 
     def arranged(self, batch: Batch, *, ends: bool = False) -> Layout:
         return self.layout(batch, ends=ends, short=self.short)
@@ -51,7 +102,7 @@ class Network:
     @contextlib.contextmanager
     def _passing(self) -> Iterator[None]:
         """Around a forward pass."""
-        with self.autocast(), long_rope.reading_marks(self.model) if self.short else contextlib.nullcontext():
+        with self.autocast(), packing.reading_marks(self.model) if self.short else contextlib.nullcontext():
             yield
 
     def is_half(self) -> bool:
@@ -71,7 +122,7 @@ class Network:
             self.layout = Packed if self.layout is FlashPacked else self.layout
             if self.compiled:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(upcasting.in_float32(self.model))
+            stack.enter_context(selfcheck.in_float32(self.model))
             yield
 
     def hidden(self, inputs: dict[str, Any]) -> Tensor:
@@ -88,7 +139,7 @@ class Network:
 
         def wrap(kind: Compiled) -> None:
             self.compiled = kind
-            wrapping.wrap_layers(self.model, checkpointed=checkpointed, compiled=kind)
+            wrap_layers(self.model, checkpointed=checkpointed, compiled=kind)
 
         if checkpointed or compiled:
             wrap(None)
@@ -126,7 +177,7 @@ class Network:
         with torch.no_grad():
             results = {"hidden states": layout.gather(self.hidden(layout.inputs))}
         # Every layer lies between the first one's weights and the output.
-        first = next(iter(wrapping.layers(self.model, "model.compile")))
+        first = next(iter(layers(self.model, "model.compile")))
         if weights := [p for p in first.parameters() if p.requires_grad]:
             with torch.enable_grad():
                 gradients = torch.autograd.grad(self._probe_loss(batch), weights, materialize_grads=True)
@@ -157,13 +208,13 @@ class Network:
     def save(self, folder: Path | None) -> None:
         """Every process calls it, to gather sharded weights. The one that is given a `folder` writes."""
         adapted = lora.has_adapters(self.model)
-        adapters = {name: p for name, p in self.model.named_parameters() if adapter_files.is_adapter_weight(name)}
-        state = unsharded(adapters if adapted else self.model.state_dict(), keep=folder is not None)
+        own = {name: p for name, p in self.model.named_parameters() if adapters.is_adapter_weight(name)}
+        state = unsharded(own if adapted else self.model.state_dict(), keep=folder is not None)
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
             with quiet_transformers():
                 if adapted:
-                    adapter_files.save(self.model, state, folder)
+                    adapters.save(self.model, state, folder)
                 else:
                     save_model(self.model, state | self.extras.tensors, folder)
                 self.tokenizer.save_pretrained(folder)
@@ -171,7 +222,7 @@ class Network:
 
     def _saved(self, folder: Path) -> dict[str, Tensor]:
         if lora.has_adapters(self.model):
-            return adapter_files.load(folder)
+            return adapters.load(folder)
         # Through transformers, since names and shapes on disk can differ from those in memory.
         with quiet_transformers(), without_hub_kernels():
             options = {"config": copy.deepcopy(self.model.config), "attn_implementation": "eager", "use_kernels": False}

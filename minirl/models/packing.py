@@ -1,6 +1,8 @@
 """How a batch is laid out for one forward pass. The shift by one between inputs and targets happens here."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
@@ -9,11 +11,42 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from minirl.core.batch import Batch, to_device
-from minirl.core.errors import InputError
-from minirl.core.example import Example
-from minirl.models import long_rope
+from minirl.data.batch import Batch, Example, to_device
+from minirl.errors import InputError
 from minirl.models.attention import AttentionOptions, Biases, Unsupported, attend
+
+
+def _rotary_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if getattr(module, "rope_type", None) == "longrope"]
+
+
+def original_context(model: Any) -> int | None:
+    """Return the most tokens that a short sequence has, or None if the model has no such thing."""
+    return next(
+        (each.config.rope_parameters["original_max_position_embeddings"] for each in _rotary_layers(model)), None
+    )
+
+
+def marked(positions: Any) -> Any:
+    """Return the positions of a long sequence as the model is to be given them, and the other way round."""
+    return -1 - positions
+
+
+def _by_sequence(layer: Any, args: tuple, kwargs: dict[str, Any], short: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The layer has given the short sequences' angles, since it saw no position beyond theirs."""
+    x, positions = [*args, *kwargs.values()][:2]
+    beyond = torch.full_like(positions[:, :1], layer.config.rope_parameters["original_max_position_embeddings"])
+    long = layer.forward(x, torch.cat([marked(positions), beyond], 1))
+    return tuple(torch.where(positions[..., None] < 0, a[:, :-1], b) for a, b in zip(long, short, strict=True))
+
+
+@contextlib.contextmanager
+def reading_marks(model: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        for layer in _rotary_layers(model):
+            hooks.enter_context(layer.register_forward_hook(_by_sequence, with_kwargs=True))
+        yield
+
 
 # torch 2.11 has no such argument, and takes fewer key heads than query heads without being told.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
@@ -146,7 +179,7 @@ class Packed(Layout):
                     self.sizes.append(len(own))
                     self.parents.append(parent)
             if long:
-                positions[start:] = map(long_rope.marked, positions[start:])
+                positions[start:] = map(marked, positions[start:])
         self._flat = {
             "input_ids": to_device([tokens], self.device),
             "position_ids": to_device([positions], self.device),

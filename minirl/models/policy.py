@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from minirl import ops
-from minirl.core.batch import Batch
-from minirl.models import sampling_weights, selfcheck, token_rows
+from minirl.data.batch import Batch
+from minirl.engine import weights
+from minirl.models import selfcheck, vocabulary
 from minirl.models.fast_layers import is_plain_lora
 from minirl.models.network import Autocast, Network
-from minirl.models.pretrained import quiet_transformers
 from minirl.models.saving import Extras
-from minirl.models.scalar_head import ScalarHead
+from minirl.models.scorer import ScalarHead
+from minirl.models.source import quiet_transformers
 from minirl.ops.divergence import jsd_from_logps
-from minirl.ops.matmul import operand_dtype, wide_product
-from minirl.ops.tiles import WithRows
+from minirl.ops.tiles import WithRows, operand_dtype, wide_product
 
 _TOKENS_AT_ONCE = 128  # whose whole distributions are held
 
@@ -134,7 +134,7 @@ class Policy(Network):
         """The head's weight, and its options as the tiled ops take them."""
         assert self.logit_transform is not None
         head = self.model.get_output_embeddings()
-        own, weight = token_rows.of(head), head.weight if self.vocab is None else head.weight[: self.vocab]
+        own, weight = vocabulary.of(head), head.weight if self.vocab is None else head.weight[: self.vocab]
         options = {"bias": head.bias, **self.logit_transform._asdict()}
         return weight if own is None else WithRows(weight, own.ids, own.index, own.rows), options
 
@@ -192,7 +192,7 @@ class Policy(Network):
         with torch.autocast(hidden.device.type, enabled=False):
             hidden = hidden.to(weight.dtype)
             raw = wide_product(hidden, weight, head.bias)
-            if (own := token_rows.of(head)) is not None:
+            if (own := vocabulary.of(head)) is not None:
                 bias = None if head.bias is None else head.bias[own.index]
                 raw.index_copy_(1, own.index, wide_product(hidden, own.rows.detach().to(weight.dtype), bias))
             return self.logit_transform(raw)
@@ -236,7 +236,7 @@ class Policy(Network):
         With `in_place`, each is at the address that it had the last time, as CUDA graphs that outlast a rollout need.
         """
         with contextlib.ExitStack() as stack, torch.no_grad():
-            stack.enter_context(sampling_weights.merged_adapters(self.model, in_place=in_place))
+            stack.enter_context(weights.merged_adapters(self.model, in_place=in_place))
             stack.enter_context(self.autocast())
             if self.model.device.type == "cuda":  # a graph would go on reading autocast's copies after they are freed
                 stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -248,8 +248,8 @@ class Policy(Network):
                 self._head_weight = self._head_operand(keep=in_place)
             for name, dtype in self._cast_in_each_pass:
                 for weight in self.model.get_submodule(name).parameters():
-                    stack.enter_context(sampling_weights.replaced(weight, weight.data.to(dtype), in_place=in_place))
-            stack.enter_context(sampling_weights.prepacked_weights(self.model, self._head_weight, steps))
+                    stack.enter_context(weights.replaced(weight, weight.data.to(dtype), in_place=in_place))
+            stack.enter_context(weights.prepacked_weights(self.model, self._head_weight, steps))
             yield
 
     def addresses(self) -> list[object]:

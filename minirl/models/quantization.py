@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minirl.core.errors import InputError
+from minirl.errors import InputError
 
 FOUR_BITS, INT8 = "bitsandbytes", "LLM.int8"
 # Dequantised as they are loaded. Two have no backward, and under LLM.int8 a row's result depends on its batch.

@@ -8,7 +8,7 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from minirl.models.pretrained import GENERATION_CONFIG, ModelSource, quiet_transformers
+from minirl.models.source import GENERATION_CONFIG, ModelSource, quiet_transformers
 
 _PROCESSOR = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
 _STALE = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$")  # buffers of older transformers

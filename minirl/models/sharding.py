@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from minirl.models.wrapping import layers
 
-
-def shard(model: Any) -> None:
+def shard(model: Any, layers: list[Any]) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(model.device.type, (torch.distributed.get_world_size(),))
-    for layer in layers(model, "model.shard"):
+    for layer in layers:
         fully_shard(layer, mesh=mesh, reshard_after_forward=True)
 
 

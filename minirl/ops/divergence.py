@@ -8,8 +8,19 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from minirl.ops.matmul import operand_dtype, wide_product
-from minirl.ops.tiles import LOWEST, TiledHead, Tiles, Transform, WithRows, cap_slope, choose_tiles, kernel, to_logits
+from minirl.ops.tiles import (
+    LOWEST,
+    TiledHead,
+    Tiles,
+    Transform,
+    WithRows,
+    cap_slope,
+    choose_tiles,
+    kernel,
+    operand_dtype,
+    to_logits,
+    wide_product,
+)
 
 _NEVER = -1e4  # the least log-prob. Its probability is 0, and 0 times it is not NaN
 _Transforms = tuple[Transform, Transform]  # the student's and the teacher's

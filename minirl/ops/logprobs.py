@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from minirl.ops.matmul import operand_dtype, wide_product
 from minirl.ops.tiles import (
     LOWEST,
     TiledHead,
@@ -22,9 +21,11 @@ from minirl.ops.tiles import (
     choose_tiles,
     chunks,
     kernel,
+    operand_dtype,
     tile_size,
     to_logits,
     wide,
+    wide_product,
 )
 
 _KEPT = 2**25  # up to so many logits wait for backward, which saves one product in four

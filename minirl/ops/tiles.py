@@ -1,5 +1,6 @@
 """A language model's head, worked through in tiles of tokens x vocabulary."""
 
+import functools
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,9 +8,46 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from minirl.ops import fusion
-from minirl.ops.cpu.accumulation import grad_buffer
-from minirl.ops.cpu.products import add_product
+from minirl.ops.cpu import add_product, grad_buffer, product
+
+
+def operand_dtype(x: Tensor) -> torch.dtype:
+    """What to give `wide_product` in place of `x`. Only CUDA can multiply half precision into float32."""
+    device = x.device.type
+    autocast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(device) if autocast else x.dtype
+    if x.is_cuda and (dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)):
+        return dtype
+    return torch.promote_types(dtype, torch.float32)
+
+
+def wide_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`product` of two matrices, whose result is never rounded to half precision. Call it outside autocast."""
+    if x.element_size() >= 4:
+        return product(x, weight, None if bias is None else bias.to(x.dtype))
+    out = torch.mm(x, weight.T, out_dtype=torch.float32)
+    return out if bias is None else out.add_(bias)
+
+
+@functools.cache
+def compile_function(function: Callable[..., Any], *, fullgraph: bool = False) -> Callable[..., Any]:
+    """The compiler's settings hold during each call, on whichever thread makes it, and not for the process."""
+    # That fusion applies only above a size, so the first large batch would compile again, into unchecked code.
+    fused = torch.compile(function, dynamic=True, fullgraph=fullgraph, options={"triton.mix_order_reduction": False})
+    dynamo: Any = torch._dynamo.config
+    shapes: Any = torch.fx.experimental._config
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        limit = max(dynamo.recompile_limit, 64)  # policy, reference and critic, with and without gradients
+        with (
+            dynamo.patch(recompile_limit=limit, skip_fwd_side_effects_in_bwd_under_checkpoint=True),
+            dynamo.patch(specialize_float=True),  # or a norm's epsilon would be a CPU tensor, and need a C++ compiler
+            shapes.patch(use_duck_shape=False),  # or a length that equals the hidden size would be tied to it
+        ):
+            return fused(*args, **kwargs)
+
+    return call
+
 
 # Logits held at once: on a CPU as many as stay in its cache, elsewhere enough to hide kernel launches.
 _CPU_TILE, _DEVICE_TILE = 2**21, 2**25
@@ -65,7 +103,7 @@ def cap_slope(logits: Tensor, transform: Transform) -> Tensor | None:
 
 
 def kernel(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
-    return fusion.compiled(function) if compiled else function
+    return compile_function(function) if compiled else function
 
 
 class WithRows(NamedTuple):

@@ -146,7 +146,7 @@ class Inputs:
         import torch
         import transformers
 
-        from minirl.models.pretrained import ModelSource
+        from minirl.models.source import ModelSource
 
         source = ModelSource(args.model, "--model")
         self.args, self.tokenizer, self.reward_model = args, source.tokenizer(), str(scratch / "reward")
@@ -163,7 +163,7 @@ class Inputs:
         """Its folder, and the entries of its matrices."""
         import torch
 
-        from minirl.models.pretrained import ModelSource
+        from minirl.models.source import ModelSource
 
         source = ModelSource(self.args.teacher, "--teacher")
         source.tokenizer()

@@ -21,10 +21,9 @@ from results import measured_once, spread, write_rows
 from tokenizers import Tokenizer, decoders, models
 
 from minirl import config
-from minirl.core.batch import Batch
-from minirl.core.runtime import tune_allocators
-from minirl.training import launch
-from minirl.training.trainer import runtime_for
+from minirl.data.batch import Batch
+from minirl.runtime import tune_allocators
+from minirl.train.trainer import runtime_for
 
 SAMPLES = {"512": 128, "story": 16}  # in a step, where that is not 32. Each token that decides nothing adds noise
 TURNS = 4
@@ -125,7 +124,7 @@ def measure(task: str, run: list[str], seed: int) -> dict[str, float]:
         settings = story_config(seed, Path(folder)) if task == "story" else toy_config(task, seed, Path(folder))
         job = config.load(settings | {"recipe": recipe, "seed": seed, "device": "cpu"}, overrides)
         job = job.changed({"train.batch_size": SAMPLES.get(task, 32) // job.settings.group_size})
-        trainer = launch.assemble(job, runtime_for(job.config))
+        trainer = run.assemble(job, runtime_for(job.config))
         if task.isdigit():  # every completion has the task's length
             completer = trainer.recipe.sampler.maker.completer
             completer.params = replace(completer.params, stop_token_ids=())

@@ -39,7 +39,7 @@ def measure(path: Path, name: str, chat: bool) -> str:
     from transformers import AutoTokenizer
 
     from minirl.config.settings import DataSettings
-    from minirl.data import load
+    from minirl.data.splits import load
 
     tokenizer = AutoTokenizer.from_pretrained(name)
     before, seconds, peaks = peak_megabytes(), [], []

@@ -18,10 +18,10 @@ import transformers
 from results import measured_once, spread, write_rows
 
 from minirl import config
-from minirl.core.batch import Batch
-from minirl.core.runtime import tune_allocators
-from minirl.training import launch
-from minirl.training.trainer import runtime_for
+from minirl.api import run
+from minirl.data.batch import Batch
+from minirl.runtime import tune_allocators
+from minirl.train.trainer import runtime_for
 
 MODEL = "EleutherAI/pythia-70m"
 MAX_LENGTH = 128
@@ -75,7 +75,7 @@ def measure(pairs: list[dict[str, str]], part: str, overrides: list[str], seed: 
             "optimizer.lr": 1e-5,
         }
         job = config.load(settings, overrides)
-        trainer = launch.assemble(job, runtime_for(job.config))
+        trainer = run.assemble(job, runtime_for(job.config))
         trainer.score_references()
         for _ in range(trainer.order.steps):
             trainer.step()

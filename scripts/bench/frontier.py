@@ -19,13 +19,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from minirl import config
-from minirl.core import console
-from minirl.core.batch import Batch
-from minirl.core.runtime import tune_allocators
+from minirl import config, console
+from minirl.api import run as launch
+from minirl.data.batch import Batch
 from minirl.models import lora
-from minirl.training import launch
-from minirl.training.trainer import Trainer, runtime_for
+from minirl.runtime import tune_allocators
+from minirl.train.trainer import Trainer, runtime_for
 
 TASK, TARGET, TRUSTED_KL = "ppo/sentiment", 6.0, 3.0
 RUNS = {

@@ -21,12 +21,11 @@ import torch
 import transformers
 
 from minirl import generate
-from minirl.core.batch import Batch
-from minirl.core.example import Example
-from minirl.core.runtime import Runtime, tune_allocators
+from minirl.data.batch import Batch, Example
+from minirl.engine.sampling import SamplingParams
+from minirl.engine.scheduler import Request
 from minirl.models.policy import Policy
-from minirl.sampling.drawing import SamplingParams
-from minirl.sampling.scheduler import Request
+from minirl.runtime import Runtime, tune_allocators
 from tests import toys
 
 LENGTHS = 4096, 8192, 16384, 32768

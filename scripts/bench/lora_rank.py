@@ -16,9 +16,9 @@ import numpy as np
 from results import measured_once, write_rows
 
 from minirl import config
-from minirl.core.runtime import tune_allocators
-from minirl.training import launch
-from minirl.training.trainer import runtime_for
+from minirl.api import run
+from minirl.runtime import tune_allocators
+from minirl.train.trainer import runtime_for
 
 MODEL = "distilbert/distilgpt2"
 FIXED_ALPHA = 32
@@ -43,7 +43,7 @@ def measure(sentences: list[dict], rank: int, alpha: int, rate: float, seed: int
             "optimizer.lr": rate,
         }
         job = config.load(settings)
-        trainer = launch.assemble(job, runtime_for(job.config))
+        trainer = run.assemble(job, runtime_for(job.config))
         for _ in range(trainer.order.steps):
             trainer.step()
         return {"loss": trainer.evaluate()["eval/loss"]}

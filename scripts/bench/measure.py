@@ -106,12 +106,12 @@ def patched(patches: dict):
 
 def minirl_train(job, watch: Stopwatch) -> dict:
     from minirl import config
-    from minirl.core.runtime import tune_allocators
+    from minirl.api import run
     from minirl.models import lora
     from minirl.models.packing import Padded
-    from minirl.models.pretrained import ModelSource
-    from minirl.training import launch
-    from minirl.training.trainer import runtime_for
+    from minirl.models.source import ModelSource
+    from minirl.runtime import tune_allocators
+    from minirl.train.trainer import runtime_for
 
     patches = {"models.pretrained.ModelSource.weights": watch.paused()(ModelSource.weights)}
     if job.rank:  # the peers too get their adapters as a part of loading
@@ -152,7 +152,7 @@ def minirl_train(job, watch: Stopwatch) -> dict:
         tune_allocators()
     loaded = config.load(tree, job.overrides)
     with patched(patches):
-        trainer = launch.assemble(loaded, runtime_for(loaded.config))
+        trainer = run.assemble(loaded, runtime_for(loaded.config))
         paths, start = trainer.paths(), watch.now()
         trainer.score_references()
         reference = (watch.now() - start) / job.steps  # the peers score it in each step
@@ -306,8 +306,8 @@ def sample(job, watch: Stopwatch) -> dict:
 
     def ours() -> int:
         import minirl
-        from minirl.models.decoders import Decoder
-        from minirl.sampling.engine import Paths
+        from minirl.engine.decoder import Decoder
+        from minirl.engine.generator import Paths
 
         uncached = {"sampling.engine.choose_paths": lambda policy, compiled: Paths(Decoder)}
         with patched({} if job.cache or tokens else uncached):  # the first call's choice is kept
@@ -320,7 +320,7 @@ def sample(job, watch: Stopwatch) -> dict:
         times.append(watch.now())
     result = watch.stop() | {"tokens": sum(tokens), "prompt_tokens": job.repeats * sum(map(len, prompts)) // job.group}
     if job.side != "peer":
-        from minirl.sampling.standalone import _proved
+        from minirl.api.generate import _proved
 
         proved = _proved[model]
         result["paths"] = {"policy": [proved.policy.layout.description, proved.paths.description]}
@@ -343,12 +343,12 @@ def throughput(job, watch: Stopwatch) -> dict:
 
 def minirl_engine(job, watch: Stopwatch) -> tuple:
     """A function that samples so many tokens after each prompt and counts them, and the paths that it takes."""
-    from minirl.core.sizes import BatchSize
+    from minirl.engine.generator import Engine
+    from minirl.engine.sampling import SamplingParams, uniforms
+    from minirl.engine.scheduler import Request
     from minirl.models.fast_layers import use_fast_layers
     from minirl.models.policy import Policy
-    from minirl.sampling.drawing import SamplingParams, uniforms
-    from minirl.sampling.engine import Engine
-    from minirl.sampling.scheduler import Request
+    from minirl.runtime import BatchSize
 
     with watch.paused():
         model = load(job, job.model).requires_grad_(False)
@@ -393,7 +393,7 @@ def vllm_engine(job, watch: Stopwatch) -> tuple:
 
 def matmul_peak(job, watch: Stopwatch) -> dict:
     """The best FLOP/s of each way to multiply."""
-    from minirl.ops.cpu.products import product
+    from minirl.ops.cpu import product
 
     size = getattr(job, "size", 2048 if job.device == "cpu" else 8192)
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16-mixed": torch.float16}[job.precision]
@@ -404,7 +404,7 @@ def matmul_peak(job, watch: Stopwatch) -> dict:
         multiply(x, weight)
         return 2 * size**3 / (watch.now() - start)
 
-    ways = {"F.linear": torch.nn.functional.linear, "minirl.ops.cpu.products.product": product}
+    ways = {"F.linear": torch.nn.functional.linear, "minirl.ops.cpu.product": product}
     machine = torch.cuda.get_device_name() if job.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     return {"rates": {name: max(rate(way) for _ in range(10)) for name, way in ways.items()}, "machine": machine}
 

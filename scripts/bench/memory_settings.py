@@ -35,15 +35,15 @@ ROWS = {
 
 def measure(overrides: list[str]) -> None:
     from minirl import config
-    from minirl.core.runtime import tune_allocators
-    from minirl.training import launch
-    from minirl.training.trainer import runtime_for
-    from minirl.tuning.estimate import Estimator
+    from minirl.api import run
+    from minirl.runtime import tune_allocators
+    from minirl.train.estimate import Estimator
+    from minirl.train.trainer import runtime_for
 
     job = config.load({"recipe": "dpo"}, overrides)
     tune_allocators()
     runtime = runtime_for(job.config)
-    trainer = launch.assemble(job, runtime)
+    trainer = run.assemble(job, runtime)
     trainer.score_references()
     _, metrics = trainer.step(), trainer.step()
     print(

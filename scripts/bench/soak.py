@@ -9,8 +9,8 @@ os.environ.update(OMP_NUM_THREADS="1")
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import minirl
-from minirl.core import console, runtime
-from minirl.outputs import run_folder
+from minirl import console, runtime
+from minirl.runs import run_folder
 from tests import toys
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import minirl
-from minirl.core import console, runtime
+from minirl import console, runtime
 
 # KTO's baseline needs prompts that differ.
 PROMPTS = ["Review:", "My review:", "Film review:", "A critic writes:", "The verdict:", "One viewer says:"]

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from minirl.chat.format import Renderer
 from minirl.cli import main
-from minirl.data import Renderer
 from tests import toys
 from tests.toy_tokenizers import TEMPLATES, make_tokenizer
 

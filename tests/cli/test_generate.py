@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from minirl import console
 from minirl.cli import main
-from minirl.core import console
 from tests import toys
 
 GREEDY = "--temperature", "0", "--max-new-tokens", "8"

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from minirl import InputError, config
-from minirl.core.paths import shipped_configs
+from minirl.files import shipped_configs
 
 BASE = "recipe: ppo\nmodel:\n  name: m\ndata:\n  path: d\nrewards:\n  r:\n    function: exact_answer\n"
 

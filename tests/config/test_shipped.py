@@ -9,9 +9,9 @@ import transformers
 
 import minirl
 from minirl import config
-from minirl.core.paths import shipped_configs
-from minirl.models.pretrained import ModelSource
-from minirl.tuning.estimate import Estimator
+from minirl.files import shipped_configs
+from minirl.models.source import ModelSource
+from minirl.train.estimate import Estimator
 from tests import real_shapes, toys
 
 

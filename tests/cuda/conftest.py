@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from minirl.sampling.engine import Engine
+from minirl.engine.generator import Engine
 from tests import stand_in, toys
 
 collect_ignore_glob = ["*"] if not torch.cuda.is_available() else [] if stand_in.ACTIVE else ["counted"]

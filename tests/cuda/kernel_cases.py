@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from minirl.engine.paged_cache import CachedRow, LayerKind, PagedCache, Segment, next_places
+from minirl.engine.span_attention import SpanAttention
 from minirl.models.attention import AttentionOptions
-from minirl.models.kv_cache import CachedRow, LayerKind, PagedCache, Segment, next_places
-from minirl.models.span_attention import SpanAttention
 
 
 class Case(NamedTuple):

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 import minirl
-from minirl.core.paths import shipped_configs
-from minirl.models import graphs
+from minirl.api import run as launch
+from minirl.engine import graphs
+from minirl.engine.generator import Engine
+from minirl.files import shipped_configs
 from minirl.models.quantization import import_bitsandbytes
-from minirl.sampling.engine import Engine
-from minirl.training import launch
-from minirl.training.trainer import Trainer
+from minirl.train.trainer import Trainer
 from tests import stand_in, toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from minirl.config.settings import OptimizerSettings
-from minirl.models import kv_cache, span_attention
+from minirl.engine import paged_cache, span_attention
 from minirl.ops.cuda import bf16_updates, token_draw
-from minirl.training import rounding
-from minirl.training.optimizer import Optimizer, ParameterGroup
+from minirl.train import optimizer
+from minirl.train.optimizer import Optimizer, ParameterGroup
 from tests.cuda.kernel_cases import Case, Step
 
 pytestmark = pytest.mark.usefixtures("flash", "interpreted")
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("flash", "interpreted")
 @pytest.mark.parametrize("seed", range(24))
 def test_paged_attention(seed, monkeypatch):
     draw, case = random.Random(seed), Case.random(seed)
-    monkeypatch.setattr(kv_cache, "BLOCK_SIZES", draw.choice([(16, 32), (64, 128)]))
+    monkeypatch.setattr(paged_cache, "BLOCK_SIZES", draw.choice([(16, 32), (64, 128)]))
     monkeypatch.setattr(span_attention, "SHORTEST_SPAN", draw.choice([16, 256]))
     step = Step(case, seed)
     for _ in range(2):  # the second reads what the first has written
@@ -100,7 +100,7 @@ def test_adamw(seed):
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_rounding_keeps_a_small_addend_and_what_is_not_finite(fused):
-    rounded = rounding.Rounding(torch.device("cuda"), needed=fused)
+    rounded = optimizer.Rounding(torch.device("cuda"), needed=fused)
     assert rounded.fused == fused
     ones = torch.ones(8000, dtype=torch.bfloat16, device="cuda")
     first, second = (rounded(ones, addend=ones * 2**-10) for _ in range(2))
@@ -148,5 +148,5 @@ def test_an_option_that_the_kernel_lacks_is_left_to_torch():
 def test_a_wrong_update_kernel_is_not_used(monkeypatch, capsys):
     adamw = bf16_updates.adamw
     monkeypatch.setattr(bf16_updates, "adamw", lambda *x, **options: adamw(*x, **options | {"step": 1}))
-    assert not rounding.Rounding(torch.device("cuda"), needed=True).fused
+    assert not optimizer.Rounding(torch.device("cuda"), needed=True).fused
     assert "using unfused updates of bf16 weights, because it gets other results" in capsys.readouterr().err

@@ -7,14 +7,13 @@ import pytest
 import torch
 
 import minirl
-from minirl.core.batch import Batch
-from minirl.core.example import Example
-from minirl.models import graphs, kv_cache, sampling_weights, span_attention
+from minirl.data.batch import Batch, Example
+from minirl.engine import graphs, paged_cache, span_attention, weights
+from minirl.engine.generator import Paths
+from minirl.engine.paged_decoder import PagedDecoder, TritonDecoder
+from minirl.engine.sampling import SamplingParams, gumbel_noise, uniforms
 from minirl.models.attention import Unsupported
-from minirl.models.paged_decoder import PagedDecoder, TritonDecoder
 from minirl.models.policy import Policy
-from minirl.sampling.drawing import SamplingParams, gumbel_noise, uniforms
-from minirl.sampling.engine import Paths
 from tests import toys
 
 PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 12).examples]
@@ -43,7 +42,7 @@ def captures(monkeypatch):
 def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_moves(family, decoder, monkeypatch, captures, request):
     if decoder is TritonDecoder:
         request.getfixturevalue("flash")
-    monkeypatch.setattr(kv_cache, "BLOCK_SIZES", (16, 16) if decoder is TritonDecoder else (4, 4))
+    monkeypatch.setattr(paged_cache, "BLOCK_SIZES", (16, 16) if decoder is TritonDecoder else (4, 4))
     monkeypatch.setattr(span_attention, "SHORTEST_SPAN", 16)
     monkeypatch.setattr(graphs, "FEWEST_ROWS", 1)
     prompts, options = PROMPTS + PROMPTS[:2] * 2, OPTIONS | {"stop_token_ids": range(10)}  # the cache grows first
@@ -103,7 +102,7 @@ def test_a_run_captures_once_and_samples_from_the_newest_weights(assemble, captu
 @pytest.mark.parametrize("where", ["rollout", "update"])
 def test_what_graphs_keep_is_given_up_before_a_run_fails_for_memory(assemble, monkeypatch, capsys, where):
     expected, trainer = (assemble("grpo", "device=cuda", "train.micro_batch_tokens=1") for _ in range(2))
-    policy, replaced = trainer.models.policy, sampling_weights.replaced
+    policy, replaced = trainer.models.policy, weights.replaced
 
     def short_of_memory(function, *args, **options):
         if policy.kept_head is not None:
@@ -112,7 +111,7 @@ def test_what_graphs_keep_is_given_up_before_a_run_fails_for_memory(assemble, mo
 
     reward = expected.step()["reward"]
     if where == "rollout":
-        monkeypatch.setattr(sampling_weights, "replaced", partial(short_of_memory, replaced))
+        monkeypatch.setattr(weights, "replaced", partial(short_of_memory, replaced))
     else:
         monkeypatch.setattr(trainer.learner, "_backward", partial(short_of_memory, trainer.learner._backward))
     assert trainer.step()["reward"] == reward

@@ -7,10 +7,10 @@ import torch
 
 from minirl import ops
 from minirl.config.settings import LoraSettings
-from minirl.core.batch import Batch
+from minirl.data.batch import Batch
 from minirl.models import fast_layers, lora, packing
 from minirl.models.policy import Policy
-from minirl.models.pretrained import ModelSource
+from minirl.models.source import ModelSource
 from tests import toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
 

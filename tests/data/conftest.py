@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 
 from minirl.config.settings import DataSettings
-from minirl.data import load
+from minirl.data.splits import load
 from tests.toy_tokenizers import make_tokenizer
 
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minirl.chat.messages import split_text
 from minirl.config.settings import DataSettings
-from minirl.core.errors import InputError
-from minirl.data.columns import normalise
-from minirl.data.turns import split_text
+from minirl.data.layouts import normalise
+from minirl.errors import InputError
 from tests.data.chat import assistant, system, trained_text, user
 from tests.toy_tokenizers import BOS, EOS, make_tokenizer
 

@@ -6,7 +6,7 @@ import pytest
 
 from minirl.cli.check import describe
 from minirl.config.settings import DataSettings
-from minirl.data.pipeline import divide, prepare
+from minirl.data.splits import divide, prepare
 from tests.data.chat import assistant, user
 
 

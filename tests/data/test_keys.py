@@ -2,7 +2,7 @@
 
 import pytest
 
-from minirl.core.errors import InputError
+from minirl.errors import InputError
 from tests.data.chat import assistant, system, trained_text, user
 from tests.toy_tokenizers import BOS, SPECIAL, TEMPLATES, make_tokenizer
 

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from minirl import config
-from minirl.core.errors import InputError
-from minirl.data import load
+from minirl.data.splits import load
+from minirl.errors import InputError
 from tests.data.chat import assistant, system, user
 
 PLAIN = [{"q": f"P{n}", "completion": "a"} for n in range(10)]

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from minirl.core.errors import InputError
-from minirl.data.preparation import Preparer
+from minirl.data.prepare import Preparer
+from minirl.errors import InputError
 from tests.data.chat import assistant, user
 from tests.toy_tokenizers import make_tokenizer
 

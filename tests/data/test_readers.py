@@ -13,14 +13,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minirl.chat.format import Renderer
 from minirl.config.settings import DataSettings
-from minirl.core.errors import InputError
 from minirl.data import readers
-from minirl.data.columns import COLUMNS
-from minirl.data.preparation import Preparer, read_rows
-from minirl.data.records import MAX_CHARACTERS, normalise_name
-from minirl.data.rendering import Renderer
+from minirl.data.layouts import COLUMNS
+from minirl.data.prepare import Preparer, read_rows
 from minirl.data.sources import DataSource
+from minirl.errors import InputError
+from minirl.text import MAX_CHARACTERS, normalise_name
 from tests.data.chat import assistant, user
 from tests.toy_tokenizers import make_tokenizer
 

@@ -7,11 +7,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from minirl import config
-from minirl.core.errors import InputError
-from minirl.core.pins import Pins
-from minirl.data import Renderer
-from minirl.models.pretrained import ModelSource
-from minirl.training.tokenizing import Tokenizing
+from minirl.chat.format import Renderer
+from minirl.errors import InputError
+from minirl.models.source import ModelSource
+from minirl.pins import Pins
+from minirl.train.tokenizing import Tokenizing
 from tests.data.chat import assistant, system, trained_text, user
 from tests.toy_tokenizers import BOS, EOS, SPECIAL, TEMPLATES, make_tokenizer
 

@@ -8,7 +8,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from minirl.core.errors import InputError
+from minirl.errors import InputError
 from tests.data.chat import assistant, user
 
 
@@ -94,7 +94,7 @@ def hub(monkeypatch):
         return splits[split] if split else splits
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    monkeypatch.setattr("minirl.core.hub.dataset_commit", lambda name, pins: None)
+    monkeypatch.setattr("minirl.hub.dataset_commit", lambda name, pins: None)
     return splits, asked
 
 

@@ -5,9 +5,10 @@ from unittest import mock
 
 import pytest
 
-from minirl.core.errors import InputError
-from minirl.data import Renderer, long_spans
-from minirl.data.spans import Span, SpanFinder
+from minirl.chat import spans
+from minirl.chat.format import Renderer
+from minirl.chat.spans import Span, SpanFinder
+from minirl.errors import InputError
 from scripts import template_sweep
 
 
@@ -45,8 +46,8 @@ def assert_stretches_change_nothing(path):
     renderer = Renderer(template_sweep.byte_tokenizer(path.read_text("utf-8")))
     for turns in long_conversations():
         found = []
-        for stretch in long_spans.STRETCH, len(turns):
-            with mock.patch.object(long_spans, "STRETCH", stretch), contextlib.suppress(InputError):
+        for stretch in spans.STRETCH, len(turns):
+            with mock.patch.object(spans, "STRETCH", stretch), contextlib.suppress(InputError):
                 first = next(place for place, turn in enumerate(turns) if turn["role"] == "assistant")
                 found.append(renderer.tokens(turns[:first], [turns[first:]], {"tools": template_sweep.TOOLS}))
         assert found[:1] == found[1:], path.name

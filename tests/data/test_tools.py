@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from minirl.data import Renderer
+from minirl.chat.format import Renderer
 from tests.data.chat import assistant, trained_text, user
 from tests.toy_tokenizers import CALLS, EOS, SPECIAL, TEMPLATES, make_tokenizer
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from minirl.core.errors import InputError
+from minirl.errors import InputError
 from tests.data.chat import assistant, system, trained_text, user
 from tests.toy_tokenizers import BOS, EOS, make_tokenizer
 

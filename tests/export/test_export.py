@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minirl
+from minirl.cli import export as command
 from minirl.cli import main
-from minirl.export import standalone_folder
 from tests import toys
 from tests.mock_hub import MockHub
 
@@ -27,7 +27,7 @@ def mean_gap(shown):
 
 
 @pytest.mark.parametrize("lora", [0, 2])
-@pytest.mark.parametrize(("name", "dtype"), standalone_folder.DTYPES.items())
+@pytest.mark.parametrize(("name", "dtype"), command.DTYPES.items())
 def test_the_weights_have_the_dtype_and_the_gap_is_reported(train, tmp_path, capsys, name, dtype, lora):
     run = train("sft", f"model.lora.rank={lora}", "optimizer.lr=1e-2").output_dir
     assert export(run, tmp_path / "out", "--dtype", name) == 0
@@ -73,8 +73,8 @@ def lose_the_template(folder, toy):
 
 @pytest.mark.parametrize(("fault", "message"), [(lose_the_adapters, "does not reload"), (lose_the_template, "renders")])
 def test_an_export_that_is_not_the_trained_model_is_refused(train, toy, tmp_path, monkeypatch, capsys, fault, message):
-    run, write = train("sft", "model.lora.rank=2", "optimizer.lr=3e-2").output_dir, standalone_folder.write
-    monkeypatch.setattr(standalone_folder, "write", lambda *given: (write(*given), fault(given[3], toy)))
+    run, write = train("sft", "model.lora.rank=2", "optimizer.lr=3e-2").output_dir, command.write
+    monkeypatch.setattr(command, "write", lambda *given: (write(*given), fault(given[3], toy)))
     assert export(run, tmp_path / "out") == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

@@ -10,7 +10,7 @@ from tests import stand_in
 if stand_in.ACTIVE or importlib.util.find_spec("triton") is None:
     pytest.skip("it needs Triton's compiler", allow_module_level=True)
 
-from minirl.models.kv_cache import BLOCK_SIZES
+from minirl.engine.paged_cache import BLOCK_SIZES
 from minirl.ops.cuda import bf16_updates, decode_attention, token_draw
 from tests.machine_code.cubins import CARDS, compiling_for
 

@@ -6,10 +6,10 @@ import shutil
 import pytest
 import torch
 
-from minirl.models.paged_decoder import PagedDecoder
+from minirl.engine.paged_decoder import PagedDecoder
 from minirl.models.policy import Policy
-from minirl.ops import fusion
-from minirl.training.trainer import Trainer
+from minirl.ops import tiles
+from minirl.train.trainer import Trainer
 from tests import toys
 from tests.toys import assert_same_curve, assert_same_run
 
@@ -18,7 +18,7 @@ from tests.toys import assert_same_curve, assert_same_run
 def _nothing_compiled_yet():
     def forget():
         torch.compiler.reset()
-        fusion.compiled.cache_clear()
+        tiles.compiled.cache_clear()
 
     forget()
     yield

@@ -5,7 +5,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from minirl.models import fast_layers
-from minirl.ops.cpu import layers
+from minirl.ops import cpu
 from tests import toys
 
 
@@ -51,9 +51,9 @@ PLANTED = {
         *(fast_layers, "swiglu", lambda gate, up: silu(gate) * up if torch.is_grad_enabled() else up),
         *("LlamaMLP", "values"),
     ),
-    "epsilon": (fast_layers, "rms_norm", lambda x, w, eps: layers.rms_norm(x, w, 2 * eps), "LlamaRMSNorm", "values"),
-    "weight": (fast_layers, "rms_norm", lambda x, w, eps: layers.rms_norm(x, w * w, eps), "LlamaRMSNorm", "values"),
-    "in place": (layers, "grad_buffer", lost_in_place, "Embedding", "gradients"),
+    "epsilon": (fast_layers, "rms_norm", lambda x, w, eps: cpu.rms_norm(x, w, 2 * eps), "LlamaRMSNorm", "values"),
+    "weight": (fast_layers, "rms_norm", lambda x, w, eps: cpu.rms_norm(x, w * w, eps), "LlamaRMSNorm", "values"),
+    "in place": (cpu, "grad_buffer", lost_in_place, "Embedding", "gradients"),
 }
 
 

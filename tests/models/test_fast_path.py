@@ -10,13 +10,12 @@ from transformers.models.gptj import modeling_gptj
 
 import minirl
 from minirl import InputError
-from minirl.core.batch import Batch
-from minirl.core.example import Example
+from minirl.data.batch import Batch, Example
+from minirl.engine.paged_decoder import PagedDecoder
+from minirl.engine.stock_decoder import RegroupingDecoder
 from minirl.models import fast_layers, packing
-from minirl.models.paged_decoder import PagedDecoder
 from minirl.models.policy import Policy
-from minirl.models.stock_decoder import RegroupingDecoder
-from minirl.ops.cpu.accumulation import accumulating_in_place
+from minirl.ops.cpu import accumulating_in_place
 from tests.toy_tokenizers import make_tokenizer
 from tests.toys import FAMILIES, engine, make_model, own_logprobs, random_batch
 

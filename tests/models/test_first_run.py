@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from minirl import InputError
-from minirl.core.runtime import Runtime
-from minirl.models import selfcheck, upcasting
+from minirl.models import selfcheck
 from minirl.models.attention import Unsupported
 from minirl.models.policy import Policy
-from minirl.ops import fusion
+from minirl.ops import tiles
+from minirl.runtime import Runtime
 from tests import toys
 
 
@@ -101,7 +101,7 @@ def with_large_keys():
 def test_a_pass_in_float32_gives_a_float32_copys_results_and_keeps_no_copy():
     model, ids = with_large_keys(), torch.arange(12)[None]
     exact, before = with_large_keys().float(), dict(model.named_parameters())
-    with upcasting.in_float32(model):
+    with selfcheck.in_float32(model):
         ours = model(ids).logits
         saved = ours.grad_fn.next_functions[0][0]._raw_saved_mat2.data
         ours.square().sum().backward()
@@ -139,11 +139,11 @@ def test_compiled_layers_that_round_less_than_the_models_own_are_used(monkeypatc
     monkeypatch.setattr(
         selfcheck, "expect_close", lambda *x, **options: judged.append(x) or expect_close(*x, **options)
     )
-    fusion.compiled.cache_clear()
+    tiles.compiled.cache_clear()
     try:
         policy.wrap_layers(checkpointed=False, compiled=True)
     finally:
         torch.compiler.reset()
-        fusion.compiled.cache_clear()
+        tiles.compiled.cache_clear()
     assert policy.compiled, capsys.readouterr().err
     assert not selfcheck.is_close(*judged[0][:2], 0.06)  # held against each other, they would have failed

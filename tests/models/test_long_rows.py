@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minirl.core.batch import Batch
-from minirl.core.example import Example
+from minirl.data.batch import Batch, Example
 from minirl.models import attention
 from minirl.models.policy import Policy
 from tests import toys

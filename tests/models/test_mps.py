@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 
-from minirl.core.runtime import Runtime
 from minirl.models import packing
 from minirl.models.policy import Policy
-from minirl.models.pretrained import ModelSource
+from minirl.models.source import ModelSource
+from minirl.runtime import Runtime
 from tests import toys
 
 MPS = torch.device("mps")

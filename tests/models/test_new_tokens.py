@@ -11,9 +11,8 @@ from safetensors.torch import load_file
 
 from minirl import InputError
 from minirl.cli import main
-from minirl.core.batch import Batch
-from minirl.core.example import Example
-from minirl.models import token_rows
+from minirl.data.batch import Batch, Example
+from minirl.models import vocabulary
 from tests import toys
 from tests.data.chat import assistant, trained_text, user
 from tests.toy_tokenizers import SPECIAL, TEMPLATES, make_tokenizer
@@ -24,7 +23,7 @@ FOREIGN = TEMPLATES["chatml"].replace("<|im_start|>", "<turn>").replace("<|im_en
 
 
 def rows_of(trainer):
-    rows = token_rows.of(trainer.models.policy.model.get_input_embeddings())
+    rows = vocabulary.of(trainer.models.policy.model.get_input_embeddings())
     return rows.ids if rows else []
 
 
@@ -78,13 +77,13 @@ def test_rows_have_the_values_and_gradients_of_whole_matrices(family, assemble, 
         (getattr(policy.model, n)(), getattr(stock, n)()) for n in ("get_input_embeddings", "get_output_embeddings")
     ]
     for ours, own in layers:
-        own.weight.data[ids] = token_rows.of(ours).rows.data.normal_(std=0.2)
+        own.weight.data[ids] = vocabulary.of(ours).rows.data.normal_(std=0.2)
     batch = Batch([Example([5, SIZE, 9], [[SIZE + 1, 7, SIZE], [8, SIZE + 1]]), Example([SIZE + 1], [[SIZE, 4]])])
     found, expected = policy.logprobs(batch), toys.own_logprobs(stock, batch)
     torch.testing.assert_close(found, expected, rtol=0, atol=5e-5)
     (found.sum() + expected.sum()).backward()
     for ours, own in layers:
-        torch.testing.assert_close(token_rows.of(ours).rows.grad, own.weight.grad[ids], rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(vocabulary.of(ours).rows.grad, own.weight.grad[ids], rtol=1e-3, atol=1e-4)
         assert not ours.weight.requires_grad
 
 

@@ -3,11 +3,11 @@ import pytest
 import torch
 
 import minirl
-from minirl.core.batch import Batch
-from minirl.core.example import Example
-from minirl.models import fast_layers, sampling_weights
-from minirl.ops.cpu import products
-from minirl.sampling.drawing import SamplingParams, uniforms
+from minirl.data.batch import Batch, Example
+from minirl.engine import weights
+from minirl.engine.sampling import SamplingParams, uniforms
+from minirl.models import fast_layers
+from minirl.ops import cpu
 from tests import toys
 
 PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 4).examples]
@@ -24,7 +24,7 @@ def assert_samples_from(policy, steps):
 def test_adapters_are_merged_while_sampling_where_there_is_room(assemble, tmp_path, monkeypatch, family, room):
     model = toys.save_model(tmp_path / "model", family)
     policy, calls = assemble("grpo", f"model.name={model}", "model.lora.rank=4").models.policy, []
-    monkeypatch.setattr(sampling_weights, "MOST_SHARE", 0.2 * room)
+    monkeypatch.setattr(weights, "MOST_SHARE", 0.2 * room)
     for name, module in policy.model.named_modules():
         if name.endswith("lora_B.default"):
             module.weight.data.normal_(0, 0.1)
@@ -54,7 +54,7 @@ def test_an_adapter_on_a_tied_head_does_not_reach_the_embeddings(capsys):
 
 
 def test_running_out_of_memory_while_merging_samples_with_the_adapters(monkeypatch, capsys):
-    calls, add = [], sampling_weights._sum
+    calls, add = [], weights._sum
 
     def small_device(*arguments):
         calls.append(None)
@@ -62,7 +62,7 @@ def test_running_out_of_memory_while_merging_samples_with_the_adapters(monkeypat
             raise torch.OutOfMemoryError
         return add(*arguments)
 
-    monkeypatch.setattr(sampling_weights, "_sum", small_device)
+    monkeypatch.setattr(weights, "_sum", small_device)
     assert_generates_from(adapted("q_proj", "up_proj"))
     assert "sampling without merged adapters" in capsys.readouterr().err
 
@@ -71,7 +71,7 @@ def test_running_out_of_memory_while_merging_samples_with_the_adapters(monkeypat
 def test_a_weight_that_is_replaced_in_place_keeps_its_address_and_comes_back_whatever_happens(dtype):
     weight = torch.nn.Parameter(torch.randn(5, 3))
     before, address, value = weight.detach().clone(), weight.data_ptr(), torch.randn(5, 3).to(dtype)
-    with pytest.raises(KeyboardInterrupt), sampling_weights.replaced(weight, value, in_place=True):
+    with pytest.raises(KeyboardInterrupt), weights.replaced(weight, value, in_place=True):
         assert (weight.data_ptr(), weight.dtype, weight.tolist()) == (address, dtype, value.tolist())
         raise KeyboardInterrupt
     assert (weight.data_ptr(), weight.tolist()) == (address, before.tolist())
@@ -80,19 +80,19 @@ def test_a_weight_that_is_replaced_in_place_keeps_its_address_and_comes_back_wha
 def test_an_adapter_far_below_a_half_precision_step_is_kept_on_average():
     weight, delta = torch.ones(200_000, dtype=torch.bfloat16), torch.full((200_000,), 1e-3)
     assert (weight + delta).bfloat16().eq(1).all()
-    total = sampling_weights._sum(weight, delta, torch.Generator().manual_seed(0))
+    total = weights._sum(weight, delta, torch.Generator().manual_seed(0))
     assert set(total.tolist()) == {1, 1 + 2**-7}
     assert total.double().mean().item() - 1 == pytest.approx(1e-3, rel=0.03)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_prepacked_weights_are_those_of_the_rollouts_own_step(assemble, monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda: True)
     policy, packed = assemble("grpo").models.policy, []
     layer = policy.model.model.layers[0].mlp.up_proj
-    layer.register_forward_hook(lambda *_: packed.append(hasattr(layer.weight, products._PREPACKED)))
+    layer.register_forward_hook(lambda *_: packed.append(hasattr(layer.weight, cpu._PREPACKED)))
     for _ in range(2):
-        assert_samples_from(policy, sampling_weights.PREPACK_STEPS)
+        assert_samples_from(policy, weights.PREPACK_STEPS)
         for weight in policy.model.parameters():
             weight.data.mul_(0.8)
-    assert sum(packed) == 2 * sampling_weights.PREPACK_STEPS
+    assert sum(packed) == 2 * weights.PREPACK_STEPS

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from minirl import InputError
 from minirl.cli import main
-from minirl.training.trainer import Trainer
+from minirl.train.trainer import Trainer
 from tests import toys
 
 POPULAR = "llama qwen3 qwen3_5 gemma3 gemma4 mistral3 gpt_oss lfm2 granitemoehybrid olmo3 smollm3"

@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from minirl.ops.cpu.products import prefers_onednn
+from minirl.ops.cpu import prefers_onednn
 
 
 @pytest.fixture(autouse=True)

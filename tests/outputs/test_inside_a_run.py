@@ -8,7 +8,7 @@ import yaml
 
 import minirl
 from minirl.cli import main
-from minirl.outputs.health import Health
+from minirl.runs.health import Health
 from tests import toys
 
 REWARDS = {"rewards.never": lambda completions: [0.0] * len(completions), "rewards.never.weight": 0.5}

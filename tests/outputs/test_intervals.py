@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from minirl.core.intervals import Scores, compare, significant, t_quantile, t_tails
-from minirl.outputs import verdicts
+from minirl.eval import tables
+from minirl.eval.statistics import Scores, compare, significant, t_quantile, t_tails
 
 TRIALS = 1500  # a coverage of 95% is then measured to within 1.7 points, at three standard errors
 
@@ -98,11 +98,10 @@ def test_rows_that_all_pass_do_not_prove_that_nothing_changed():
 
 def verdict(before, after, **options):
     measured = [
-        {"eval": verdicts.Measured(range(len(before)), {"m": Scores.of(each, **options)}, {})}
-        for each in (before, after)
+        {"eval": tables.Measured(range(len(before)), {"m": Scores.of(each, **options)}, {})} for each in (before, after)
     ]
-    (record,) = verdicts.records("run", *measured)
-    assert len(verdicts.cells(record)) == len(verdicts.HEADINGS)
+    (record,) = tables.records("run", *measured)
+    assert len(tables.cells(record)) == len(tables.HEADINGS)
     return record["verdict"]
 
 
@@ -123,7 +122,7 @@ def test_one_table_in_twenty_of_a_model_that_has_not_changed_has_a_false_verdict
     draw, wrong = np.random.default_rng(0), 0
     for _ in range(TRIALS):
         sides = [{str(line): Scores.of(draw.normal(size=30)) for line in range(8)} for _ in range(2)]
-        found = verdicts.records("run", *({"eval": verdicts.Measured(range(30), side, {})} for side in sides))
+        found = tables.records("run", *({"eval": tables.Measured(range(30), side, {})} for side in sides))
         wrong += any(record["verdict"] != "no clear difference" for record in found)
     assert wrong / TRIALS == pytest.approx(0.05, abs=0.017)
 
@@ -134,4 +133,4 @@ def test_the_same_gain_on_every_row_is_clear_however_the_rows_differ():
 
 
 def test_large_figures_keep_the_digits_in_which_they_differ():
-    assert [verdicts.number(x) for x in (1234.56, 1236.01, 2.5e9)] == ["1234.6", "1236.0", "2.5e+09"]
+    assert [tables.number(x) for x in (1234.56, 1236.01, 2.5e9)] == ["1234.6", "1236.0", "2.5e+09"]

@@ -5,8 +5,8 @@ from html.parser import HTMLParser
 import pytest
 
 from minirl.cli import main
-from minirl.outputs.health import Health
-from minirl.outputs.html_report import LoggedRun
+from minirl.runs.health import Health
+from minirl.runs.report import LoggedRun
 from tests import toys
 
 

@@ -1,7 +1,7 @@
 import pytest
 import trl
 
-from minirl.sampling.sampler import Sampler
+from minirl.rollout.sampler import Sampler
 from tests import toys
 from tests.parity.oracle import Sides
 from tests.toy_tokenizers import make_tokenizer

@@ -1,6 +1,6 @@
 import pytest
 
-from minirl.sampling.sampler import Sampler
+from minirl.rollout.sampler import Sampler
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 import minirl
 import minirl.recipe
 from minirl import config
-from minirl.tuning.estimate import Estimator
+from minirl.train.estimate import Estimator
 from tests import toys
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -7,8 +7,8 @@ import transformers
 from minirl import InputError
 from minirl.cli import main
 from minirl.config import load
-from minirl.sampling.sampler import Sampler
-from minirl.tuning.estimate import Estimator
+from minirl.rollout.sampler import Sampler
+from minirl.train.estimate import Estimator
 from tests import toys
 from tests.ops.test_divergence import plain
 from tests.toy_tokenizers import make_tokenizer

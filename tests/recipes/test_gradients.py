@@ -10,8 +10,8 @@ import transformers
 from torch.testing import assert_close
 
 from minirl import InputError, ops
-from minirl.sampling.sampler import Sampler
-from minirl.tuning.worker import Trial
+from minirl.cli.tune_worker import Trial
+from minirl.rollout.sampler import Sampler
 from tests import toys
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import minirl
-from minirl.sampling.sampler import Sampler
+from minirl.rollout.sampler import Sampler
 from tests import toys
 from tests.toys import lines, own_logprobs
 
@@ -189,7 +189,7 @@ def test_resampling_ends_when_no_prompt_teaches(train):
 
 @pytest.mark.parametrize("settings", [["grpo.kl_coef=0"], ["grpo.epochs=2", "grpo.normalize=sequence"]])
 def test_a_step_in_which_every_completion_is_masked_changes_nothing(train, toy, monkeypatch, settings):
-    monkeypatch.setattr("minirl.sampling.completer.end_ids", lambda policy: [])
+    monkeypatch.setattr("minirl.rollout.completer.end_ids", lambda policy: [])
     run = train("grpo", "grpo.mask_truncated=true", "rollout.stop_token_ids=[]", *settings)
     assert (run.metrics["cut_fraction"], run.metrics["loss"], run.metrics["grad_norm"]) == (1, 0, 0)
     assert "skipped" not in run.metrics

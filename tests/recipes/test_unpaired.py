@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from minirl import InputError
-from minirl.core.batch import Batch
+from minirl.data.batch import Batch
 from tests import toys
 from tests.toys import lines, own_logprobs
 

@@ -4,9 +4,9 @@ from decimal import Decimal
 import pytest
 
 from minirl import InputError
-from minirl.sampling import math_reward
-from minirl.sampling.builtin_rewards import exact_answer, final_number
-from minirl.sampling.math_reward import math_answer
+from minirl.rollout import math_reward
+from minirl.rollout.answers import exact_answer, final_number
+from minirl.rollout.math_reward import math_answer
 from tests import toys
 
 

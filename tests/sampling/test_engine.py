@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import minirl
-from minirl.models import paged_decoder
-from minirl.models.paged_decoder import PagedDecoder
-from minirl.sampling.drawing import SamplingParams, sample_tokens
+from minirl.engine import paged_decoder
+from minirl.engine.paged_decoder import PagedDecoder
+from minirl.engine.sampling import SamplingParams, sample_tokens
 from tests.toy_tokenizers import make_tokenizer
 from tests.toys import make_model, random_batch
 
@@ -92,7 +92,7 @@ def test_a_prompt_is_prefilled_once_and_ended_rows_are_dropped(model):
 
 def test_long_prompts_are_prefilled_in_pieces(model, monkeypatch):
     whole = minirl.generate(model, PROMPTS * 2, max_new_tokens=4)
-    monkeypatch.setattr("minirl.models.decoders.PREFILL_TOKENS", 20)
+    monkeypatch.setattr("minirl.engine.decoder.PREFILL_TOKENS", 20)
     pieces = minirl.generate(model, PROMPTS * 2, max_new_tokens=4)
     torch.testing.assert_close(pieces.logprobs, whole.logprobs, rtol=0, atol=2e-5)
 

@@ -13,13 +13,12 @@ import pytest
 import torch
 import transformers
 
-from minirl import InputError, MinirlError
+from minirl import InputError, MinirlError, calls
 from minirl.cli import main
-from minirl.core import calls
-from minirl.sampling import drawing
-from minirl.sampling.environments import _is_step_form
-from minirl.sampling.sampler import Sampler
-from minirl.sampling.scheduler import Scheduler
+from minirl.engine import sampling
+from minirl.engine.scheduler import Scheduler
+from minirl.rollout.environments import _is_step_form
+from minirl.rollout.sampler import Sampler
 from scripts import template_sweep
 from tests import toys
 from tests.sampling import worlds
@@ -317,7 +316,7 @@ def test_rounding_in_the_batch_cannot_change_a_token(play, rollouts, monkeypatch
 
     monkeypatch.setattr(Scheduler, "draw", rounding)
     for size, margin in (0, 0.02), (0.2, 0.02), (0.2, 0):
-        monkeypatch.setattr(drawing, "_CLOSE", margin)
+        monkeypatch.setattr(sampling, "_CLOSE", margin)
         play("Counting", "train.steps=1", out=f"run{size}-{margin}")
     plain, guarded, unguarded = ([e.completions for e in rollout.batch.examples] for rollout in rollouts)
     assert plain == guarded != unguarded
@@ -326,8 +325,8 @@ def test_rounding_in_the_batch_cannot_change_a_token(play, rollouts, monkeypatch
 @pytest.mark.parametrize("top_k", [None, 3])
 def test_gumbel_max_draws_from_the_models_distribution(top_k):
     logits, count = torch.tensor([2.0, 1.0, 0.5, -1.0, -torch.inf]), 40_000
-    params = drawing.SamplingParams(1, 0.7, top_k, noise=drawing.gumbel_noise(0, toys.make_model()))
-    tokens = drawing.sample_tokens(logits.expand(count, -1), drawing.uniforms(count, 1, 0)[:, 0], params)[0]
+    params = sampling.SamplingParams(1, 0.7, top_k, noise=sampling.gumbel_noise(0, toys.make_model()))
+    tokens = sampling.sample_tokens(logits.expand(count, -1), sampling.uniforms(count, 1, 0)[:, 0], params)[0]
     wanted = np.pad((logits[:top_k] / 0.7).softmax(0), (0, 5 - (top_k or 5)))
     assert np.abs(np.bincount(tokens, minlength=5) / count - wanted).max() < 4 * 0.5 / count**0.5
 
@@ -374,7 +373,7 @@ def test_several_environments_a_reward_model_and_the_samples_before_and_after(pl
     ],
 )
 def test_what_cannot_work_is_refused_before_the_weights_load(play, tmp_path, monkeypatch, world, overrides, message):
-    monkeypatch.setattr("minirl.models.pretrained.ModelSource.weights", lambda *_, **__: sys.exit("loaded"))
+    monkeypatch.setattr("minirl.models.source.ModelSource.weights", lambda *_, **__: sys.exit("loaded"))
     with pytest.raises(InputError, match=message):
         play(world, *overrides)
 

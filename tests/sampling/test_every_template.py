@@ -6,8 +6,8 @@ import pytest
 from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from minirl import InputError
-from minirl.data.continuation import Continuation
-from minirl.sampling.call_parser import CallParser, MalformedCall
+from minirl.chat.format import Continuation
+from minirl.chat.tool_calls import CallParser, MalformedCall
 from scripts.template_sweep import TOOLS, Oracle, ask, call, installed, result, say
 from tests.toy_tokenizers import make_tokenizer
 

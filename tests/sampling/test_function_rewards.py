@@ -13,11 +13,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from minirl import InputError, MinirlError
+from minirl import InputError, MinirlError, calls
 from minirl.config.settings import RolloutSettings
-from minirl.core import calls
-from minirl.core.example import Example
-from minirl.sampling.completer import Completer
+from minirl.data.batch import Example
+from minirl.rollout.completer import Completer
 from tests import toys
 from tests.toy_tokenizers import make_tokenizer
 
@@ -188,7 +187,7 @@ def test_a_timeout_holds_off_the_main_thread_too(with_function):
 def test_a_long_wait_is_explained(monkeypatch):
     said = threading.Event()
     monkeypatch.setitem(calls._patience, "rewards.slow.function", 0.01)
-    monkeypatch.setattr("minirl.core.console.note", lambda text: "waiting for rewards.slow" in text and said.set())
+    monkeypatch.setattr("minirl.console.note", lambda text: "waiting for rewards.slow" in text and said.set())
     assert calls.call_here(calls.Call("rewards.slow.function", lambda: said.wait(30)), None).value
 
 

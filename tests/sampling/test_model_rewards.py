@@ -4,12 +4,11 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from minirl import InputError
-from minirl.core.example import Example
-from minirl.core.runtime import Runtime
-from minirl.core.sizes import BatchSize
-from minirl.models.pretrained import ModelSource
-from minirl.sampling.completer import Completion
-from minirl.sampling.model_reward import ModelReward
+from minirl.data.batch import Example
+from minirl.models.source import ModelSource
+from minirl.rollout.completer import Completion
+from minirl.rollout.model_reward import ModelReward
+from minirl.runtime import BatchSize, Runtime
 from tests import toys
 from tests.data.chat import assistant, system, user
 from tests.toy_tokenizers import make_tokenizer

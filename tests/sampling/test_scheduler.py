@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from minirl.models import kv_cache, paged_attention, paged_decoder
-from minirl.models.paged_decoder import PagedDecoder
+from minirl.engine import paged_attention, paged_cache, paged_decoder
+from minirl.engine import scheduler as scheduling
+from minirl.engine.paged_decoder import PagedDecoder
+from minirl.engine.sampling import SamplingParams, uniforms
+from minirl.engine.scheduler import Request
+from minirl.engine.stock_decoder import RegroupingDecoder, StockDecoder
 from minirl.models.policy import Policy
-from minirl.models.stock_decoder import RegroupingDecoder, StockDecoder
-from minirl.sampling import scheduler as scheduling
-from minirl.sampling.drawing import SamplingParams, uniforms
-from minirl.sampling.scheduler import Request
 from tests import toys
 
 HYBRIDS = ["qwen3_5_text", "lfm2"]
@@ -61,7 +61,7 @@ def drain(scheduler):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_slots_blocks_and_groups_give_the_models_own_samples(family, seed, monkeypatch):
     draw = random.Random(f"{family} {seed}")
-    monkeypatch.setattr(kv_cache, "BLOCK_SIZES", (draw.randint(1, 9), draw.randint(1, 9)))
+    monkeypatch.setattr(paged_cache, "BLOCK_SIZES", (draw.randint(1, 9), draw.randint(1, 9)))
     monkeypatch.setitem(paged_decoder.PACE, "cpu", (draw.choice([1, 3, 8]), seed > 0))
     engine, prompts = engine_for(family, draw.randint(1, 7)), grouped_prompts(draw)
     model = toys.make_model(family, attn_implementation="eager")
@@ -122,7 +122,7 @@ def test_a_groups_prompt_is_stored_once_and_read_once(monkeypatch):
 
 
 def test_the_cache_follows_the_tokens_that_are_held(monkeypatch):
-    monkeypatch.setattr(kv_cache, "BLOCK_SIZES", (4, 4))
+    monkeypatch.setattr(paged_cache, "BLOCK_SIZES", (4, 4))
     engine, sizes = engine_for(slots=32), []
     with engine.session(SamplingParams(200)) as scheduler:
         for number in range(32):
@@ -188,16 +188,16 @@ def test_whole_batches_give_the_same_samples_and_survive_running_out_of_memory(f
 
 
 def test_a_group_that_does_not_fit_comes_back_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(kv_cache, "BLOCK_SIZES", (4, 4))
+    monkeypatch.setattr(paged_cache, "BLOCK_SIZES", (4, 4))
     engine, prompts, params = engine_for(slots=16), [[8, 9]] * 16, SamplingParams(40)
-    expected, resize = engine.generate(prompts, uniforms(16, 40, 0), params), kv_cache.BlockPool._resize
+    expected, resize = engine.generate(prompts, uniforms(16, 40, 0), params), paged_cache.BlockPool._resize
 
     def small_device(pool, capacity):
         if capacity > 60:
             raise torch.OutOfMemoryError
         resize(pool, capacity)
 
-    monkeypatch.setattr(kv_cache.BlockPool, "_resize", small_device)
+    monkeypatch.setattr(paged_cache.BlockPool, "_resize", small_device)
     assert engine.generate(prompts, uniforms(16, 40, 0), params).completions() == expected.completions()
     assert 1 < engine.batch_size.value < 16
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import minirl
-from minirl.outputs import checkpoints
+from minirl.runs import checkpoints
 from tests import toys
 from tests.data.chat import assistant, system, user
 from tests.toy_tokenizers import TEMPLATES
@@ -71,7 +71,7 @@ def main():
     toys.without_report().start()
     # Saved paths are absolute. These must hold wherever the archive is unpacked.
     mock.patch("minirl.config.job.portable", lambda value, rule: value).start()
-    mock.patch("minirl.models.pretrained.ModelSource.location", property(lambda source: source.name)).start()
+    mock.patch("minirl.models.source.ModelSource.location", property(lambda source: source.name)).start()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         make_world()

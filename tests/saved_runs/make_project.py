@@ -15,7 +15,7 @@ from pathlib import Path
 import transformers
 
 import minirl
-from minirl.outputs import checkpoints
+from minirl.runs import checkpoints
 from tests import toys
 from tests.data.chat import assistant, system, user
 from tests.saved_runs.make import anonymous

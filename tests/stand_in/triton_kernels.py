@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-from minirl.sampling.drawing import SamplingParams, sample_tokens
+from minirl.engine.sampling import SamplingParams, sample_tokens
 from tests.stand_in import interpreter
 from tests.stand_in.card import allocation_at, card
 from tests.stand_in.costs import Cost

@@ -1,6 +1,6 @@
 import pytest
 
-from minirl.training.trainer import Trainer
+from minirl.train.trainer import Trainer
 
 
 @pytest.fixture

@@ -9,9 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minirl
-from minirl import InputError
+from minirl import InputError, files
 from minirl.cli import main
-from minirl.core import files
 from tests import toys
 
 HELD_OUT = "data.eval_fraction=0.4"

@@ -7,11 +7,10 @@ import torch
 
 from minirl import MinirlError
 from minirl.config.settings import Config, ModelSettings, OptimizerSettings, TrainSettings
-from minirl.core.batch import Batch
-from minirl.core.example import Example
-from minirl.core.runtime import Runtime
-from minirl.training.learner import Learner
-from minirl.training.optimizer import ParameterGroup, schedule
+from minirl.data.batch import Batch, Example
+from minirl.runtime import Runtime
+from minirl.train.learner import Learner
+from minirl.train.optimizer import ParameterGroup, schedule
 from tests.toys import random_batch
 
 

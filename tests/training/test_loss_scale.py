@@ -3,14 +3,14 @@ from itertools import pairwise
 import pytest
 
 from minirl import InputError
-from minirl.training import loss_scale
+from minirl.train import learner
 from tests import toys
 
 FP16 = "model.precision=fp16-mixed"
 
 
 def test_the_scale_grows_and_falls_and_a_resume_keeps_its_place(train, monkeypatch):
-    monkeypatch.setattr(loss_scale, "GROWTH_INTERVAL", 2)
+    monkeypatch.setattr(learner, "GROWTH_INTERVAL", 2)
     straight = train("sft", FP16, "train.steps=12", out="straight")
     scales = [line["loss_scale"] for line in toys.lines(straight)]
     changes = [after / before for before, after in pairwise(scales)]

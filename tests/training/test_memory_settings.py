@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from minirl import InputError
+from minirl.api import run
 from minirl.cli import main
-from minirl.core.runtime import Runtime
-from minirl.sampling.drawing import SamplingParams, uniforms
-from minirl.training import launch
+from minirl.engine.sampling import SamplingParams, uniforms
+from minirl.runtime import Runtime
 from tests import toys
 from tests.toys import RECIPES, assert_same_curve, assert_same_run, lines
 
@@ -198,7 +198,7 @@ def test_generate_loads_a_qlora_run(train, capsys):
 
 
 def test_a_finished_run_has_let_go_of_its_weights(train, monkeypatch):
-    models, assemble = [], launch.assemble
+    models, assemble = [], run.assemble
 
     def watched(*args):
         trainer = assemble(*args)
@@ -206,6 +206,6 @@ def test_a_finished_run_has_let_go_of_its_weights(train, monkeypatch):
         models.extend(weakref.ref(policy.model.get_input_embeddings()) for policy in (recipe.policy, recipe.reference))
         return trainer
 
-    monkeypatch.setattr(launch, "assemble", watched)
+    monkeypatch.setattr(run, "assemble", watched)
     train("ppo")
     assert [model() for model in models] == [None, None]

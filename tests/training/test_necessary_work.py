@@ -6,11 +6,10 @@ import random
 import pytest
 import torch
 
-from minirl.core import batch as batches
-from minirl.core.batch import Batch
-from minirl.core.example import Example
-from minirl.core.metrics import Mean, pooled
-from minirl.training.learner import Learner
+from minirl.data import batch as batches
+from minirl.data.batch import Batch, Example
+from minirl.metrics import Mean, pooled
+from minirl.train.learner import Learner
 from tests import toys
 
 SOMETIMES_EQUAL = """

@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from minirl.training.learner import Learner
-from minirl.training.reference import LogprobCache
+from minirl.train.learner import Learner
+from minirl.train.reference import LogprobCache
 from tests import toys
 from tests.toys import assert_same_run, lines
 

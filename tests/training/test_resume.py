@@ -11,7 +11,7 @@ import pytest
 
 import minirl
 from minirl import InputError, MinirlError
-from minirl.models.paged_attention import BlockAttention
+from minirl.engine.paged_attention import BlockAttention
 from minirl.models.policy import Policy
 from minirl.recipes.ppo import Recipe as PPO
 from tests import toys
@@ -152,7 +152,7 @@ def test_loading_a_checkpoint_runs_no_code_from_it(train, tmp_path):
 
     import torch
 
-    from minirl.core.files import digest_file
+    from minirl.files import digest_file
 
     class Marker:
         def __reduce__(self):
@@ -230,7 +230,7 @@ def test_a_failed_evaluation_loses_no_step_and_is_made_up_for(train, toy, tmp_pa
 
 
 def test_half_an_update_is_never_saved(train, tmp_path, monkeypatch, at_step):
-    at_step(3, lambda: monkeypatch.setattr("minirl.training.optimizer.Optimizer._step_in_float32", None))
+    at_step(3, lambda: monkeypatch.setattr("minirl.train.optimizer.Optimizer._step_in_float32", None))
     with pytest.raises(TypeError):
         train("sft", "model.precision=bf16", "train.steps=4")
     assert not (tmp_path / "run/checkpoints").exists()

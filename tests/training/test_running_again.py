@@ -7,8 +7,9 @@ import stat
 
 import pytest
 
-from minirl.core import code_digest, live
-from minirl.outputs.run_folder import read_lines
+from minirl import plugins
+from minirl.runs.run_folder import read_lines
+from minirl.train import code_digest
 from tests import toys
 from tests.toys import contents, lines, saved
 
@@ -101,7 +102,7 @@ def test_a_function_from_python_is_told_apart_by_its_constants_and_arguments():
         functions = [lambda completions: 1, lambda completions: 2]
         functions += [lambda completions, limit=1: limit, lambda completions, limit=2: limit]
         functions += [functools.partial(long, limit=limit) for limit in (1, 2, object())]
-        return [code_digest.of(live.reference(function), "key") for function in functions]
+        return [code_digest.of(plugins.reference(function), "key") for function in functions]
 
     assert len(set(digests())) == 7
     assert digests() == digests()

@@ -10,13 +10,12 @@ import pytest
 import torch
 import yaml
 
-from minirl import MinirlError
+from minirl import MinirlError, console
 from minirl.cli import main
-from minirl.core import console
-from minirl.models import sampling_weights
-from minirl.training import signals
-from minirl.training.optimizer import Optimizer
-from minirl.training.trainer import Trainer
+from minirl.engine import weights
+from minirl.train import signals
+from minirl.train.optimizer import Optimizer
+from minirl.train.trainer import Trainer
 from tests import toys
 from tests.toys import assert_same_run, lines, saved
 
@@ -119,7 +118,7 @@ def test_weights_that_an_abandoned_rollout_has_not_put_back_are_saved_as_they_we
     def interrupted(trainer):
         if trainer.progress.step == 1 and not abandoned:
             weight = trainer.models.policy.model.lm_head.weight
-            abandoned.append(sampling_weights.replaced(weight, weight.data.bfloat16(), in_place=True))
+            abandoned.append(weights.replaced(weight, weight.data.bfloat16(), in_place=True))
             abandoned[0].__enter__()
             raise KeyboardInterrupt
         return step(trainer)

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from minirl.models.pretrained import ModelSource
+from minirl.models.source import ModelSource
 from tests.stand_in.card import configured
 
 

@@ -5,9 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from minirl.core.batch import Batch
-from minirl.core.example import Example
-from minirl.sampling.drawing import SamplingParams, uniforms
+from minirl.data.batch import Batch, Example
+from minirl.engine.sampling import SamplingParams, uniforms
 from tests import real_shapes, toys
 from tests.stand_in.card import configured, counting
 

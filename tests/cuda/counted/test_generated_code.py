@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch._inductor.compile_fx  # which installs the stand-in's compiler
 
-from minirl.ops import fusion
+from minirl.ops import tiles
 from tests import real_shapes
 from tests.machine_code.cubins import CARDS
 from tests.stand_in import build, compiler
@@ -51,6 +51,6 @@ def test_a_softmax_that_is_repeated_for_each_column_is_caught(tmp_path, weightle
 
     outputs, parts = torch.zeros(30_000, 128).bfloat16().cuda(), torch.zeros(128 * 12, 16).long().cuda()
     with compiler.generated_code() as modules:
-        fusion.compiled(merged)(outputs, torch.zeros(30_000).cuda(), parts)
+        tiles.compile_function(merged)(outputs, torch.zeros(30_000).cuda(), parts)
     kernels, found = faults(modules, tmp_path)
     assert (kernels, len(found)) == (1, len(CARDS))

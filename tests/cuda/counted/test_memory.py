@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from minirl import config
-from minirl.cli import main, tune
-from minirl.core.batch import Batch
-from minirl.core.runtime import Runtime
-from minirl.training import launch
-from minirl.training.trainer import runtime_for
-from minirl.tuning import worker
-from minirl.tuning.estimate import Estimator
+from minirl.api import run
+from minirl.cli import main, tune, tune_worker
+from minirl.data.batch import Batch
+from minirl.runtime import Runtime
+from minirl.train.estimate import Estimator
+from minirl.train.trainer import runtime_for
 from tests import real_shapes, toys
 from tests.stand_in.card import card, counting
 
@@ -53,7 +52,7 @@ def at_real_shape(name, folder, shape=None):
 
 def peak_of_two_steps(name, overrides):
     job = config.load(name, overrides)
-    trainer = launch.assemble(job, runtime_for(job.config))
+    trainer = run.assemble(job, runtime_for(job.config))
     batch = Batch(trainer.data.take(range(job.config.train.batch_size)), "cuda")
     assert trainer.data.lengths.min() >= 0.98 * (trainer.max_length - job.online * job.config.rollout.max_new_tokens)
     batches = [Batch(batch.examples[:2], "cuda"), batch]  # the first only brings the optimizer's state
@@ -62,7 +61,7 @@ def peak_of_two_steps(name, overrides):
     for batch in batches:
         metrics = trainer.step(batch, 1.0)
     estimate = Estimator(job, "cuda", trainer.runtime.precision).footprint().total
-    assert estimate == pytest.approx(worker.held_bytes(trainer), rel=0.04)
+    assert estimate == pytest.approx(tune_worker.held_bytes(trainer), rel=0.04)
     assert metrics.get("cut_fraction", 1) == 1
     assert "skipped" not in metrics
     return torch.cuda.max_memory_allocated()
@@ -83,7 +82,7 @@ def test_tune_takes_an_offline_and_an_online_config(name, tmp_path, weightless, 
     overrides = at_real_shape(name, tmp_path)
 
     def in_this_process(job, request, runtime):
-        yield from worker.measure(json.loads(json.dumps(request | {"config": job.tree()})), tmp_path)
+        yield from tune_worker.measure(json.loads(json.dumps(request | {"config": job.tree()})), tmp_path)
 
     monkeypatch.setattr(tune, "_run_worker", in_this_process)
     products, traffic = RATES[card.memory]

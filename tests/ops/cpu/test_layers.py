@@ -4,9 +4,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from minirl.ops import linear_logprobs
-from minirl.ops.cpu.accumulation import accumulating_in_place
-from minirl.ops.cpu.layers import embedding, lora_linear, rms_norm, swiglu
-from minirl.ops.cpu.products import linear
+from minirl.ops.cpu import accumulating_in_place, embedding, linear, lora_linear, rms_norm, swiglu
 
 
 def check(ours, formula, *inputs):

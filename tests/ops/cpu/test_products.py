@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from minirl.ops.cpu.products import linear
+from minirl.ops.cpu import linear
 
 
 def check(x, weight, bias):

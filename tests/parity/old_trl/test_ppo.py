@@ -35,8 +35,8 @@ def test_curves(sides, sampled, monkeypatch, settings, options):
         model = load(classifier)
         return [model(torch.tensor([c.example.prompt + c.ids])).logits.item() for c in completions]
 
-    monkeypatch.setattr("minirl.sampling.model_reward.ModelReward.__call__", score)
-    monkeypatch.setattr("minirl.sampling.completer.end_ids", lambda policy: [])
+    monkeypatch.setattr("minirl.rollout.model_reward.ModelReward.__call__", score)
+    monkeypatch.setattr("minirl.rollout.completer.end_ids", lambda policy: [])
     ours = sides.ours(
         "ppo",
         PROMPTS,

@@ -1,0 +1,1 @@
+"""What `minirl.run`, `minirl.evaluate` and `minirl.generate` do."""

@@ -1,0 +1,1 @@
+"""Conversations as a model reads and writes them."""

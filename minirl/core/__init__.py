@@ -1,1 +1,0 @@
-"""What every other part uses: rows of tokens, the device, errors, the terminal, files and users' code."""

@@ -1,0 +1,1 @@
+"""The generator: continuous batching, the paged cache, CUDA graphs and token sampling."""

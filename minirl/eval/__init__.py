@@ -1,0 +1,1 @@
+"""Whether a model got better: the evaluator, its statistics and its tables."""

@@ -1,0 +1,1 @@
+"""A run on disk: its store, checkpoints, logs, report and model card."""

@@ -1,1 +1,0 @@
-"""From a config to trained weights: the trainer's state, the loop, the learner and the optimizer."""
