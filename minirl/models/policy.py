@@ -19,7 +19,7 @@ from minirl.models.saving import Extras
 from minirl.models.scorer import ScalarHead
 from minirl.models.source import quiet_transformers
 from minirl.ops.divergence import jsd_from_logps
-from minirl.ops.tiles import WithRows, operand_dtype, wide_product
+from minirl.ops.tiles import PatchedWeight, operand_dtype, wide_product
 
 _TOKENS_AT_ONCE = 128  # whose whole distributions are held
 
@@ -130,13 +130,13 @@ class Policy(Network):
             return _States(hidden, logits)
         return _States(layout.gather(self.hidden(layout.inputs)), None)
 
-    def _tiled_head(self) -> tuple[Tensor | WithRows, dict[str, Any]]:
+    def _tiled_head(self) -> tuple[Tensor | PatchedWeight, dict[str, Any]]:
         """The head's weight, and its options as the tiled ops take them."""
         assert self.logit_transform is not None
         head = self.model.get_output_embeddings()
         own, weight = vocabulary.of(head), head.weight if self.vocab is None else head.weight[: self.vocab]
         options = {"bias": head.bias, **self.logit_transform._asdict()}
-        return weight if own is None else WithRows(weight, own.ids, own.index, own.rows), options
+        return weight if own is None else PatchedWeight(weight, own.ids, own.index, own.rows), options
 
     def _all_logits(self, states: _States) -> Tensor:
         if states.logits is not None:

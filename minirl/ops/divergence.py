@@ -10,10 +10,10 @@ from torch.autograd.function import once_differentiable
 
 from minirl.ops.tiles import (
     LOWEST,
+    PatchedWeight,
     TiledHead,
     Tiles,
     Transform,
-    WithRows,
     cap_slope,
     choose_tiles,
     kernel,
@@ -122,7 +122,7 @@ class _LinearJsd(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         own_rows: Tensor | None,
-        own: WithRows | None,
+        own: PatchedWeight | None,
         teacher: TiledHead,
         transforms: _Transforms,
         beta: float,
@@ -171,9 +171,9 @@ class _LinearJsd(torch.autograd.Function):
 
 def linear_jsd(
     hidden: Tensor,
-    weight: Tensor | WithRows,
+    weight: Tensor | PatchedWeight,
     teacher_hidden: Tensor,
-    teacher_weight: Tensor | WithRows,
+    teacher_weight: Tensor | PatchedWeight,
     *,
     beta: float = 1.0,
     temperature: float = 1.0,

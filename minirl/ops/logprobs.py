@@ -13,10 +13,10 @@ from torch.autograd.function import once_differentiable
 
 from minirl.ops.tiles import (
     LOWEST,
+    PatchedWeight,
     TiledHead,
     Tiles,
     Transform,
-    WithRows,
     cap_slope,
     choose_tiles,
     chunks,
@@ -127,7 +127,7 @@ class _LinearLogprobs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         own_rows: Tensor | None,
-        own: WithRows | None,
+        own: PatchedWeight | None,
         targets: Tensor,
         transform: Transform,
         with_entropy: bool,
@@ -189,7 +189,7 @@ class _LinearLogprobs(torch.autograd.Function):
 @overload
 def linear_logprobs(
     hidden: Tensor,
-    weight: Tensor | WithRows,
+    weight: Tensor | PatchedWeight,
     targets: Tensor,
     *,
     return_entropy: Literal[False] = False,
@@ -197,11 +197,11 @@ def linear_logprobs(
 ) -> Tensor: ...
 @overload
 def linear_logprobs(
-    hidden: Tensor, weight: Tensor | WithRows, targets: Tensor, *, return_entropy: Literal[True], **options: Any
+    hidden: Tensor, weight: Tensor | PatchedWeight, targets: Tensor, *, return_entropy: Literal[True], **options: Any
 ) -> tuple[Tensor, Tensor]: ...
 def linear_logprobs(  # type: ignore[misc]
     hidden: Tensor,
-    weight: Tensor | WithRows,
+    weight: Tensor | PatchedWeight,
     targets: Tensor,
     *,
     bias: Tensor | None = None,

@@ -106,7 +106,7 @@ def kernel(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
     return compile_function(function) if compiled else function
 
 
-class WithRows(NamedTuple):
+class PatchedWeight(NamedTuple):
     """A frozen head in which `rows` [n, H] stand in for those at `ids`, which rise."""
 
     weight: Tensor
@@ -127,11 +127,11 @@ class TiledHead(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     own_rows: Tensor | None  # those of `own`
-    own: WithRows | None
+    own: PatchedWeight | None
 
     @classmethod
-    def of(cls, hidden: Tensor, weight: Tensor | WithRows, bias: Tensor | None) -> "TiledHead":
-        if isinstance(weight, WithRows):
+    def of(cls, hidden: Tensor, weight: Tensor | PatchedWeight, bias: Tensor | None) -> "TiledHead":
+        if isinstance(weight, PatchedWeight):
             return cls(hidden, weight.weight, bias, weight.rows, weight)
         return cls(hidden, weight, bias, None, None)
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from minirl.ops import linear_jsd
 from minirl.ops.divergence import jsd_from_logps
-from minirl.ops.tiles import WithRows
+from minirl.ops.tiles import PatchedWeight
 
 BETAS = [0.0, 0.1, 0.5, 0.9, 1.0]
 
@@ -79,7 +79,7 @@ def test_rows_that_train_in_a_frozen_head():
     torch.manual_seed(0)
     (hidden, weight, _), teacher, ids = side((9,), 4, 30), side((9,), 6, 30), [3, 4, 29]
     weight, rows = weight.detach(), torch.randn(3, 4, requires_grad=True)
-    ours = linear_jsd(hidden, WithRows(weight, ids, torch.tensor(ids), rows), *teacher[:2], chunk_size=4)
+    ours = linear_jsd(hidden, PatchedWeight(weight, ids, torch.tensor(ids), rows), *teacher[:2], chunk_size=4)
     theirs = plain(logits(hidden, weight.index_copy(0, torch.tensor(ids), rows)), logits(*teacher[:2]), 1)
     assert_agree(ours, theirs, [hidden, rows])
 

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from minirl.ops import linear_logprobs, selective_log_softmax
-from minirl.ops.tiles import WithRows
+from minirl.ops.tiles import PatchedWeight
 
 HALF = [torch.bfloat16, torch.float16]
 ATOL = {torch.float64: 1e-11, torch.float32: 2e-5}
@@ -332,7 +332,7 @@ def test_rows_that_stand_in_for_a_frozen_heads_own(seed):
     ids = sorted({int(targets[0]), *random.Random(seed).sample(range(len(weight)), seed)})
     rows = torch.randn(len(ids), weight.shape[1], dtype=torch.float64, requires_grad=True)
     options = {"bias": bias, "temperature": 0.7, "softcap": [None, 3.0][seed % 2]}
-    head = WithRows(weight.detach(), ids, torch.tensor(ids), rows)
+    head = PatchedWeight(weight.detach(), ids, torch.tensor(ids), rows)
     actual = linear_logprobs(hidden, head, targets, return_entropy=True, chunk_size=[None, 1, 5][seed % 3], **options)
     expected = plain_head(hidden, weight.detach().index_copy(0, torch.tensor(ids), rows), targets, **options)
     pull = [torch.randn_like(each) for each in expected]
