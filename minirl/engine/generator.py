@@ -18,6 +18,7 @@ from minirl.engine.paged_decoder import PagedDecoder, TritonDecoder, UnfusedPage
 from minirl.engine.sampling import FusedDraw, SamplingParams
 from minirl.engine.scheduler import Request, Scheduler
 from minirl.engine.stock_decoder import RegroupingDecoder, StockDecoder
+from minirl.engine.weights import Casts, SamplingWeights, find_casts
 from minirl.models import selfcheck
 from minirl.models.policy import Policy
 from minirl.models.source import quiet_transformers
@@ -59,6 +60,7 @@ class Paths(NamedTuple):
     decoder: type[Decoder]
     compiled: bool = False
     graphed: bool = False
+    casts: Casts | None = None
 
     @property
     def description(self) -> str:
@@ -69,6 +71,7 @@ class Paths(NamedTuple):
 def choose_paths(policy: Policy, *, compiled: bool) -> Paths:
     """Return the fastest paths that pass, and say why for each that does not."""
     device = policy.model.device
+    weights = SamplingWeights(policy, find_casts(policy))
 
     def passes(paths: Paths, fallback: str) -> bool:
         def check() -> None:
@@ -76,7 +79,7 @@ def choose_paths(policy: Policy, *, compiled: bool) -> Paths:
             if paths.decoder is TritonDecoder and not (paths.compiled or paths.graphed):  # neither changes the draw
                 _fused_draw(policy).check()
 
-        with policy.sampling(compiled=paths.compiled), quiet_transformers():
+        with weights.prepared(compiled=paths.compiled), quiet_transformers():
             reason = selfcheck.failure_of(check)
         selfcheck.report_fallback(policy.name, reason, fallback)
         return reason is None
@@ -89,6 +92,7 @@ def choose_paths(policy: Policy, *, compiled: bool) -> Paths:
             fallbacks[TritonDecoder] = "torch's attention to sample"
         fallbacks |= {PagedDecoder: "no fused attention to sample", UnfusedPagedDecoder: "no cache to sample"}
     paths = Paths(next((kind for kind, fallback in fallbacks.items() if passes(Paths(kind), fallback)), Decoder))
+    paths = paths._replace(casts=weights.casts)
     if paths.decoder in (Decoder, StockDecoder):
         return paths
     if compiled and policy.compiled and passes(paths._replace(compiled=True), "uncompiled layers to sample"):
@@ -114,6 +118,7 @@ class Engine:
         """
         self.policy, self.batch_size = policy, batch_size
         self.paths = paths or choose_paths(policy, compiled=online)
+        self.weights = SamplingWeights(policy, find_casts(policy) if self.paths.casts is None else self.paths.casts)
         triton = self.paths.decoder is TritonDecoder
         self._fused_draw = _fused_draw(policy) if triton else None
         self._graphs = Graphs(policy.model.device, lasting=online and triton) if self.paths.graphed else None
@@ -125,11 +130,11 @@ class Engine:
         console.warn("out of memory: CUDA graphs are no longer kept between rollouts, which is slower")
         self._graphs.lasting = False
         self._graphs.clear()
-        self.policy.kept_head = None
+        self.weights.kept_head = None
         return True
 
     def _prepare_weights(self, stack: contextlib.ExitStack, steps: int) -> None:
-        sampling = partial(self.policy.sampling, compiled=self.paths.compiled, steps=steps)
+        sampling = partial(self.weights.prepared, compiled=self.paths.compiled, steps=steps)
         if self._graphs is not None and self._graphs.lasting:
             with contextlib.suppress(torch.OutOfMemoryError):
                 return stack.enter_context(sampling(in_place=True))
@@ -144,7 +149,7 @@ class Engine:
         with contextlib.ExitStack() as stack:
             self._prepare_weights(stack, steps)
             if graphs is not None:
-                graphs.require((self.policy.addresses(), params.return_logits))
+                graphs.require((self.weights.addresses(), params.return_logits))
             if self._fused_draw is not None:
                 self._fused_draw.configure(params)
             make_decoder = partial(self.paths.decoder, self.policy, steps, graphs)
@@ -157,7 +162,7 @@ class Engine:
                     graphs.clear()
                 if graphs is not None and graphs.failure is not None:
                     selfcheck.report_fallback(self.policy.name, str(graphs.failure), "no CUDA graph")
-                    self._graphs = self.policy.kept_head = None
+                    self._graphs = self.weights.kept_head = None
                     self.paths = self.paths._replace(graphed=False)
 
     def complete(self, prompts: list[list[int]], draws: Tensor, params: SamplingParams) -> list[Request]:

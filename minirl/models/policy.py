@@ -1,9 +1,7 @@
 """A causal language model as recipes see it: per-token log-probs."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +9,7 @@ from torch import Tensor
 
 from minirl import ops
 from minirl.data.batch import Batch
-from minirl.engine import weights
 from minirl.models import selfcheck, vocabulary
-from minirl.models.fast_layers import is_plain_lora
 from minirl.models.network import Autocast, Network
 from minirl.models.saving import Extras
 from minirl.models.scorer import ScalarHead
@@ -59,8 +55,7 @@ class Policy(Network):
         self.temperature = temperature
         self.value_head: ScalarHead | None = None
         self.vocab: int | None = None  # the tokens that it can predict, if it was grown to read more
-        self._head_weight: Tensor | None = None  # while sampling
-        self.kept_head: Tensor | None = None  # a copy that CUDA graphs read in every rollout
+        self.prepared_head: Tensor | None = None  # the engine sets it: the head's weight, cast once
         transform = selfcheck.declared_transform(model)
         with autocast(), quiet_transformers():
             reason = selfcheck.failure_of(lambda: selfcheck.check_head(model, self.layout, transform))
@@ -69,13 +64,12 @@ class Policy(Network):
         if reason:
             with selfcheck.text_alone(name), quiet_transformers():
                 self.logit_size()
-        self._cast_in_each_pass = self._find_casts() if model.device.type == "cuda" else []
 
     def with_model(self, model: Any) -> "Policy":
         """A policy for a copy of this one's model, which has nothing to prove again."""
         other = copy.copy(self)
         other.model = model
-        other.value_head = other.kept_head = None
+        other.value_head = None
         return other
 
     def add_value_head(self) -> ScalarHead:
@@ -188,7 +182,7 @@ class Policy(Network):
         assert self.logit_transform is not None
         head = self.model.get_output_embeddings()
         if weight is None:
-            weight = self._head_operand() if self._head_weight is None else self._head_weight
+            weight = self._head_operand() if self.prepared_head is None else self.prepared_head
         with torch.autocast(hidden.device.type, enabled=False):
             hidden = hidden.to(weight.dtype)
             raw = wide_product(hidden, weight, head.bias)
@@ -197,67 +191,13 @@ class Policy(Network):
                 raw.index_copy_(1, own.index, wide_product(hidden, own.rows.detach().to(weight.dtype), bias))
             return self.logit_transform(raw)
 
-    def _head_operand(self, *, keep: bool = False) -> Tensor:
-        """Return the head's weight in the precision that it is multiplied in.
-
-        The embedding may share the weight's memory, so a copy that must `keep` its address needs memory of its own.
-        """
-        weight = self.model.get_output_embeddings().weight.detach()
+    def head_dtype(self) -> torch.dtype:
+        """Return the precision that the head's weight is multiplied in."""
         with self.autocast():
-            dtype = operand_dtype(weight)
-        if not keep or dtype == weight.dtype:
-            return weight.to(dtype)
-        if self.kept_head is None:
-            self.kept_head = torch.empty_like(weight, dtype=dtype)
-        return self.kept_head.copy_(weight)
+            return operand_dtype(self.model.get_output_embeddings().weight)
 
-    @torch.no_grad()
-    def _find_casts(self) -> list[tuple[str, torch.dtype]]:
-        """The linear layers whose float32 weights are multiplied in half precision."""
-        from transformers.pytorch_utils import Conv1D
-
-        found = {}
-
-        def note(name: str, module: Any, args: Any, output: Tensor) -> None:
-            if module.weight.dtype == torch.float32 and output.element_size() == 2:
-                found[name] = output.dtype
-
-        with contextlib.ExitStack() as hooks:
-            for name, module in self.model.named_modules():
-                if type(module) in (torch.nn.Linear, Conv1D):
-                    hooks.enter_context(module.register_forward_hook(partial(note, name)))
-            self.hidden(self.layout(selfcheck.probe(self.model)).inputs)
-        return list(found.items())
-
-    @contextlib.contextmanager
-    def sampling(self, *, compiled: bool, steps: int = 0, in_place: bool = False) -> Iterator[None]:
-        """Prepare each weight once for all `steps` decode steps. Autocast's cache does not reach compiled code.
-
-        With `in_place`, each is at the address that it had the last time, as CUDA graphs that outlast a rollout need.
-        """
-        with contextlib.ExitStack() as stack, torch.no_grad():
-            stack.enter_context(weights.merged_adapters(self.model, in_place=in_place))
-            stack.enter_context(self.autocast())
-            if self.model.device.type == "cuda":  # a graph would go on reading autocast's copies after they are freed
-                stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-                torch.set_autocast_cache_enabled(False)
-            if self.compiled and not compiled:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.callback(setattr, self, "_head_weight", self._head_weight)
-            if self.logit_transform is not None:
-                self._head_weight = self._head_operand(keep=in_place)
-            for name, dtype in self._cast_in_each_pass:
-                for weight in self.model.get_submodule(name).parameters():
-                    stack.enter_context(weights.replaced(weight, weight.data.to(dtype), in_place=in_place))
-            stack.enter_context(weights.prepacked_weights(self.model, self._head_weight, steps))
-            yield
-
-    def addresses(self) -> list[object]:
-        """Return what a CUDA graph of a decode step rests on: where the weights lie, and which adapters are merged."""
-        tensors = [*self.model.parameters(), *self.model.buffers(), self._head_weight]
-        tensors += self.value_head.linear.parameters() if self.value_head else ()
-        merged = [module.disable_adapters for module in self.model.modules() if is_plain_lora(module)]
-        return [(x.data_ptr(), x.dtype) for x in tensors if x is not None] + merged
+    def _head_operand(self) -> Tensor:
+        return self.model.get_output_embeddings().weight.detach().to(self.head_dtype())
 
     @torch.no_grad()
     def logit_size(self) -> float:

@@ -105,7 +105,7 @@ def test_what_graphs_keep_is_given_up_before_a_run_fails_for_memory(assemble, mo
     policy, replaced = trainer.models.policy, weights.replaced
 
     def short_of_memory(function, *args, **options):
-        if policy.kept_head is not None:
+        if trainer.engine(policy).weights.kept_head is not None:
             raise torch.OutOfMemoryError
         return function(*args, **options)
 
@@ -135,7 +135,7 @@ def test_weights_that_have_moved_are_captured_again_and_other_graphs_do_no_harm(
 
 @pytest.mark.usefixtures("flash")
 def test_a_graph_reads_no_copy_that_autocast_has_cached(monkeypatch):
-    monkeypatch.setattr(Policy, "_find_casts", lambda policy: [])  # as for weights that lie in no linear layer
+    monkeypatch.setattr("minirl.engine.generator.find_casts", lambda policy: {})  # as for other kinds of layer
     engine = engine_of(toys.make_model().cuda(), 12, lambda: torch.autocast("cuda", torch.float16))
     first, second = (engine.generate(PROMPTS, uniforms(12, 4, 0), SamplingParams(4)) for _ in range(2))
     assert first.completions() == second.completions()

@@ -54,7 +54,7 @@ def test_an_adapter_on_a_tied_head_does_not_reach_the_embeddings(capsys):
 
 
 def test_running_out_of_memory_while_merging_samples_with_the_adapters(monkeypatch, capsys):
-    calls, add = [], weights._sum
+    calls, add = [], weights.add_unbiased
 
     def small_device(*arguments):
         calls.append(None)
@@ -62,7 +62,7 @@ def test_running_out_of_memory_while_merging_samples_with_the_adapters(monkeypat
             raise torch.OutOfMemoryError
         return add(*arguments)
 
-    monkeypatch.setattr(weights, "_sum", small_device)
+    monkeypatch.setattr(weights, "add_unbiased", small_device)
     assert_generates_from(adapted("q_proj", "up_proj"))
     assert "sampling without merged adapters" in capsys.readouterr().err
 
@@ -80,7 +80,7 @@ def test_a_weight_that_is_replaced_in_place_keeps_its_address_and_comes_back_wha
 def test_an_adapter_far_below_a_half_precision_step_is_kept_on_average():
     weight, delta = torch.ones(200_000, dtype=torch.bfloat16), torch.full((200_000,), 1e-3)
     assert (weight + delta).bfloat16().eq(1).all()
-    total = weights._sum(weight, delta, torch.Generator().manual_seed(0))
+    total = weights.add_unbiased(weight, delta, torch.Generator().manual_seed(0))
     assert set(total.tolist()) == {1, 1 + 2**-7}
     assert total.double().mean().item() - 1 == pytest.approx(1e-3, rel=0.03)
 
