@@ -26,7 +26,7 @@ from unittest import mock
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.config.settings import DataSettings
 from minirl.data.layouts import normalise
 from minirl.data.prepare import Preparer
@@ -308,7 +308,7 @@ def check_side(oracle: Oracle, case: Case, turns: list[dict], text: str, flags: 
         counts["sides whose generation marks hold part of the generation prompt too"] += bool(odd)
 
 
-def check(oracle: Oracle, renderer: Renderer, case: Case, counts: Counter) -> None:
+def check(oracle: Oracle, renderer: ChatFormat, case: Case, counts: Counter) -> None:
     def prepared(row: dict) -> tuple[list[Any], list[str]]:
         preparer = Preparer(DataSettings(path=""), case.kind, renderer, 100_000, 1)
         found = preparer.prepare(normalise(deepcopy(row), case.kind, preparer.settings))
@@ -364,7 +364,7 @@ def sweep(paths: list[Path], only: str = "") -> tuple[Counter, list[str]]:
     for path in paths:
         wrong = path.stem in WRONG_MARKS and path.parent == installed() and version("trl").startswith("1.12.")
         oracle = Oracle(path.read_text("utf-8"), marks=path.stem.endswith("_training") and not wrong)
-        renderer = Renderer(oracle.tokenizer)
+        renderer = ChatFormat(oracle.tokenizer)
         counts["templates"] += 1
         for case in cases():
             if re.search(only, case.name):

@@ -4,18 +4,20 @@ They are cut out of a short made-up conversation. The real one is never rendered
 was sampled, and since many templates rewrite a turn once another follows it.
 """
 
+import copy
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
 from minirl import files
-from minirl.chat.messages import Content, Message, is_prefill, is_reply, shared_length, turn
+from minirl.chat.messages import Content, Message, is_prefill, is_reply, joined, open_thought, shared_length, turn
 from minirl.chat.spans import SpanFinder, spans_of
 from minirl.chat.template import LIKE_A_TOKEN, MARK, Options, Template
+from minirl.chat.tool_calls import ToolSyntax
 from minirl.errors import InputError
 
 # Unicode noncharacters, put inside a special token's spelling so that the tokenizer does not recognise it.
@@ -36,7 +38,22 @@ class Side(NamedTuple):
     before: str  # the text before the reply
 
 
-class Renderer:
+_RESULT = "Rendered"
+
+
+class _Reply(NamedTuple):
+    """An assistant's turn in a rendered conversation."""
+
+    before: str
+    text: str
+    closer: str  # the control token that ends it, if there is one
+
+
+def _call_id(number: int) -> str:
+    return f"call{number:05}"  # Mistral's templates want nine letters and digits
+
+
+class ChatFormat:
     """Tokenises as the model will see it."""
 
     _template_class = Template
@@ -47,6 +64,7 @@ class Renderer:
             raise InputError(f"the tokenizer of {tokenizer.name_or_path} needs a tokenizer.json and an end token")
         self.tokenizer, self.template = tokenizer, self._template_class(tokenizer)
         self._as_text = special_tokens != "tokens"
+        self._tool_syntax: ToolSyntax | None = None
         self.eos: int = tokenizer.eos_token_id
         self.bos: int | None = tokenizer.bos_token_id
         self._plain = self._backend(breaks=False)
@@ -87,10 +105,10 @@ class Renderer:
         """The ids of a prompt, and of a sampled completion with one terminator. That is always read as text."""
         completion = completion if self._as_text else self._as_plain(completion)
         reply = completion if isinstance(prompt, str) else [turn("assistant", completion)]
-        tokens = self.tokens(prompt, [reply], {"tools": tools})
+        tokens = self.supervised(prompt, [reply], {"tools": tools})
         return tokens.prompt, tokens.completions[0]
 
-    def tokens(self, prompt: Content, replies: list[Any], options: dict[str, Any]) -> Tokens:
+    def supervised(self, prompt: Content, replies: list[Any], options: dict[str, Any]) -> Tokens:
         """Each reply is tokenised with the prompt, which keeps the tokens that all agree on."""
         if isinstance(prompt, str):
             sides = [self._text_side(prompt, reply) for reply in replies]
@@ -132,6 +150,135 @@ class Renderer:
     def omits(self, messages: list[Message], options: dict[str, Any]) -> list[str]:
         """What the chat template leaves out of a conversation without complaint."""
         return self.template.omits(self._turns(messages), self._escape(options))
+
+    def with_special_tokens(self, mode: str) -> "ChatFormat":
+        other = copy.copy(self)
+        other._as_text = mode != "tokens"
+        return other
+
+    def stop_ids(self, *configs: Any) -> list[int]:
+        ids = set(self.end_ids)
+        for config in configs:
+            if hasattr(config, "get_text_config"):
+                config = config.get_text_config()
+            named = getattr(config, "eos_token_id", None)
+            ids.update(named if isinstance(named, list | tuple) else [] if named is None else [named])
+        return sorted(ids)
+
+    def decode(self, ids: list[int], end_ids: Collection[int], context: Sequence[int] = ()) -> str:
+        def decode(ids: list[int]) -> str:
+            return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+        context = list(context[-4:])
+        if ids and ids[-1] in end_ids:
+            ids = ids[: -len(self.terminator) if ids[-len(self.terminator) :] == self.terminator else -1]
+        before, after = decode(context), decode(context + ids)
+        return after.removeprefix(before) if after.startswith(before) else decode(ids)
+
+    def ends_in_thought(self, text: str, context: Sequence[int], prefill: str | None = None) -> bool:
+        if prefill is not None:
+            return bool(open_thought(prefill + text))
+        before = self.tokenizer.decode(list(context[-16:])).rstrip()
+        opened = tag if before.endswith(tag := open_thought(before)) else ""
+        return bool(open_thought(opened + text))
+
+    def missing_tokens(self, *, whole_template: bool, calls: bool) -> list[str]:
+        markup = self.template.after_reply()
+        if whole_template:
+            markup += self.template.markup() + "".join(self.template.tool_markup() if calls else ())
+        for known in sorted(self.tokenizer.get_added_vocab(), key=len, reverse=True):
+            markup = markup.replace(known, " ") if known.strip() else markup
+        return [each for each in dict.fromkeys(LIKE_A_TOKEN.findall(markup)) if len(self.tokenizer.tokenize(each)) > 1]
+
+    def with_reasoning_renamed(self, message: Message) -> Message:
+        return self.template.with_reasoning_renamed(message)
+
+    def options_taken_as_true(self, options: Options) -> list[str]:
+        return self.template.takes_as_true(options)
+
+    def tool_stop_ids(self, options: Options) -> list[int]:
+        if self._tool_syntax is None:
+            self._tool_syntax = ToolSyntax(self.tokenizer, self.call_text, options)
+        return self._tool_syntax.stop_ids
+
+    def parse(self, ids: list[int], text: str, context: list[int], tools: list[dict[str, Any]]) -> Message:
+        self.tool_stop_ids({})
+        assert self._tool_syntax
+        return self._tool_syntax.parse(ids, text, context, tools)
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    @cached_property
+    def _tags(self) -> dict[int, str]:
+        template = str(self.tokenizer.chat_template).replace("/", "")
+        added = {id: token.content for id, token in self.tokenizer.added_tokens_decoder.items()}
+        return self.controls | {
+            i: t for i, t in added.items() if LIKE_A_TOKEN.fullmatch(t) and t.replace("/", "") in template
+        }
+
+    @cached_property
+    def _tag(self) -> re.Pattern:
+        return re.compile(f"(?={'|'.join(map(re.escape, self._tags.values()))}).")
+
+    @cached_property
+    def _breaking_tags(self) -> Any:
+        backend = self.tokenizer.backend_tokenizer
+        return _bare_copy(backend.from_str, backend.to_str(), frozenset(self._tags))
+
+    def as_text(self, observation: str) -> str:
+        """Such that no part of it is read as a control token."""
+        return self._tag.sub(rf"\g<0>{BREAK}", observation)
+
+    def call_text(self, name: str, arguments: dict[str, Any], options: Options) -> tuple[str, list[int]]:
+        """A call as the model is to write it, and the token at which it is to stop, if there is one."""
+        reply = self._reply(self._exchange([name], [_RESULT], arguments), options)
+        return reply.text, self._plain.encode(reply.closer).ids[-1:]
+
+    def observation(
+        self, last: int, end_ids: Collection[int], tool_names: list[str], texts: list[str], options: Options
+    ) -> list[int]:
+        ends, tools, observations = end_ids, tool_names, texts
+        """After a turn whose `last` token may be among the model's `ends`. With no `tools`, the user speaks."""
+        reply = self._reply(self._exchange(tools, [_RESULT] * len(observations)), options)
+        exchange = self._exchange(tools, list(map(self.as_text, observations)))
+        text = self.template.render(self._turns(exchange), self._escape(options), asking=True)
+        if not text.startswith(reply.before + reply.text + reply.closer):
+            raise InputError("the chat template rewrites a turn according to what the next one says")
+        # A turn ends once. A closer that also opens the next turn, as in GLM, stays unless it was itself sampled.
+        spelling = self._tags.get(last)
+        usual = self.terminator and self.template.after_earlier_reply().lstrip().startswith(reply.closer)
+        ended = (spelling and reply.closer.endswith(spelling)) or (last in ends and usual)
+        start, encoding = (
+            len(reply.before + reply.text) + len(reply.closer) * bool(ended),
+            (self._breaking_tags if BREAK in text else self._plain).encode(text),
+        )
+        return [id for id, (_, stop) in zip(encoding.ids, encoding.offsets, strict=True) if stop > start]
+
+    def _exchange(self, tools: list[str], observations: list[str], arguments: Any = None) -> list[Message]:
+        if not tools:
+            return [turn("user", "Hello"), turn("assistant", "Hello"), turn("user", observations[0])]
+        calls = [
+            {"id": _call_id(number), "type": "function", "function": {"name": name, "arguments": arguments or {}}}
+            for number, name in enumerate(tools)
+        ]
+        results = [
+            turn("tool", observation) | {"name": name, "tool_call_id": _call_id(number)}
+            for number, (name, observation) in enumerate(zip(tools, observations, strict=True))
+        ]
+        return [turn("user", "Hello"), turn("assistant", "") | {"tool_calls": calls}, *results]
+
+    def _reply(self, exchange: list[Message], options: Options) -> _Reply:
+        finder = SpanFinder(self.template, self._turns(exchange), self._escape(options), self._control)
+        start, stop, closed = next(iter(finder.spans(1)))
+        if _RESULT not in finder.text[stop:]:
+            raise InputError(f"the chat template does not show a {exchange[-1]['role']} turn after the assistant's")
+        if begun := re.search(r"<[^<>\s]{0,40}\Z", finder.text[:start]):  # `<tool_call>` starts as `<think>` does
+            start = begun.start()
+        text = finder.text[start:stop]
+        closer = [match[0] for match in self._control.finditer(text)][-1] if closed else ""
+        return _Reply(finder.text[:start], text.removesuffix(closer), closer)
 
     def _start(self) -> list[int]:
         return [self.eos if self.bos is None else self.bos]
@@ -205,6 +352,8 @@ class Renderer:
         return [self._escape(item) for item in value] if isinstance(value, list) else value
 
     def _encode(self, text: str) -> Any:
+        if BREAK in text and any(t[0] + BREAK + t[1:] in text for i, t in self._tags.items() if i not in self.controls):
+            return self._breaking_tags.encode(text)
         return (self._breaking if BREAK in text else self._plain).encode(text)
 
     @cached_property
@@ -230,88 +379,3 @@ def _bare_copy(parse: Any, serialised: str, controls: frozenset[int] | None) -> 
         for token in spec["added_tokens"]:
             token["normalized"] &= token["id"] not in controls
     return parse(json.dumps(spec))
-
-
-def joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """The whole conversation, in which a prefill and the reply's first turn are one turn."""
-    if not (is_prefill(prompt) and reply):
-        return prompt + reply
-    start = {key: value for key, value in prompt[-1].items() if key != "prefix"}
-    return [*prompt[:-1], start | reply[0] | {"content": start["content"] + reply[0]["content"]}, *reply[1:]]
-
-
-_RESULT = "Rendered"
-
-
-class _Reply(NamedTuple):
-    """An assistant's turn in a rendered conversation."""
-
-    before: str
-    text: str
-    closer: str  # the control token that ends it, if there is one
-
-
-def _call_id(number: int) -> str:
-    return f"call{number:05}"  # Mistral's templates want nine letters and digits
-
-
-class Continuation(Renderer):
-    def __init__(self, tokenizer: Any, special_tokens: str = "text") -> None:
-        super().__init__(tokenizer, special_tokens)
-        # Tokens such as Qwen's `</tool_response>` are not marked special, and still steer the model.
-        template = str(tokenizer.chat_template).replace("/", "")
-        added = {id: token.content for id, token in tokenizer.added_tokens_decoder.items()}
-        self.controls |= {
-            i: t for i, t in added.items() if LIKE_A_TOKEN.fullmatch(t) and t.replace("/", "") in template
-        }
-        self._markup = re.compile(f"(?={'|'.join(map(re.escape, self.controls.values()))}).")
-        self.longest_token = max(map(len, tokenizer.get_vocab()))  # in characters
-
-    def as_text(self, observation: str) -> str:
-        """Such that no part of it is read as a control token."""
-        return self._markup.sub(rf"\g<0>{BREAK}", observation)
-
-    def call_text(self, name: str, arguments: dict[str, Any], options: Options) -> tuple[str, list[int]]:
-        """A call as the model is to write it, and the token at which it is to stop, if there is one."""
-        reply = self._reply(self._exchange([name], [_RESULT], arguments), options)
-        return reply.text, self._plain.encode(reply.closer).ids[-1:]
-
-    def following(
-        self, last: int, ends: Collection[int], tools: list[str], observations: list[str], options: Options
-    ) -> list[int]:
-        """After a turn whose `last` token may be among the model's `ends`. With no `tools`, the user speaks."""
-        reply = self._reply(self._exchange(tools, [_RESULT] * len(observations)), options)
-        exchange = self._exchange(tools, list(map(self.as_text, observations)))
-        text = self.template.render(self._turns(exchange), self._escape(options), asking=True)
-        if not text.startswith(reply.before + reply.text + reply.closer):
-            raise InputError("the chat template rewrites a turn according to what the next one says")
-        # A turn ends once. A closer that also opens the next turn, as in GLM, stays unless it was itself sampled.
-        spelling = self.controls.get(last)
-        usual = self.terminator and self.template.after_earlier_reply().lstrip().startswith(reply.closer)
-        ended = (spelling and reply.closer.endswith(spelling)) or (last in ends and usual)
-        start, encoding = len(reply.before + reply.text) + len(reply.closer) * bool(ended), self._encode(text)
-        return [id for id, (_, stop) in zip(encoding.ids, encoding.offsets, strict=True) if stop > start]
-
-    def _exchange(self, tools: list[str], observations: list[str], arguments: Any = None) -> list[Message]:
-        if not tools:
-            return [turn("user", "Hello"), turn("assistant", "Hello"), turn("user", observations[0])]
-        calls = [
-            {"id": _call_id(number), "type": "function", "function": {"name": name, "arguments": arguments or {}}}
-            for number, name in enumerate(tools)
-        ]
-        results = [
-            turn("tool", observation) | {"name": name, "tool_call_id": _call_id(number)}
-            for number, (name, observation) in enumerate(zip(tools, observations, strict=True))
-        ]
-        return [turn("user", "Hello"), turn("assistant", "") | {"tool_calls": calls}, *results]
-
-    def _reply(self, exchange: list[Message], options: Options) -> _Reply:
-        finder = SpanFinder(self.template, self._turns(exchange), self._escape(options), self._control)
-        start, stop, closed = next(iter(finder.spans(1)))
-        if _RESULT not in finder.text[stop:]:
-            raise InputError(f"the chat template does not show a {exchange[-1]['role']} turn after the assistant's")
-        if begun := re.search(r"<[^<>\s]{0,40}\Z", finder.text[:start]):  # `<tool_call>` starts as `<think>` does
-            start = begun.start()
-        text = finder.text[start:stop]
-        closer = [match[0] for match in self._control.finditer(text)][-1] if closed else ""
-        return _Reply(finder.text[:start], text.removesuffix(closer), closer)

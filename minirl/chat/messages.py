@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from minirl.errors import InputError
@@ -228,3 +229,44 @@ def split_turns(sides: list[list[Message]]) -> tuple[list[Message], list[list[Me
     for side in sides:
         end = min([end, *[index for index, message in enumerate(side) if message["role"] == "assistant"][-1:]])
     return sides[0][:end], [side[end:] for side in sides]
+
+
+# How a model opens its reasoning, and how it goes on to its answer.
+_THOUGHTS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+}
+
+
+def open_thought(text: str) -> str:
+    """Return the tag of reasoning that `text` begins and does not end, if there is one."""
+    return next((start for start, end in _THOUGHTS.items() if start in text.rpartition(end)[2]), "")
+
+
+def final_text(completion: Content) -> str:
+    """Return the last turn without its reasoning. A thought that never ends has given no answer."""
+    text = completion if isinstance(completion, str) else completion[-1]["content"]
+    for end in _THOUGHTS.values():
+        text = text.rpartition(end)[2]
+    return "" if open_thought(text) else text
+
+
+def joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
+    """The whole conversation, in which a prefill and the reply's first turn are one turn."""
+    if not (is_prefill(prompt) and reply):
+        return prompt + reply
+    start = {key: value for key, value in prompt[-1].items() if key != "prefix"}
+    return [*prompt[:-1], start | reply[0] | {"content": start["content"] + reply[0]["content"]}, *reply[1:]]
+
+
+def parsed_arguments(text: str) -> dict[str, Any] | None:
+    """A call's arguments as OpenAI writes them, or None if they are no JSON object. A model may have written them."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
+            json.dumps(arguments, ensure_ascii=False).encode()  # fails on half of a character
+            return arguments
+    return None

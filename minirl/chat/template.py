@@ -8,7 +8,16 @@ from functools import cached_property, lru_cache
 from itertools import product
 from typing import Any
 
-from minirl.chat.messages import REASONING, Message, is_prefill, map_calls, shared_length, turn, with_tool_calls
+from minirl.chat.messages import (
+    REASONING,
+    Message,
+    is_prefill,
+    map_calls,
+    parsed_arguments,
+    shared_length,
+    turn,
+    with_tool_calls,
+)
 from minirl.errors import InputError, first_line
 
 MARK = "\ufdd1"  # a Unicode noncharacter, which is set aside for a program's internal use
@@ -202,15 +211,6 @@ class Template:
         return [*dict.fromkeys(what for number, what in enumerate(pieces) if number not in shown), *unknown]
 
 
-def parsed_arguments(text: str) -> dict[str, Any] | None:
-    """A call's arguments as OpenAI writes them, or None if they are no JSON object. A model may have written them."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
-            json.dumps(arguments, ensure_ascii=False).encode()  # fails on half of a character
-            return arguments
-    return None
-
-
 def _in_parts(messages: list[Message]) -> list[Message]:
     return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
 
@@ -225,3 +225,25 @@ def _undated(template: str) -> str:
     """A template that prints today's date would change the data overnight, and the run could not be continued."""
     call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     return re.sub(call, lambda match: repr(datetime(2025, 1, 1).strftime(match[2])), template)
+
+
+def add_tokens(tokenizer: Any, spellings: list[str]) -> list[int]:
+    """Those that mark the template's turns are special, so that no text in the data can pass for one."""
+    from transformers import AddedToken
+
+    def spells(ids: list[int], text: str) -> bool:
+        return tokenizer.decode(ids, clean_up_tokenization_spaces=False) in (text, text.removeprefix(" "))
+
+    template = Template(tokenizer)
+    markup = template.markup() + "".join(template.tool_markup()) if spellings and tokenizer.chat_template else ""
+    ids = []
+    for spelling in spellings:
+        if not spelling or spellings.count(spelling) > 1:
+            raise InputError(f"model.add_tokens holds {f'{spelling!r} twice' if spelling else 'an empty string'}")
+        if len(known := tokenizer.encode(spelling, add_special_tokens=False)) != 1 or not spells(known, spelling):
+            tokenizer.add_tokens([AddedToken(spelling, special=spelling in markup, normalized=False)])
+            known = [tokenizer.convert_tokens_to_ids(spelling)]
+        if not spells(known, spelling):
+            raise InputError(f"model.add_tokens: this tokenizer would decode a token {spelling!r} as other text")
+        ids += known
+    return ids

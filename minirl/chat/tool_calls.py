@@ -5,9 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from minirl.chat.format import Continuation
-from minirl.chat.messages import Message, turn
-from minirl.chat.template import parsed_arguments
+from minirl.chat.messages import Message, parsed_arguments, turn
 from minirl.errors import InputError, first_line
 from minirl.text import check_limits
 
@@ -114,14 +112,14 @@ class MalformedCall(Exception):
     """The model began a call that cannot be read."""
 
 
-class CallParser:
+class ToolSyntax:
     """Uses the tokenizer's response template, or else one of ours that reads back what the chat template writes."""
 
-    def __init__(self, renderer: Continuation, options: dict[str, Any]) -> None:
-        self._tokenizer, tools = renderer.tokenizer, [_PROBE_TOOL]
+    def __init__(self, tokenizer: Any, call_text: Any, options: dict[str, Any]) -> None:
+        self._tokenizer, tools = tokenizer, [_PROBE_TOOL]
         advice = "Give the environment a `step` method, which needs no tool syntax, or set data.chat_template"
         try:
-            text, self.stop_ids = renderer.call_text("find_ships", _PROBE, options | {"tools": tools})
+            text, self.stop_ids = call_text("find_ships", _PROBE, options | {"tools": tools})
             if _PROBE["city"] not in text:
                 raise InputError("it does not show a tool call")
         except InputError as error:

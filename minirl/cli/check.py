@@ -48,14 +48,17 @@ def _check(job: config.Job) -> None:
     settings, reserve = job.config, job.config.rollout.max_new_tokens
     tokenizing = Tokenizing(job, start)
     tokenizer, length = tokenizing.tokenizer, tokenizing.max_length
-    parts = prepare(settings.data, job.rows, tokenizer, max_length=length, reserve=reserve, columns=job.uses.columns)
+    parts = prepare(
+        settings.data, job.rows, tokenizing.chat, max_length=length, reserve=reserve, columns=job.uses.columns
+    )
     splits = divide(parts, settings.data, settings.seed, split_by := split_key(settings.rollout))
     describe(parts, splits, tokenizer, length - reserve * job.online, split_by)
     if (tokens := tokenizing.use(splits)).largest >= (known := load.embeddings(start)):
         console.show(f"\nThe model has embeddings for {known:,} tokens. They will grow to {tokens.size:,}", "yellow")
     EarlyStopping(settings.eval, splits.eval)
     sets = [
-        load_set(name, settings, tokenizer, tokenizing.context_length, online=job.online) for name in settings.eval.sets
+        load_set(name, settings, tokenizing.chat, tokenizing.context_length, online=job.online)
+        for name in settings.eval.sets
     ]
     prompts = [splits.train] if job.online else [each.train for each in sets if each.train.kind == "prompts"]
     for name, reward in settings.rewards.items():

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.chat.messages import Content, Message, turn
 from minirl.cli.parser import Unset
 from minirl.config.settings import LoraSettings, ModelSettings, RolloutSettings
@@ -48,7 +48,7 @@ class Speaker:
         if self.runtime.precision == "bf16-mixed":  # nothing trains here, so no float32 copy is needed
             self.runtime = Runtime(args.device, "bf16")
         self._data = self.config.get("data", {})
-        self._renderer = Renderer(self.tokenizer, self._data.get("special_tokens", "text"))
+        self.chat_format = ChatFormat(self.tokenizer, self._data.get("special_tokens", "text"))
 
     def example(self, prompt: str, history: list[Message] | None = None) -> Example:
         """Rendered as the run's `data` was."""
@@ -56,7 +56,7 @@ class Speaker:
             raise InputError(f"the prompt has bytes that are not UTF-8: {prompt!a:.100}")
         opening = [turn("system", self._data["system"])] if self._data.get("system") else []
         content: Content = [*opening, *(history or ()), turn("user", prompt)] if self.chat else prompt
-        return Example(self._renderer.prompt(content, **self._data.get("chat_template_kwargs", {})), source=content)
+        return Example(self.chat_format.prompt(content, **self._data.get("chat_template_kwargs", {})), source=content)
 
     def new_tokens(self, otherwise: int) -> int:
         given = self.args.max_new_tokens

@@ -8,9 +8,19 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from minirl.chat.format import Renderer, Tokens, joined
-from minirl.chat.messages import SYSTEM, Content, Message, calls_of, is_prefill, is_reply, transcript, turn
-from minirl.chat.template import parsed_arguments
+from minirl.chat.format import ChatFormat, Tokens
+from minirl.chat.messages import (
+    SYSTEM,
+    Content,
+    Message,
+    calls_of,
+    is_prefill,
+    is_reply,
+    joined,
+    parsed_arguments,
+    transcript,
+    turn,
+)
 from minirl.config.settings import DataSettings, RowKind
 from minirl.data.batch import Example
 from minirl.data.layouts import Row, column_names, normalise, without_class_label
@@ -73,7 +83,7 @@ def without_old_turns(prompt: list[Message], size: Size, room: int) -> list[Mess
     return prompt[:head] + prompt[starts[first] :]
 
 
-def without_first_words(prompt: list[Message], size: Size, room: int, least: int, renderer: Renderer) -> list[Message]:
+def without_first_words(prompt: list[Message], size: Size, room: int, least: int, chat: ChatFormat) -> list[Message]:
     """The longest user or tool turn loses its start until the prompt fits in `room`, but keeps `least` tokens."""
     said = [index for index, each in enumerate(prompt) if each["role"] in ("user", "tool")]
     if not said:
@@ -84,7 +94,7 @@ def without_first_words(prompt: list[Message], size: Size, room: int, least: int
     def cut(start: int) -> list[Message]:
         return [*prompt[:index], prompt[index] | {"content": text[start:]}, *prompt[index + 1 :]]
 
-    starts = renderer.token_starts(text)
+    starts = chat.token_starts(text)
     starts = starts[: max(len(starts) - least, 0) + 1]
     return cut(starts[bisect_left(starts[:-1], True, key=lambda start: size(cut(start)) <= room)])
 
@@ -178,7 +188,7 @@ def normalised(
 class Preparer:
     settings: DataSettings
     kind: RowKind
-    renderer: Renderer
+    chat: ChatFormat
     max_length: int
     reserve: int
     counts: RowCounts = field(default_factory=RowCounts)
@@ -195,7 +205,7 @@ class Preparer:
                 prepared = self.prepare(row)
             for example, *_ in prepared:
                 ids = set(chain(example.prompt, *example.completions))
-                added |= ids & self.renderer.added
+                added |= ids & self.chat.added
                 self.counts.largest = max(self.counts.largest, *ids)
             yield from prepared
         self.counts.added = sorted(added)
@@ -218,14 +228,14 @@ class Preparer:
         return [Prepared(each, *keys) for piece in pieces for each in self._examples(row, piece)]
 
     def _for_template(self, row: Row) -> Row:
-        if self.settings.special_tokens == "auto" and any(map(self.renderer.is_rendered, [row.prompt, *row.replies])):
+        if self.settings.special_tokens == "auto" and any(map(self.chat.is_rendered, [row.prompt, *row.replies])):
             raise InputError(
                 "a chat template has rendered this text already. Set data.special_tokens=tokens to read its markup as "
                 "tokens, or data.special_tokens=text to train on it as plain text"
             )
         if isinstance(row.prompt, str):
             return row
-        renamed = self.renderer.template.with_reasoning_renamed
+        renamed = self.chat.with_reasoning_renamed
         replies = [list(map(renamed, reply)) for reply in row.replies]
         return replace(row, prompt=list(map(renamed, row.prompt)), replies=replies)
 
@@ -234,7 +244,7 @@ class Preparer:
         if isinstance(row.prompt, str):
             return []
         sides = [joined(row.prompt, side) for side in row.replies or [[]]]
-        return list(dict.fromkeys(what for side in sides for what in self.renderer.omits(side, row.options)))
+        return list(dict.fromkeys(what for side in sides for what in self.chat.omits(side, row.options)))
 
     def _require_whole(self, lost: list[str]) -> None:
         if needed := [what for what in lost if not _DISPENSABLE.fullmatch(what)]:
@@ -252,16 +262,16 @@ class Preparer:
             if row.prompt == []:
                 raise _Dropped("no turn before the reply")
             row.replies = []
-            return Tokens(self.renderer.prompt(row.prompt, **row.options), [], [])
+            return Tokens(self.chat.prompt(row.prompt, **row.options), [], [])
         if self.kind == "completions":
             if row.label is False:
                 raise _Dropped("labelled undesirable")
             row.replies = row.replies[:1]
             if row.document:
-                return self.renderer.document(row.replies[0])
+                return self.chat.document(row.replies[0])
         if any(isinstance(reply, list) and not any(map(is_reply, reply)) for reply in row.replies):
             raise _Dropped("no assistant turn to train on")
-        tokens = self.renderer.tokens(row.prompt, row.replies, row.options)
+        tokens = self.chat.supervised(row.prompt, row.replies, row.options)
         if _identical(tokens):
             self._require_whole(self._omitted(row))  # that may be why
             raise _Dropped("chosen and rejected are identical")
@@ -283,7 +293,7 @@ class Preparer:
         if row.document and self.kind == "completions":
             if overlong in ("auto", "split"):
                 self.counts.add("split into several rows")
-                return list(windows(tokens, limit, self.renderer.bos))
+                return list(windows(tokens, limit, self.chat.bos))
             self.counts.cut += size if overlong == "drop" else size - limit
         if not self.settings.truncates:
             raise _Dropped(f"longer than {limit:,} tokens")
@@ -306,7 +316,7 @@ class Preparer:
             return self._shorten_text(tokens, room)
 
         def size(prompt: list[Message]) -> int:
-            return len(self.renderer.prompt(prompt, **row.options))
+            return len(self.chat.prompt(prompt, **row.options))
 
         if not row.prompt:
             return tokens, []
@@ -314,7 +324,7 @@ class Preparer:
         recent = without_old_turns(row.prompt, size, room)
         if size(recent) >= self.max_length:
             raise _Dropped(f"the prompt alone fills {self.max_length:,} tokens")
-        prompt = without_first_words(recent, size, room, max(share, 1), self.renderer)
+        prompt = without_first_words(recent, size, room, max(share, 1), self.chat)
         short = self._tokenise(replace(row, prompt=prompt))
         if len(short.prompt) + (1 if short.completions else self.reserve) > self.max_length:
             raise _Dropped(f"the system turn and the template's markup leave no room within {self.max_length:,} tokens")
@@ -324,7 +334,7 @@ class Preparer:
         if len(tokens.prompt) >= self.max_length:
             raise _Dropped(f"the prompt alone fills {self.max_length:,} tokens")
         lost = ["the prompt's start"] * (room < len(tokens.prompt))
-        return without_first_tokens(tokens, room, self.renderer.bos), lost
+        return without_first_tokens(tokens, room, self.chat.bos), lost
 
     def _notes(self, row: Row) -> list[str]:
         """What is trained on as it stands, but may not be what the user meant."""
@@ -337,11 +347,11 @@ class Preparer:
             notes.append("with a prompt that ends in a space, which most models continue badly")
         if any(map(_is_empty, row.replies)):
             notes.append("with an empty reply")
-        if any(map(self.renderer.spells_special, [row.prompt, *row.replies])):
+        if any(map(self.chat.spells_special, [row.prompt, *row.replies])):
             notes.append("with a special token's spelling, kept as text. data.special_tokens=tokens reads it as one")
         if isinstance(row.prompt, list):
             sides = [joined(row.prompt, side) for side in row.replies or [[]]]
-            for name in self.renderer.template.takes_as_true(row.options):
+            for name in self.chat.options_taken_as_true(row.options):
                 notes.append(f"with {name}={row.options[name]!r}, which the chat template takes as true. Write false")
             self.counts.calls |= any(calls_of(each) for side in sides for each in side)
             arguments = (call.get("arguments") for side in sides for each in side for call in calls_of(each))

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from minirl import console, text
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.chat.messages import is_reply
 from minirl.config.settings import Config, DataSettings, OwnKeys, RolloutSettings, RowKind, SourceSettings
 from minirl.data import cache, sources
@@ -91,7 +91,7 @@ class Splits(NamedTuple):
 def load(
     settings: DataSettings,
     kind: RowKind,
-    tokenizer: Any,
+    chat: ChatFormat,
     *,
     max_length: int,
     reserve: int = 0,
@@ -107,9 +107,9 @@ def load(
     `columns` count towards the fingerprint. `held_out` repeats the split of an earlier `Splits`. Unless it is `quiet`,
     it reports what was dropped or truncated.
     """
-    parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve, columns=columns, pins=pins)
+    parts = prepare(settings, kind, chat, max_length=max_length, reserve=reserve, columns=columns, pins=pins)
     for part in () if quiet else parts:
-        console.note("\n".join(part.lines() + part.hints(tokenizer)))
+        console.note("\n".join(part.lines() + part.hints(chat.tokenizer)))
     data = divide(parts, settings, seed, split_by, held_out)
     if settings.eval_fraction and data.eval and not quiet:
         console.note(f"  {len(data.train):,} to train on, {len(data.eval):,} to evaluate on")
@@ -119,7 +119,7 @@ def load(
 def prepare(
     settings: DataSettings,
     kind: RowKind,
-    tokenizer: Any,
+    chat: ChatFormat,
     *,
     max_length: int,
     reserve: int,
@@ -138,16 +138,22 @@ def prepare(
     ]
     found = [sources.find(e.path, own.subset, own.split, held_out=held, pins=pins) for e, own, held in wanted]
     code = [
-        [digest_file(file) for file in [*sorted(Path(__file__).parent.glob("*.py")), Path(text.__file__)]],
+        [
+            digest_file(file)
+            for file in [
+                *sorted(Path(__file__).parent.glob("*.py")),
+                *sorted(Path(__file__).parents[1].glob("chat/*.py")),
+                Path(text.__file__),
+            ]
+        ],
         [version("tokenizers"), version("transformers"), pins.format_1, pins.format_2],
-        [Renderer(tokenizer).digest, tokenizer.chat_template, tokenizer.special_tokens_map],
+        [chat.digest, chat.tokenizer.chat_template, chat.tokenizer.special_tokens_map],
     ]
 
     reader = Format1Preparer if pins.format_1 else Format2Preparer if pins.format_2 else Preparer
     parts = []
     for source, (entry, own, held_out) in zip(found, wanted, strict=True):
-        renderer = Renderer(tokenizer, own.special_tokens)
-        preparer = reader(own, kind, renderer, max_length, reserve)
+        preparer = reader(own, kind, chat.with_special_tokens(own.special_tokens), max_length, reserve)
         key = [source.identity(), [getattr(own, name) for name in _READING], max_length, reserve, code]
         examples = console.track(preparer.examples(source), "Tokenising", None)
         rows, counts = cache.cached(key, kind, columns, examples, preparer.counts)
@@ -252,7 +258,7 @@ def like(data: DataSettings, **given: Any) -> DataSettings:
     return plain
 
 
-def load_set(name: str, config: Config, tokenizer: Any, context_length: int, *, online: bool) -> Splits:
+def load_set(name: str, config: Config, chat: ChatFormat, context_length: int, *, online: bool) -> Splits:
     given = {key: value for key, value in vars(config.eval.sets[name]).items() if value is not None}
     kind = given.pop("rows")
     try:
@@ -264,7 +270,7 @@ def load_set(name: str, config: Config, tokenizer: Any, context_length: int, *, 
         if kind == "prompts" and not online and "max_length" not in given:
             max_length += config.rollout.max_new_tokens  # it bounds the rows that are trained on, and not the replies
         max_length = min(max_length, context_length)
-        return load(settings, kind, tokenizer, max_length=max_length, reserve=config.rollout.max_new_tokens)
+        return load(settings, kind, chat, max_length=max_length, reserve=config.rollout.max_new_tokens)
     except InputError as error:
         message = re.sub(rf"\bdata\.({'|'.join(vars(config.eval.sets[name]))})\b", rf"eval.sets.{name}.\1", str(error))
         raise InputError(f"eval.sets.{name}: {message}") from error

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from minirl import console
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.chat.messages import turn
 from minirl.chat.template import Template
 from minirl.errors import InputError
@@ -114,7 +114,7 @@ def _chat_template(tokenizer: Any, data: Mapping[str, Any], added: str) -> str |
 
 
 def _stops(tokenizer: Any, folder: Path, rollout: Mapping[str, Any]) -> list[str]:
-    ids = [*Renderer(tokenizer).end_ids, *rollout.get("stop_token_ids", ())]
+    ids = [*ChatFormat(tokenizer).end_ids, *rollout.get("stop_token_ids", ())]
     for path in folder / "config.json", folder / "generation_config.json":
         named = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
         ids += named if isinstance(named, list) else [] if named is None else [named]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
-from minirl.chat.messages import Content
+from minirl.chat.messages import Content, final_text
 from minirl.errors import InputError
 
 BUILTIN_REWARDS = {  # by the name that `rewards.NAME.function` takes
@@ -45,28 +45,6 @@ _UNCLEAR_SIGN = re.compile(
     r"|\d[%$€£ ]*[-\u2010-\u2015\u2212]\s*\Z"
     r"|\A\W*?(?:[-\u2013\u2212] |[\u2010-\u2012\u2014\u2015\uff0d\u25b2\u25b3]|-[€£¥])\W*\d"
 )
-# How a model opens its reasoning, and how it goes on to its answer.
-_THOUGHTS = {
-    "<think>": "</think>",
-    "<thinking>": "</thinking>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
-}
-
-
-def open_thought(text: str) -> str:
-    """Return the tag of reasoning that `text` begins and does not end, if there is one."""
-    return next((start for start, end in _THOUGHTS.items() if start in text.rpartition(end)[2]), "")
-
-
-def final_text(completion: Content) -> str:
-    """Return the last turn without its reasoning. A thought that never ends has given no answer."""
-    text = completion if isinstance(completion, str) else completion[-1]["content"]
-    for end in _THOUGHTS.values():
-        text = text.rpartition(end)[2]
-    return "" if open_thought(text) else text
 
 
 def is_doubtful(answer: Any) -> bool:

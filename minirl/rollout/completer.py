@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.chat.messages import Content, Message, is_prefill, turn
 from minirl.config.settings import RolloutSettings
 from minirl.data.batch import Example
@@ -15,7 +15,6 @@ from minirl.engine.sampling import SamplingParams
 from minirl.engine.scheduler import Request
 from minirl.errors import InputError
 from minirl.models.policy import Policy
-from minirl.rollout.answers import open_thought
 
 
 class Completion(NamedTuple):
@@ -42,7 +41,7 @@ class Completer:
         self.engine, self._tokenizer, ends = engine, engine.policy.tokenizer, end_ids(engine.policy)
         special = {id for id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
         self.end_ids = ends + [id for id in s.stop_token_ids if id in special]  # the stops that are no text
-        self._terminator = Renderer(self._tokenizer).terminator
+        self._chat = ChatFormat(self._tokenizer)
         self.params = SamplingParams(
             s.max_new_tokens, s.temperature, s.top_k, s.top_p, ends + s.stop_token_ids, s.stop, self._tokenizer
         )
@@ -67,29 +66,15 @@ class Completer:
 
     def still_thinking(self, example: Example, request: Request, text: str) -> bool:
         """Whether the request's last turn, which says `text`, ends inside its reasoning."""
-        if not request.turn and isinstance(example.source, list) and is_prefill(example.source):
-            return bool(open_thought(example.source[-1]["content"] + text))
-        before = self._tokenizer.decode([*request.prompt[-16:], *request.tokens[: request.turn]][-16:]).rstrip()
-        opened = tag if before.endswith(tag := open_thought(before)) else ""
-        return bool(open_thought(opened + text))
+        prefilled = not request.turn and isinstance(example.source, list) and is_prefill(example.source)
+        prefill = example.source[-1]["content"] if prefilled else None  # type: ignore[index]
+        return self._chat.ends_in_thought(text, [*request.prompt[-16:], *request.tokens[: request.turn]], prefill)
 
     def text(self, example: Example, ids: list[int]) -> str:
         """All but the terminator. Plain text is decoded after its prompt, since some tokenizers drop a first space."""
-
-        def decode(ids: list[int]) -> str:
-            return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
-        context = example.prompt[-4:] if isinstance(example.source, str) else []
-        if ids and ids[-1] in self.end_ids:
-            ids = ids[: -len(self._terminator) if ids[-len(self._terminator) :] == self._terminator else -1]
-        before, after = decode(context), decode(context + ids)
-        return after.removeprefix(before) if after.startswith(before) else decode(ids)
+        return self._chat.decode(ids, self.end_ids, example.prompt if isinstance(example.source, str) else ())
 
 
 def end_ids(policy: Policy) -> list[int]:
     """Every token that the tokenizer, its template or the model's configs count as an end."""
-    ids = set(Renderer(policy.tokenizer).end_ids)
-    for config in policy.model.config.get_text_config(), getattr(policy.model, "generation_config", None):
-        named = getattr(config, "eos_token_id", None)
-        ids.update(named if isinstance(named, list | tuple) else [] if named is None else [named])
-    return sorted(ids)
+    return ChatFormat(policy.tokenizer).stop_ids(policy.model.config, getattr(policy.model, "generation_config", None))

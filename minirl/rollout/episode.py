@@ -13,9 +13,9 @@ import torch
 
 from minirl import console, plugins
 from minirl.calls import Call, Result, TimedOut
-from minirl.chat.format import Continuation
+from minirl.chat.format import ChatFormat
 from minirl.chat.messages import Message, calls_of, is_prefill, text_parts, turn
-from minirl.chat.tool_calls import CallParser, MalformedCall
+from minirl.chat.tool_calls import MalformedCall
 from minirl.config.settings import RolloutSettings
 from minirl.data.batch import Example
 from minirl.data.prepare import without_old_turns
@@ -38,10 +38,10 @@ class Rules:
 
     settings: RolloutSettings
     environments: Environments
-    renderer: Continuation
+    renderer: ChatFormat
     max_length: int
     truncates: bool  # a prompt that has grown too long may lose its oldest turns
-    parser: CallParser | None = None  # once an episode has tools
+    tool_stop_ids: list[int] | None = None  # once an episode has tools
     _said: set[tuple[str, str]] = field(default_factory=set)
 
     def warn_once(self, what: str, kind: str, text: str) -> None:
@@ -114,8 +114,8 @@ class Episode:
         rules, environment, example = self.rules, self.environment, self.example
         schemas, added = rules.environments.contract(environment).schemas, ""
         self._options = example.chat_template_kwargs | ({"tools": schemas} if schemas else {})
-        if schemas and rules.parser is None:
-            rules.parser = CallParser(rules.renderer, example.chat_template_kwargs)
+        if schemas and rules.tool_stop_ids is None:
+            rules.tool_stop_ids = rules.renderer.tool_stop_ids(example.chat_template_kwargs)
         if environment is not None:
             reset = partial(environment.reset, **rules.environments.reset_arguments(environment, example))
             added = yield from self._ask("reset", reset, _addition)
@@ -166,10 +166,10 @@ class Episode:
         self.still_thinking = completer.still_thinking(self.example, request, self.text)
         self.turns.append(turn("assistant", self.text))
         self._add(0.0 if contract.steps else None)
-        if contract.schemas and self.rules.parser:
+        if contract.schemas:
             context = request.prompt + request.tokens[: request.turn]
             try:
-                self.turns[-1] = self.rules.parser.parse(ids, self.text, context, contract.schemas)
+                self.turns[-1] = self.rules.renderer.parse(ids, self.text, context, contract.schemas)
             except MalformedCall as error:
                 if not self.cut:
                     self.counts["malformed_calls"] += 1
@@ -213,7 +213,7 @@ class Episode:
         if sum(map(len, texts)) >= room * renderer.longest_token:
             return []
         try:
-            tokens = renderer.following(request.tokens[-1], ends, tools, texts, self._options)
+            tokens = renderer.observation(request.tokens[-1], ends, tools, texts, self._options)
         except InputError as error:  # as for several calls at once, under a template that takes one
             raise _Broken(self._fault("template", "errors", str(error))) from None
         return tokens if len(tokens) < room else []

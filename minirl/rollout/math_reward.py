@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from minirl import console
-from minirl.chat.messages import Content
-from minirl.rollout.answers import final_text, is_doubtful
+from minirl.chat.messages import Content, final_text
+from minirl.rollout.answers import is_doubtful
 
 if importlib.util.find_spec("math_verify") is None:
     raise ImportError("math_answer needs math-verify. Install it with `pip install math-verify`")

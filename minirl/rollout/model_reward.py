@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from minirl import console
-from minirl.chat.format import Renderer, joined
-from minirl.chat.messages import Content, Message, as_text, transcript
+from minirl.chat.format import ChatFormat
+from minirl.chat.messages import Content, Message, as_text, joined, transcript
 from minirl.data.batch import Batch, Example
 from minirl.data.prepare import without_old_turns
 from minirl.errors import InputError
@@ -49,7 +49,7 @@ class ModelReward:
         self._has_flattened = False
         self.column = _column(config, label, source)
         # Decoders have a `score` layer and are read at the end. Encoders bring special tokens of their own.
-        self.renderer = Renderer(self.tokenizer, special_tokens) if hasattr(self.model, "score") else None
+        self.renderer = ChatFormat(self.tokenizer, special_tokens) if hasattr(self.model, "score") else None
         self.scorer = self._fast_scorer(source.name) if self.renderer and config.num_labels == 1 else None
 
     @torch.no_grad()
@@ -118,7 +118,7 @@ class ModelReward:
         ids = self.tokenizer(f"{prompt}{text}", **options)["input_ids"]
         return Example(ids[:-1], [ids[-1:]])
 
-    def _sequence(self, renderer: Renderer, prompt: Content, text: str, tools: Any) -> tuple[list[int], list[int]]:
+    def _sequence(self, renderer: ChatFormat, prompt: Content, text: str, tools: Any) -> tuple[list[int], list[int]]:
         """A conversation that is longer than the context loses its oldest turns."""
         if isinstance(prompt, str):
             return renderer.sequence(prompt, text, tools)

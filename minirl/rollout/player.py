@@ -14,7 +14,7 @@ from torch import Tensor
 
 from minirl import console, plugins
 from minirl.calls import Call, CallPool, preserved_process
-from minirl.chat.format import Continuation
+from minirl.chat.format import ChatFormat
 from minirl.config import Job
 from minirl.config.settings import Config
 from minirl.data.batch import Example
@@ -44,7 +44,7 @@ class Player:
         """Opens one episode in each environment, so that what is wrong with it shows before the weights load."""
         if not all(part.chat for part in data.parts):
             raise InputError("rollout: tools and environments need conversations. Set data.as_chat=true")
-        renderer = Continuation(tokenizer, config.data.special_tokens)
+        renderer = ChatFormat(tokenizer, config.data.special_tokens)
         self.rules = Rules(
             config.rollout, Environments(config.rollout), renderer, max_length, truncates or config.data.truncates
         )
@@ -91,7 +91,7 @@ class Player:
                 if episode.failure is None:
                     contract = self.rules.environments.contract(episode.environment)
                     if contract.steps:
-                        self.rules.renderer.following(0, (), [], ["Hello"], example.chat_template_kwargs)
+                        self.rules.renderer.observation(0, (), [], ["Hello"], example.chat_template_kwargs)
                     self.first_prompts.append(episode.example)
                     return contract.gives_reward
                 failures.append(episode.failure)
@@ -122,8 +122,8 @@ class Player:
         """Gives the ended episodes. Their environments are closed afterwards, whatever has happened."""
         episodes = [Episode(self.rules, *each) for each in zip(examples, draws.numpy(), strict=True)]
         with self._opened(episodes) as pool:
-            policy, parser = completer.engine.policy, self.rules.parser
-            completer = completer.ending_also_at(parser.stop_ids if parser else [])
+            policy = completer.engine.policy
+            completer = completer.ending_also_at(self.rules.tool_stop_ids or [])
             noise = gumbel_noise(seed, policy.model)
             params = replace(completer.params, return_entropy=entropy, noise=noise, exact=policy.is_exact())
             with preserved_process(), completer.engine.session(params) as scheduler:

@@ -15,7 +15,7 @@ from typing import Any
 
 import charset_normalizer
 
-from minirl.chat.format import Renderer, Side, Tokens
+from minirl.chat.format import ChatFormat, Side, Tokens
 from minirl.chat.messages import Message, is_reply, shared_length, without_nulls
 from minirl.chat.template import MARK, PROBE, Template
 from minirl.data.layouts import Row, column_names
@@ -53,7 +53,7 @@ class _FormerTemplate(Template):
         return messages
 
 
-class _FormerRenderer(Renderer):
+class _FormerChatFormat(ChatFormat):
     _template_class = _FormerTemplate
 
     def _find_terminator(self) -> list[int]:
@@ -104,7 +104,7 @@ class Format1Preparer(Format2Preparer):
 
     @cached_property
     def _former(self) -> Preparer:
-        renderer = _FormerRenderer(self.renderer.tokenizer)
+        renderer = _FormerChatFormat(self.chat.tokenizer)
         return _FormerPreparer(self.settings, self.kind, renderer, self.max_length, self.reserve, self.counts)
 
     def prepare(self, row: Row) -> list[Prepared]:
@@ -116,7 +116,7 @@ class Format1Preparer(Format2Preparer):
         former = self._former.prepare(then)
         try:
             mended = Format2Preparer(
-                self.settings, self.kind, self.renderer, self.max_length, self.reserve, RowCounts()
+                self.settings, self.kind, self.chat, self.max_length, self.reserve, RowCounts()
             ).prepare(row)
         except InputError:
             mended = []

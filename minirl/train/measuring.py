@@ -79,7 +79,7 @@ class Measuring:
 
     def _load(self, name: str) -> Splits:
         trainer = self._trainer
-        data = load_set(name, self._config, trainer.tokenizer, trainer.context_length, online=trainer.job.online)
+        data = load_set(name, self._config, trainer.chat_format, trainer.context_length, online=trainer.job.online)
         network, largest = self._policy or self._scorer, max(part.counts.largest for part in data.parts)
         if network and largest >= network.model.get_input_embeddings().weight.shape[0]:
             token = trainer.tokenizer.convert_ids_to_tokens(largest)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeVar
 import torch
 
 from minirl import console
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.config.settings import Config
 from minirl.data.splits import Splits
 from minirl.errors import InputError
@@ -67,12 +67,12 @@ class ModelRegistry:
         policy = load.policy(self._start, self._tokenizer, settings, self._runtime, temperature, self._tokens)
         self._after_policy = torch.get_rng_state()
         if self._data.marked_up:
-            load.add_end_tokens(policy.model, Renderer(self._tokenizer).end_ids)
+            load.add_end_tokens(policy.model, ChatFormat(self._tokenizer).end_ids)
         self._train("policy", self._wrapped(policy, trains=True), self._start)
         return policy
 
     def add_reward_model(self) -> Scorer:
-        ending = Renderer(self._tokenizer).ending if self._data.chat else ()
+        ending = ChatFormat(self._tokenizer).ending if self._data.chat else ()
         with preserved_globals(self._runtime.device):
             seed_globals(self._runtime.device, self._config.seed)
             scorer = load.classifier(
@@ -170,7 +170,7 @@ class ModelRegistry:
             names = " ".join(map(str, self._tokenizer.convert_ids_to_tokens(rows.ids[:8])))
             more = f" and {len(rows.ids) - 8:,} more" * (len(rows.ids) > 8)
             console.note(f"{name}: beside LoRA, the rows of these new or untrained tokens train: {names}{more}")
-            untaught = {*rows.ids} & {*Renderer(self._tokenizer).end_ids}
+            untaught = {*rows.ids} & {*ChatFormat(self._tokenizer).end_ids}
             if untaught and isinstance(network, Policy) and self._data.train.kind != "completions":
                 console.warn(
                     "the model has never learned to end a turn under this template, and preferences or rewards alone "

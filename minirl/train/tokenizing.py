@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from minirl import console, files, text
-from minirl.chat.format import Renderer
-from minirl.chat.template import LIKE_A_TOKEN, Template
+from minirl.chat.format import ChatFormat
+from minirl.chat.template import add_tokens
 from minirl.config import Job
 from minirl.data import splits
 from minirl.data.splits import Splits
@@ -36,7 +36,8 @@ class Tokenizing:
         self._first_template = config.data.chat_template is not None and not self.tokenizer.chat_template
         if config.data.chat_template is not None:
             self.tokenizer.chat_template = _chat_template(config.data.chat_template, source.pins)
-        self._added = _add_tokens(self.tokenizer, config.model.add_tokens)
+        self._added = add_tokens(self.tokenizer, config.model.add_tokens)
+        self.chat = ChatFormat(self.tokenizer, config.data.special_tokens)
 
     def load_data(self, **options: Any) -> Splits:
         """Return the run's rows. The `options` are those of `splits.load`."""
@@ -44,7 +45,7 @@ class Tokenizing:
         return splits.load(
             config.data,
             job.rows,
-            self.tokenizer,
+            self.chat,
             max_length=self.max_length,
             reserve=config.rollout.max_new_tokens,
             seed=config.seed,
@@ -56,9 +57,9 @@ class Tokenizing:
 
     def use(self, data: Splits) -> TokenUse:
         """What the data asks of the model's embeddings."""
-        tokenizer, renderer = self.tokenizer, Renderer(self.tokenizer)
+        tokenizer, renderer = self.tokenizer, self.chat
         if data.chat:
-            self._warn_of_missing_tokens(renderer.template, calls=any(part.counts.calls for part in data.parts))
+            self._warn_of_missing_tokens(calls=any(part.counts.calls for part in data.parts))
         if unused := sorted({*self._added} & renderer.added - data.added_tokens() - {*renderer.end_ids}):
             listed = ", ".join(repr(tokenizer.decode([id])) for id in unused[:8]) + ", ..." * (len(unused) > 8)
             console.warn(f"model.add_tokens: no training row has {listed}")
@@ -76,42 +77,14 @@ class Tokenizing:
             )
         return TokenUse(largest, len(tokenizer), frozenset(new), frozenset(markup))
 
-    def _warn_of_missing_tokens(self, template: Template, *, calls: bool) -> None:
+    def _warn_of_missing_tokens(self, *, calls: bool) -> None:
         """A model's own template may mark its turns with plain text, as the model has learned them."""
-        markup = template.after_reply()
-        if self._config.data.chat_template:
-            markup += template.markup() + "".join(template.tool_markup() if calls else ())
-        for known in sorted(self.tokenizer.get_added_vocab(), key=len, reverse=True):
-            markup = markup.replace(known, " ") if known.strip() else markup
-        spellings = dict.fromkeys(LIKE_A_TOKEN.findall(markup))
-        if missing := [each for each in spellings if len(self.tokenizer.tokenize(each)) > 1]:
+        if missing := self.chat.missing_tokens(whole_template=bool(self._config.data.chat_template), calls=calls):
             listed = ", ".join(f'"{each}"' for each in missing)
             console.warn(
                 f"the chat template uses {', '.join(missing)}, which the model's vocabulary lacks and reads as plain "
                 f"text, so no turn can end in one. To make tokens of them, set model.add_tokens: [{listed}]"
             )
-
-
-def _add_tokens(tokenizer: Any, spellings: list[str]) -> list[int]:
-    """Those that mark the template's turns are special, so that no text in the data can pass for one."""
-    from transformers import AddedToken
-
-    def spells(ids: list[int], text: str) -> bool:
-        return tokenizer.decode(ids, clean_up_tokenization_spaces=False) in (text, text.removeprefix(" "))
-
-    template = Template(tokenizer)
-    markup = template.markup() + "".join(template.tool_markup()) if spellings and tokenizer.chat_template else ""
-    ids = []
-    for spelling in spellings:
-        if not spelling or spellings.count(spelling) > 1:
-            raise InputError(f"model.add_tokens holds {f'{spelling!r} twice' if spelling else 'an empty string'}")
-        if len(known := tokenizer.encode(spelling, add_special_tokens=False)) != 1 or not spells(known, spelling):
-            tokenizer.add_tokens([AddedToken(spelling, special=spelling in markup, normalized=False)])
-            known = [tokenizer.convert_tokens_to_ids(spelling)]
-        if not spells(known, spelling):
-            raise InputError(f"model.add_tokens: this tokenizer would decode a token {spelling!r} as other text")
-        ids += known
-    return ids
 
 
 def _chat_template(name: str, pins: Pins) -> Any:

@@ -103,6 +103,7 @@ class Trainer:
         self.config = config = job.config
         tokenizing = Tokenizing(job, start)
         self.tokenizer, self.max_length = tokenizing.tokenizer, tokenizing.max_length
+        self.chat_format = tokenizing.chat
         self.context_length = tokenizing.context_length
         self.splits = splits = tokenizing.load_data(held_out=trained_on.held_out if trained_on else ())
         self.data, self.chat = splits.train, splits.chat

@@ -38,6 +38,7 @@ def measure(path: Path, name: str, chat: bool) -> str:
     import datasets  # noqa: F401
     from transformers import AutoTokenizer
 
+    from minirl.chat.format import ChatFormat
     from minirl.config.settings import DataSettings
     from minirl.data.splits import load
 
@@ -46,7 +47,10 @@ def measure(path: Path, name: str, chat: bool) -> str:
     for _ in ("prepare", "open"):
         start = time.perf_counter()
         rows = load(
-            DataSettings(path=str(path), as_chat=chat, overlong="truncate"), "pairs", tokenizer, max_length=1024
+            DataSettings(path=str(path), as_chat=chat, overlong="truncate"),
+            "pairs",
+            ChatFormat(tokenizer),
+            max_length=1024,
         ).train
         seconds.append(time.perf_counter() - start)
         peaks.append(peak_megabytes())

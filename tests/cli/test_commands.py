@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.cli import main
 from tests import toys
 from tests.toy_tokenizers import TEMPLATES, make_tokenizer
@@ -127,8 +127,8 @@ def test_generate_renders_a_prompt_as_the_run_did(train, tmp_path, monkeypatch):
     (tmp_path / "chat.jinja").write_text("{{ mood }};" + TEMPLATES["chatml"])
     chat = ["data.as_chat=true", f"data.chat_template={tmp_path}/chat.jinja", "data.max_length=128"]
     run = train("sft", *chat, "data.system=Be brief", "data.chat_template_kwargs={mood: calm}").output_dir
-    asked, prompt = [], Renderer.prompt
-    monkeypatch.setattr(Renderer, "prompt", lambda *args, **kw: asked.append(prompt(*args, **kw)) or asked[-1])
+    asked, prompt = [], ChatFormat.prompt
+    monkeypatch.setattr(ChatFormat, "prompt", lambda *args, **kw: asked.append(prompt(*args, **kw)) or asked[-1])
     assert main(["generate", str(run), "Hello", "--max-new-tokens=1"]) == 0
     (text,) = make_tokenizer().batch_decode(asked)
     assert text.startswith("calm;<|im_start|>system\nBe brief<|im_end|>")

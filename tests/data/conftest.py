@@ -3,6 +3,7 @@ from itertools import count
 
 import pytest
 
+from minirl.chat.format import ChatFormat
 from minirl.config.settings import DataSettings
 from minirl.data.splits import load
 from tests.toy_tokenizers import make_tokenizer
@@ -42,7 +43,12 @@ def data(write, tokenizer):
     def data(rows, kind, tokenizer=tokenizer, max_length=512, reserve=0, seed=0, **settings):
         path = write(rows) if isinstance(rows, list) else str(rows)
         return load(
-            DataSettings(path=path, **settings), kind, tokenizer, max_length=max_length, reserve=reserve, seed=seed
+            DataSettings(path=path, **settings),
+            kind,
+            ChatFormat(tokenizer),
+            max_length=max_length,
+            reserve=reserve,
+            seed=seed,
         )
 
     return data

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from minirl.chat.format import ChatFormat
 from minirl.cli.check import describe
 from minirl.config.settings import DataSettings
 from minirl.data.splits import divide, prepare
@@ -14,7 +15,7 @@ from tests.data.chat import assistant, user
 def report(write, tokenizer, capsys):
     def report(rows, kind, max_length=512, reserve=0, **settings):
         settings = DataSettings(path=write(rows), **settings)
-        parts = prepare(settings, kind, tokenizer, max_length=max_length, reserve=reserve, columns=())
+        parts = prepare(settings, kind, ChatFormat(tokenizer), max_length=max_length, reserve=reserve, columns=())
         describe(parts, divide(parts, settings, 0), tokenizer, max_length - reserve)
         return re.sub(" +", " ", capsys.readouterr().out)
 

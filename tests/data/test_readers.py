@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.config.settings import DataSettings
 from minirl.data import readers
 from minirl.data.layouts import COLUMNS
@@ -241,7 +241,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(name, at, cut, noise):
 
 
 def test_any_mix_of_columns_gives_whole_examples_or_is_refused_by_row():
-    renderer = Renderer(make_tokenizer(template="thinking"))
+    renderer = ChatFormat(make_tokenizer(template="thinking"))
     message = st.builds(dict, role=st.sampled_from(["system", "user", "assistant"]), content=st.sampled_from(["", "a"]))
     odd = nested(st.sampled_from([None, 1, "a"]), st.sampled_from(["role", "content", "messages"]))
     value = st.sampled_from(["", "a", "a b", "1", "\n\nHuman: a\n\nAssistant:"]) | st.lists(message, max_size=3) | odd

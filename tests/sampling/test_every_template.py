@@ -6,8 +6,8 @@ import pytest
 from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from minirl import InputError
-from minirl.chat.format import Continuation
-from minirl.chat.tool_calls import CallParser, MalformedCall
+from minirl.chat.format import ChatFormat
+from minirl.chat.tool_calls import MalformedCall
 from scripts.template_sweep import TOOLS, Oracle, ask, call, installed, result, say
 from tests.toy_tokenizers import make_tokenizer
 
@@ -18,7 +18,7 @@ PARSED += "|lfm2_(2|v2)" * ("python-call-list" in CONTENT_PARSERS)  # transforme
 
 def load(name):
     oracle = Oracle((installed() / f"{name}.jinja").read_text("utf-8"))
-    return oracle, Continuation(oracle.tokenizer)
+    return oracle, ChatFormat(oracle.tokenizer)
 
 
 def assert_continues(oracle, renderer, turns, word, tools, observations):
@@ -26,14 +26,14 @@ def assert_continues(oracle, renderer, turns, word, tools, observations):
     options = {"tools": TOOLS} if tools else {}
     whole = oracle.text(turns, options.get("tools"), add_generation_prompt=True)
     after = whole.rpartition(word)[2]
-    unended = oracle.tokenizer.decode(renderer.following(-1, [], tools, observations, options))
+    unended = oracle.tokenizer.decode(renderer.observation(-1, [], tools, observations, options))
     assert re.sub(r"call\d{5}", "", after).endswith(re.sub(r"call\d{5}", "", unended))
     assert [unended.count(each) for each in observations] == [1] * len(observations)
     if not tools:
         assert after.lstrip() == unended.lstrip()
     if closer := oracle.control.match(unended.lstrip()):
         last = oracle.tokenizer.encode(closer[0])[-1]
-        ended = oracle.tokenizer.decode(renderer.following(last, [last], tools, observations, options))
+        ended = oracle.tokenizer.decode(renderer.observation(last, [last], tools, observations, options))
         assert closer[0] + ended == unended.lstrip()
 
 
@@ -43,21 +43,21 @@ def test_observations_and_calls(name):
     assert_continues(oracle, renderer, [ask(1), say(1), ask(2)], "Reply1Z", [], ["Question2Z"])
     shown = oracle.text([ask(1), call(1), result(1)], TOOLS) or ""
     try:
-        parser = CallParser(renderer, {})
+        renderer.tool_stop_ids({})
     except InputError:
         assert not (re.match(PARSED, name) and "Argument1Z" in shown and "Result1Z" in shown)
         return
     assert_continues(oracle, renderer, [ask(1), call(1), result(1)], "Argument1Z", ["tide"], ["Result1Z"])
     for port in "Leith", "007", 'a "b" <c>\n  {d}' if "lfm" not in name else "a, b":
         text, _ = renderer.call_text("tide", {"port": port}, {"tools": TOOLS})
-        (parsed,) = parser.parse([], text, [], TOOLS)["tool_calls"]
+        (parsed,) = renderer.parse([], text, [], TOOLS)["tool_calls"]
         assert parsed == {"type": "function", "function": {"name": "tide", "arguments": {"port": port}}}
     if "Argument2Z" in (oracle.text(two := [ask(1), call(1, 2), result(1), result(2)], TOOLS) or ""):
         assert_continues(oracle, renderer, two, "Argument2Z", ["tide"] * 2, ["Result1Z", "Result2Z"])
         text = renderer._reply(renderer._exchange(["tide"] * 2, ["Rendered"] * 2), {"tools": TOOLS}).text
-        assert len(parser.parse([], text, [], TOOLS)["tool_calls"]) == 2
+        assert len(renderer.parse([], text, [], TOOLS)["tool_calls"]) == 2
     plain = "<|channel|>final<|message|>" * (name == "gptoss") + "No call."
-    assert parser.parse([], plain, [], TOOLS) == {"role": "assistant", "content": "No call."}
+    assert renderer.parse([], plain, [], TOOLS) == {"role": "assistant", "content": "No call."}
 
 
 @pytest.mark.parametrize(
@@ -74,16 +74,16 @@ def test_observations_and_calls(name):
 def test_a_turn_that_ends_in_another_token_than_the_templates_ends_once(name, sampled, tools, start):
     oracle, renderer = load(name)
     (last,) = oracle.tokenizer.encode(oracle.tokenizer.eos_token if sampled == "the end of text" else sampled)
-    assert oracle.tokenizer.decode(renderer.following(last, [last], tools, ["Hi"], {})).startswith(start)
+    assert oracle.tokenizer.decode(renderer.observation(last, [last], tools, ["Hi"], {})).startswith(start)
 
 
 def test_a_thought_that_the_template_opened_is_no_call():
     oracle, renderer = load("qwen3_5_think")
-    parser, context = CallParser(renderer, {}), oracle.tokenizer.encode("assistant\n<think>\n")
-    message = parser.parse([], "Try <tool_call>x</tool_call>?\n</think>\n\nNo.", context, TOOLS)
+    context = oracle.tokenizer.encode("assistant\n<think>\n")
+    message = renderer.parse([], "Try <tool_call>x</tool_call>?\n</think>\n\nNo.", context, TOOLS)
     assert message == {"role": "assistant", "reasoning_content": "Try <tool_call>x</tool_call>?", "content": "No."}
     with pytest.raises(MalformedCall):
-        parser.parse([], "</think><tool_call>x</tool_call>", context, TOOLS)
+        renderer.parse([], "</think><tool_call>x</tool_call>", context, TOOLS)
 
 
 def test_calls_as_a_json_list():
@@ -93,7 +93,7 @@ def test_calls_as_a_json_list():
     )
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }}{{ m.content }}" + calls + "<|im_end|>{% endfor %}"
     text = '[TOOL_CALLS] [{"name": "a", "arguments": {}, "id": "1"}, {"name": "b", "arguments": {"x": 1}}]'
-    parsed = CallParser(Continuation(tokenizer), {}).parse([], text, [], [])["tool_calls"]
+    parsed = ChatFormat(tokenizer).parse([], text, [], [])["tool_calls"]
     assert [each["function"] for each in parsed] == [
         {"name": "a", "arguments": {}},
         {"name": "b", "arguments": {"x": 1}},

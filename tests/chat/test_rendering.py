@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from minirl import config
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.errors import InputError
 from minirl.models.source import ModelSource
 from minirl.pins import Pins
@@ -62,7 +62,7 @@ def test_one_bos_or_none_in_training_rollouts_and_reward_inputs(examples, bos, t
     tokenizer = make_tokenizer(bos=bos, template=template)
     row = {"prompt": prompt, "chosen": " red", "rejected": " blue"}
     (pair,), (asked,) = examples([row], "pairs", tokenizer), examples([row], "prompts", tokenizer)
-    renderer = Renderer(tokenizer)
+    renderer = ChatFormat(tokenizer)
     assert renderer.sequence(prompt, " red") == (pair.prompt, pair.completions[0])
     assert renderer.prompt(prompt) == asked.prompt
     for ids in (asked.prompt, pair.prompt + pair.completions[0]):
@@ -85,7 +85,7 @@ def test_a_chat_reply_has_one_terminator(examples, template, already_closed):
     )
     assert trained_text(example, tokenizer) == [EMPTY_THOUGHT * (template == "thinking") + "Hello" + closer]
     assert example.completions[0][-1] == SPECIAL.index(closer)
-    assert Renderer(tokenizer).end_ids == [SPECIAL.index(EOS), SPECIAL.index(closer)]
+    assert ChatFormat(tokenizer).end_ids == [SPECIAL.index(EOS), SPECIAL.index(closer)]
 
 
 def test_a_template_that_closes_turns_with_ordinary_text_gets_the_end_token(examples, tokenizer):
@@ -95,7 +95,7 @@ def test_a_template_that_closes_turns_with_ordinary_text_gets_the_end_token(exam
     )
     (example,) = examples([{"messages": [user("a"), assistant("b"), user("c"), assistant("d")]}], "completions")
     assert trained_text(example, tokenizer) == ["b", "d" + EOS]
-    assert Renderer(tokenizer).end_ids == [tokenizer.eos_token_id]
+    assert ChatFormat(tokenizer).end_ids == [tokenizer.eos_token_id]
 
 
 def test_the_end_token_is_trained_though_it_is_also_the_pad_token(data, tokenizer):
@@ -188,7 +188,7 @@ def test_a_special_tokens_spelling_stays_text(examples, capsys, template):
 
 
 def test_a_spelling_across_the_boundary_or_in_tools_stays_text(tokenizer):
-    renderer = Renderer(tokenizer)
+    renderer = ChatFormat(tokenizer)
     prompt, completion = renderer.sequence(f"{EOS} a<|im_", "end|>b")
     assert (tokenizer.decode(prompt), tokenizer.decode(completion)) == (f"{EOS} a<|im_", "end|>b" + EOS)
     assert min(prompt + completion[:-1]) >= len(SPECIAL)
@@ -202,14 +202,14 @@ def test_a_tokenizer_that_marks_word_starts_and_appends_its_own_end_token():
     backend.decoder = decoders.Metaspace()
     backend.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    pieces = [tokenizer.convert_ids_to_tokens(ids) for ids in Renderer(tokenizer).sequence("a", " b</s>a")]
+    pieces = [tokenizer.convert_ids_to_tokens(ids) for ids in ChatFormat(tokenizer).sequence("a", " b</s>a")]
     assert pieces == [["<s>", "▁a"], ["▁b", *"</s>a", "</s>"]]
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_any_sampled_text_can_be_rendered(template):
     tokenizer = make_tokenizer(bos=True, template=template)
-    renderer = Renderer(tokenizer)
+    renderer = ChatFormat(tokenizer)
     prompt = [user("Hi")] if template else "Hi"
     pieces = st.sampled_from([*SPECIAL, "<think>", "</think>", "\n", " ", "<|", "\ufdd1"]) | st.text(max_size=3)
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from tests.data.chat import assistant, trained_text, user
 from tests.toy_tokenizers import CALLS, EOS, SPECIAL, TEMPLATES, make_tokenizer
 
@@ -65,7 +65,7 @@ def test_a_terminator_of_two_tokens_is_trained_whole_and_generation_stops_at_the
         [{"messages": [user("a"), assistant("b"), user("c"), assistant("d")]}], "completions", tokenizer
     )
     assert trained_text(example, tokenizer) == ["b<|eot_id|><|im_end|>", "d<|eot_id|><|im_end|>"]
-    renderer = Renderer(tokenizer)
+    renderer = ChatFormat(tokenizer)
     assert renderer.end_ids == [SPECIAL.index(EOS), SPECIAL.index("<|im_end|>")]
     assert tokenizer.decode(renderer.sequence([user("a")], "b<|eot_id|>")[1]) == "b<|eot_id|><|im_end|>"
     assert tokenizer.decode(renderer.ending) == "<|im_end|>\n"
@@ -88,7 +88,7 @@ def test_a_prefill_is_continued_in_training_and_in_rollouts(examples, template):
     expected = tokenizer.apply_chat_template(prompt, continue_final_message=True, return_dict=False)
     assert pair.prompt == asked.prompt == expected
     assert [tokenizer.decode(ids[:-1]) for ids in pair.completions] == [" red", " blue"]
-    assert Renderer(tokenizer).sequence(asked.source, " red") == (pair.prompt, pair.completions[0])
+    assert ChatFormat(tokenizer).sequence(asked.source, " red") == (pair.prompt, pair.completions[0])
 
 
 @pytest.mark.parametrize("opens", ["", "<think>\n", "<think>\n\n</think>\n\n"])

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from minirl.chat import spans
-from minirl.chat.format import Renderer
+from minirl.chat.format import ChatFormat
 from minirl.chat.spans import Span, SpanFinder
 from minirl.errors import InputError
 from scripts import template_sweep
@@ -43,13 +43,13 @@ def long_conversations():
 
 
 def assert_stretches_change_nothing(path):
-    renderer = Renderer(template_sweep.byte_tokenizer(path.read_text("utf-8")))
+    renderer = ChatFormat(template_sweep.byte_tokenizer(path.read_text("utf-8")))
     for turns in long_conversations():
         found = []
         for stretch in spans.STRETCH, len(turns):
             with mock.patch.object(spans, "STRETCH", stretch), contextlib.suppress(InputError):
                 first = next(place for place, turn in enumerate(turns) if turn["role"] == "assistant")
-                found.append(renderer.tokens(turns[:first], [turns[first:]], {"tools": template_sweep.TOOLS}))
+                found.append(renderer.supervised(turns[:first], [turns[first:]], {"tools": template_sweep.TOOLS}))
         assert found[:1] == found[1:], path.name
 
 
