@@ -1,4 +1,8 @@
-"""Rows and models that are passed as objects. They are saved in the run's folder, and then read like any others."""
+"""Rows and models that are passed to `minirl.run` as objects.
+
+They are saved in the run's folder, and the config is pointed at the files. From there on they are
+read like any others, so such a run can be resumed, evaluated and exported without the objects.
+"""
 
 import contextlib
 import json
@@ -21,129 +25,213 @@ from minirl.pins import Pins
 
 FOLDER = "inputs"
 
+# The setting that each argument takes the place of.
+_SETTINGS = {"data": "data.path", "eval_data": "data.eval_path", "model": "model.name"}
+_ROW_ARGUMENTS = ("data", "eval_data")
+# The settings that describe what was replaced, and so must not apply to its replacement.
+_CLEARED: dict[str, dict[str, Any]] = {
+    "data.path": {"data.subset": None, "data.split": None},
+    "data.eval_path": {"data.eval_split": None, "data.eval_fraction": 0},
+    "model.name": {"model.revision": None},
+}
+
 
 @dataclass(frozen=True)
 class Inputs:
+    """The arguments of `minirl.run` that may be objects. All but the tokenizer may be names too."""
+
     data: Any = None
     eval_data: Any = None
     model: Any = None
     tokenizer: Any = None
 
     def overrides(self, paths: Mapping[str, Any]) -> list[tuple[str, Any]]:
-        """The settings that the objects take the place of. Where `paths` lacks one, it is a stand-in."""
-        replaced: dict[str, tuple[Any, dict[str, Any]]] = {
-            "data.path": (self.data, {"data.subset": None, "data.split": None}),
-            "data.eval_path": (self.eval_data, {"data.eval_split": None, "data.eval_fraction": 0}),
-            "model.name": (self.model, {"model.revision": None}),
-        }
-        pairs = []
-        for key, (given, also) in replaced.items():
-            if given is not None or key in paths:
-                pairs += [(key, paths.get(key, given if _is_name(given) else FOLDER)), *also.items()]
-        return pairs
+        """Return the (key, value) overrides that put the arguments into a config.
+
+        `paths` has the files of the saved objects, by key. An object that is not saved yet gets a
+        placeholder, so that the config can be loaded to learn where the run's folder is.
+        """
+        overrides = []
+        for argument, key in _SETTINGS.items():
+            given = getattr(self, argument)
+            if key in paths:
+                value = paths[key]
+            elif given is None:
+                continue
+            else:
+                value = FOLDER if _is_object(given) else given
+            overrides.append((key, value))
+            overrides += _CLEARED[key].items()
+        return overrides
 
     @contextlib.contextmanager
     def saved(self, config: Config) -> Iterator[list[tuple[str, Any]]]:
-        """Gives the overrides that lead to the files. If the run is then refused, what is new is removed again."""
+        """Save the objects in the run's folder, and yield the overrides that lead to their files.
+
+        If the run is then refused, all that is new is removed again.
+        """
         run = Path(config.output_dir).expanduser().absolute()
-        home, paths = run / FOLDER, {}
-        made, old = [path for path in [home, *home.parents] if not path.exists()], set(home.glob("*"))
+        folder = run / FOLDER
+        new_folders = [path for path in [folder, *folder.parents] if not path.exists()]
+        old_inputs = set(folder.glob("*"))
+        paths: dict[str, Path] = {}
         try:
-            for key, name, rows in ("data.path", "data", self.data), ("data.eval_path", "eval_data", self.eval_data):
-                if rows is not None and not _is_name(rows):
-                    paths[key] = _store(home, partial(_write_rows, rows, name))
-            if self.tokenizer is not None or not (self.model is None or _is_name(self.model)):
-                paths["model.name"] = _store(home, partial(self._write_model, config))
+            for argument in _ROW_ARGUMENTS:
+                rows = getattr(self, argument)
+                if _is_object(rows):
+                    write = partial(_write_rows, rows, argument)
+                    paths[_SETTINGS[argument]] = _store(folder, write)
+            if _is_object(self.model) or self.tokenizer is not None:
+                paths["model.name"] = _store(folder, partial(self._write_model, config))
             yield self.overrides(paths)
         except InputError as error:
-            message = str(error)
-            for key, name in ("data.path", "data"), ("data.eval_path", "eval_data"):
-                message = message.replace(str(paths[key]), f"the rows given as {name}") if key in paths else message
-            error.args = (message,)
+            error.args = (_name_arguments(str(error), paths),)
             raise
         finally:
-            record = (run / RUN_FILE).read_bytes() if (run / RUN_FILE).is_file() else b""
-            for path in {path for path in paths.values() if path.name.encode() not in record} - old:
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                for path in made:
+            _remove_unused(run, set(paths.values()) - old_inputs)
+            with contextlib.suppress(OSError):  # the first that is not empty ends the loop
+                for path in new_folders:
                     path.rmdir()
 
     def _write_model(self, config: Config, folder: Path) -> Path:
-        model, tokenizer, named = self.model, self.tokenizer, self.model is None or _is_name(self.model)
-        if not named and (hasattr(model, "peft_config") or not hasattr(model, "save_pretrained")):
-            raise InputError(
-                f"model must be a transformers model without adapters, and this is a {type(model).__name__}. "
-                "Merge adapters with merge_and_unload(); model.lora.rank makes new ones"
-            )
-        if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
-            raise InputError(f"tokenizer must be a transformers tokenizer, and this is a {type(tokenizer).__name__}")
-        origin = config.model.name if named else model.name_or_path
-        if tokenizer is None and not origin:
+        """Write the model and the tokenizer to a new folder in `folder`, and return that.
+
+        One of the two is an object. The other may have to be read from where the model came from.
+        """
+        self._check_model_and_tokenizer()
+        is_object = _is_object(self.model)
+        origin = self.model.name_or_path if is_object else config.model.name
+        if self.tokenizer is None and not origin:
             raise InputError("the model was not loaded from anywhere, so pass its tokenizer too")
-        source = (
-            ModelSource.start(config.model, Pins())
-            if named
-            else ModelSource(origin, "tokenizer", config.model.trust_remote_code)
-        )
-        path = folder / (re.sub(r"[^A-Za-z0-9-]", "-", Path(origin).name) or "model")
+        if is_object:
+            source = ModelSource(origin, "tokenizer", config.model.trust_remote_code)
+        else:
+            source = ModelSource.start(config.model, Pins())
+
+        name = re.sub(r"[^A-Za-z0-9-]", "-", Path(origin).name) or "model"
+        path = folder / name
         with quiet_transformers():
-            _copy_model(source, path) if named else model.save_pretrained(path)
-            (source.tokenizer() if tokenizer is None else tokenizer).save_pretrained(path)
+            if is_object:
+                self.model.save_pretrained(path)
+            else:
+                _copy_model(source, path)
+            tokenizer = source.tokenizer() if self.tokenizer is None else self.tokenizer
+            tokenizer.save_pretrained(path)
         return path
 
-
-def _is_name(given: Any) -> bool:
-    return isinstance(given, str | PathLike)
-
-
-def _copy_model(source: ModelSource, path: Path) -> None:
-    if source.base:
-        raise InputError(f"{source.name} holds adapters, and cannot be given another tokenizer. Export it first")
-    path.mkdir()
-    folder = source.folder
-    for file in *source.weight_files(), *folder.glob("*.index.json"), *folder.glob("*.py"), folder / "config.json":
-        shutil.copyfile(file, path / file.name)
-    if generation := source.companion("generation_config.json"):
-        shutil.copyfile(generation, path / generation.name)
+    def _check_model_and_tokenizer(self) -> None:
+        is_plain = hasattr(self.model, "save_pretrained") and not hasattr(self.model, "peft_config")
+        if _is_object(self.model) and not is_plain:
+            raise InputError(
+                "model must be a transformers model without adapters, "
+                f"and this is a {type(self.model).__name__}. "
+                "Merge adapters with merge_and_unload(); model.lora.rank makes new ones"
+            )
+        if self.tokenizer is not None and not hasattr(self.tokenizer, "convert_ids_to_tokens"):
+            kind = type(self.tokenizer).__name__
+            raise InputError(f"tokenizer must be a transformers tokenizer, and this is a {kind}")
 
 
-def _write_rows(rows: Any, name: str, folder: Path) -> Path:
-    if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
-        hint = f". Choose a split, as in {name}=dataset['train']" * (type(rows).__name__.endswith("DatasetDict"))
-        raise InputError(f"{name} must be a Dataset or a list of rows, and this is a {type(rows).__name__}{hint}")
-    if hasattr(rows, "to_parquet"):
-        rows.to_parquet(folder / f"{name}.parquet")
-        return folder / f"{name}.parquet"
-    files.write_text(folder / f"{name}.jsonl", (_line(row, f"{name}[{n}]") for n, row in enumerate(rows)))
-    return folder / f"{name}.jsonl"
+def _is_object(given: Any) -> bool:
+    """Return whether an argument was given, and as the thing itself and not as its name or path."""
+    return given is not None and not isinstance(given, str | PathLike)
 
 
-def _line(row: Any, where: str) -> str:
-    def plain(value: Any) -> Any:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        raise TypeError(f"it holds a {type(value).__name__}, which JSON cannot")
+def _name_arguments(message: str, paths: Mapping[str, Path]) -> str:
+    """Return an error's message with the rows' files, which the user never saw, as arguments."""
+    for argument in _ROW_ARGUMENTS:
+        path = paths.get(_SETTINGS[argument])
+        if path is not None:
+            message = message.replace(str(path), f"the rows given as {argument}")
+    return message
 
-    if not isinstance(row, Mapping):
-        raise InputError(f"{where} must be a dict of columns, as {{'prompt': ...}}, and it is a {type(row).__name__}")
+
+def _remove_unused(run: Path, paths: Iterable[Path]) -> None:
+    """Delete those of `paths` that the run's record does not name, as it does once it has begun."""
+    record_file = run / RUN_FILE
+    record = record_file.read_bytes() if record_file.is_file() else b""
+    for path in paths:
+        if path.name.encode() in record:
+            continue
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _store(folder: Path, write: Callable[[Path], Path]) -> Path:
+    """Move into `folder` what `write` makes in a scratch folder, and return its path.
+
+    The name follows from the contents, so that nothing that a run has read is ever overwritten.
+    """
     try:
-        return json.dumps(dict(row), default=plain) + "\n"
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{where} cannot be saved with the run: {first_line(error)}") from error
-
-
-def _store(home: Path, write: Callable[[Path], Path]) -> Path:
-    """Under a name that follows from the contents, so that nothing that a run has read is ever overwritten."""
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".", home) as scratch:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(suffix=".partial", prefix=".", dir=folder) as scratch:
             written = write(Path(scratch))
-            parts = sorted(filter(Path.is_file, [written, *written.rglob("*")]))
-            digest = files.digest("".join(map(files.digest_file, parts)).encode())[:12]
-            if not (path := home / f"{written.stem}-{digest}{written.suffix}").exists():
+            path = folder / f"{written.stem}-{_digest(written)}{written.suffix}"
+            if not path.exists():
                 files.settle(written)
                 written.replace(path)
             return path
     except OSError as error:
-        raise InputError(f"output_dir: cannot write to {home}: {first_line(error)}") from error
+        raise InputError(f"output_dir: cannot write to {folder}: {first_line(error)}") from error
+
+
+def _digest(path: Path) -> str:
+    """Return a short hash of a file, or of all the files in a folder."""
+    parts = sorted(part for part in [path, *path.rglob("*")] if part.is_file())
+    digests = "".join(files.digest_file(part) for part in parts)
+    return files.digest(digests.encode())[:12]
+
+
+def _copy_model(source: ModelSource, path: Path) -> None:
+    """Copy a named model's files, other than its tokenizer's, without loading it."""
+    if source.base:
+        problem = f"{source.name} holds adapters, and cannot be given another tokenizer"
+        raise InputError(f"{problem}. Export it first")
+    path.mkdir()
+    folder = source.folder
+    model_files = [*source.weight_files(), *folder.glob("*.index.json"), *folder.glob("*.py")]
+    model_files.append(folder / "config.json")
+    generation_config = source.companion("generation_config.json")
+    if generation_config:
+        model_files.append(generation_config)
+    for file in model_files:
+        shutil.copyfile(file, path / file.name)
+
+
+def _write_rows(rows: Any, argument: str, folder: Path) -> Path:
+    """Write a `Dataset` as Parquet, or any other rows as JSON lines, and return the file."""
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+        kind = type(rows).__name__
+        message = f"{argument} must be a Dataset or a list of rows, and this is a {kind}"
+        if kind.endswith("DatasetDict"):
+            message += f". Choose a split, as in {argument}=dataset['train']"
+        raise InputError(message)
+
+    if hasattr(rows, "to_parquet"):
+        path = folder / f"{argument}.parquet"
+        rows.to_parquet(path)
+    else:
+        path = folder / f"{argument}.jsonl"
+        lines = (_json_line(row, f"{argument}[{index}]") for index, row in enumerate(rows))
+        files.write_text(path, lines)
+    return path
+
+
+def _json_line(row: Any, where: str) -> str:
+    """Return `row` as a line of JSON. `where` names it in an error."""
+    if not isinstance(row, Mapping):
+        wanted = "a dict of columns, as {'prompt': ...}"
+        raise InputError(f"{where} must be {wanted}, and it is a {type(row).__name__}")
+    try:
+        return json.dumps(dict(row), default=_array_to_list) + "\n"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{where} cannot be saved with the run: {first_line(error)}") from error
+
+
+def _array_to_list(value: Any) -> Any:
+    """Return a tensor, an array or a NumPy number in plain Python. `json` cannot write those."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}, which JSON cannot")

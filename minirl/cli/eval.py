@@ -8,7 +8,7 @@ import os
 from minirl import console
 from minirl.api import evaluate
 from minirl.errors import InputError
-from minirl.eval import ranking, tables
+from minirl.eval import tables
 from minirl.runtime import tune_allocators
 
 
@@ -23,12 +23,12 @@ def main(args: argparse.Namespace) -> None:
         results = {subject.name: evaluate.measure(subject) for subject in subjects}
     records = [record for result in results.values() for record in result.records]
     final = {name: result.final for name, result in results.items()}
-    ranked = list(ranking.rows(records, final)) if len(results) > 1 else []  # warns of runs that cannot be compared
+    ranked = tables.ranking(records, final) if len(results) > 1 else []  # warns of runs that cannot be compared
     if args.json:
         console.show(json.dumps(records))
         return
     if len(results) > 1:
-        tables.print_table(ranking.HEADINGS, ranked)
+        tables.print_table(tables.RANKING_HEADINGS, ranked)
     elif subjects[0].weights:
         tables.print_table(tables.HEADINGS, map(tables.cells, tables.shown(records)))
     else:

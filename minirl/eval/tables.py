@@ -1,183 +1,350 @@
-"""Whether a model got better: the records of an evaluation, and the table that is made of them."""
+"""Whether a model got better, and which of several runs is best.
+
+`records` turns two models' scores into one record for each set and metric, which is what
+evaluation.json holds. The table of one run and the ranking of several are views of those records.
+"""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from rich.table import Table
 
 from minirl import console
 from minirl.config.settings import OWN_SET
 from minirl.eval.statistics import Interval, Scores, comparable, compare, significant
 
-
-def _one_line(text: object) -> str:
-    return re.sub(r"[\n\u2028\u2029]", lambda match: ascii(match[0])[1:-1], console.escaped(str(text)))
-
-
-def escaped(text: object) -> str:
-    """An underscore inside a word starts no emphasis. Addresses would become links."""
-    return re.sub(
-        r"[\\|*<>\[\]`&~$#]|@(?!\d+\b)|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", _one_line(text)
-    )
-
-
-def code(text: object) -> str:
-    line = _one_line(text)
-    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
-    return f"{fence} {line} {fence}" if "`" in line else f"{fence}{line}{fence}"
-
-
 Record = dict[str, Any]
-HEADINGS = ("set", "metric", "n", "before", "after", "change", "95% interval", "verdict")
-_WORDS = {"run", "set", "metric", "reward", "verdict", "against the first", "got worse on"}  # columns without numbers
-BETTER, WORSE, UNCLEAR = "better", "worse", "no clear difference"
+
+BETTER = "better"
+WORSE = "worse"
+UNCLEAR = "no clear difference"
 UNRATED = "unrated"  # the metric for the share of completions that have no score
-_MANY_CUT = 0.1
+
+_RESULT_HEADINGS = ("n", "before", "after", "change", "95% interval", "verdict")
+HEADINGS = ("set", "metric", *_RESULT_HEADINGS)
+RANKING_HEADINGS = (
+    "set",
+    "metric",
+    "rank",
+    "run",
+    *_RESULT_HEADINGS,
+    "against the first",
+    "got worse on",
+)
+_TEXT_COLUMNS = {"run", "set", "metric", "reward", "verdict", "against the first", "got worse on"}
+_VERDICT_COLOURS = {BETTER: "green", WORSE: "red"}
+_MANY_CUT = 0.1  # the share of cut-off replies that is worth a footnote
 
 
 @dataclass(frozen=True)
 class Measured:
-    """One model on one set."""
+    """One model's scores on one set."""
 
-    units: Sequence[Hashable]  # of each row
+    units: Sequence[Hashable]  # each row's unit: rows that share one count as one observation
     metrics: Mapping[str, Scores]
-    identity: Mapping[str, Any]  # all that two runs must share for their figures to be compared, by name
-    left_out: int = 0  # rows that were trained on
+    identity: Mapping[str, Any]  # all that two runs must share to be ranked together, by name
+    left_out: int = 0  # the rows that were left out, since they were trained on
     cut: float = 0.0  # the share of the sampled replies that ran out of tokens
 
 
+# The records of one run
+
+
 def records(
-    run: str, before: Mapping[str, Measured], after: Mapping[str, Measured] | None, chosen: int | None = None
+    run: str,
+    before: Mapping[str, Measured],
+    after: Mapping[str, Measured] | None,
+    chosen: int | None = None,
 ) -> list[Record]:
-    """One for each set and metric. Without `after` nothing was trained, and so the change is known to be 0.
+    """Return a record for each set and metric, with both values, the interval and the verdict.
 
-    `chosen` is the step that `after` is of, if it was picked as the best on the run's own held-out rows.
+    Without `after` nothing was trained, and so the change is known to be 0. `chosen` is the step
+    that `after` is of, if it was picked as the best on the run's own held-out rows.
     """
-    found, changes = [], []
-    for name, start in before.items():
-        end = after[name] if after else start
-        notes = _notes(start, end, chosen if name == OWN_SET else None)
-        for metric, scores in start.metrics.items():
-            if _says_nothing(metric, scores, end.metrics[metric]):
+    table = []
+    changes = []
+    for set_name, start in before.items():
+        end = after[set_name] if after else start
+        notes = _notes(start, end, chosen if set_name == OWN_SET else None)
+        for metric, first in start.metrics.items():
+            last = end.metrics[metric]
+            if _is_uninformative(metric, first, last):
                 continue
-            first, last = comparable(scores, end.metrics[metric])
-            interval = compare(scores, end.metrics[metric], start.units) if after else Interval(0.0, 0.0, 1.0)
-            changes.append((scores, interval))
-            record: Record = {"run": run, "set": name, "metric": metric, "n": int((first.weights > 0).sum())}
-            record |= {"before": _finite(first.figure), "after": _finite(last.figure)}
-            record |= {"low": interval and interval.low, "high": interval and interval.high}
-            found.append(record | ({"notes": notes} if notes else {}))
-    return [record | {"verdict": verdict} for record, verdict in zip(found, judged(changes), strict=True)]
+            interval = compare(first, last, start.units) if after else Interval(0.0, 0.0, 1.0)
+            record = {"run": run, "set": set_name, "metric": metric}
+            record |= _figures(first, last, interval)
+            if notes:
+                record["notes"] = notes
+            table.append(record)
+            changes.append((first, interval))
+
+    for record, verdict in zip(table, _verdicts(changes), strict=True):
+        record["verdict"] = verdict
+    return table
 
 
-def _says_nothing(metric: str, before: Scores, after: Scores) -> bool:
-    """A reward may leave the same rows unrated all along, as where it is for one task of several."""
-    *_, last = parts = metric.removeprefix("greedy/").split("/")
-    if parts[0] != UNRATED:
+def _figures(before: Scores, after: Scores, interval: Interval | None) -> Record:
+    """Return a record's numbers, over the rows on which both models were rated."""
+    before, after = comparable(before, after)
+    return {
+        "n": int((before.weights > 0).sum()),
+        "before": _finite_or_none(before.figure),
+        "after": _finite_or_none(after.figure),
+        "low": None if interval is None else interval.low,
+        "high": None if interval is None else interval.high,
+    }
+
+
+def _finite_or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _is_uninformative(metric: str, before: Scores, after: Scores) -> bool:
+    """Return whether `metric` is a share of unrated completions that is not worth a line."""
+    parts = metric.removeprefix("greedy/").split("/")
+    if parts[0] != UNRATED or (before.sums != after.sums).any():
         return False
-    return bool((before.sums == after.sums).all()) and (last != UNRATED or not before.sums.any())
+    # One reward may leave the same rows unrated all along, as where it is for one task of several.
+    # Completions that no reward rates are worth a line even then.
+    is_of_one_reward = parts[-1] != UNRATED
+    return is_of_one_reward or not before.sums.any()
 
 
 def _notes(start: Measured, end: Measured, chosen: int | None) -> list[str]:
+    """Return what qualifies all of one set's figures."""
     notes = []
     if start.left_out:
         notes.append(f"{start.left_out:,} rows are left out, since their prompts were trained on")
     if max(start.cut, end.cut) >= _MANY_CUT:
-        shares = (
-            f"{start.cut:.0%} of replies"
-            if start is end
-            else f"{start.cut:.0%} of replies before and {end.cut:.0%} after"
-        )
+        shares = f"{start.cut:.0%} of replies"
+        if end is not start:
+            shares += f" before and {end.cut:.0%} after"
         notes.append(f"{shares} were cut off by rollout.max_new_tokens")
     if chosen is not None:
-        notes.append(f"step {chosen} was chosen as the best on these rows, which flatters its figures")
+        choice = f"step {chosen} was chosen as the best on these rows"
+        notes.append(f"{choice}, which flatters its figures")
     return notes
 
 
-def _finite(figure: float) -> float | None:
-    return figure if math.isfinite(figure) else None
+def _verdicts(changes: Sequence[tuple[Scores, Interval | None]]) -> list[str]:
+    """Return the verdicts of one table's lines, corrected for the number of lines.
+
+    A line that repeats another, as a set's only reward repeats the total, is not another test.
+    """
+    intervals = [interval for _, interval in changes if interval is not None]
+    distinct = list(dict.fromkeys(intervals))
+    passed = significant([interval.p_value for interval in distinct])
+    is_clear = dict(zip(distinct, passed, strict=True))
+
+    verdicts = []
+    for scores, interval in changes:
+        if interval is None or not is_clear[interval]:
+            verdicts.append(UNCLEAR)
+        elif interval.low > 0:
+            verdicts.append(WORSE if scores.lower_is_better else BETTER)
+        else:
+            verdicts.append(BETTER if scores.lower_is_better else WORSE)
+    return verdicts
 
 
-def judged(changes: Sequence[tuple[Scores, Interval | None]]) -> list[str]:
-    """Return the verdicts of one table, which are corrected for their number. A line that repeats another is one."""
-    distinct = list(dict.fromkeys(interval for _, interval in changes if interval))
-    clear = dict(zip(distinct, significant([interval.p_value for interval in distinct]), strict=True))
-    return [
-        UNCLEAR
-        if not (interval and clear[interval])
-        else BETTER
-        if (interval.low > 0) != scores.lower_is_better
-        else WORSE
-        for scores, interval in changes
-    ]
+# Records as text
 
 
 def number(value: float | None, sign: str = "") -> str:
+    """Return `value` as a table shows it. With `sign="+"`, a positive value has its sign too."""
     if value is None:
         return "n/a"
-    if 1000 <= abs(value) < 1e7:
+    if 1000 <= abs(value) < 1e7:  # three digits would hide the change in a large perplexity
         return format(value, sign + ".1f")
-    return format(value, sign + (".3f" if value == 0 or 0.01 <= abs(value) < 1000 else ".3g"))
+    if value == 0 or 0.01 <= abs(value) < 1000:
+        return format(value, sign + ".3f")
+    return format(value, sign + ".3g")
 
 
 def cells(record: Record) -> list[str]:
-    """Under `HEADINGS`."""
-    before, after, low, high = (record[key] for key in ("before", "after", "low", "high"))
-    change = number(None if before is None or after is None else after - before, "+")
-    interval = "n/a" if low is None else f"{number(low, '+')} to {number(high, '+')}"
-    named = [record["set"], record["metric"], str(record["n"])]
-    return [*named, number(before), number(after), change, interval, record["verdict"]]
+    """Return a record's cells, under `HEADINGS`."""
+    return [record["set"], record["metric"], *_result_cells(record)]
 
 
-def shown(found: Sequence[Record]) -> list[Record]:
-    """Without the row of a set's only reward, where that repeats the total."""
+def _result_cells(record: Record) -> list[str]:
+    before = record["before"]
+    after = record["after"]
+    change = None if before is None or after is None else after - before
+    interval = "n/a"
+    if record["low"] is not None:
+        interval = f"{number(record['low'], '+')} to {number(record['high'], '+')}"
+    figures = [number(before), number(after), number(change, "+")]
+    return [str(record["n"]), *figures, interval, record["verdict"]]
 
-    def place(record: Record, *, parent: bool) -> tuple:
-        return record["run"], record["set"], record["metric"].rpartition("/")[0] if parent else record["metric"]
 
-    figures = {place(record, parent=False): cells(record)[2:] for record in found}
-    parts = Counter(place(record, parent=True) for record in found)
-    return [r for r in found if parts[total := place(r, parent=True)] > 1 or figures.get(total) != cells(r)[2:]]
+def shown(table: Sequence[Record]) -> list[Record]:
+    """Return the records without that of a set's only reward, where it repeats the total."""
+
+    def key_of_total(record: Record) -> tuple[str, str, str]:
+        return record["run"], record["set"], record["metric"].rpartition("/")[0]
+
+    results = {}
+    for record in table:
+        results[record["run"], record["set"], record["metric"]] = _result_cells(record)
+    part_counts = Counter(map(key_of_total, table))
+
+    kept = []
+    for record in table:
+        total = key_of_total(record)
+        repeats_total = part_counts[total] == 1 and results.get(total) == _result_cells(record)
+        if not repeats_total:
+            kept.append(record)
+    return kept
 
 
-def footnotes(found: Sequence[Record]) -> list[str]:
-    """Return what a reader of the table has to know besides."""
-    several = len({record["run"] for record in found}) > 1
-    lines = [f"{r['run']}, " * several + f"{r['set']}: {note}" for r in found for note in r.get("notes", ())]
-    if any(r["verdict"] == UNCLEAR and r["low"] is not None and r["low"] * r["high"] > 0 for r in found):
-        lines.append(
-            "an interval without 0 is not enough, since verdicts allow for the other lines and for lost scores"
-        )
+def footnotes(table: Sequence[Record]) -> list[str]:
+    """Return what a reader of the table has to know besides its figures."""
+    several_runs = len({record["run"] for record in table}) > 1
+    lines = []
+    for record in table:
+        where = f"{record['run']}, {record['set']}" if several_runs else record["set"]
+        lines += [f"{where}: {note}" for note in record.get("notes", ())]
+    if any(map(_only_looks_clear, table)):
+        reason = "verdicts allow for the other lines and for lost scores"
+        lines.append(f"an interval without 0 is not enough, since {reason}")
     return list(dict.fromkeys(lines))
 
 
-def show_footnotes(found: Sequence[Record]) -> None:
-    for line in footnotes(found):
+def _only_looks_clear(record: Record) -> bool:
+    """Return whether a record has no verdict although its interval excludes 0."""
+    excludes_zero = record["low"] is not None and record["low"] * record["high"] > 0
+    return excludes_zero and record["verdict"] == UNCLEAR
+
+
+def show(table: Sequence[Record]) -> None:
+    """Print one run's table and its footnotes."""
+    print_table(HEADINGS, map(cells, shown(table)))
+    show_footnotes(table)
+
+
+def show_footnotes(table: Sequence[Record]) -> None:
+    for line in footnotes(table):
         console.show(line, "yellow")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """At its full width, whatever the terminal's, so that no figure is cut."""
+    """Print a table at its full width, whatever the terminal's, so that no figure is cut."""
     table = Table(box=None, pad_edge=False)
     for heading in headings:
-        table.add_column(heading, justify="left" if heading in _WORDS else "right")
+        table.add_column(heading, justify="left" if heading in _TEXT_COLUMNS else "right")
     for row in rows:
-        table.add_row(*(console.plain(cell, {BETTER: "green", WORSE: "red"}.get(cell, "")) for cell in row))
-    table.width = console.out.measure(table, options=console.out.options.update_width(10_000)).maximum
+        table.add_row(*[console.plain(cell, _VERDICT_COLOURS.get(cell, "")) for cell in row])
+    unlimited = console.out.options.update_width(10_000)
+    table.width = console.out.measure(table, options=unlimited).maximum
     console.out.print(table, crop=False)
 
 
-def show(found: Sequence[Record]) -> None:
-    print_table(HEADINGS, map(cells, shown(found)))
-    show_footnotes(found)
+# The ranking of several runs
+
+_FinalScores = Mapping[str, Mapping[str, Measured]]  # of each run's trained model, by run and set
+_Conditions = frozenset[tuple[str, str]]  # how a run was measured, as (aspect, its value as text)
 
 
-def markdown(found: Sequence[Record]) -> str:
-    rows = [HEADINGS, *map(cells, shown(found))]
-    lines = ["| " + " | ".join(map(escaped, row)) + " |" for row in rows]
-    notes = [f"\n- {escaped(line)}" for line in footnotes(found)]
-    return "\n".join([lines[0], "|---" * len(HEADINGS) + "|", *lines[1:], *notes])
+def ranking(table: Sequence[Record], final: _FinalScores) -> list[list[str]]:
+    """Return rows under `RANKING_HEADINGS`: the runs in order, each compared with the first.
+
+    `table` has the records of all the runs, and `final` the scores of each run's trained model, by
+    set. Runs are ranked together only where they were measured in the same way, and a warning names
+    what differs.
+    """
+    rows = []  # each as (record, rank, whether it is the first of its group)
+    leads = []  # for each row, the first run's lead over it
+    for group in _comparable_groups(table, final):
+        measured = [final[record["run"]][record["set"]] for record in group]
+        scores = [each.metrics[group[0]["metric"]] for each in measured]
+        keys = [_sort_key(each) for each in comparable(*scores)]
+        order = sorted(range(len(group)), key=keys.__getitem__)
+        first = order[0]
+        for index in order:
+            runs_ahead = sum(key < keys[index] for key in keys)  # so that ties share a rank
+            rank = str(runs_ahead + 1) if len(group) > 1 else "-"
+            lead = None
+            if index != first:
+                lead = compare(scores[index], scores[first], measured[index].units)
+            rows.append((group[index], rank, index == first))
+            leads.append((scores[index], lead))
+
+    # The verdicts are on the first run's lead, and each row shows its own side of that.
+    opposite = {BETTER: WORSE, WORSE: BETTER, UNCLEAR: UNCLEAR}
+    lines = []
+    for (record, rank, is_first), verdict in zip(rows, _verdicts(leads), strict=True):
+        names = [record["set"], record["metric"], rank, record["run"]]
+        against_first = "" if is_first else opposite[verdict]
+        regressions = _regressions(table, record["run"])
+        lines.append([*names, *_result_cells(record), against_first, regressions])
+    return lines
+
+
+def _comparable_groups(table: Sequence[Record], final: _FinalScores) -> list[list[Record]]:
+    """Return the records in groups of one set, one metric and one way of measuring it."""
+    # A line that is shown for any run is ranked for all of them.
+    wanted = {(record["set"], record["metric"]) for record in shown(table)}
+    by_line: dict[tuple[str, str], dict[_Conditions, list[Record]]] = {}
+    for record in table:
+        line = (record["set"], record["metric"])
+        if line in wanted:
+            conditions = _conditions(final[record["run"]][record["set"]], record["metric"])
+            by_conditions = by_line.setdefault(line, {})
+            by_conditions.setdefault(conditions, []).append(record)
+
+    groups: list[list[Record]] = []
+    differing: dict[str, set[str]] = {}  # the aspects in which the runs differ, by set
+    for (set_name, _), by_conditions in by_line.items():
+        groups += by_conditions.values()
+        aspects = differing.setdefault(set_name, set())
+        first, *others = by_conditions
+        for other in others:
+            aspects.update(aspect for aspect, _ in first ^ other)
+
+    for set_name, aspects in differing.items():
+        if aspects:
+            _warn_of_differences(set_name, aspects)
+    return groups
+
+
+def _conditions(measured: Measured, metric: str) -> _Conditions:
+    """Return all that another run must share with this one for the two to be ranked on `metric`."""
+    scores = measured.metrics[metric]
+    # A perplexity is per token, so it compares only models that split the text alike.
+    tokens = scores.weights.tobytes().hex() if scores.logarithmic else None
+    aspects = {**measured.identity, "tokens": tokens}
+    return frozenset((aspect, repr(value)) for aspect, value in aspects.items())
+
+
+def _warn_of_differences(set_name: str, aspects: set[str]) -> None:
+    # Where the rows differ, so does much that follows from them, which is not worth naming.
+    what = "rows" if "rows" in aspects else " and ".join(sorted(aspects))
+    text = f"on {set_name} the runs differ in their {what}, and only those that agree are ranked"
+    if "rows" in aspects and set_name == OWN_SET:
+        advice = "give all the same ones, as data.eval_path=FILE"
+        text += f". Another seed holds out other rows: {advice}"
+    console.warn(text)
+
+
+def _sort_key(scores: Scores) -> float:
+    """Return a number that is lowest for the best model. One with no value comes last."""
+    if np.isnan(scores.figure):
+        return np.inf
+    return scores.figure if scores.lower_is_better else -scores.figure
+
+
+def _regressions(table: Sequence[Record], run: str) -> str:
+    """Return the metrics on which a run is clearly worse than its start, as one cell.
+
+    Every row of the run has it, since a good rank on one metric must not hide a loss on another.
+    """
+    names = []
+    for record in shown(table):
+        if record["run"] == run and record["verdict"] == WORSE:
+            prefix = "" if record["set"] == OWN_SET else f"{record['set']}/"
+            names.append(prefix + record["metric"])
+    return ", ".join(names)

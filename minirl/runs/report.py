@@ -1,12 +1,17 @@
-"""One self-contained HTML page for one run, or for several overlaid."""
+"""The report: one self-contained HTML page for one run, or for several overlaid.
+
+This file reads the runs and draws the plots, and report.html beside it lays out the page.
+matplotlib and Jinja are imported only when a page is made, since they are slow to import.
+"""
 
 import base64
 import io
 import json
 import math
-from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from minirl import console, files
 from minirl.chat.messages import transcript
@@ -14,176 +19,303 @@ from minirl.config import schema
 from minirl.config.secrets import shareable
 from minirl.errors import InputError
 from minirl.eval import tables
+from minirl.runs import run_folder
 from minirl.runs.health import Health
-from minirl.runs.run_folder import (
-    COMPARISON,
-    EVALUATION,
-    METRICS,
-    SAMPLES,
-    is_evaluation,
-    read_lines,
-    read_list,
-    read_record,
+
+Line = dict[str, Any]  # of metrics.jsonl
+Sample = dict[str, Any]  # of samples.jsonl or comparison.json
+Image = dict[str, str]  # a plot's title, and its SVG in base64
+
+# The metrics that lead the page, in this order, for whichever runs log them.
+_MAIN_METRICS = (
+    "reward",
+    "loss",
+    "kl",
+    "rewards/accuracies",
+    "rewards/margins",
+    "entropy",
+    "completion_length",
 )
+_NOT_PLOTTED = ("step", "loss_stderr", "reward_stderr")
+_COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777")
+_MAX_POINTS = 500  # longer curves are averaged down to about this many points
 
-_FIRST = "reward", "loss", "kl", "rewards/accuracies", "rewards/margins", "entropy", "completion_length"
-_COLOURS = "#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#a16207", "#db2777"
-_POINTS = 500  # longer curves are averaged down to this
 
+@dataclass(frozen=True)
+class LoggedRun:
+    """What the page shows of one run. The template reads its fields and calls its methods."""
 
-class LoggedRun(NamedTuple):
     name: str
     colour: str
-    config: dict[str, Any]
-    lines: list[dict[str, Any]]
-    verdicts: list[list[str]]
-    footnotes: list[str]
-    groups: dict[int, list[list[dict[str, Any]]]]  # of a few steps
-    comparison: list[dict[str, Any]]
-    code_changes: list[dict[str, Any]]
-    held_out: int | None  # rows
+    record: dict[str, Any]  # what the run says of itself: its config, its held-out rows and so on
+    lines: list[Line]
+    table: list[tables.Record]  # empty until the run has ended
+    groups: dict[int, list[list[Sample]]]  # the logged groups of a few steps, by step
+    comparison: list[Sample]  # replies from before and after training
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings by their dotted keys, without secrets or the folder that sets runs apart."""
+        config = schema.flatten(shareable(self.record.get("config", {})))
+        config.pop("output_dir", None)
+        return config
+
+    @property
+    def code_changes(self) -> list[dict[str, Any]]:
+        """The `step` and the config `key` of each change to the user's code between two resumes."""
+        return self.record.get("code_changes", [])
+
+    def metric_names(self) -> list[str]:
+        """Return the names of all that was logged, in the order of their first appearance."""
+        names: dict[str, Any] = {}
+        for line in self.lines:
+            names.update(line)
+        return list(names)
 
     def points(self, y: str, x: str = "step") -> list[tuple[float, float]]:
-        return [(line[x], line[y]) for line in self.lines if line.get(x) is not None and line.get(y) is not None]
-
-    def curve(self, y: str, x: str = "step") -> tuple[list[float], list[float]]:
-        points = self.points(y, x)
-        size = max(1, math.ceil(len(points) / _POINTS))
-        between = points[1:-1]  # the ends stay as they are
-        groups = [points[:1], *(between[i : i + size] for i in range(0, len(between), size)), points[1:][-1:]]
-        groups = list(filter(None, groups))
-        xs, ys = ([sum(point[axis] for point in group) / len(group) for group in groups] for axis in (0, 1))
-        return xs, ys
+        """Return (x, y) for each line that has a value for both metrics."""
+        pairs = [(line.get(x), line.get(y)) for line in self.lines]
+        return [(left, right) for left, right in pairs if left is not None and right is not None]
 
     def total(self, name: str) -> float:
         return sum(line.get(name) or 0 for line in self.lines)
 
     def warnings(self) -> list[str]:
+        """Return a note of each change of code, and then the health checks' warnings."""
+        warnings = []
+        for change in self.code_changes:
+            what = f"the code of {change['key']} changed here"
+            warnings.append(f"step {change['step']}: {what}, at the dotted line in the curves")
         health = Health()
-        changes = [
-            f"step {change['step']}: the code of {change['key']} changed here, at the dotted line in the curves"
-            for change in self.code_changes
-        ]
-        return changes + [warning for line in self.lines for warning in health.observe(line)] + health.conclude()
+        for line in self.lines:
+            warnings += health.observe(line)
+        return warnings + health.conclude()
 
-    def results(self) -> list[tuple[str, float, float]]:
-        """Until there is a table: the main metrics at the first and the last step, held out if there are such.
+    def first_and_last(self) -> list[tuple[str, float, float]]:
+        """Return a caption, the first value and the last of each main metric.
 
-        Accuracy is left to the table, where it has an interval. Against the reference, all pairs start as ties.
+        These stand in for the table until there is one. They are held-out values if there are any.
         """
-        prefix = "eval/" if any(name.startswith("eval/") for line in self.lines for name in line) else ""
-        curves = {prefix + name: self.points(prefix + name) for name in _FIRST if name != "rewards/accuracies"}
-        return [(name, points[0][1], points[-1][1]) for name, points in curves.items() if points and not self.verdicts]
+        if self.table:
+            return []
+        prefix = ""
+        source = "first and last batch"
+        if any(name.startswith("eval/") for name in self.metric_names()):
+            held_out = self.record.get("held_out") or {}
+            prefix = "eval/"
+            source = f"n = {held_out['rows']}" if held_out.get("rows") else "held out"
 
-
-def _as_text(sample: dict[str, Any]) -> dict[str, Any]:
-    return sample | {key: transcript(sample[key]) for key in ("prompt", "completion") if key in sample}
-
-
-def _groups(path: Path, lines: list[dict[str, Any]]) -> dict[int, list[list[dict[str, Any]]]]:
-    """The logged groups of the first, the middle and the last step."""
-    steps = [line["step"] for line in lines if not is_evaluation(line)]
-    chosen = {steps[0], steps[len(steps) // 2], steps[-1]} if steps else set()
-    groups: dict[int, dict[int, list]] = defaultdict(lambda: defaultdict(list))
-    for number, sample in enumerate(read_lines(path / SAMPLES)):
-        if sample["step"] in chosen and not is_evaluation(sample):
-            groups[sample["step"]][sample.get("group", number)].append(_as_text(sample))
-    return {step: list(each.values()) for step, each in groups.items()}
-
-
-def _read(path: Path, name: str, colour: str) -> LoggedRun:
-    record = read_record(path)
-    config = schema.flatten(shareable(record.get("config", {})))
-    config.pop("output_dir", None)
-    lines, table = list(read_lines(path / METRICS)), tables.shown(read_list(path / EVALUATION))
-    comparison = list(map(_as_text, read_list(path / COMPARISON)))
-    cells, rows = list(map(tables.cells, table)), (record.get("held_out") or {}).get("rows")
-    changes = record.get("code_changes", [])
-    return LoggedRun(
-        name, colour, config, lines, cells, tables.footnotes(table), _groups(path, lines), comparison, changes, rows
-    )
-
-
-def _axes(title: str, label: str, size: tuple[float, float] = (3.6, 2.3)) -> Any:
-    from matplotlib.figure import Figure
-
-    axes = Figure(figsize=size).add_subplot()
-    axes.set_title(title, loc="left", fontsize=10, fontweight="bold", parse_math=False)
-    axes.set_xlabel(label, fontsize=8)
-    axes.tick_params(labelsize=8)
-    axes.grid(alpha=0.25)
-    axes.set_axisbelow(True)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.figure.subplots_adjust(left=0.16, bottom=0.19, right=0.97, top=0.87)
-    return axes
-
-
-def _image(axes: Any) -> dict[str, str]:
-    svg = io.BytesIO()
-    axes.figure.savefig(svg, format="svg", metadata={"Date": None})
-    return {"title": axes.get_title("left"), "data": base64.b64encode(svg.getvalue()).decode()}
-
-
-def _plot(runs: list[LoggedRun], y: str, x: str = "step") -> dict[str, str]:
-    axes = _axes(
-        console.escaped(y) if x == "step" else f"{y} against {x}", "step" if x == "step" else "KL, nats per completion"
-    )
-    for run in runs:
-        xs, ys = run.curve(y, x)
-        style = "." if x != "step" or len(xs) == 1 else "-"
-        axes.plot(xs, ys, style, color=run.colour, linewidth=1.3, alpha=0.65)
-        axes.plot(*run.curve(f"eval/{y}", x if x == "step" else f"eval/{x}"), "o--", color=run.colour, ms=4, lw=1)
-        for change in run.code_changes if x == "step" else ():
-            axes.axvline(change["step"], color=run.colour, linestyle=":", linewidth=1)
-    if x == "step":
-        axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
-    return _image(axes)
-
-
-def _time(runs: list[LoggedRun]) -> dict[str, str]:
-    phases = list(
-        dict.fromkeys(name for run in runs for line in run.lines for name in line if name.startswith("time/"))
-    )
-    axes, height = _axes("where the time went", "seconds, over all steps"), 0.8 / len(runs)
-    for i, run in enumerate(runs):
-        spent = [run.total(phase) for phase in phases]
-        spent.append(max(0, run.total("step_seconds") - sum(spent)))
-        places = [place - 0.4 + (i + 0.5) * height for place in range(len(spent))]
-        axes.barh(places, spent, height, color=run.colour)
-    axes.set_yticks(range(len(phases) + 1), [*(phase.removeprefix("time/") for phase in phases), "other"])
-    axes.invert_yaxis()
-    return _image(axes)
+        results = []
+        for name in _MAIN_METRICS:
+            values = [value for _, value in self.points(prefix + name)]
+            # Against the reference all pairs start as ties, so any rise in accuracy would impress.
+            # It is left to the table, where it has an interval.
+            if values and name != "rewards/accuracies":
+                results.append((f"{prefix}{name}, {source}", values[0], values[-1]))
+        return results
 
 
 def write_report(paths: list[Path], out: Path) -> None:
-    import jinja2
+    """Write the page for the runs in the folders `paths` to the file `out`."""
+    names = [path.resolve().name for path in paths]
+    if len(set(names)) < len(names):
+        names = [str(path) for path in paths]
+    runs = []
+    for index, path in enumerate(paths):
+        runs.append(_read_run(path, names[index], _COLOURS[index % len(_COLOURS)]))
 
-    short = [path.resolve().name for path in paths]
-    names = short if len(set(short)) == len(short) else list(map(str, paths))
-    runs = [_read(path, names[i], _COLOURS[i % len(_COLOURS)]) for i, path in enumerate(paths)]
-    logged = dict.fromkeys(name.removeprefix("eval/") for run in runs for line in run.lines for name in line)
-    each = [name for name in logged if name.startswith("reward/")]
-    first = [name for name in (_FIRST[0], *each, *_FIRST[1:]) if name in logged]
-    main = [_plot(runs, name) for name in first]
-    if "reward" in logged and "kl" in logged:
-        main.insert(1 + len(each), _plot(runs, "reward", "kl"))
-    rest = [name for name in sorted(logged) if name not in (*first, "step") and not name.startswith("time/")]
-    rest = [name for name in rest if name not in ("loss_stderr", "reward_stderr")]
-    keys = dict.fromkeys(key for run in runs for key in run.config)
-    settings = {
-        key: [json.dumps(r.config[key], ensure_ascii=False) if key in r.config else "" for r in runs] for key in keys
-    }
-    template = jinja2.Template(Path(__file__).with_suffix(".html").read_text("utf-8"), autoescape=True)
-    page = template.render(
-        runs=runs,
-        headings=tables.HEADINGS,
-        main=[*main, _time(runs)],
-        rest=[_plot(runs, name) for name in rest],
-        settings=settings,
-        differences={key: values for key, values in settings.items() if len(set(values)) > 1},
-    )
+    page = _render(runs)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         files.write_text(out, page)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error.strerror}") from error
+
+
+# Reading a run
+
+
+def _read_run(path: Path, name: str, colour: str) -> LoggedRun:
+    """Return what the page shows of the run in `path`. Nothing else here reads a run's files."""
+    record = run_folder.read_record(path)
+    lines = list(run_folder.read_lines(path / run_folder.METRICS))
+    table = run_folder.read_list(path / run_folder.EVALUATION)
+    comparison = run_folder.read_list(path / run_folder.COMPARISON)
+    samples = run_folder.read_lines(path / run_folder.SAMPLES)  # streamed, since it can be large
+    training_steps = [line["step"] for line in lines if not run_folder.is_evaluation(line)]
+    training_samples = (sample for sample in samples if not run_folder.is_evaluation(sample))
+
+    groups = _example_groups(training_samples, training_steps)
+    comparison = [_as_text(sample) for sample in comparison]
+    return LoggedRun(name, colour, record, lines, tables.shown(table), groups, comparison)
+
+
+def _example_groups(samples: Iterable[Sample], steps: list[int]) -> dict[int, list[list[Sample]]]:
+    """Return the groups of the first, the middle and the last of `steps`, by step."""
+    chosen = {steps[0], steps[len(steps) // 2], steps[-1]} if steps else set()
+    by_step: dict[int, dict[int, list[Sample]]] = {}
+    for index, sample in enumerate(samples):
+        if sample["step"] in chosen:
+            groups = by_step.setdefault(sample["step"], {})
+            group = sample.get("group", index)  # a sample that was logged without one stands alone
+            groups.setdefault(group, []).append(_as_text(sample))
+    return {step: list(groups.values()) for step, groups in by_step.items()}
+
+
+def _as_text(sample: Sample) -> Sample:
+    """Return `sample` with its prompt and its completion as text, where they are conversations."""
+    texts = {key: transcript(sample[key]) for key in ("prompt", "completion") if key in sample}
+    return sample | texts
+
+
+# The page
+
+
+def _render(runs: list[LoggedRun]) -> str:
+    """Return the page's HTML."""
+    import jinja2
+
+    main_plots, other_plots = _plots(runs)
+    settings = _settings(runs)
+    source = Path(__file__).with_suffix(".html").read_text("utf-8")
+    return jinja2.Template(source, autoescape=True).render(
+        runs=runs,
+        tables=tables,
+        main_plots=main_plots,
+        other_plots=other_plots,
+        settings=settings,
+        differences={key: values for key, values in settings.items() if len(set(values)) > 1},
+    )
+
+
+def _settings(runs: list[LoggedRun]) -> dict[str, list[str]]:
+    """Return each setting's value in each run as text, which is empty if the run lacks the key."""
+    settings: dict[str, list[str]] = {}
+    for index, run in enumerate(runs):
+        for key, value in run.config.items():
+            values = settings.setdefault(key, [""] * len(runs))
+            values[index] = json.dumps(value, ensure_ascii=False)
+    return settings
+
+
+# The plots
+
+
+def _plots(runs: list[LoggedRun]) -> tuple[list[Image], list[Image]]:
+    """Return the plots that lead the page, and those of every other metric."""
+    names = _metric_names(runs)
+    # A metric and its held-out twin share a plot.
+    logged = list(dict.fromkeys(name.removeprefix("eval/") for name in names))
+    main = [name for name in _MAIN_METRICS if name in logged]
+    rewards = [name for name in main if name == "reward"]
+    rewards += [name for name in logged if name.startswith("reward/")]
+
+    main_plots = [_plot_by_step(runs, name) for name in rewards]
+    if "reward" in logged and "kl" in logged:
+        main_plots.append(_plot_reward_against_kl(runs))
+    main_plots += [_plot_by_step(runs, name) for name in main if name != "reward"]
+    main_plots.append(_plot_time(runs, [name for name in names if name.startswith("time/")]))
+
+    others = sorted(set(logged) - {*rewards, *main, *_NOT_PLOTTED})
+    other_plots = [_plot_by_step(runs, name) for name in others if not name.startswith("time/")]
+    return main_plots, other_plots
+
+
+def _metric_names(runs: list[LoggedRun]) -> list[str]:
+    names = []
+    for run in runs:
+        names += run.metric_names()
+    return list(dict.fromkeys(names))
+
+
+def _plot_by_step(runs: list[LoggedRun], metric: str) -> Image:
+    axes = _new_axes(console.escaped(metric), "step")
+    for run in runs:
+        training = run.points(metric)
+        style = "." if len(training) == 1 else "-"  # a line of one point would not show
+        _draw(axes, training, run.points(f"eval/{metric}"), style, run.colour)
+        for change in run.code_changes:
+            axes.axvline(change["step"], color=run.colour, linestyle=":", linewidth=1)
+    axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
+    return _to_image(axes)
+
+
+def _plot_reward_against_kl(runs: list[LoggedRun]) -> Image:
+    """Return the plot of the reward that each run gains for its distance from the reference."""
+    axes = _new_axes("reward against kl", "KL, nats per completion")
+    for run in runs:
+        training = run.points("reward", x="kl")
+        held_out = run.points("eval/reward", x="eval/kl")
+        _draw(axes, training, held_out, ".", run.colour)
+    return _to_image(axes)
+
+
+def _plot_time(runs: list[LoggedRun], phases: list[str]) -> Image:
+    """Return a bar chart of each run's seconds in each of `phases`, and outside all of them."""
+    axes = _new_axes("where the time went", "seconds, over all steps")
+    height = 0.8 / len(runs)  # the runs' bars share 0.8 of each phase's row
+    for index, run in enumerate(runs):
+        seconds = [run.total(phase) for phase in phases]
+        seconds.append(max(0, run.total("step_seconds") - sum(seconds)))
+        centres = [row - 0.4 + (index + 0.5) * height for row in range(len(seconds))]
+        axes.barh(centres, seconds, height, color=run.colour)
+    labels = [phase.removeprefix("time/") for phase in phases]
+    axes.set_yticks(range(len(phases) + 1), [*labels, "other"])
+    axes.invert_yaxis()
+    return _to_image(axes)
+
+
+def _draw(
+    axes: Any,
+    training: list[tuple[float, float]],
+    held_out: list[tuple[float, float]],
+    style: str,
+    colour: str,
+) -> None:
+    """Draw one run's training points lightly in `style`, and its held-out ones dashed."""
+    axes.plot(*downsample(training), style, color=colour, linewidth=1.3, alpha=0.65)
+    axes.plot(*downsample(held_out), "o--", color=colour, markersize=4, linewidth=1)
+
+
+def downsample(points: list[tuple[float, float]]) -> tuple[list[float], list[float]]:
+    """Return the xs and the ys of `points`, with neighbours averaged if there are many.
+
+    The first and the last point stay as they are, so that a curve shows where it began and ended.
+    """
+    if len(points) <= _MAX_POINTS:
+        bins = [[point] for point in points]
+    else:
+        size = math.ceil(len(points) / _MAX_POINTS)
+        inner = points[1:-1]
+        bins = [inner[start : start + size] for start in range(0, len(inner), size)]
+        bins = [points[:1], *bins, points[-1:]]
+
+    xs = []
+    ys = []
+    for neighbours in bins:
+        xs.append(sum(x for x, _ in neighbours) / len(neighbours))
+        ys.append(sum(y for _, y in neighbours) / len(neighbours))
+    return xs, ys
+
+
+def _new_axes(title: str, x_label: str) -> Any:
+    """Return the axes of a new figure, made without pyplot, whose state is the caller's."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3.6, 2.3))
+    figure.subplots_adjust(left=0.16, bottom=0.19, right=0.97, top=0.87)
+    axes = figure.add_subplot()
+    # A user's metric may have dollar signs in its name, which are no formula.
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold", parse_math=False)
+    axes.set_xlabel(x_label, fontsize=8)
+    axes.tick_params(labelsize=8)
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _to_image(axes: Any) -> Image:
+    svg = io.BytesIO()
+    axes.figure.savefig(svg, format="svg", metadata={"Date": None})
+    return {"title": axes.get_title("left"), "data": base64.b64encode(svg.getvalue()).decode()}

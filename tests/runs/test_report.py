@@ -6,7 +6,7 @@ import pytest
 
 from minirl.cli import main
 from minirl.runs.health import Health
-from minirl.runs.report import LoggedRun
+from minirl.runs.report import downsample
 from tests import toys
 
 
@@ -97,7 +97,6 @@ def test_an_evaluations_noise_is_the_standard_error_over_its_rows(train, tmp_pat
 
 
 def test_a_long_curve_is_averaged_but_keeps_its_true_ends():
-    lines = [{"step": step, "loss": 1 / step} for step in range(1, 2001)]
-    steps, losses = LoggedRun("run", "", {}, lines, [], [], {}, [], [], None).curve("loss")
+    steps, losses = downsample([(step, 1 / step) for step in range(1, 2001)])
     assert len(steps) < 600
     assert (steps[0], losses[0], steps[-1], losses[-1]) == (1, 1, 2000, 1 / 2000)
