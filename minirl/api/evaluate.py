@@ -74,8 +74,8 @@ def find(source: Source, overrides: Overrides, reading: contextlib.ExitStack) ->
     tree = record["config"] | {"model": record["config"]["model"] | ours}
 
     job = config.load(tree, _replacing_held_out(pairs))
-    was = config.load(tree, [pair for pair in pairs if pair[0] == "recipe"], environment=False).maths()
-    for key, value in job.maths().items():
+    was = config.load(tree, [pair for pair in pairs if pair[0] == "recipe"], environment=False).fixed_settings()
+    for key, value in job.fixed_settings().items():
         if key.partition(".")[0] in ("model", "recipe") and key != "model.precision" and value != was.get(key):
             raise InputError(f"{key} cannot change, since the weights in {path} were trained with it")
     job = with_published_models(job, record["identity"], Pins.of(record))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from minirl import config, console, seeds
-from minirl.cli import sampling_only
 from minirl.cli.speaker import LONG_REPLY, Speaker
 from minirl.config import Job, saved
 from minirl.config.overrides import as_pairs, escaped
@@ -64,9 +63,8 @@ def _job(speaker: Speaker, overrides: list[tuple[str, Any]]) -> Job | None:
         console.note(f"for the run's own rewards and prompt settings, name its folder: {run}")
     if not (overrides or "rollout" in speaker.config):
         return None
-    # The run's own recipe is not imported either.
+    # The run's own recipe is not imported.
     tree: dict[str, Any] = {
-        "recipe": sampling_only.__file__,
         "model": {"name": escaped(speaker.args.model)},
         "data": {"path": "-"},
     }
@@ -77,7 +75,7 @@ def _job(speaker: Speaker, overrides: list[tuple[str, Any]]) -> Job | None:
     if not speaker.args.rewards:
         tree = _without_code(tree, {key for key, value in overrides if value not in (None, "", "null")})
     saved.require_files({"paths": (speaker.record or {}).get("paths", []), "config": tree}, overrides)
-    return config.load(tree, overrides)
+    return config.load_sampling(tree, overrides)
 
 
 def _without_code(tree: dict[str, Any], overridden: set[str]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from minirl.errors import InputError, first_line
 MAX_CHARACTERS = 1_000_000
 MAX_VALUES = 10_000  # keys and values, where an alias counts as all that it stands for
 MAX_DEPTH = 8
+TOO_LONG = f"is too long: a config has at most {MAX_CHARACTERS:,} characters"
 NO_PATH = "it is too long for a path, or holds a NUL"
 _TOO_MANY = f"a config has at most {MAX_VALUES:,} keys and values, with its aliases written out"
 

@@ -75,7 +75,7 @@ def _own(**rule: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class OwnKeys:
+class ReadingSettings:
     """The keys of `data` that a source or an evaluation set may have for itself."""
 
     subset: str | None = _own()
@@ -92,7 +92,7 @@ class OwnKeys:
 
 
 @dataclass(frozen=True)
-class SourceSettings(OwnKeys):
+class SourceSettings(ReadingSettings):
     """One of several sources. A key that it leaves out is as in `data`."""
 
     path: str = setting(REQUIRED, "File, folder, glob, hub name, or `bundled:NAME`.", path=True)
@@ -199,7 +199,7 @@ class OptimizerSettings:
 
 
 @dataclass(frozen=True)
-class SetSettings(OwnKeys):
+class SetSettings(ReadingSettings):
     """A further set to evaluate on."""
 
     path: str | list[str | SourceSettings] = setting(REQUIRED, "In any form that `data.path` takes.", path=True)

@@ -13,7 +13,7 @@ import numpy as np
 from minirl import console, text
 from minirl.chat.format import ChatFormat
 from minirl.chat.messages import is_reply
-from minirl.config.settings import Config, DataSettings, OwnKeys, RolloutSettings, RowKind, SourceSettings
+from minirl.config.settings import Config, DataSettings, ReadingSettings, RolloutSettings, RowKind, SourceSettings
 from minirl.data import cache, sources
 from minirl.data.cache import Rows
 from minirl.data.layouts import Row
@@ -23,7 +23,7 @@ from minirl.files import digest_file
 from minirl.pins import Pins
 from minirl.runs.former_rows import Format1Preparer, Format2Preparer
 
-_READING = [name for name in OwnKeys.__annotations__ if name not in ("subset", "split")]
+_READING = [name for name in ReadingSettings.__annotations__ if name not in ("subset", "split")]
 SplitBy = Literal["split_key", "digest"]  # what no held-out row shares with a training row: its prompt, or all of it
 
 

@@ -39,7 +39,7 @@ def continued(job: Job, saved: dict[str, Any], pins: Pins, folder: RunFolder, *,
     job = with_published_models(job, saved["identity"], pins)
     job = _with_earlier_types(job, earlier) if pins.format_2 else job
     if branch:  # it may name another shipped config, and then means all that it sets
-        job = replace(job, preset=frozenset())
+        job = replace(job, set_by=dict.fromkeys(job.given, "user"))
     job = _with_kept_values(job, earlier, pins)
     changes = _changes(earlier, job)
     refused = {key: values for key, values in changes.items() if not _branch_may_change(key, earlier, job)}
@@ -104,7 +104,7 @@ def _keepable(job: Job) -> Iterator[str]:
         if rule.path or _NEVER_KEPT.fullmatch(pattern) or (not rule.maths and default in (None, [], {})):
             continue
         keys = [pattern.replace("NAME", name) for name in job.config.rewards] if ".NAME." in pattern else [pattern]
-        users_own = job.given - job.preset if rule.maths else job.given
+        users_own = set(filter(job.set_by_user, job.given)) if rule.maths else job.given
         yield from (key for key in keys if key not in users_own)
 
 
@@ -136,7 +136,7 @@ def _is_fetched(key: str, job: Job) -> bool:
 
 def _changes(earlier: Job, job: Job) -> Changes:
     """A key to a service may be replaced by another. What may be one is not shown."""
-    was, now = earlier.maths(), job.maths()
+    was, now = earlier.fixed_settings(), job.fixed_settings()
     changes = {}
     for key in (key for key in was | now if was.get(key) != now.get(key)):
         path, values = tuple(key.split(".")), [was.get(key), now.get(key)]
