@@ -1,47 +1,226 @@
-"""Conversations: one spelling for messages, and where a pair's shared prompt ends."""
+"""Messages in the one form that minirl uses, and how the forms found in data are read into it.
+
+A message is a dict with a `role` and text as its `content`, as chat templates take it. Nothing here
+needs a tokenizer.
+"""
 
 import json
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from minirl.errors import InputError
 from minirl.text import MAX_TURNS, TOO_DEEP, Struct, check_limits, normalise_name
 
 Message = dict[str, Any]
-Content = str | list[Message]
+Content = str | list[Message]  # plain text, or a conversation
+
+# The role that each name of a speaker stands for.
+ROLES = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "model": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+    "function": "tool",
+    "ipython": "tool",
+    "human": "user",
+}
+SYSTEM = ("system", "developer")
+REASONING = ("reasoning_content", "reasoning", "thinking")  # the keys that may hold reasoning
+
+# The tag with which a model opens its reasoning, and the one with which it goes on to its answer.
+_THOUGHTS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<seed:think>": "</seed:think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+}
+_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+_TRANSCRIPT_REPLY = "\n\nAssistant:"
+_BREAKS_WITHOUT_SPACE = "\n\u3002\uff01\uff1a\uff1f"  # a newline, and CJK punctuation
+
+
+# Conversations
+
+
+def turn(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def is_reply(message: Message) -> bool:
+    """Return whether a turn is one to train on. OpenAI's format excludes one with `weight: 0`."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def is_prefill(messages: list[Message]) -> bool:
+    """Return whether the last turn is the start of the assistant's, to be continued."""
+    if not messages:
+        return False
+    return messages[-1]["role"] == "assistant" and messages[-1].get("prefix") is True
+
+
+def joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
+    """Return the whole conversation, in which a prefill and the reply's first turn are one turn."""
+    if not (is_prefill(prompt) and reply):
+        return prompt + reply
+    prefill = {key: value for key, value in prompt[-1].items() if key != "prefix"}
+    merged = prefill | reply[0] | {"content": prefill["content"] + reply[0]["content"]}
+    return [*prompt[:-1], merged, *reply[1:]]
 
 
 def as_text(content: Content) -> str:
-    """For a reader that knows no chat template: the turns' texts, each followed by a blank line."""
-    return content if isinstance(content, str) else "".join(f"{m['content']}\n\n" for m in content if m.get("content"))
+    """Return the turns' texts, each followed by a blank line, for a model without a template."""
+    if isinstance(content, str):
+        return content
+    return "".join(f"{message['content']}\n\n" for message in content if message.get("content"))
 
 
 def transcript(content: Content) -> str:
-    """For a person to read."""
-    return content if isinstance(content, str) else "\n".join(map(_spoken, content))
+    """Return a conversation as `role: text` lines, for a person to read."""
+    if isinstance(content, str):
+        return content
+    lines = []
+    for message in content:
+        parts = [message.get("content")]
+        calls = message.get("tool_calls")
+        if isinstance(calls, list):
+            parts += [json.dumps(call, ensure_ascii=False, default=str) for call in calls]
+        text = " ".join(part for part in parts if part)
+        lines.append(f"{message['role']}: {text}")
+    return "\n".join(lines)
 
 
-def _spoken(message: Message) -> str:
-    calls = message.get("tool_calls") if isinstance(message.get("tool_calls"), list) else None
-    said = [message.get("content"), *(json.dumps(call, ensure_ascii=False, default=str) for call in calls or ())]
-    return f"{message['role']}: {' '.join(filter(None, said))}"
+# Reasoning
 
 
-ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "ipython"), "tool"),
-    "human": "user",
-}
-SYSTEM = "system", "developer"
-REASONING = "reasoning_content", "reasoning", "thinking"  # the names under which a turn may hold it
-_TEXT_PARTS = "text", "input_text", "output_text"
-_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
-_REPLY = "\n\nAssistant:"
+def open_thought(text: str) -> str:
+    """Return the tag of reasoning that `text` begins and does not end, or "" if there is none."""
+    for opening, closing in _THOUGHTS.items():
+        if opening in text.rpartition(closing)[2]:
+            return opening
+    return ""
+
+
+def final_text(completion: Content) -> str:
+    """Return the last turn without its reasoning. A thought that never ends has given no answer."""
+    text = completion if isinstance(completion, str) else completion[-1]["content"]
+    for closing in _THOUGHTS.values():
+        text = text.rpartition(closing)[2]
+    return "" if open_thought(text) else text
+
+
+# Tool calls
+
+
+def with_tool_calls(message: Message) -> Message:
+    """Return the message with its calls as the list that templates take.
+
+    OpenAI's older format has a single `function_call`, and tables hold the calls as JSON text.
+    """
+    message = dict(message)
+    function = message.pop("function_call", None)
+    if function:
+        call = {"type": "function", "function": structured(function, "`function_call`")}
+        message.setdefault("tool_calls", call)
+    if isinstance(message.get("tool_calls"), str | dict):
+        calls = structured(message["tool_calls"], "`tool_calls`") or []
+        message["tool_calls"] = [_call_without_nulls(call) for call in _as_list(calls)]
+    if not message.get("tool_calls"):
+        message.pop("tool_calls", None)
+    return message
+
+
+def calls_of(message: Message) -> list[dict[str, Any]]:
+    """Return the name and the arguments of each of the message's calls."""
+    functions = []
+    for call in with_tool_calls(message).get("tool_calls", ()):
+        if isinstance(call, dict):
+            functions.append(call["function"] if _is_nested(call) else call)
+    return functions
+
+
+def map_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    """Return the message with `change` applied to the name and the arguments of each call."""
+
+    def changed(call: Any) -> Any:
+        if not isinstance(call, dict):
+            return call
+        if _is_nested(call):
+            return call | {"function": change(call["function"])}
+        return change(call)
+
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list):
+        return message
+    return message | {"tool_calls": [changed(call) for call in calls]}
+
+
+def parsed_arguments(text: str) -> dict[str, Any] | None:
+    """Return a call's arguments from their JSON text, or None if that is no JSON object.
+
+    A model may have written the text, so it can be anything.
+    """
+    try:
+        arguments = json.loads(text.strip() or "{}")
+        json.dumps(arguments, ensure_ascii=False).encode()  # fails on half of a surrogate pair
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def has_filled_arguments(value: Any, inside: bool = False) -> bool:
+    """Return whether a call's arguments have a null that Arrow may have filled in.
+
+    `inside` says that `value` is itself among the arguments.
+    """
+    if isinstance(value, list):
+        return any(has_filled_arguments(item, inside) for item in value)
+    if not isinstance(value, dict):
+        return False
+    if inside and isinstance(value, Struct) and None in value.values():
+        return True
+    items = value.items()
+    return any(has_filled_arguments(item, inside or key == "arguments") for key, item in items)
+
+
+def _is_nested(call: dict[str, Any]) -> bool:
+    """Return whether the name and the arguments are under `function`, not in the call itself."""
+    return isinstance(call.get("function"), dict)
+
+
+def _call_without_nulls(call: Any) -> Any:
+    """Return the call without its null keys. A null among its arguments is a value, and stays."""
+    if not isinstance(call, dict):
+        return call
+    call = {key: item for key, item in call.items() if item is not None}
+    if "function" in call:
+        call["function"] = _call_without_nulls(call["function"])
+    return call
+
+
+# Reading the values of a row. `what` names the value in an error.
+
+
+def messages_of(value: Any, what: str) -> list[Message]:
+    """Return the one or more messages that `value` has in TRL's, OpenAI's or ShareGPT's form."""
+    items = _as_list(structured(value, what))
+    if len(items) > MAX_TURNS:
+        raise InputError(f"{what} has more than {MAX_TURNS:,} turns")
+    return [_read_message(item, f"turn {number} of {what}") for number, item in enumerate(items, 1)]
 
 
 def text_of(value: Any, what: str) -> str:
+    """Return a string as it is and an integer as its digits, and refuse anything else."""
     if isinstance(value, str):
         return value
     if type(value) is int:  # other numbers have lost their spelling: 1.50 is 1.5 by now
@@ -49,8 +228,22 @@ def text_of(value: Any, what: str) -> str:
     raise InputError(f"{what} must be text, not {json.dumps(value, default=str):.60}")
 
 
+def text_parts(parts: list[Any]) -> str | None:
+    """Return the text of content that is a list of parts, or None unless all of them are text."""
+    texts = []
+    for part in parts:
+        if not isinstance(part, dict):
+            return None
+        keys = ("text", "value", "content") if part.get("type") in _TEXT_PART_TYPES else ("text",)
+        found = [part[key] for key in keys if isinstance(part.get(key), str)]
+        if not found:
+            return None
+        texts.append(found[0])
+    return "".join(texts)
+
+
 def structured(value: Any, what: str) -> Any:
-    """A value that some files hold as a JSON string."""
+    """Return a value that some files hold as a JSON string, parsed and without Arrow's nulls."""
     if isinstance(value, str):
         try:
             value = json.loads(value) if value.strip() else None
@@ -62,143 +255,104 @@ def structured(value: Any, what: str) -> Any:
     return without_nulls(value, lambda mapping, key: isinstance(mapping, Struct))
 
 
-def without_nulls(value: Any, is_filler: Callable[[dict, str], bool] = lambda mapping, key: True) -> Any:
-    """Arrow gives every row every key of a column, and fills in nulls. They stay in files that are exported from it."""
-    if isinstance(value, dict):
-        kept = {key: item for key, item in value.items() if item is not None or not is_filler(value, key)}
-        return {key: without_nulls(item, is_filler) for key, item in kept.items()}
-    return [without_nulls(item, is_filler) for item in value] if isinstance(value, list) else value
+def without_nulls(value: Any, is_filler: Callable[[dict, str], bool] | None = None) -> Any:
+    """Return `value` without its null keys: all of them, or those that `is_filler` picks.
 
-
-def map_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
-    """With `change` applied to each call's name and arguments, which are in its `function` or in the call itself."""
-
-    def changed(call: Any) -> Any:
-        if not isinstance(call, dict):
-            return call
-        return call | {"function": change(call["function"])} if isinstance(call.get("function"), dict) else change(call)
-
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": list(map(changed, calls))} if isinstance(calls, list) else message
-
-
-def with_tool_calls(message: Message) -> Message:
-    """With its calls as the list that templates take. OpenAI once wrote `function_call`, and tables hold JSON text."""
-    rest = dict(message)
-    if function := rest.pop("function_call", None):
-        rest.setdefault("tool_calls", {"type": "function", "function": structured(function, "`function_call`")})
-    if isinstance(rest.get("tool_calls"), str | dict):
-        calls = structured(rest["tool_calls"], "`tool_calls`")
-        rest["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls] if calls else []))
-    return {key: value for key, value in rest.items() if value or key != "tool_calls"}
-
-
-def calls_of(message: Message) -> list[dict[str, Any]]:
-    """Each call's name and arguments."""
-    calls = [call for call in with_tool_calls(message).get("tool_calls") or () if isinstance(call, dict)]
-    return [call["function"] if isinstance(call.get("function"), dict) else call for call in calls]
-
-
-def has_filled_arguments(value: Any, inside: bool = False) -> bool:
-    """Whether a call's arguments have a null that Arrow may have filled in."""
-    if isinstance(value, dict):
-        filled = inside and isinstance(value, Struct) and None in value.values()
-        return filled or any(has_filled_arguments(item, inside or key == "arguments") for key, item in value.items())
-    return isinstance(value, list) and any(has_filled_arguments(item, inside) for item in value)
-
-
-def is_reply(message: Message) -> bool:
-    """Whether a turn is one to train on. OpenAI's format excludes a turn with `weight: 0`."""
-    return message["role"] == "assistant" and message.get("weight") != 0
-
-
-def is_prefill(messages: list[Message]) -> bool:
-    """Whether the last turn is the start of the assistant's, to be continued."""
-    return bool(messages) and messages[-1]["role"] == "assistant" and messages[-1].get("prefix") is True
-
-
-def turn(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
-
-
-def messages_of(value: Any, what: str) -> list[Message]:
-    """One message or a list of them, in TRL's, OpenAI's or ShareGPT's spelling."""
-    value = structured(value, what)
-    items = value if isinstance(value, list) else [value]
-    if len(items) > MAX_TURNS:
-        raise InputError(f"{what} has more than {MAX_TURNS:,} turns")
-    return [_message(item, f"turn {number} of {what}") for number, item in enumerate(items, 1)]
-
-
-def _message(item: Any, what: str) -> Message:
-    if not isinstance(item, dict):
-        raise InputError(f"{what} must be an object with a role and content, not {item!r:.60}")
-    rest = {normalise_name(str(key)): value for key, value in item.items() if value is not None}
-    speaker = str(rest.pop("role", rest.pop("from", ""))).strip().lower()
-    if speaker not in ROLES:
-        raise InputError(f"{what} has the role {speaker!r}, not one of system, user, assistant and tool")
-    optional = any(rest.get(key) for key in ("tool_calls", "function_call", *REASONING))
-    content = _content(rest.pop("content", rest.pop("value", "" if optional else None)), ROLES[speaker], what)
-    if speaker == "function_call":
-        calls = structured(content, what)
-        calls = calls if isinstance(calls, list) else [calls]
-        content, rest["tool_calls"] = "", [{"type": "function", "function": call} for call in calls]
-    if not rest.get("tool_calls"):
-        rest.pop("tool_calls", None)  # some templates ask only whether the key is there
-    elif isinstance(calls := rest["tool_calls"], list):
-        rest["tool_calls"] = list(map(_call, calls))
-    return turn(ROLES[speaker], content) | rest
-
-
-def _call(call: Any) -> Any:
-    """Without nulls, apart from those among its arguments."""
-    if not isinstance(call, dict):
-        return call
-    return {key: _call(item) if key == "function" else item for key, item in call.items() if item is not None}
-
-
-def _content(content: Any, role: str, what: str) -> str:
-    single = isinstance(content, dict) and (role != "tool" or content.get("type") in _TEXT_PARTS)
-    parts = [content] if single else content if isinstance(content, list) else None
-    if parts is not None and (text := text_parts(parts)) is not None:
-        return text
-    media = any(
-        isinstance(part, dict) and re.search("image|video|audio", str(part.get("type"))) for part in parts or ()
-    )
-    if role == "tool" and not media and isinstance(content, dict | list | float | bool):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    if parts is not None:
-        raise InputError(f"{what} has a part that is not text. minirl trains on text alone")
-    return text_of(content, f"the content of {what}")
-
-
-def text_parts(parts: list[Any]) -> str | None:
-    """Content that is a list of parts, if all are text."""
-    texts = [_part_text(part) for part in parts]
-    return None if None in texts else "".join(map(str, texts))
-
-
-def _part_text(part: Any) -> str | None:
-    if not isinstance(part, dict):
-        return None
-    keys = ("text", "value", "content") if part.get("type") in _TEXT_PARTS else ("text",)
-    return next((part[key] for key in keys if isinstance(part.get(key), str)), None)
+    Arrow gives every row every key of a column, and fills in nulls. They stay in the files that are
+    exported from it.
+    """
+    if isinstance(value, list):
+        return [without_nulls(item, is_filler) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for key, item in value.items():
+        if item is None and (is_filler is None or is_filler(value, key)):
+            continue
+        kept[key] = without_nulls(item, is_filler)
+    return kept
 
 
 def is_transcript(text: str) -> bool:
-    return text.lstrip().startswith("Human:") and _REPLY in text
+    """Return whether `text` is a conversation written as `Human: ... Assistant: ...`."""
+    return text.lstrip().startswith("Human:") and _TRANSCRIPT_REPLY in text
 
 
 def transcript_turns(text: str) -> list[Message]:
-    """The turns of `Human: ... Assistant: ...` text."""
-    _, *parts = _SPEAKER.split(text)
-    turns = [turn(speaker, said.strip()) for speaker, said in zip(parts[::2], parts[1::2], strict=True)]
+    """Return the turns of `Human: ... Assistant: ...` text."""
+    parts = _TRANSCRIPT_SPEAKER.split(text)
+    speakers = parts[1::2]
+    texts = parts[2::2]
+    turns = [turn(speaker, said.strip()) for speaker, said in zip(speakers, texts, strict=True)]
     return messages_of(turns, "the transcript")
 
 
+def _read_message(item: Any, what: str) -> Message:
+    if not isinstance(item, dict):
+        raise InputError(f"{what} must be an object with a role and content, not {item!r:.60}")
+    fields = {normalise_name(str(key)): value for key, value in item.items() if value is not None}
+
+    # ShareGPT writes `from` and `value` for `role` and `content`.
+    speaker = fields.pop("from", "")
+    speaker = str(fields.pop("role", speaker)).strip().lower()
+    if speaker not in ROLES:
+        known = "system, user, assistant and tool"
+        raise InputError(f"{what} has the role {speaker!r}, not one of {known}")
+    role = ROLES[speaker]
+
+    may_be_empty = any(fields.get(key) for key in ("tool_calls", "function_call", *REASONING))
+    content = fields.pop("value", "" if may_be_empty else None)
+    content = _read_content(fields.pop("content", content), role, what)
+
+    if speaker == "function_call":  # in ShareGPT, the text of such a turn is its calls
+        functions = _as_list(structured(content, what))
+        fields["tool_calls"] = [{"type": "function", "function": each} for each in functions]
+        content = ""
+    calls = fields.get("tool_calls")
+    if not calls:
+        fields.pop("tool_calls", None)  # some templates ask only whether the key is there
+    elif isinstance(calls, list):
+        fields["tool_calls"] = [_call_without_nulls(call) for call in calls]
+    return turn(role, content) | fields
+
+
+def _read_content(content: Any, role: str, what: str) -> str:
+    """Return a turn's content as text. A tool's result may be any JSON value."""
+    parts = None
+    if isinstance(content, dict) and (role != "tool" or content.get("type") in _TEXT_PART_TYPES):
+        parts = [content]
+    elif isinstance(content, list):
+        parts = content
+
+    if parts is not None:
+        text = text_parts(parts)
+        if text is not None:
+            return text
+        if role != "tool" or any(_is_media(part) for part in parts):
+            raise InputError(f"{what} has a part that is not text. minirl trains on text alone")
+    if role == "tool" and isinstance(content, dict | list | float | bool):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    return text_of(content, f"the content of {what}")
+
+
+def _is_media(part: Any) -> bool:
+    return isinstance(part, dict) and bool(re.search("image|video|audio", str(part.get("type"))))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+# The prompt that the sides of a pair share
+
+
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the common prefix, by bisection, since comparing slices is far quicker than a Python loop."""
-    low, high = 0, min(len(first), len(second))
+    """Return the length of the common prefix.
+
+    It bisects, since comparing slices is far quicker than a Python loop over the items.
+    """
+    low = 0
+    high = min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
         if first[low:middle] == second[low:middle]:
@@ -209,14 +363,16 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def split_text(sides: list[str]) -> tuple[str, list[str]]:
-    """The prompt that whole texts share, and what follows it in each."""
+    """Return the prompt that whole texts share, and what follows it in each."""
     first = sides[0]
     end = shared_length(first, sides[-1])
-    if (reply := first.rfind(_REPLY, 0, end)) >= 0:
-        end = reply + len(_REPLY)
+    last_reply = first.rfind(_TRANSCRIPT_REPLY, 0, end)
+    if last_reply >= 0:
+        end = last_reply + len(_TRANSCRIPT_REPLY)
     else:
-        # A space goes with the word after it, as in tokenizers. Scripts without spaces break at punctuation.
-        while end and first[end - 1] not in "\n\u3002\uff01\uff1a\uff1f":
+        # Step back to a word's start. A space goes with the word after it, as in tokenizers.
+        # Scripts without spaces break at punctuation.
+        while end and first[end - 1] not in _BREAKS_WITHOUT_SPACE:
             if not any(side[end : end + 1].strip() for side in sides):
                 break
             end -= 1
@@ -224,49 +380,13 @@ def split_text(sides: list[str]) -> tuple[str, list[str]]:
 
 
 def split_turns(sides: list[list[Message]]) -> tuple[list[Message], list[list[Message]]]:
-    """The turns that whole conversations share, leaving each its last assistant turn at least."""
+    """Return the turns that whole conversations share, and what follows them in each.
+
+    Each side keeps at least its last assistant turn.
+    """
     end = shared_length(sides[0], sides[-1])
     for side in sides:
-        end = min([end, *[index for index, message in enumerate(side) if message["role"] == "assistant"][-1:]])
+        replies = [index for index, message in enumerate(side) if message["role"] == "assistant"]
+        if replies:
+            end = min(end, replies[-1])
     return sides[0][:end], [side[end:] for side in sides]
-
-
-# How a model opens its reasoning, and how it goes on to its answer.
-_THOUGHTS = {
-    "<think>": "</think>",
-    "<thinking>": "</thinking>",
-    "<seed:think>": "</seed:think>",
-    "[THINK]": "[/THINK]",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
-}
-
-
-def open_thought(text: str) -> str:
-    """Return the tag of reasoning that `text` begins and does not end, if there is one."""
-    return next((start for start, end in _THOUGHTS.items() if start in text.rpartition(end)[2]), "")
-
-
-def final_text(completion: Content) -> str:
-    """Return the last turn without its reasoning. A thought that never ends has given no answer."""
-    text = completion if isinstance(completion, str) else completion[-1]["content"]
-    for end in _THOUGHTS.values():
-        text = text.rpartition(end)[2]
-    return "" if open_thought(text) else text
-
-
-def joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
-    """The whole conversation, in which a prefill and the reply's first turn are one turn."""
-    if not (is_prefill(prompt) and reply):
-        return prompt + reply
-    start = {key: value for key, value in prompt[-1].items() if key != "prefix"}
-    return [*prompt[:-1], start | reply[0] | {"content": start["content"] + reply[0]["content"]}, *reply[1:]]
-
-
-def parsed_arguments(text: str) -> dict[str, Any] | None:
-    """A call's arguments as OpenAI writes them, or None if they are no JSON object. A model may have written them."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(arguments := json.loads(text.strip() or "{}"), dict):
-            json.dumps(arguments, ensure_ascii=False).encode()  # fails on half of a character
-            return arguments
-    return None

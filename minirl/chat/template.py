@@ -1,12 +1,16 @@
-"""A chat template, found out by experiment: the forms that it takes, where it puts a reply, and what it leaves out."""
+"""A tokenizer's chat template, and what experiments show about it.
+
+A template is an arbitrary Jinja program, so its source is never parsed. To learn which forms of a
+message it takes, where it puts a reply and what it leaves out, it is given a short conversation
+with marks in it, and the marks are looked for in the text.
+"""
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache
-from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from minirl.chat.messages import (
     REASONING,
@@ -20,111 +24,149 @@ from minirl.chat.messages import (
 )
 from minirl.errors import InputError, first_line
 
+Options = dict[str, Any]  # a template's variables, among them `tools`
+
 MARK = "\ufdd1"  # a Unicode noncharacter, which is set aside for a program's internal use
+MARK_PATTERN = rf"(?:{MARK}|\\ufdd1)"  # a template that writes JSON may escape the mark
 PROBE = turn("assistant", MARK)  # stands in for a reply, to show where a template puts one
 LIKE_A_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,40}\]")
-_OPEN_THOUGHT = re.compile(r"\s*<think>(?!.*</think>)", re.DOTALL)
-_DENIALS = "false", "no", "off", "0"
-_HELLO = turn("user", "Hello")
 
-Options = dict[str, Any]
+_HELLO = turn("user", "Hello")
+_CALL_ID = "123456789"  # Mistral's templates want nine letters and digits
+_WORD_MARK = "Mark{}Here"  # plain letters, which no template escapes or trims
+_OPEN_THOUGHT = re.compile(r"\s*<think>(?!.*</think>)", re.DOTALL)
+_WORDS_FOR_FALSE = ("false", "no", "off", "0")
+
+
+class _CallForm(NamedTuple):
+    """The form in which a template takes a turn with tool calls."""
+
+    empty_content: str | None  # the content of a turn that only calls
+    json_arguments: bool  # the arguments must be a JSON string, and not an object
 
 
 class Template:
+    """Renders conversations as text. It is a part of `ChatFormat`, which turns that into ids."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
 
+    # Rendering
+
     def render(self, messages: list[Message], options: Options, *, asking: bool = False) -> str:
-        """If `asking`, up to where the model goes on: in a new turn, or in a last one that is a prefill."""
+        """Return the text of a conversation.
+
+        If `asking`, the text ends where the model is to go on: after the generation prompt, or
+        inside a last turn that is a prefill.
+        """
         if not self.tokenizer.chat_template:
             raise InputError(
                 "this is a conversation, but the model has no chat template. "
                 "Set data.chat_template to a Jinja file, or to a model whose template to use"
             )
-        if asking and is_prefill(messages) and _OPEN_THOUGHT.match(begun := messages[-1]["content"]):
-            # Templates take a thought that has no end for the answer, and put an empty one before it.
-            header = self._apply(self._formed(messages[:-1]), options, True)
-            return re.sub(r"<think>\s*(</think>\s*)?\Z", "", header) + begun
+        if asking and is_prefill(messages) and _OPEN_THOUGHT.match(messages[-1]["content"]):
+            # Templates take a thought that has no end for the answer, and put an empty one first.
+            prompt = self._apply(self._formed(messages[:-1]), options, asking=True)
+            return re.sub(r"<think>\s*(</think>\s*)?\Z", "", prompt) + messages[-1]["content"]
         return self._apply(self._formed(messages), options, asking)
 
-    def _formed(self, messages: list[Message]) -> list[Message]:
-        """With the content in the form that this template reads."""
-        if self._takes_parts:
-            return _in_parts(messages)
-        return [
-            each | {"content": self._call_form[0]} if "tool_calls" in each and not each["content"] else each
-            for each in messages
-        ]
-
-    def _apply(self, messages: list[Message], options: Options, asking: bool) -> str:
-        ending = {"continue_final_message" if is_prefill(messages) else "add_generation_prompt": asking}
+    def _apply(self, messages: list[Message], options: Options, asking: bool = False) -> str:
+        flag = "continue_final_message" if is_prefill(messages) else "add_generation_prompt"
         try:
-            source = _undated(self.tokenizer.get_chat_template(tools=options.get("tools")))
+            source = _with_fixed_date(self.tokenizer.get_chat_template(tools=options.get("tools")))
             return self.tokenizer.apply_chat_template(
-                messages, chat_template=source, tokenize=False, **ending, **options
+                messages, chat_template=source, tokenize=False, **{flag: asking}, **options
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"the chat template failed: {first_line(error)}") from error
 
-    def _attempt(self, messages: list[Message], *, parts: bool | None = None) -> str:
-        """The text, or nothing if the template refuses."""
+    def _try_apply(self, messages: list[Message]) -> str:
+        """Return the text of the messages as they are, or "" if the template refuses them."""
         try:
-            return self._apply(
-                _in_parts(messages) if (self._takes_parts if parts is None else parts) else messages, {}, False
-            )
+            return self._apply(messages, {})
         except InputError:
             return ""
 
+    def _try_render(self, messages: list[Message]) -> str:
+        """Return the text of a made-up conversation, or "" if the template refuses it."""
+        return self._try_apply(_in_parts(messages) if self._takes_parts else messages)
+
+    # The forms of a message that the template takes
+
+    def adapted(self, messages: list[Message]) -> list[Message]:
+        """Return the messages with their calls' arguments in the form that the template takes."""
+        return [map_calls(with_tool_calls(message), self._adapt_call) for message in messages]
+
+    def with_reasoning_renamed(self, message: Message) -> Message:
+        """Return the turn with its reasoning under a key that the template reads, if it has one."""
+        held = [key for key in REASONING if isinstance(message.get(key), str) and message[key]]
+        if not held:
+            return message
+        read = self._reasoning_keys
+        if not read or any(key in read for key in held):
+            return message
+        return {read[0] if key == held[0] else key: value for key, value in message.items()}
+
+    def _adapt_call(self, function: dict[str, Any]) -> dict[str, Any]:
+        arguments = function.get("arguments")
+        if isinstance(arguments, str):
+            arguments = parsed_arguments(arguments)
+        if not isinstance(arguments, dict):
+            return function
+        if self._call_form.json_arguments:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        return function | {"arguments": arguments}
+
+    def _formed(self, messages: list[Message]) -> list[Message]:
+        """Return the messages with their content in the form that the template reads."""
+        if self._takes_parts:
+            return _in_parts(messages)
+        formed = []
+        for message in messages:
+            if "tool_calls" in message and not message["content"]:
+                message = message | {"content": self._call_form.empty_content}
+            formed.append(message)
+        return formed
+
     @cached_property
     def _takes_parts(self) -> bool:
-        """Some templates of image-text models read only content that is a list of parts."""
+        """Whether content must be a list of parts, as in some templates of image-text models."""
         probe = [turn("user", MARK), PROBE]
-        return self._attempt(probe, parts=True).count(MARK) > self._attempt(probe, parts=False).count(MARK)
+        return self._try_apply(_in_parts(probe)).count(MARK) > self._try_apply(probe).count(MARK)
 
     @cached_property
-    def _call_form(self) -> tuple[str | None, bool]:
-        """The content of a turn that only calls, and whether the arguments must be a JSON string.
-
-        Most templates take empty text and an object, which they write themselves.
-        """
+    def _call_form(self) -> _CallForm:
+        """The first form in which the template shows a call. Most take empty text and an object."""
         arguments = {"key": "Leith"}
-        for content, as_json in product(("", None), (False, True)):
-            function = {"name": "f", "arguments": json.dumps(arguments) if as_json else arguments}
-            call = {"id": "123456789", "type": "function", "function": function}
-            text = self._attempt([_HELLO, {"role": "assistant", "content": content, "tool_calls": [call]}])
-            if json.dumps(arguments) in text if as_json else "Leith" in text and repr(arguments) not in text:
-                return content, as_json
-        return "", False
+        as_json = json.dumps(arguments)
+        for content in ("", None):
+            text = self._try_render([_HELLO, _calling_turn(content, arguments)])
+            if "Leith" in text and repr(arguments) not in text:  # Python's spelling is an accident
+                return _CallForm(content, json_arguments=False)
+            if as_json in self._try_render([_HELLO, _calling_turn(content, as_json)]):
+                return _CallForm(content, json_arguments=True)
+        return _CallForm("", json_arguments=False)
 
     @cached_property
     def _reasoning_keys(self) -> list[str]:
-        """The names under which the template reads a turn's reasoning."""
-        return [key for key in REASONING if MARK in self._attempt([_HELLO, turn("assistant", "Hello") | {key: MARK}])]
+        """The keys under which the template reads a turn's reasoning."""
+        reply = turn("assistant", "Hello")
+        return [key for key in REASONING if MARK in self._try_render([_HELLO, reply | {key: MARK}])]
 
-    def with_reasoning_renamed(self, message: Message) -> Message:
-        """Return the turn with its reasoning under a name that the template reads, if it reads any."""
-        held = [key for key in REASONING if isinstance(message.get(key), str) and message[key]]
-        if not held or not self._reasoning_keys or {*held} & {*self._reasoning_keys}:
-            return message
-        return {self._reasoning_keys[0] if key == held[0] else key: value for key, value in message.items()}
+    # The text that the template writes around turns
 
-    def adapted(self, messages: list[Message]) -> list[Message]:
-        """With the arguments of tool calls in the form that this template takes, whichever they came in."""
-
-        def adapt(function: dict[str, Any]) -> dict[str, Any]:
-            arguments = function.get("arguments")
-            if isinstance(arguments, str):
-                arguments = parsed_arguments(arguments)
-            if not isinstance(arguments, dict):
-                return function
-            return function | {
-                "arguments": json.dumps(arguments, ensure_ascii=False) if self._call_form[1] else arguments
-            }
-
-        return [map_calls(with_tool_calls(message), adapt) for message in messages]
+    @cached_property
+    def header(self) -> str:
+        """The generation prompt after a question."""
+        try:
+            with_header = self.render([_HELLO], {}, asking=True)
+            without = self.render([_HELLO], {})
+        except InputError:
+            return ""
+        return with_header[shared_length(without, with_header) :]
 
     def after_reply(self) -> str:
-        """What follows a last reply."""
+        """Return the text that follows a last reply."""
         if not self.tokenizer.chat_template:
             return ""
         text = self.render([_HELLO, PROBE], {})
@@ -133,82 +175,173 @@ class Template:
         return text.rpartition(MARK)[2]
 
     def after_earlier_reply(self) -> str:
-        """What follows a reply that the user answers."""
-        return self._attempt([_HELLO, PROBE, _HELLO]).rpartition(MARK)[2]
+        """Return the text that follows a reply which the user answers."""
+        return self._try_render([_HELLO, PROBE, _HELLO]).rpartition(MARK)[2]
 
-    @cached_property
-    def header(self) -> str:
-        """The generation prompt after a question."""
-        with suppress(InputError):
-            asking = self.render([_HELLO], {}, asking=True)
-            return asking[shared_length(self.render([_HELLO], {}), asking) :]
-        return ""
+    def between_turns(
+        self, roles: Sequence[str], options: Options, opening: Sequence[Message] = ()
+    ) -> list[str] | None:
+        """Return the texts before, between and after the contents of turns with these roles.
 
-    def markup(self) -> str:
-        """What surrounds the turns of a plain conversation, without what only its last reply gets."""
-        openings = [turn("user", " "), turn("assistant", " ")], [turn("system", " ")]
-        return "".join(self._attempt([*opening, turn("user", MARK)]).partition(MARK)[0] for opening in openings)
+        The `opening` turns are part of the first text, and the generation prompt of the last. The
+        result is None if the template refuses these roles, or moves a turn.
+        """
+        marks = [_WORD_MARK.format(number) for number in range(len(roles))]
+        turns = [turn(role, mark) for role, mark in zip(roles, marks, strict=True)]
+        try:
+            text = self.render([*opening, *turns], options, asking=True)
+        except InputError:
+            return None
+        any_mark = _WORD_MARK.format(r"\d+")
+        return re.split(any_mark, text) if re.findall(any_mark, text) == marks else None
 
-    def tool_markup(self) -> list[str]:
-        """What looks like a token around a call and its result, but for tags that come in pairs, which may be text."""
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
-        result = {"role": "tool", "name": "f", "tool_call_id": call["id"], "content": " "}
-        with suppress(InputError):
-            text = self.render(self.adapted([_HELLO, turn("assistant", "") | {"tool_calls": [call]}, result]), {})
-            found = dict.fromkeys(LIKE_A_TOKEN.findall(text))
-            tags = [re.sub(r"\A</?|[=>].*", "", each) for each in found]
-            return [each for each, tag in zip(found, tags, strict=True) if f"</{tag}>" not in found]
-        return []
+    def markup(self, *, calls: bool) -> str:
+        """Return the text around the turns of a conversation, but not what only a last reply gets.
 
-    def takes_as_true(self, options: Options) -> list[str]:
-        """The options that are meant to be false, such as "no", and act as true."""
+        With `calls`, the markup of a tool call and its result follows.
+        """
+        markup = ""
+        for opening in ([turn("user", " "), turn("assistant", " ")], [turn("system", " ")]):
+            markup += self._try_render([*opening, turn("user", MARK)]).partition(MARK)[0]
+        if calls:
+            markup += "".join(self._call_markup())
+        return markup
 
-        def text(name: str, value: Any) -> str:
+    def _call_markup(self) -> list[str]:
+        """Return what looks like a token around a call and its result.
+
+        Tags that come in pairs are left out, since a model may have learned them as text.
+        """
+        result = {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": " "}
+        try:
+            text = self.render(self.adapted([_HELLO, _calling_turn("", {}), result]), {})
+        except InputError:
+            return []
+        spellings = dict.fromkeys(LIKE_A_TOKEN.findall(text))
+        unpaired = []
+        for spelling in spellings:
+            name = re.sub(r"\A</?|[=>].*", "", spelling)
+            if f"</{name}>" not in spellings:
+                unpaired.append(spelling)
+        return unpaired
+
+    # Mistakes that a template does not complain of
+
+    def options_taken_as_true(self, options: Options) -> list[str]:
+        """Return the options that are meant to be false, such as "no", and act as true."""
+
+        def text_with(name: str, value: Any) -> str:
             return self.render([_HELLO], options | {name: value}, asking=True)
 
-        denials = [
-            name for name, x in options.items() if name != "tools" and x is not False and str(x).lower() in _DENIALS
-        ]
-        return [name for name in denials if text(name, False) != text(name, options[name]) == text(name, True)]
+        names = []
+        for name, value in options.items():
+            if name == "tools" or value is False or str(value).lower() not in _WORDS_FOR_FALSE:
+                continue
+            if text_with(name, False) != text_with(name, value) == text_with(name, True):
+                names.append(name)
+        return names
 
     def omits(self, messages: list[Message], options: Options) -> list[str]:
-        """What the template leaves out without complaint. Each piece gets a numbered mark, to be looked for."""
-        pieces: list[str] = []
+        """Return a description of each kind of thing that the template silently leaves out."""
+        marker = _Marker()
+        tools = [marker.tool(tool) for tool in options.get("tools") or ()]
+        if tools:
+            options = options | {"tools": tools}
+        marked = [marker.message(message, last=message is messages[-1]) for message in messages]
+        omitted = marker.missing_from(self.render(marked, options))
 
-        def marked(text: Any, what: str) -> Any:
-            if not isinstance(text, str) or not text.strip():
-                return text
-            pieces.append(what)
-            return f"{text}{MARK}{len(pieces) - 1}{MARK}"
+        words = _words(str(self.tokenizer.chat_template))
+        unread = [name for name in options if name != "tools" and name not in words]
+        return omitted + [f"the option {name}" for name in unread]
 
-        def named(function: Any, what: str) -> Any:
-            if not isinstance(function, dict) or "name" not in function:
-                return function
-            return function | {"name": marked(function["name"], what)}
 
-        def message(each: Message, last: bool) -> Message:
-            role, thinking = each["role"], "reasoning" if last else "an earlier turn's reasoning"
-            thought, tag, said = (
-                each["content"].rpartition("</think>") if role == "assistant" else ("", "", each["content"])
-            )
-            thought = marked(thought, thinking) if thought.replace("<think>", "").strip() else thought
-            reply = "a reply's text" if "tool_calls" not in each else "the text beside a call"
-            said = marked(said, reply if role == "assistant" else f"a {role} turn")
-            each = each | {key: marked(each[key], thinking) for key in REASONING if key in each}
-            return map_calls(each | {"content": thought + tag + said}, lambda function: named(function, "tool calls"))
+class _Marker:
+    """Gives each piece of a conversation a numbered mark, to be looked for in the rendered text."""
 
-        tools = [
-            tool | {"function": named(tool["function"], "tools")}
-            if isinstance(tool, dict) and "function" in tool
-            else named(tool, "tools")
-            for tool in options.get("tools") or ()
-        ]
-        conversation = [message(each, each is messages[-1]) for each in messages]
-        text = self.render(conversation, options | ({"tools": tools} if tools else {}))
-        shown = set(map(int, re.findall(rf"(?:{MARK}|\\ufdd1)(\d+)(?:{MARK}|\\ufdd1)", text)))
-        source = _words(str(self.tokenizer.chat_template))
-        unknown = [f"the option {name}" for name in options if name != "tools" and name not in source]
-        return [*dict.fromkeys(what for number, what in enumerate(pieces) if number not in shown), *unknown]
+    def __init__(self) -> None:
+        self._descriptions: list[str] = []  # of the pieces, by number
+
+    def tool(self, tool: Any) -> Any:
+        if isinstance(tool, dict) and "function" in tool:
+            return tool | {"function": self._function(tool["function"], "tools")}
+        return self._function(tool, "tools")
+
+    def message(self, message: Message, *, last: bool) -> Message:
+        reasoning = "reasoning" if last else "an earlier turn's reasoning"
+        if message["role"] == "assistant":
+            thought, tag, text = message["content"].rpartition("</think>")
+            if thought.replace("<think>", "").strip():
+                thought = self._text(thought, reasoning)
+            what = "the text beside a call" if "tool_calls" in message else "a reply's text"
+            content = thought + tag + self._text(text, what)
+        else:
+            content = self._text(message["content"], f"a {message['role']} turn")
+
+        marked = message | {"content": content}
+        for key in REASONING:
+            if key in message:
+                marked[key] = self._text(message[key], reasoning)
+        return map_calls(marked, lambda function: self._function(function, "tool calls"))
+
+    def missing_from(self, text: str) -> list[str]:
+        """Return the descriptions of the pieces whose marks are not in `text`, each once."""
+        numbers = re.findall(rf"{MARK_PATTERN}(\d+){MARK_PATTERN}", text)
+        shown = {int(number) for number in numbers}
+        missing = [what for number, what in enumerate(self._descriptions) if number not in shown]
+        return list(dict.fromkeys(missing))
+
+    def _function(self, function: Any, what: str) -> Any:
+        if not isinstance(function, dict) or "name" not in function:
+            return function
+        return function | {"name": self._text(function["name"], what)}
+
+    def _text(self, text: Any, what: str) -> Any:
+        if not isinstance(text, str) or not text.strip():
+            return text
+        number = len(self._descriptions)
+        self._descriptions.append(what)
+        return f"{text}{MARK}{number}{MARK}"
+
+
+def add_tokens(tokenizer: Any, spellings: list[str]) -> list[int]:
+    """Give the tokenizer a token for each spelling that is not one yet, and return all their ids.
+
+    Those that mark the template's turns are special, so that no text in the data can pass for one.
+    Call this before making the tokenizer's `ChatFormat`.
+    """
+    from transformers import AddedToken
+
+    def is_token_for(ids: list[int], spelling: str) -> bool:
+        if len(ids) != 1:
+            return False
+        text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return text in (spelling, spelling.removeprefix(" "))
+
+    markup = ""
+    if spellings and tokenizer.chat_template:
+        markup = Template(tokenizer).markup(calls=True)
+
+    token_ids = []
+    for spelling in spellings:
+        if not spelling:
+            raise InputError("model.add_tokens holds an empty string")
+        if spellings.count(spelling) > 1:
+            raise InputError(f"model.add_tokens holds {spelling!r} twice")
+        ids = tokenizer.encode(spelling, add_special_tokens=False)
+        if not is_token_for(ids, spelling):
+            token = AddedToken(spelling, special=spelling in markup, normalized=False)
+            tokenizer.add_tokens([token])
+            ids = [tokenizer.convert_tokens_to_ids(spelling)]
+        if not is_token_for(ids, spelling):
+            problem = f"this tokenizer would decode a token {spelling!r} as other text"
+            raise InputError(f"model.add_tokens: {problem}")
+        token_ids += ids
+    return token_ids
+
+
+def _calling_turn(content: str | None, arguments: Any) -> Message:
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "content": content, "tool_calls": [call]}
 
 
 def _in_parts(messages: list[Message]) -> list[Message]:
@@ -216,34 +349,15 @@ def _in_parts(messages: list[Message]) -> list[Message]:
 
 
 @lru_cache(maxsize=8)
-def _words(template: str) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", template))
+def _words(source: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", source))
 
 
 @lru_cache(maxsize=8)
-def _undated(template: str) -> str:
-    """A template that prints today's date would change the data overnight, and the run could not be continued."""
+def _with_fixed_date(source: str) -> str:
+    """Return a template's source with a fixed date in the place of today's.
+
+    Today's date would change the data overnight, and the run could not be continued.
+    """
     call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(call, lambda match: repr(datetime(2025, 1, 1).strftime(match[2])), template)
-
-
-def add_tokens(tokenizer: Any, spellings: list[str]) -> list[int]:
-    """Those that mark the template's turns are special, so that no text in the data can pass for one."""
-    from transformers import AddedToken
-
-    def spells(ids: list[int], text: str) -> bool:
-        return tokenizer.decode(ids, clean_up_tokenization_spaces=False) in (text, text.removeprefix(" "))
-
-    template = Template(tokenizer)
-    markup = template.markup() + "".join(template.tool_markup()) if spellings and tokenizer.chat_template else ""
-    ids = []
-    for spelling in spellings:
-        if not spelling or spellings.count(spelling) > 1:
-            raise InputError(f"model.add_tokens holds {f'{spelling!r} twice' if spelling else 'an empty string'}")
-        if len(known := tokenizer.encode(spelling, add_special_tokens=False)) != 1 or not spells(known, spelling):
-            tokenizer.add_tokens([AddedToken(spelling, special=spelling in markup, normalized=False)])
-            known = [tokenizer.convert_tokens_to_ids(spelling)]
-        if not spells(known, spelling):
-            raise InputError(f"model.add_tokens: this tokenizer would decode a token {spelling!r} as other text")
-        ids += known
-    return ids
+    return re.sub(call, lambda match: repr(datetime(2025, 1, 1).strftime(match[2])), source)

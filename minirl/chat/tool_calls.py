@@ -1,75 +1,105 @@
-"""From a sampled turn to a message with its tool calls."""
+"""From a sampled turn to a message with its tool calls.
+
+transformers does the parsing, given a *response template* that describes the model's syntax. Few
+tokenizers come with one, so this file has those of the common families. The right one is the first
+that reads back a call which the model's chat template has written.
+"""
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 from minirl.chat.messages import Message, parsed_arguments, turn
+from minirl.chat.template import Options
 from minirl.errors import InputError, first_line
 from minirl.text import check_limits
 
-_NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-_WHOLE = {"type": "function", "function": "{content}"}
-_EACH = {
+Schema = dict[str, Any]  # a tool's JSON schema
+ResponseTemplate = dict[str, Any]
+
+# How a response template makes calls of what it has matched.
+_NAME_THEN_ARGUMENTS = {
+    "type": "function",
+    "function": {"name": "{name}", "arguments": "{content}"},
+}
+_ONE_OBJECT = {"type": "function", "function": "{content}"}
+_LIST_OF_OBJECTS = {
     "transform_each": True,
     "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}},
 }
-_AS_WRITTEN = {"name": "text", "args": {"strip": False}}  # the tool's schema says which values are no strings
 
 
-def _template(
-    calls: dict[str, Any], thought: tuple[str, str] = ("<think>", "</think>"), **reply: str
-) -> dict[str, Any]:
+def _response_template(
+    calls: dict[str, Any], thought: tuple[str, str] = ("<think>", "</think>"), **content: str
+) -> ResponseTemplate:
+    """Return a response template, given how the calls, the reasoning and the text are delimited."""
+    repeats = "transform_each" not in calls
+    defaults = {"content": "json", "repeats": repeats, "transform": _NAME_THEN_ARGUMENTS}
     fields = {
-        "tool_calls": {"content": "json", "repeats": "transform_each" not in calls, "transform": _NAMED} | calls,
+        "tool_calls": defaults | calls,
         "reasoning_content": {"open": thought[0], "close": thought[1]},
-        "content": {"repeats": True, "content_args": {"strip": False}} | reply,
+        "content": {"repeats": True, "content_args": {"strip": False}, **content},
     }
     return {"start_anchor_pattern": r"\A", "fields": fields}
 
 
-def _tags(opening: str, argument: str) -> dict[str, Any]:
-    tags = {"tag_pattern": argument, "value_parser": _AS_WRITTEN}
-    return {"open_pattern": opening, "close": "</tool_call>", "content": "xml-inline", "content_args": tags}
+def _xml_calls(opening: str, argument: str) -> dict[str, Any]:
+    """Return the description of calls that have a tag for each argument, given two patterns."""
+    # Values are read as they are written. The tool's schema says which of them are no strings.
+    as_written = {"name": "text", "args": {"strip": False}}
+    return {
+        "open_pattern": opening,
+        "close": "</tool_call>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": argument, "value_parser": as_written},
+    }
 
 
 def _deepseek(name: str) -> str:
-    return f"<\N{FULLWIDTH VERTICAL LINE}tool\u2581{name.replace(' ', chr(0x2581))}\N{FULLWIDTH VERTICAL LINE}>"
+    """Return the spelling of one of DeepSeek's tool tokens."""
+    bar = "\N{FULLWIDTH VERTICAL LINE}"
+    words = f"tool {name}".replace(" ", "\N{LOWER ONE EIGHTH BLOCK}")
+    return f"<{bar}{words}{bar}>"
 
 
 RESPONSE_TEMPLATES = {
-    "Hermes, Qwen2.5 and Qwen3": _template({"open": "<tool_call>", "close": "</tool_call>", "transform": _WHOLE}),
-    "Qwen3-Coder, Qwen3.5 and Nemotron": _template(
-        _tags(
+    "Hermes, Qwen2.5 and Qwen3": _response_template(
+        {"open": "<tool_call>", "close": "</tool_call>", "transform": _ONE_OBJECT}
+    ),
+    "Qwen3-Coder, Qwen3.5 and Nemotron": _response_template(
+        _xml_calls(
             r"<tool_call>\s*(?:<function=(?P<name>[^>]*)>)?",
             r"<parameter=(?P<key>[^>]*)>\n?(?P<value>.*?)\n?</parameter>",
         )
     ),
-    "GLM": _template(
-        _tags(
+    "GLM": _response_template(
+        _xml_calls(
             r"<tool_call>\s*(?P<name>[^\s<]*)",
             r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
         )
     ),
-    "Llama 3": _template(
-        {"open_pattern": r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")', "transform": _WHOLE}
+    "Llama 3": _response_template(
+        {
+            "open_pattern": r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")',
+            "transform": _ONE_OBJECT,
+        }
     ),
-    "Mistral": _template(
+    "Mistral": _response_template(
         {
             "open_pattern": r"\[TOOL_CALLS\](?:(?P<name>[^\[]*)(?:\[CALL_ID\]\w*)?\[ARGS\])?",
             "close_pattern": r"(?=\[TOOL_CALLS\])",
         },
         ("[THINK]", "[/THINK]"),
     ),
-    "Mistral 7B and NeMo": _template({"open": "[TOOL_CALLS]"} | _EACH),
-    "gpt-oss": _template(
+    "Mistral 7B and NeMo": _response_template({"open": "[TOOL_CALLS]", **_LIST_OF_OBJECTS}),
+    "gpt-oss": _response_template(
         {"open_pattern": r"to=functions\.(?P<name>[^\s<]*).*?<\|message\|>"},
         ("<|channel|>analysis<|message|>", "<|end|>"),
         open_pattern=r"<\|channel\|>(?:final|commentary)<\|message\|>",
         close="<|end|>",
     ),
-    "Gemma 4": _template(
+    "Gemma 4": _response_template(
         {
             "open_pattern": r"<\|tool_call>(?:call:(?P<name>[^{]*))?",
             "close": "<tool_call|>",
@@ -77,24 +107,33 @@ RESPONSE_TEMPLATES = {
         },
         ("<|channel>thought", "<channel|>"),
     ),
-    "DeepSeek-V3": _template(
+    "DeepSeek-V3": _response_template(
         {
-            "open_pattern": rf"(?:{_deepseek('calls begin')})?{_deepseek('call begin')}"
-            rf"(?:function{_deepseek('sep')})?(?P<name>[^\s<]*)(?:{_deepseek('sep')}|\s*```json)?",
+            "open_pattern": (
+                rf"(?:{_deepseek('calls begin')})?{_deepseek('call begin')}"
+                rf"(?:function{_deepseek('sep')})?(?P<name>[^\s<]*)"
+                rf"(?:{_deepseek('sep')}|\s*```json)?"
+            ),
             "close_pattern": rf"```\Z|(?:```)?{_deepseek('call end')}(?:{_deepseek('calls end')})?",
         }
     ),
-    "LFM2": _template(
-        {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "content": "python-call-list"} | _EACH
+    "LFM2": _response_template(
+        {
+            "open": "<|tool_call_start|>",
+            "close": "<|tool_call_end|>",
+            "content": "python-call-list",
+            **_LIST_OF_OBJECTS,
+        }
     ),
 }
 
-
-_PROBE: dict[str, Any] = {"city": "Leith, 7", "count": 3}
+# The call that a response template has to read back.
+_PROBE_NAME = "find_ships"
+_PROBE_ARGUMENTS: dict[str, Any] = {"city": "Leith, 7", "count": 3}
 _PROBE_TOOL = {
     "type": "function",
     "function": {
-        "name": "find_ships",
+        "name": _PROBE_NAME,
         "description": "Finds ships.",
         "parameters": {
             "type": "object",
@@ -102,10 +141,11 @@ _PROBE_TOOL = {
                 "city": {"type": "string", "description": "Where."},
                 "count": {"type": "integer", "description": "How many."},
             },
-            "required": list(_PROBE),
+            "required": list(_PROBE_ARGUMENTS),
         },
     },
 }
+_ADVICE = "Give the environment a `step` method, which needs no tool syntax, or set data.chat_template"
 
 
 class MalformedCall(Exception):
@@ -113,53 +153,85 @@ class MalformedCall(Exception):
 
 
 class ToolSyntax:
-    """Uses the tokenizer's response template, or else one of ours that reads back what the chat template writes."""
+    """How one model writes tool calls. It is a part of `ChatFormat`.
 
-    def __init__(self, tokenizer: Any, call_text: Any, options: dict[str, Any]) -> None:
-        self._tokenizer, tools = tokenizer, [_PROBE_TOOL]
-        advice = "Give the environment a `step` method, which needs no tool syntax, or set data.chat_template"
+    `call_text` is that class's method, and `stop_ids` has the token that ends a call, if one does.
+    """
+
+    def __init__(self, tokenizer: Any, call_text: Callable[..., tuple[str, list[int]]], options: Options) -> None:
+        self._tokenizer = tokenizer
+        options = options | {"tools": [_PROBE_TOOL]}
         try:
-            text, self.stop_ids = call_text("find_ships", _PROBE, options | {"tools": tools})
-            if _PROBE["city"] not in text:
+            text, self.stop_ids = call_text(_PROBE_NAME, _PROBE_ARGUMENTS, options)
+            if _PROBE_ARGUMENTS["city"] not in text:
                 raise InputError("it does not show a tool call")
         except InputError as error:
-            raise InputError(f"rollout: tools need a chat template that has them, and {error}. {advice}") from error
-        self._template: dict[str, Any] | None = None
-        if getattr(self._tokenizer, "response_template", None):
-            return
-        for self._template in RESPONSE_TEMPLATES.values():
-            with suppress(MalformedCall):
-                calls = self.parse([], text, [], tools).get("tool_calls", [])
-                if [call["function"] for call in calls] == [{"name": "find_ships", "arguments": _PROBE}]:
-                    return
+            problem = f"tools need a chat template that has them, and {error}"
+            raise InputError(f"rollout: {problem}. {_ADVICE}") from error
+
+        self._response_template = None  # which stands for the tokenizer's own
+        if not getattr(tokenizer, "response_template", None):
+            self._response_template = self._template_that_reads(text)
+
+    def parse(self, ids: list[int], text: str, context: list[int], tools: list[Schema]) -> Message:
+        """Return a sampled turn as a message. See `ChatFormat.parse`."""
+        return self._parse(self._response_template, ids, text, context, tools)
+
+    def _template_that_reads(self, text: str) -> ResponseTemplate:
+        expected = [{"name": _PROBE_NAME, "arguments": _PROBE_ARGUMENTS}]
+        for template in RESPONSE_TEMPLATES.values():
+            try:
+                message = self._parse(template, [], text, [], [_PROBE_TOOL])
+            except MalformedCall:
+                continue
+            if [call["function"] for call in message.get("tool_calls", [])] == expected:
+                return template
         raise InputError(
-            f"rollout: the chat template writes a tool call as {text!r}, which minirl cannot parse, and the tokenizer "
-            f"has no response_template. {advice}"
+            f"rollout: the chat template writes a tool call as {text!r}, which minirl cannot "
+            f"parse, and the tokenizer has no response_template. {_ADVICE}"
         )
 
-    def parse(self, ids: list[int], text: str, context: list[int], tools: list[dict[str, Any]]) -> Message:
-        """`text` is that of `ids` without their terminator, and `context` has the tokens before them."""
+    def _parse(
+        self,
+        template: ResponseTemplate | None,
+        ids: list[int],
+        text: str,
+        context: list[int],
+        tools: list[Schema],
+    ) -> Message:
+        tokenizer = self._tokenizer
         try:
-            if self._template is None:
-                parsed = self._tokenizer.parse_response(ids, prefix=context, tools=tools)
-            else:  # a template may have opened the model's thought for it
-                opened = re.search(r"<think>\s*\Z", self._tokenizer.decode(context[-8:]))
-                parsed = self._tokenizer.parse_response(
-                    text, self._template, prefix=opened[0] if opened else "", tools=tools
-                )
+            if template is None:
+                parsed = tokenizer.parse_response(ids, prefix=context, tools=tools)
+            else:
+                # The generation prompt may have opened the model's thought for it.
+                opened = re.search(r"<think>\s*\Z", tokenizer.decode(context[-8:]))
+                prefix = opened[0] if opened else ""
+                parsed = tokenizer.parse_response(text, template, prefix=prefix, tools=tools)
             calls = parsed.get("tool_calls") or []
-            calls = [_normal(call) for call in (calls if isinstance(calls, list) else [calls])]
-        except Exception as error:  # the text is arbitrary, and each parser has its own ways to fail
+            if not isinstance(calls, list):
+                calls = [calls]
+            calls = [_checked_call(call) for call in calls]
+        except Exception as error:  # the text is arbitrary, and each parser fails in its own ways
             raise MalformedCall(first_line(error)) from error
-        content = "".join(parsed.get("content") or "").removesuffix(self._tokenizer.eos_token).strip()
-        return parsed | turn("assistant", content) | ({"tool_calls": calls} if calls else {})
+
+        content = "".join(parsed.get("content") or "")
+        message = parsed | turn("assistant", content.removesuffix(tokenizer.eos_token).strip())
+        if calls:
+            message["tool_calls"] = calls
+        return message
 
 
-def _normal(call: dict[str, Any]) -> dict[str, Any]:
+def _checked_call(call: dict[str, Any]) -> dict[str, Any]:
+    """Return a parsed call in the form that templates take, or raise if it cannot be made."""
     function = call.get("function", call)
-    name, arguments = function["name"], function.get("arguments", function.get("parameters", {}))
-    arguments = parsed_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
-    if not isinstance(name, str) or not name.strip() or not name.isprintable() or arguments is None:
+    name = function["name"]
+    arguments = function.get("arguments", function.get("parameters", {}))
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments)
+    arguments = parsed_arguments(arguments)
+    has_name = isinstance(name, str) and name.strip() and name.isprintable()
+    if not has_name or arguments is None:
         raise ValueError("a call needs a name, and its arguments as an object")
     check_limits(arguments)
     return {"type": "function", "function": {"name": name.strip(), "arguments": arguments}}

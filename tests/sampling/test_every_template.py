@@ -54,7 +54,7 @@ def test_observations_and_calls(name):
         assert parsed == {"type": "function", "function": {"name": "tide", "arguments": {"port": port}}}
     if "Argument2Z" in (oracle.text(two := [ask(1), call(1, 2), result(1), result(2)], TOOLS) or ""):
         assert_continues(oracle, renderer, two, "Argument2Z", ["tide"] * 2, ["Result1Z", "Result2Z"])
-        text = renderer._reply(renderer._exchange(["tide"] * 2, ["Rendered"] * 2), {"tools": TOOLS}).text
+        text, _ = renderer.call_text("tide", {}, {"tools": TOOLS}, count=2)
         assert len(renderer.parse([], text, [], TOOLS)["tool_calls"]) == 2
     plain = "<|channel|>final<|message|>" * (name == "gptoss") + "No call."
     assert renderer.parse([], plain, [], TOOLS) == {"role": "assistant", "content": "No call."}
