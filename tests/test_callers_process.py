@@ -15,20 +15,32 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, PartialState
 
 import minirl
+from minirl.ops import tiles
 from tests import toys
 
 
-def process():
+def process_state():
+    """Return all that is global in the process and that minirl or its libraries might set."""
+    environment = dict(os.environ)
+    environment.pop("PYTEST_CURRENT_TEST", None)
     return {
-        "environment": {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"},
-        "generators": (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
-        "imports": (list(sys.path), [name for name in sys.modules if "minirl_user" in name]),
+        "environment": environment,
+        "working folder": os.getcwd(),  # noqa: PTH109
+        "import path": list(sys.path),
+        "users' modules": [name for name in sys.modules if "minirl_user" in name],
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
-        "torch": (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
-        "compiler": (torch._dynamo.config.recompile_limit, torch.fx.experimental._config.use_duck_shape),
+        "Python's generator": random.getstate(),
+        "NumPy's generator": np.random.get_state()[1].tolist(),
+        "torch's generator": torch.get_rng_state().tolist(),
+        "threads": torch.get_num_threads(),
+        "default dtype": torch.get_default_dtype(),
+        "gradients": torch.is_grad_enabled(),
+        "recompile limit": torch._dynamo.config.recompile_limit,
+        "duck shapes": torch.fx.experimental._config.use_duck_shape,
         "accelerate": (dict(AcceleratorState._shared_state), dict(PartialState._shared_state)),
-        "transformers": (transformers.logging.get_verbosity(), transformers.utils.logging.is_progress_bar_enabled()),
-        "others": (csv.field_size_limit(), os.getcwd()),  # noqa: PTH109
+        "transformers' logging": transformers.logging.get_verbosity(),
+        "transformers' bars": transformers.utils.logging.is_progress_bar_enabled(),
+        "CSV field limit": csv.field_size_limit(),
     }
 
 
@@ -39,42 +51,67 @@ def own_accelerator():
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-@pytest.mark.parametrize("fails", [False, True])
+@pytest.fixture
+def quick_compiler(monkeypatch):
+    """Trace as `model.compile` does, but generate no code, and cache nothing for other tests."""
+    real_compile = torch.compile
+
+    def trace_only(function, options=None, **rest):
+        return real_compile(function, backend="eager", **rest)
+
+    monkeypatch.setattr(torch, "compile", trace_only)
+    monkeypatch.setattr(tiles, "compile_function", tiles.compile_function.__wrapped__)
+
+
+@pytest.fixture
+def train_with_reward(train, tmp_path, own_accelerator, quick_compiler):
+    """`train_with_reward(expression)` makes a run that touches all of `process_state`."""
+    train("sft", "train.steps=1", out="imports")  # libraries set variables as they are imported
+    rows = tmp_path / "rows.csv"
+    rows.write_text("prompt\nOne\nTwo\n")
+
+    def train_with_reward(expression):
+        code = tmp_path / "mine.py"
+        code.write_text(f"def reward(prompts): return [{expression}] * len(prompts)")
+        settings = f"data.path={rows}", f"rewards.low.function={code}:reward", "model.compile=true"
+        return train("grpo", *settings, "grpo.kl_coef=0")
+
+    return train_with_reward
+
+
 @pytest.mark.slow
-def test_a_run_changes_nothing(train, tmp_path, own_accelerator, monkeypatch, fails):
-    compile_ = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, options=None, **rest: compile_(f, backend="eager", **rest))
-    monkeypatch.setattr("minirl.ops.tiles.compiled", minirl.ops.fusion.compiled.__wrapped__)
-    (tmp_path / "rows.csv").write_text("prompt\nOne\nTwo\n")
-    (tmp_path / "mine.py").write_text(f"def reward(prompts): return [1 / {int(not fails)}] * len(prompts)")
-    overrides = (
-        f"data.path={tmp_path}/rows.csv",
-        f"rewards.low.function={tmp_path}/mine.py:reward",
-        "model.compile=true",
-    )
-    train("sft", out="imports")  # libraries set variables of their own as they are imported
-    before = process()
-    try:
-        train("grpo", *overrides, "grpo.kl_coef=0")
-    except minirl.MinirlError as error:
-        assert fails, error
-    assert process() == before
+def test_a_run_changes_nothing(train_with_reward):
+    before = process_state()
+    assert train_with_reward("1").step == 2
+    assert process_state() == before
+
+
+@pytest.mark.slow
+def test_a_run_that_fails_changes_nothing(train_with_reward):
+    before = process_state()
+    with pytest.raises(minirl.MinirlError, match=r"rewards\.low\.function raised ZeroDivisionError"):
+        train_with_reward("1 / 0")
+    assert process_state() == before
 
 
 def test_each_run_gets_the_neighbours_of_its_own_reward_file(train, tmp_path):
+    code = "import helper\ndef reward(prompts): return [helper.VALUE] * len(prompts)"
     for value in 1, 2:
-        (folder := tmp_path / f"project{value}").mkdir()
+        folder = tmp_path / f"project{value}"
+        folder.mkdir()
         (folder / "helper.py").write_text(f"VALUE = {value}")
-        (folder / "mine.py").write_text("import helper\ndef reward(prompts): return [helper.VALUE] * len(prompts)")
-        run = train("grpo", f"rewards.low.function={folder}/mine.py:reward", "train.steps=1", out=f"run{value}")
+        (folder / "mine.py").write_text(code)
+        reward = f"rewards.low.function={folder}/mine.py:reward"
+        run = train("grpo", reward, "train.steps=1", out=f"run{value}")
         assert run.metrics["reward/low"] == value
     assert "helper" not in sys.modules
 
 
 def test_generate_changes_nothing():
-    model, before = toys.make_model(), process()
+    model = toys.make_model()
+    before = process_state()
     minirl.generate(model, [[1, 2]], max_new_tokens=2)
-    assert process() == before
+    assert process_state() == before
 
 
 def test_importing_and_using_ops_sets_no_variable_and_imports_only_torch():

@@ -15,7 +15,7 @@ from minirl.config.settings import RewardSettings, RolloutSettings
 from minirl.data.cache import Rows
 from minirl.data.splits import Splits
 from minirl.errors import InputError, MinirlError
-from minirl.rollout.answers import BUILTIN_REWARDS, check_answers, exact_answer
+from minirl.rollout.answers import BUILTIN_REWARDS, builtin, check_answers, exact_answer
 from minirl.rollout.completer import Completion
 
 
@@ -100,7 +100,13 @@ class FunctionReward:
             raise InputError(
                 f"{self.key} must be {', '.join(BUILTIN_REWARDS)}, file.py:name or module:name, not {reference!r}"
             )
-        found = plugins.attribute(BUILTIN_REWARDS.get(reference, reference), self.key)
+        if reference in BUILTIN_REWARDS:
+            try:
+                found = builtin(reference)
+            except InputError as error:
+                raise InputError(f"{self.key}: {error}") from None
+        else:
+            found = plugins.attribute(reference, self.key)
         if settings.args is None:
             return found
         made, error = call_here(Call(self.key, partial(found, **copy.deepcopy(settings.args))), None)

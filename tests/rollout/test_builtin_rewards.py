@@ -1,12 +1,14 @@
+"""`exact_answer` and `math_answer`: what they take for a right answer, and what they refuse."""
+
 import random
+import sys
 from decimal import Decimal
 
 import pytest
 
 from minirl import InputError
-from minirl.rollout import math_reward
-from minirl.rollout.answers import exact_answer, final_number
-from minirl.rollout.math_reward import math_answer
+from minirl.rollout import answers
+from minirl.rollout.answers import exact_answer, final_number, math_answer
 from tests import toys
 
 
@@ -48,9 +50,11 @@ def test_the_final_number(text, number):
 
 EXPRESSIONS = [
     *("x = - A", "> A", "A Million", "A万", "A, or B"),
-    *("A/B", "A / B", "A-B", "A + B", "A*B", "A**B", "A^B", "A^{B}", "A:B", "A,B,A", "A, B", "A or B", "A to B"),
-    *("\\frac{A}{B}", "\\dfrac AB", "A\\sqrt{B}", "\\sqrt{A}", "\\sqrt A", "sqrt(A)", "√A", "A\\pi", "Aπ", "A pi"),
-    *("Ax", "x + A", "A + x", "x > A", "x^A", "A²", "A½", "A million", "Ak", "Ae-B", "(A, B)", "\\pm A", "A \\times B"),
+    *("A/B", "A / B", "A-B", "A + B", "A*B", "A**B", "A^B", "A^{B}", "A \\times B", "\\pm A"),
+    *("A:B", "A,B,A", "A, B", "A or B", "A to B", "(A, B)"),
+    *("\\frac{A}{B}", "\\dfrac AB", "A\\sqrt{B}", "\\sqrt{A}", "\\sqrt A", "sqrt(A)", "√A"),
+    *("A\\pi", "Aπ", "A pi", "A²", "A½", "A million", "Ak", "Ae-B"),
+    *("Ax", "x + A", "A + x", "x > A", "x^A"),
 ]
 
 
@@ -67,20 +71,36 @@ def test_no_part_of_an_expression_is_rewarded(form):
             exact_answer(["1"], [expression])
 
 
-@pytest.mark.parametrize("inner", ["\\text{ and a half}", "\\text{ squared}", "\\mathrm{i}", " xy", "\\text{ million}"])
+NO_UNITS = ["\\text{ and a half}", "\\text{ squared}", "\\mathrm{i}", " xy", "\\text{ million}"]
+
+
+@pytest.mark.parametrize("inner", NO_UNITS)
 def test_a_box_holds_only_a_number_and_its_unit(inner):
     assert final_number(f"\\boxed{{5{inner}}}") is None
 
 
-def test_exact_answer():
-    completions = ["18.0", [{"role": "assistant", "content": "180"}], "no idea", "7", "1", "<think>4</think>7"]
-    assert exact_answer(completions, ["2 x 9\n#### 18", "18", "0", 7, None, "It is 7."]) == [1, 0, 0, 1, None, 1]
+@pytest.mark.parametrize(
+    ("completion", "answer", "reward"),
+    [
+        ("18.0", "2 x 9\n#### 18", 1),
+        ([{"role": "assistant", "content": "180"}], "18", 0),
+        ("no idea", "0", 0),
+        ("7", 7, 1),
+        ("<think>4</think>7", "It is 7.", 1),
+        ("1", None, None),
+        ("7", "(7)", None),
+    ],
+)
+def test_exact_answer(completion, answer, reward):
+    assert exact_answer([completion], [answer]) == [reward]
 
 
 def test_an_answer_that_is_no_plain_number_is_refused_before_training(train, tmp_path):
-    rows = [{"prompt": f"Q{n}", "answer": "\\frac{1}{2}" if n == 1500 else "3"} for n in range(1600)]
+    rows = [{"prompt": f"Q{n}", "answer": "3"} for n in range(1600)]
+    rows[1500]["answer"] = "\\frac{1}{2}"  # beyond the rows from which the columns are learned
+    path = toys.write_rows(tmp_path / "rows.jsonl", rows)
     with pytest.raises(InputError, match=r"rewards\.low\.function: .*frac.*math_answer"):
-        train("grpo", "rewards.low.function=exact_answer", f"data.path={toys.write_rows(tmp_path / 'r.jsonl', rows)}")
+        train("grpo", "rewards.low.function=exact_answer", f"data.path={path}")
     assert not (tmp_path / "run").exists()
 
 
@@ -104,20 +124,33 @@ def test_math_answer(capsys):
         (None, "3", None),
         ("}{", "3", None),
     ]
-    answers, completions, rewards = zip(*cases, strict=True)
-    assert math_answer(completions, answers) == list(rewards)
+    golds, completions, rewards = zip(*cases, strict=True)
+    assert math_answer(completions, golds) == list(rewards)
     assert "cannot read the answer '}{'" in capsys.readouterr().err
-
-
-def test_an_answer_that_never_ends_is_wrong_and_the_next_is_judged(monkeypatch, capsys):
-    monkeypatch.setattr(math_reward, "SECONDS", 2)
-    math_reward._verifier.cache_clear()
-    assert math_answer(["\\boxed{9^{9^{9^{9^9}}} + 1}", "\\boxed{4}"], ["4", "4"]) == [0, 1]
-    assert "no verdict within 2 seconds" in capsys.readouterr().err
-    math_reward._verifier.cache_clear()
 
 
 def test_math_answer_in_a_run(train, tmp_path):
     rows = toys.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "solution": "\\sqrt{7}"}])
-    run = train("grpo", "rewards.low.function=math_answer", f"data.path={rows}", "data.columns.answer=solution")
+    data = f"data.path={rows}", "data.columns.answer=solution"
+    run = train("grpo", "rewards.low.function=math_answer", "train.steps=1", *data)
     assert run.metrics["reward/low"] == 0
+
+
+def test_math_answer_says_what_to_install(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(InputError, match=r"rewards\.low\.function: .*pip install math-verify"):
+        train("grpo", "rewards.low.function=math_answer")
+
+
+@pytest.fixture
+def impatient_verifier(monkeypatch):
+    """A process is given its time limit as it starts, so one that is running must be forgotten."""
+    monkeypatch.setattr(answers, "VERIFY_SECONDS", 2)
+    answers._verifier.cache_clear()
+    yield
+    answers._verifier.cache_clear()
+
+
+def test_an_answer_that_never_ends_is_wrong_and_the_next_is_judged(impatient_verifier, capsys):
+    assert math_answer(["\\boxed{9^{9^{9^{9^9}}} + 1}", "\\boxed{4}"], ["4", "4"]) == [0, 1]
+    assert "no verdict within 2 seconds" in capsys.readouterr().err
