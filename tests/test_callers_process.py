@@ -89,7 +89,7 @@ def test_a_run_changes_nothing(train_with_reward):
 @pytest.mark.slow
 def test_a_run_that_fails_changes_nothing(train_with_reward):
     before = process_state()
-    with pytest.raises(minirl.MinirlError, match=r"rewards\.low\.function raised ZeroDivisionError"):
+    with pytest.raises(minirl.MinirlError, match=r"low\.function raised ZeroDivisionError"):
         train_with_reward("1 / 0")
     assert process_state() == before
 

@@ -108,7 +108,7 @@ IN_CI = {
 
 
 def coverage(setting, n, trials=TRIALS):
-    """Return the share of simulated evaluations of `n` rows whose interval holds the true change."""
+    """Return the share of simulations of `n` rows whose interval holds the true change."""
     draw = np.random.default_rng(n)
     covered = []
     for _ in range(trials):
@@ -143,7 +143,8 @@ def verdicts(before, after, **options):
         metrics = {str(index): Scores.of(rows, **options) for index, rows in enumerate(lines)}
         return {"eval": tables.Measured(range(len(lines[0])), metrics, {})}
 
-    return [record["verdict"] for record in tables.records("run", measured(before), measured(after))]
+    records = tables.records("run", measured(before), measured(after))
+    return [record["verdict"] for record in records]
 
 
 def verdict(before, after, **options):
@@ -160,9 +161,10 @@ def test_the_verdict_follows_the_interval_and_the_direction():
     assert verdict(rows, rows + noise - noise.mean() + 0.01) == "no clear difference"
 
 
-@pytest.mark.parametrize(("before", "after"), [([0, 0], [1, 1]), ([0], [9]), ([np.nan] * 3, [1, 2, 3])])
-def test_too_few_rated_rows_give_no_verdict(before, after):
-    assert verdict(before, after) == "no clear difference"
+def test_too_few_rated_rows_give_no_verdict():
+    assert verdict([0, 0], [1, 1]) == "no clear difference"
+    assert verdict([0], [9]) == "no clear difference"
+    assert verdict([np.nan] * 3, [1, 2, 3]) == "no clear difference"
 
 
 def test_the_same_gain_on_every_row_is_clear_however_the_rows_differ():
