@@ -17,12 +17,12 @@ import torch
 
 import minirl
 from minirl import ops, recipe
+from minirl.api.generate import Generation
 from minirl.api.run import RunResult
 from minirl.cli import main
 from minirl.cli.parser import make_parser
 from minirl.config import schema
 from minirl.data.cache import Rows
-from minirl.engine.generator import Generation
 from minirl.models.policy import Policy, PolicyOutput
 from minirl.models.scorer import Embedder, Scorer
 from minirl.rollout.sampler import Rollout, Sampler

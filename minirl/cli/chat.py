@@ -5,12 +5,13 @@ import itertools
 import sys
 from collections.abc import Iterator
 
-from minirl import console
+import numpy as np
+
+from minirl import calls, console, seeds
 from minirl.chat.messages import Message, turn
 from minirl.cli.speaker import LONG_REPLY, Speaker
 from minirl.data.batch import Example
 from minirl.engine.sampling import uniforms
-from minirl.engine.scheduler import Request
 from minirl.errors import InputError
 from minirl.rollout.completer import Completer
 
@@ -29,10 +30,10 @@ def talk(speaker: Speaker) -> None:
         if line.strip() == CLEAR:
             history.clear()
         elif example := _fitting(speaker, line, history, speaker.context - new_tokens):
-            draws = uniforms(1, new_tokens, speaker.args.seed, *[number] * bool(number)).numpy()[0]
+            draws = uniforms(1, new_tokens, seeds.generator(speaker.args.seed, *[number] * bool(number)))[0]
             history += [
                 turn("user", line),
-                turn("assistant", _reply(completer, example, Request(example.prompt, draws))),
+                turn("assistant", _reply(completer, example, draws)),
             ]
 
 
@@ -54,7 +55,7 @@ def _fitting(speaker: Speaker, line: str, history: list[Message], room: int) -> 
     return example
 
 
-def _reply(completer: Completer, example: Example, request: Request) -> str:
+def _reply(completer: Completer, example: Example, draws: np.ndarray) -> str:
     shown = ""
 
     def show(text: str) -> None:
@@ -62,13 +63,18 @@ def _reply(completer: Completer, example: Example, request: Request) -> str:
         console.out.print(console.plain(text[len(shown) :]), end="", soft_wrap=True)
         shown += text[len(shown) :]
 
-    with contextlib.suppress(KeyboardInterrupt), completer.engine.session(completer.params) as scheduler:
-        scheduler.add(request)
-        while scheduler.busy:
-            scheduler.step()
-            show(completer.text(example, request.tokens).rstrip("\ufffd"))  # a token may hold part of a character
-    show(text := completer.text(example, request.tokens))
+    def on_tokens(so_far: list[int]) -> None:
+        tokens[:] = so_far
+        show(completer.text(example, tokens).rstrip("\ufffd"))  # a token may hold part of a character
+
+    tokens: list[int] = []
+    cut = False
+    with contextlib.suppress(KeyboardInterrupt), completer.engine.session():
+        cut = not calls.run(
+            completer.engine.generate(example.prompt, completer.params, draws, on_tokens=on_tokens)
+        ).stopped
+    show(text := completer.text(example, tokens))
     console.show("")
-    if not request.stopped and len(request.tokens) == completer.params.max_new_tokens:
+    if cut:
         console.note("[cut off by --max-new-tokens]")
     return text

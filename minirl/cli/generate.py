@@ -5,7 +5,7 @@ import contextlib
 
 from rich.table import Table
 
-from minirl import console
+from minirl import console, seeds
 from minirl.cli import chat, completions_file
 from minirl.cli.speaker import Speaker
 from minirl.engine.sampling import uniforms
@@ -58,7 +58,7 @@ def _side_by_side(speaker: Speaker) -> None:
     examples, new_tokens = list(map(speaker.example, prompts)), int(args.max_new_tokens)
     if max(len(example.prompt) for example in examples) + new_tokens > speaker.context:
         raise InputError(f"the prompt and --max-new-tokens are more than the model's {speaker.context} tokens")
-    draws, columns = uniforms(len(prompts), new_tokens, args.seed), []
+    draws, columns = uniforms(len(prompts), new_tokens, seeds.generator(args.seed)), []
     for source in sources.values():
         engine = speaker.engine(source, max(id for example in examples for id in example.prompt))
         completions, requests = Completer(engine, speaker.sampling(new_tokens))(examples, draws)

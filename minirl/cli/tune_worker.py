@@ -9,12 +9,10 @@ It reads a request from the file named on its command line, and adds a line to `
 import gc
 import itertools
 import json
-import statistics
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -26,7 +24,6 @@ from torch import Tensor
 from minirl import config, console
 from minirl.api import run
 from minirl.data.batch import Batch, Example
-from minirl.engine.decoder import prefill_tokens
 from minirl.errors import MinirlError, OutOfMemory
 from minirl.rollout.outcomes import Outcome, OutcomeMaker
 from minirl.runtime import is_out_of_memory, tune_allocators
@@ -35,7 +32,7 @@ from minirl.train.memory import HEADROOM
 from minirl.train.trainer import Trainer, runtime_for
 
 SECONDS = 45  # for the sizes of one key
-LONGEST_ROWS, USUAL_ROWS, TIMED_TOKENS = 2, 4, 8
+LONGEST_ROWS, USUAL_ROWS = 2, 4
 
 
 def held_bytes(trainer: Trainer) -> int:
@@ -132,24 +129,10 @@ class Trial:
 
     def sequences(self, rows: int) -> tuple[float, bool]:
         """Tokens per second, and whether a whole step was one piece."""
-        completer, words = self.trainer.samplers[0].maker.completer, len(self.trainer.tokenizer)
+        completer = self.trainer.samplers[0].maker.completer
         engine, params = completer.engine, replace(completer.params, stop=(), stop_token_ids=())
         prompt = self.trainer.data.take([int(self.trainer.data.lengths.argmax())])[0].prompt
-        steps, times = min(TIMED_TOKENS, params.max_new_tokens), []
-        # A few prompts are prefilled, with most of the longest completion. Each row then takes a copy for its own.
-        prompt = prompt + prompt[-1:] * (params.max_new_tokens - steps)
-        distinct = min(rows, max(1, prefill_tokens(engine.policy.model.device) // len(prompt)))
-        prompts = [[number % words, *prompt[1:]] for number in range(distinct)]
-        with engine.session(params) as scheduler:
-            decoder, copies = scheduler.decoder, [len(range(first, rows, distinct)) for first in range(distinct)]
-            started = [row for same in decoder.start(prompts, copies)[0] for row in same]
-            started = [decoder.unshared(row) for row in started]
-            tokens, draws = (torch.full((rows,), x, device=decoder.device) for x in (0, 0.5))
-            for _ in range(steps):
-                times.append(self.clock())
-                decoder.select(started, 1)
-                tokens = decoder.step(tokens, partial(scheduler.draw, []), draws)[0][:, 0].long()
-        return rows / statistics.median(np.diff([*times, self.clock()])), rows >= self.rows * self.group
+        return engine.decode_speed(prompt, rows, params, self.clock), rows >= self.rows * self.group
 
 
 def _search(

@@ -1,57 +1,99 @@
-"""Token ids in, sampled tokens and their log-probs out. The logits are thrown away."""
+"""The one way to get a sample: the `Generator` interface, and the `Engine` that implements it.
 
+Callers are coroutines under `calls.run`, whose event loop is on another thread. They only leave
+requests and wait. All work with torch happens on the main thread, where the scheduler runs.
+"""
+
+import asyncio
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+import statistics
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minirl import console
-from minirl.data.batch import to_device
-from minirl.engine.decoder import Decoder, check_decoder
+from minirl import calls, console
+from minirl.engine.decoder import Decoder, RegroupingDecoder, StockDecoder, check_decoder, prefill_tokens
 from minirl.engine.graphs import Graphs
 from minirl.engine.paged_decoder import PagedDecoder, TritonDecoder, UnfusedPagedDecoder
 from minirl.engine.sampling import FusedDraw, SamplingParams
-from minirl.engine.scheduler import Request, Scheduler
-from minirl.engine.stock_decoder import RegroupingDecoder, StockDecoder
+from minirl.engine.scheduler import OnTokens, Scheduler, Sequence
 from minirl.engine.weights import Casts, SamplingWeights, find_casts
+from minirl.errors import InputError
 from minirl.models import selfcheck
+from minirl.models.packing import LONG_AND_PADDED
 from minirl.models.policy import Policy
 from minirl.models.source import quiet_transformers
 from minirl.runtime import BatchSize
 
+TIMED_TOKENS = 8  # the decode steps that `Engine.decode_speed` takes the median of
 
-@dataclass(frozen=True)
-class Generation:
-    """Generated positions only. Outside `mask` everything is 0."""
 
-    tokens: Tensor  # [B, new], the token that ended a row included
-    logprobs: Tensor  # [B, new], at the temperature, before top-k and top-p
-    mask: Tensor  # [B, new]
-    finished: Tensor  # [B]: whether the row met a stop, and was not cut off
-    logits: Tensor | None = None  # [B, new, V], the model's own, on request
-    values: Tensor | None = None  # always None, since `generate` has no critic
+class Sample(NamedTuple):
+    """One turn of the model."""
 
-    def completions(self) -> list[list[int]]:
-        return [row[:length] for row, length in zip(self.tokens.tolist(), self.mask.sum(1).tolist(), strict=True)]
+    tokens: list[int]  # the one that ended the turn included
+    # [len(tokens), 3]: the log-prob at the temperature, before top-k and top-p; a shared critic's
+    # value, if the policy has one; and the entropy, on request.
+    scores: np.ndarray
+    stopped: bool  # whether it met a stop, and was not cut off
+    cache: Any = None  # with `keep`: the generator's own handle on what it has kept
+    logits: Tensor | None = None  # [len(tokens), V], on request
 
-    @classmethod
-    def of(cls, requests: list[Request], device: torch.device) -> "Generation":
-        mask, logits = np.stack([request.sampled for request in requests]), None
-        tokens = np.zeros(mask.shape, int)
-        for number, request in enumerate(requests):
-            tokens[number, : len(request.tokens)] = request.tokens
-            if request.logits:
-                own = torch.stack(list(request.logits.values()))
-                logits = own.new_zeros(*mask.shape, own.shape[1]) if logits is None else logits
-                logits[number, : len(own)], request.logits = own, {}
-        logprobs = to_device(np.stack([request.logprobs for request in requests]), device, torch.float32)
-        finished = to_device([request.stopped for request in requests], device, torch.bool)
-        return cls(to_device(tokens, device), logprobs, to_device(mask, device, torch.bool), finished, logits)
+
+class Generator(Protocol):
+    """Token ids in, sampled tokens and their log-probs out."""
+
+    def session(self) -> AbstractContextManager[None]:
+        """Return a context, for the main thread, in which samples come from the policy's weights.
+
+        The weights must not change meanwhile. A generator with a copy of its own would refresh it
+        here. Afterwards, caches and prepared weights are freed.
+        """
+
+    async def generate(
+        self,
+        tokens: list[int],
+        params: SamplingParams,
+        draws: np.ndarray,
+        cached: Sample | None = None,
+        *,
+        keep: bool = False,
+        on_tokens: OnTokens | None = None,
+    ) -> Sample:
+        """Return the turn that follows `tokens`, which are the whole context.
+
+        `draws` has a uniform number for each token that may be sampled, so its length is the limit.
+
+        With `keep`, the cache outlives the turn, until the sample is released or passed as
+        `cached`. It is reused if `tokens` extends that sample's context and tokens, and is released
+        otherwise. Only so many caches are kept at once, so a new request may wait for a release.
+
+        `on_tokens` is called on the main thread with the turn's tokens so far.
+        """
+
+    def release(self, sample: Sample) -> None:
+        """Free the sample's cache, if it still has one. Any thread may call this, at any time."""
+
+
+def generate_all(
+    generator: Generator, prompts: Iterable[list[int]], params: SamplingParams, draws: Iterable[np.ndarray]
+) -> list[Sample]:
+    """Return one sample for each prompt, from a session of their own."""
+    requests = list(zip(prompts, draws, strict=True))
+
+    async def gather() -> list[Sample]:
+        turns = [generator.generate(prompt, params, own) for prompt, own in requests]
+        return await asyncio.gather(*turns)
+
+    with generator.session():
+        return calls.run(gather())
 
 
 class Paths(NamedTuple):
@@ -60,7 +102,7 @@ class Paths(NamedTuple):
     decoder: type[Decoder]
     compiled: bool = False
     graphed: bool = False
-    casts: Casts | None = None
+    casts: Casts | None = None  # None if they have yet to be found
 
     @property
     def description(self) -> str:
@@ -69,62 +111,116 @@ class Paths(NamedTuple):
 
 
 def choose_paths(policy: Policy, *, compiled: bool) -> Paths:
-    """Return the fastest paths that pass, and say why for each that does not."""
+    """Return the fastest paths that pass their checks, and say why for each that does not."""
     device = policy.model.device
     weights = SamplingWeights(policy, find_casts(policy))
 
     def passes(paths: Paths, fallback: str) -> bool:
         def check() -> None:
             check_decoder(policy, paths.decoder, Graphs(device) if paths.graphed else None)
-            if paths.decoder is TritonDecoder and not (paths.compiled or paths.graphed):  # neither changes the draw
-                _fused_draw(policy).check()
+            # Once is enough for the draw, which neither compiling nor a graph changes.
+            if paths.decoder is TritonDecoder and not (paths.compiled or paths.graphed):
+                FusedDraw(policy.model).check()
 
         with weights.prepared(compiled=paths.compiled), quiet_transformers():
             reason = selfcheck.failure_of(check)
         selfcheck.report_fallback(policy.name, reason, fallback)
         return reason is None
 
-    fallbacks: dict[type[Decoder], str] = {}  # each decoder, fastest first, with what is used if it fails
-    if policy.layout.padded:
-        fallbacks |= {RegroupingDecoder: "whole batches to sample", StockDecoder: "no cache to sample"}
-    else:
-        if device.type == "cuda":
-            fallbacks[TritonDecoder] = "torch's attention to sample"
-        fallbacks |= {PagedDecoder: "no fused attention to sample", UnfusedPagedDecoder: "no cache to sample"}
-    paths = Paths(next((kind for kind, fallback in fallbacks.items() if passes(Paths(kind), fallback)), Decoder))
-    paths = paths._replace(casts=weights.casts)
+    paths = Paths(Decoder, casts=weights.casts)
+    for decoder, fallback in _decoders_to_try(policy).items():
+        if passes(Paths(decoder), fallback):
+            paths = paths._replace(decoder=decoder)
+            break
     if paths.decoder in (Decoder, StockDecoder):
         return paths
-    if compiled and policy.compiled and passes(paths._replace(compiled=True), "uncompiled layers to sample"):
-        paths = paths._replace(compiled=True)
-    if device.type == "cuda" and not policy.layout.padded and passes(paths._replace(graphed=True), "no CUDA graph"):
-        paths = paths._replace(graphed=True)
+    if compiled and policy.compiled:
+        faster = paths._replace(compiled=True)
+        paths = faster if passes(faster, "uncompiled layers to sample") else paths
+    if device.type == "cuda" and not policy.layout.padded:
+        faster = paths._replace(graphed=True)
+        paths = faster if passes(faster, "no CUDA graph") else paths
     return paths
 
 
-def _fused_draw(policy: Policy) -> FusedDraw:
-    return FusedDraw(len(policy.model.get_input_embeddings().weight), policy.model.device)
+def _decoders_to_try(policy: Policy) -> dict[type[Decoder], str]:
+    """Return the decoders that may suit the policy, fastest first, with what is used if each fails."""
+    if policy.layout.padded:
+        return {RegroupingDecoder: "whole batches to sample", StockDecoder: "no cache to sample"}
+    decoders: dict[type[Decoder], str] = {}
+    if policy.model.device.type == "cuda":
+        decoders[TritonDecoder] = "torch's attention to sample"
+    decoders[PagedDecoder] = "no fused attention to sample"
+    decoders[UnfusedPagedDecoder] = "no cache to sample"
+    return decoders
 
 
 class Engine:
-    """Samples from a policy, by the fastest decoder that passes its check."""
+    """A `Generator` that shares the policy's weights, and uses the fastest decoder that is right."""
 
     def __init__(
         self, policy: Policy, batch_size: BatchSize, *, online: bool = False, paths: Paths | None = None
     ) -> None:
-        """An `online` engine samples again and again, so it pays to use compiled layers and to keep CUDA graphs.
+        """An `online` engine samples again and again, so it pays to compile and to keep CUDA graphs.
 
         `paths` are ones that were proved before.
         """
-        self.policy, self.batch_size = policy, batch_size
+        self.policy = policy
+        self.batch_size = batch_size
         self.paths = paths or choose_paths(policy, compiled=online)
-        self.weights = SamplingWeights(policy, find_casts(policy) if self.paths.casts is None else self.paths.casts)
+        casts = find_casts(policy) if self.paths.casts is None else self.paths.casts
+        self.weights = SamplingWeights(policy, casts)
+
         triton = self.paths.decoder is TritonDecoder
-        self._fused_draw = _fused_draw(policy) if triton else None
-        self._graphs = Graphs(policy.model.device, lasting=online and triton) if self.paths.graphed else None
+        self._fused_draw = FusedDraw(policy.model) if triton else None
+        self._graphs: Graphs | None = None
+        if self.paths.graphed:
+            self._graphs = Graphs(policy.model.device, lasting=online and triton)
+        self._session: _Session | None = None
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """See `Generator`. From the first request on, the main thread is in autocast and no_grad.
+
+        A context that sets those modes must therefore enclose the session, and not lie inside it.
+        """
+        if self._session is not None:
+            raise RuntimeError("the engine is in a session already")
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_session", None)
+            self._session = _Session(lambda params: stack.enter_context(self.scheduler(params)))
+            yield
+
+    async def generate(
+        self,
+        tokens: list[int],
+        params: SamplingParams,
+        draws: np.ndarray,
+        cached: Sample | None = None,
+        *,
+        keep: bool = False,
+        on_tokens: OnTokens | None = None,
+    ) -> Sample:
+        """See `Generator`. Requests whose `params.batch_key` agree are batched, and others wait."""
+        session = self._session
+        if session is None:
+            raise RuntimeError("the engine generates only inside its session()")
+        if not tokens or not len(draws):
+            raise ValueError("a request needs at least one token, and room to sample one")
+        short = self.policy.short
+        if short and self.policy.layout.padded and len(tokens) + len(draws) > short:
+            raise InputError(LONG_AND_PADDED)
+        sequence = session.sequence_for(list(tokens), cached)
+        sequence.begin_turn(params, draws, keep=keep, on_tokens=on_tokens)
+        return await session.sample(sequence)
+
+    def release(self, sample: Sample) -> None:
+        session = self._session
+        if session is not None:
+            session.release(sample)
 
     def give_up_graphs(self) -> bool:
-        """Free what is kept between rollouts, for when memory is short. Return whether there was anything."""
+        """Free what is kept between rollouts, when memory is short. Return whether there was any."""
         if self._graphs is None or not self._graphs.lasting:
             return False
         console.warn("out of memory: CUDA graphs are no longer kept between rollouts, which is slower")
@@ -133,47 +229,192 @@ class Engine:
         self.weights.kept_head = None
         return True
 
-    def _prepare_weights(self, stack: contextlib.ExitStack, steps: int) -> None:
-        sampling = partial(self.weights.prepared, compiled=self.paths.compiled, steps=steps)
-        if self._graphs is not None and self._graphs.lasting:
-            with contextlib.suppress(torch.OutOfMemoryError):
-                return stack.enter_context(sampling(in_place=True))
-            self.give_up_graphs()
-        return stack.enter_context(sampling())
+    def decode_speed(self, prompt: list[int], rows: int, params: SamplingParams, clock: Callable[[], float]) -> float:
+        """Return the tokens per second of `rows` rows that near the end of their longest completion.
+
+        Each holds a cache as large as its own would be, so this runs out of memory if a rollout could.
+        """
+        model = self.policy.model
+        steps = min(TIMED_TOKENS, params.max_new_tokens)
+        prompt = prompt + prompt[-1:] * (params.max_new_tokens - steps)
+        # Only a few prompts are prefilled, which is quicker. Each row then takes a copy of one.
+        distinct = min(rows, max(1, prefill_tokens(model.device) // len(prompt)))
+        vocab = len(model.get_input_embeddings().weight)
+        prompts = [[number % vocab, *prompt[1:]] for number in range(distinct)]
+        copies = [len(range(first, rows, distinct)) for first in range(distinct)]
+
+        times = []
+        with self.scheduler(replace(params, noise_seed=None)) as scheduler:
+            decoder = scheduler.decoder
+            groups = decoder.start(prompts, copies)[0]
+            started = [decoder.unshared(row) for group in groups for row in group]
+            tokens = torch.full((rows,), 0, device=model.device)
+            uniforms = torch.full((rows,), 0.5, device=model.device)
+            for _ in range(steps):
+                times.append(clock())
+                decoder.select(started, 1)
+                results = decoder.step(tokens, partial(scheduler.draw, []), uniforms)[0]
+                tokens = results[:, 0].long()
+        times.append(clock())
+        return rows / statistics.median(np.diff(times))
 
     @contextlib.contextmanager
-    def session(self, params: SamplingParams) -> Iterator[Scheduler]:
-        """A scheduler to give requests to. The weights must not change meanwhile, and its cache is freed afterwards."""
+    def scheduler(self, params: SamplingParams) -> Iterator[Scheduler]:
+        """Prepare the weights and give a scheduler on them. Its cache is freed afterwards."""
         graphs = self._graphs
-        steps = params.max_new_tokens
-        with contextlib.ExitStack() as stack:
-            self._prepare_weights(stack, steps)
+        with ExitStack() as stack:
+            self._prepare_weights(stack, params.max_new_tokens)
             if graphs is not None:
-                graphs.require((self.weights.addresses(), params.return_logits))
-            if self._fused_draw is not None:
-                self._fused_draw.configure(params)
-            make_decoder = partial(self.paths.decoder, self.policy, steps, graphs)
+                graphs.require("weights", self.weights.addresses())
+                stack.callback(self._put_away, graphs)
+            make_decoder = partial(self.paths.decoder, self.policy, params.max_new_tokens, graphs)
             scheduler = Scheduler(make_decoder, self.batch_size, params, self._fused_draw)
             try:
                 yield scheduler
             finally:
                 scheduler.decoder.close()
-                if graphs is not None and not graphs.lasting:
-                    graphs.clear()
-                if graphs is not None and graphs.failure is not None:
-                    selfcheck.report_fallback(self.policy.name, str(graphs.failure), "no CUDA graph")
-                    self._graphs = self.weights.kept_head = None
-                    self.paths = self.paths._replace(graphed=False)
 
-    def complete(self, prompts: list[list[int]], draws: Tensor, params: SamplingParams) -> list[Request]:
-        """One ended request for each prompt. `draws` are the rows' `uniforms`."""
-        requests = [Request(prompt, own) for prompt, own in zip(prompts, draws.numpy(), strict=True)]
-        with self.session(params) as scheduler:
-            for request in sorted(requests, key=lambda request: (-len(request.prompt), request.prompt)):
-                scheduler.add(request)
-            while scheduler.busy:
-                scheduler.step()
-        return requests
+    def _prepare_weights(self, stack: ExitStack, steps: int) -> None:
+        prepared = partial(self.weights.prepared, compiled=self.paths.compiled, steps=steps)
+        if self._graphs is not None and self._graphs.lasting:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                stack.enter_context(prepared(in_place=True))
+                return
+            self.give_up_graphs()
+        stack.enter_context(prepared())
 
-    def generate(self, prompts: list[list[int]], draws: Tensor, params: SamplingParams) -> Generation:
-        return Generation.of(self.complete(prompts, draws, params), self.policy.model.device)
+    def _put_away(self, graphs: Graphs) -> None:
+        """Drop the graphs that do not outlast a rollout, and use none again if a capture failed."""
+        if not graphs.lasting:
+            graphs.clear()
+        if graphs.failure is not None:
+            selfcheck.report_fallback(self.policy.name, str(graphs.failure), "no CUDA graph")
+            self._graphs = None
+            self.weights.kept_head = None
+            self.paths = self.paths._replace(graphed=False)
+
+
+class _Session:
+    """Carries requests from the event loop to the scheduler on the main thread, and samples back.
+
+    The two threads share only `_arrivals` and `_releases`. A sequence belongs to the main thread
+    from its arrival to the end of its turn.
+    """
+
+    def __init__(self, open_scheduler: Callable[[SamplingParams], Scheduler]) -> None:
+        self._open_scheduler = open_scheduler
+        self._scheduler: Scheduler | None = None  # from the first request on
+        self._arrivals: deque[Sequence] = deque()
+        self._releases: deque[Sequence] = deque()
+        self._callers: dict[Sequence, asyncio.Future[Sample]] = {}
+        # By a sample's `cache`, which is only a key. It thus works once, and holds no memory.
+        self._kept: dict[object, Sequence] = {}
+        self._driver: asyncio.Task[None] | None = None
+        self._news = asyncio.Event()
+
+    def sequence_for(self, tokens: list[int], cached: Sample | None) -> Sequence:
+        """Return the cached sample's sequence extended to `tokens`, or else a new one."""
+        kept = None if cached is None else self._kept.pop(cached.cache, None)
+        if kept is None:
+            return Sequence(tokens)
+        known = kept.prompt + kept.tokens
+        if tokens[: len(known)] != known:
+            self._drop(kept)
+            return Sequence(tokens)
+        kept.tokens += tokens[len(known) :]
+        return kept
+
+    async def sample(self, sequence: Sequence) -> Sample:
+        """Wait for the end of the sequence's turn, and return that turn."""
+        self._callers[sequence] = asyncio.get_running_loop().create_future()
+        self._arrivals.append(sequence)
+        if self._driver is None or self._driver.done():
+            self._news = asyncio.Event()  # a session can outlast an event loop, and an event cannot
+            self._driver = asyncio.create_task(self._drive())
+        self._news.set()
+        try:
+            sample = await self._callers[sequence]
+        except BaseException:  # the caller was cancelled, or the scheduler failed
+            self._drop(sequence)
+            raise
+        finally:
+            del self._callers[sequence]
+        if not sequence.keep:
+            return sample
+        key = object()
+        self._kept[key] = sequence
+        return sample._replace(cache=key)
+
+    def release(self, sample: Sample) -> None:
+        sequence = self._kept.pop(sample.cache, None)
+        if sequence is not None:
+            self._drop(sequence)
+
+    def _drop(self, sequence: Sequence) -> None:
+        """Ask for the sequence to be freed, and wake the driver, since others may wait for that."""
+        self._releases.append(sequence)
+        if self._driver is not None:
+            with contextlib.suppress(RuntimeError):  # its loop has closed, so nobody waits
+                self._driver.get_loop().call_soon_threadsafe(self._news.set)
+
+    async def _drive(self) -> None:
+        """Keep the main thread at work for as long as any caller waits."""
+        while self._callers:
+            self._news.clear()
+            samples: dict[Sequence, Sample] = {}
+            try:
+                samples = await calls.on_main_thread(self._decode_until_a_turn_ends)
+            except Exception as error:
+                for future in self._callers.values():
+                    if not future.done():
+                        future.set_exception(error)
+                self._news.set()
+            for sequence, sample in samples.items():
+                caller = self._callers.get(sequence)
+                if caller is not None and not caller.done():
+                    caller.set_result(sample)
+            # The callers go first, so that the next job finds all that they ask for at once, and
+            # the batches do not depend on which thread is quicker.
+            await asyncio.sleep(0)
+            if not samples:
+                await self._news.wait()
+
+    def _decode_until_a_turn_ends(self) -> dict[Sequence, Sample]:
+        """Return the turns that ended in one step, or none if there is nothing to decode.
+
+        This is the main thread's part. It takes many steps, to spare a change of thread for each.
+        """
+        while True:
+            scheduler = self._take_news()
+            if scheduler is None or not scheduler.busy:
+                return {}
+            ended = scheduler.step()
+            if ended:
+                return {sequence: _last_turn(sequence) for sequence in ended}
+
+    def _take_news(self) -> Scheduler | None:
+        """Hand the arrivals and the releases to the scheduler, and return it if there is one."""
+        # Releases are read first, so that none is seen before its sequence's arrival.
+        releases = set(_drained(self._releases))
+        arrivals = [each for each in _drained(self._arrivals) if each not in releases]
+        if self._scheduler is None:
+            if not arrivals:
+                return None
+            self._scheduler = self._open_scheduler(arrivals[0].params)
+        if releases:
+            self._scheduler.release(releases)
+        if arrivals:
+            self._scheduler.add(arrivals)
+        return self._scheduler
+
+
+def _drained(queue: deque[Sequence]) -> list[Sequence]:
+    """Take and return what is in a queue to which another thread may be appending."""
+    return [queue.popleft() for _ in range(len(queue))]
+
+
+def _last_turn(sequence: Sequence) -> Sample:
+    tokens = sequence.turn_tokens
+    logits = torch.stack(sequence.logits) if sequence.logits else None
+    sequence.logits = []  # each is a view, which holds a whole batch's
+    return Sample(tokens, sequence.scores[: len(tokens)], sequence.stopped, logits=logits)

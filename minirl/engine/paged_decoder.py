@@ -1,4 +1,8 @@
-"""Decoding from the paged cache, for models whose rows can be packed."""
+"""Decoding from the paged cache, for models whose rows can be packed.
+
+The model is run without a cache of its own. Each of its attention layers calls the `attend` of the
+layout that comes with the inputs, and that reads and writes the paged cache.
+"""
 
 from functools import partial
 from typing import Any
@@ -10,91 +14,126 @@ from torch import Tensor
 from minirl.data.batch import Batch, Example, to_device
 from minirl.engine.decoder import Decoder, Draw
 from minirl.engine.graphs import Graphs, batch_sizes
-from minirl.engine.paged_attention import BlockAttention, StepShape
-from minirl.engine.paged_cache import CachedRow, LayerKind, PagedCache, Segment, next_places
+from minirl.engine.paged_attention import BlockAttention, SpanAttention, StepShape
+from minirl.engine.paged_cache import BlockPool, CachedRow, LayerKind, PagedCache, Segment, next_places
 from minirl.models import packing, selfcheck
 from minirl.models.attention import AttentionOptions, Uncompiled, attend
 from minirl.models.packing import Packed
 from minirl.models.policy import NextToken, Policy
 
-# By device: the steps that are launched at once, and whether the next are launched before the host reads their tokens.
-# Either way, a row on a GPU is fed at most 7 tokens after its end.
+# By device: the steps that are launched at once, and whether the next are launched before the host
+# reads their tokens. Either way, a row on a GPU is fed at most 7 tokens after its end.
 PACE = {"cpu": (1, False), "mps": (8, False), "cuda": (4, True)}
 
 
 class _Prefill:
-    """The layout of a pass that feeds several tokens to each segment, and writes their keys and values."""
+    """The layout of a pass that feeds several tokens to each row, and caches their keys and values."""
 
     def __init__(self, policy: Policy, cache: PagedCache, rows: list[CachedRow], tokens: list[list[int]]) -> None:
-        self._cache, self._layer, device = cache, 0, cache.device
-        layout = policy.layout(Batch([Example(each, [[0]]) for each in tokens], device))
-        assert isinstance(layout, Packed)
-        self.layout, self._biases, segments = layout, dict[tuple, Tensor](), [row.own for row in rows]
-        cache.reserve(segments, layout.sizes)
-        self._pasts = [
-            [(each.pool, to_device(each.places(0, each.length), device)) for each in row[::-1] if each and each.length]
-            for row in rows
-        ]
-        pairs = list(zip(segments, layout.sizes, strict=True))
-        places = np.concatenate([segment.places(segment.length, size) for segment, size in pairs], 1)
-        places = np.vstack([places, np.arange(places.shape[1])])
-        self._writes = [
-            (pool, to_device(places[:, np.repeat([each.pool is pool for each in segments], layout.sizes)], device))
-            for pool in {segment.pool for segment in segments}
-        ]
-        ranges = [np.arange(segment.end, segment.end + size) for segment, size in pairs]
-        positions = np.concatenate(
-            [packing.marked(own) if policy.short and own[-1] >= policy.short else own for own in ranges]
-        )
-        self.inputs = layout.inputs | {"position_ids": to_device(positions.reshape(1, -1), device)}
-        for segment, size in pairs:
+        packed = policy.layout(Batch([Example(each, [[0]]) for each in tokens], cache.device))
+        assert isinstance(packed, Packed)
+        self.packed = packed
+        self._cache = cache
+        self._layer = 0  # the next to attend
+        self._biases: dict[tuple, Tensor] = {}
+
+        segments = [row.own for row in rows]
+        cache.reserve(segments, packed.sizes)
+        self._pasts = [self._cached_places(row) for row in rows]
+        self._writes = self._new_places(segments)
+
+        ranges = []
+        for segment, size in zip(segments, packed.sizes, strict=True):
+            positions = np.arange(segment.end, segment.end + size)
+            if policy.short and positions[-1] >= policy.short:  # long, under LongRoPE
+                positions = packing.marked(positions)
+            ranges.append(positions)
             segment.length += size
+        position_ids = to_device(np.concatenate(ranges).reshape(1, -1), cache.device)
+        self.inputs = packed.inputs | {"position_ids": position_ids}
+
+    def _cached_places(self, row: CachedRow) -> list[tuple[BlockPool, Tensor]]:
+        """Return the pool, and [2, tokens] of blocks and offsets, of each segment that has tokens."""
+        return [
+            (segment.pool, to_device(segment.places(0, segment.length), self._cache.device))
+            for segment in row.segments()
+            if segment.length
+        ]
+
+    def _new_places(self, segments: list[Segment]) -> dict[BlockPool, Tensor]:
+        """Return, by pool, [3, tokens]: each new token's block, offset and place in the packed row."""
+        sizes = self.packed.sizes
+        by_segment = [each.places(each.length, size) for each, size in zip(segments, sizes, strict=True)]
+        places = np.vstack([np.concatenate(by_segment, 1), np.arange(sum(sizes))])
+        writes = {}
+        for pool in self._cache.own, self._cache.shared:
+            in_pool = np.repeat([segment.pool is pool for segment in segments], sizes)
+            if in_pool.any():
+                writes[pool] = to_device(places[:, in_pool], self._cache.device)
+        return writes
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        layer, self._layer = self._layer, self._layer + 1
+        """Write the next layer's new keys and values, and return [1, tokens, heads, D]."""
+        layer = self._layer
+        self._layer += 1
         if layer == len(self._cache.kinds):
-            kind = LayerKind(q.shape[1], k.shape[1], max(k.shape[3], v.shape[3]), options.window, q.dtype)
+            dim = max(k.shape[3], v.shape[3])
+            kind = LayerKind(q.shape[1], k.shape[1], dim, options.window, q.dtype)
             self._cache.add_layer(kind, k, v)
-        for pool, (blocks, offsets, places) in self._writes:
-            for cache, x in zip(pool.layers[layer], (k, v), strict=True):
-                cache[blocks, :, offsets] = x[0].transpose(0, 1)[places]
+        for pool, (blocks, offsets, places) in self._writes.items():
+            for cached, new in zip(pool.layers[layer], (k, v), strict=True):
+                cached[blocks, :, offsets] = new[0].transpose(0, 1)[places]
         if not any(self._pasts):
-            return self.layout.attend(q, k, v, options)
+            return self.packed.attend(q, k, v, options)
+
+        queries, keys, values = (x.split(self.packed.sizes, 2) for x in (q, k, v))
         outputs = []
-        for past, query, *new in zip(self._pasts, *(x.split(self.layout.sizes, 2) for x in (q, k, v)), strict=True):
-            keys, values = (
-                torch.cat([*(pool.layers[layer][i][at[0], :, at[1]].transpose(0, 1)[None] for pool, at in past), x], 2)
-                for i, x in enumerate(new)
-            )
-            outputs.append(attend(query, keys, values, options, self._biases).transpose(1, 2))
+        for row, past in enumerate(self._pasts):
+            all_keys = _after_past(past, layer, 0, keys[row])
+            all_values = _after_past(past, layer, 1, values[row])
+            output = attend(queries[row], all_keys, all_values, options, self._biases)
+            outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
 
+def _after_past(past: list[tuple[BlockPool, Tensor]], layer: int, which: int, new: Tensor) -> Tensor:
+    """Return a row's cached keys (`which` is 0) or values (1), and then the `new` [1, heads, L, D]."""
+    pieces = []
+    for pool, places in past:
+        cached = pool.layers[layer][which][places[0], :, places[1]]
+        pieces.append(cached.transpose(0, 1)[None])
+    return torch.cat([*pieces, new], 2)
+
+
 class PagedDecoder(Decoder):
-    """Each distinct prompt is prefilled once, packed, and its keys and values are shared by the rows that have it."""
+    """Prefills each distinct prompt once, and shares its keys and values among the rows that have it."""
 
     description = "from a paged cache"
-    fused = True
+    fused = True  # whether it uses torch's attention kernel
 
     def __init__(self, policy: Policy, steps: int | None = None, graphs: Graphs | None = None) -> None:
         super().__init__(policy, steps, graphs)
         self.cache = PagedCache(self.device, steps)
         self.steps_per_sync, self.runs_ahead = PACE[self.device.type]
-        self._moves: tuple[int, int] | None = None  # the pools', when the layout was made
+        # The pools' `moves` when a graph of torch's attention was last made.
+        self._graphed_at: tuple[int, int] | None = None
 
     def start(self, prompts: list[list[int]], copies: list[int]) -> tuple[list[list[Any]], NextToken]:
-        segments = [Segment(self.cache.own if count == 1 else self.cache.shared, users=count) for count in copies]
+        own = self.cache.own
+        segments = [Segment(own if count == 1 else self.cache.shared, users=count) for count in copies]
         output = self.extend([CachedRow(segment) for segment in segments], prompts)
-        return [
-            [CachedRow(Segment(self.cache.own, each.end), each) for _ in range(each.users)]
-            if each.users > 1
-            else [CachedRow(each)]
-            for each in segments
-        ], output
+        groups = []
+        for prompt in segments:
+            if prompt.users == 1:
+                groups.append([CachedRow(prompt)])
+            else:
+                groups.append([CachedRow(Segment(own, prompt.end), prompt) for _ in range(prompt.users)])
+        return groups, output
 
     def extend(self, rows: list[Any], tokens: list[list[int]]) -> NextToken:
         prefill = _Prefill(self.policy, self.cache, rows, tokens)
-        return self.policy.next_token(prefill.inputs | {"minirl_layout": Uncompiled(prefill)}, prefill.layout.gather)
+        inputs = prefill.inputs | {"minirl_layout": Uncompiled(prefill)}
+        return self.policy.next_token(inputs, prefill.packed.gather)
 
     def select(self, rows: list[Any], steps: int) -> None:
         self.cache.reserve([row.own for row in rows], [steps] * len(rows))
@@ -108,21 +147,24 @@ class PagedDecoder(Decoder):
     def _layout_for(self, rows: list[CachedRow]) -> Any:
         """Return the layout of the next steps.
 
-        A graph of torch's attention holds the cache's addresses and its tables' shapes. It is captured again when the
-        cache is resized, when the rows outgrow the tables, and when they fill no more than half of them.
+        A graph of torch's attention holds the cache's addresses and its tables' shapes. It is
+        captured again when the cache is resized, when the rows outgrow the tables, and when they
+        fill no more than half of them.
         """
-        own = self.cache.own
-        shared = self.cache.shared
         shape = StepShape.of(self.cache, rows)
         if self.graphs is None:
             return BlockAttention(self.cache, shape, fused=self.fused)
+        own = self.cache.own
+        shared = self.cache.shared
         size = batch_sizes(len(rows))[-1]
-        if self._moves == (own.moves, shared.moves):
+        if self.graphs.layouts and self._graphed_at == (own.moves, shared.moves):
             fits = all(need <= held for need, held in zip(shape, self._layout.shape, strict=True))
             if fits and self._layout.size < 2 * size:
                 return self._layout
-        self._moves = own.moves, shared.moves
-        roomy = StepShape(size, own.capacity, shared.capacity, _bucket(shape.readers, 2), _bucket(shape.table, 8))
+        self._graphed_at = own.moves, shared.moves
+        readers = _power_of_two(shape.readers, least=2)
+        table = _power_of_two(shape.table, least=8)
+        roomy = StepShape(size, own.capacity, shared.capacity, readers, table)
         self.graphs.clear()
         self.graphs.layouts[size] = BlockAttention(self.cache, roomy, fused=self.fused)
         return self.graphs.layouts[size]
@@ -134,19 +176,24 @@ class PagedDecoder(Decoder):
         return self.graphs.run(self._layout.size, partial(self._feed, draw), tokens, uniforms)
 
     def _feed(self, draw: Draw, layout: Any, tokens: Tensor, uniforms: Tensor) -> list[Tensor]:
-        """To the model a step is one packed row, with a token from each sequence."""
+        """Make one step's pass and draw. The model sees one packed row, with a token of each sequence."""
         layout.begin()
         positions = layout.current[:1]
-        if self.policy.short:
-            positions = torch.where(positions < self.policy.short, positions, packing.marked(positions))
-        inputs = {"input_ids": tokens[None], "position_ids": positions, "minirl_layout": Uncompiled(layout)}
+        short = self.policy.short
+        if short:
+            positions = torch.where(positions < short, positions, packing.marked(positions))
+        inputs = {
+            "input_ids": tokens[None],
+            "position_ids": positions,
+            "minirl_layout": Uncompiled(layout),
+        }
         return draw(self.policy.next_token(inputs, lambda output: output[0]), uniforms)
 
     def rewind(self, row: Any, steps: int) -> None:
         row.own.length -= steps
 
     def release(self, row: Any) -> None:
-        for segment in filter(None, row):
+        for segment in row.segments():
             segment.pool.release(segment)
 
     def unshared(self, row: Any) -> Any:
@@ -154,12 +201,15 @@ class PagedDecoder(Decoder):
         return CachedRow(Segment(self.cache.own, length=row.own.end))
 
     def close(self) -> None:
-        for pool in self.cache.own, self.cache.shared:
-            for layer in pool.layers:
-                layer.clear()
-        if self.graphs is not None and self._moves is not None:  # its graph read this cache
+        self.cache.free()
+        if self.graphs is not None and self._graphed_at is not None:  # its graph read this cache
             self.graphs.clear()
         super().close()
+
+
+def _power_of_two(size: int, least: int) -> int:
+    """Return the first power of two that holds `size`, or `least` if that is more."""
+    return max(least, 1 << (size - 1).bit_length())
 
 
 class UnfusedPagedDecoder(PagedDecoder):
@@ -180,16 +230,12 @@ class TritonDecoder(PagedDecoder):
         super().__init__(policy, steps, graphs)
 
     def _layout_for(self, rows: list[CachedRow]) -> Any:
-        from minirl.engine.span_attention import SpanAttention
-
         if self.graphs is None:
             return SpanAttention(self.cache, len(rows))
         sizes = batch_sizes(len(rows))
-        for size in sizes if self.graphs.lasting else sizes[-1:]:  # a later rollout may end through any smaller one
+        # Lasting graphs are all captured now, since a later rollout may end through any smaller one.
+        needed = sizes if self.graphs.lasting else sizes[-1:]
+        for size in needed:
             if size not in self.graphs.layouts:
                 self.graphs.layouts[size] = SpanAttention(self.cache, size)
         return self.graphs.layouts[sizes[-1]]
-
-
-def _bucket(size: int, least: int) -> int:
-    return max(least, 1 << (size - 1).bit_length())

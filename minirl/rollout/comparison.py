@@ -12,7 +12,7 @@ from minirl.engine.generator import Engine
 from minirl.engine.sampling import uniforms
 from minirl.rollout.completer import Completer, Completion
 from minirl.rollout.player import Player
-from minirl.seeds import Stream
+from minirl.seeds import Stream, generator
 
 OFFLINE = RolloutSettings(max_new_tokens=256, temperature=0.7)  # for recipes that do not sample
 _SHOWN = 600  # characters of a completion in the terminal. The report has all
@@ -38,7 +38,7 @@ class Comparison:
         cut = [replace(e, prompt=e.prompt[new_tokens - max_length :]) for e in distinct]
         self._examples, self._player, self._seed = (whole or cut)[:count], player, seed
         self._completer = Completer(engine, replace(settings, max_new_tokens=new_tokens))
-        self._draws = uniforms(len(self._examples), new_tokens, seed, 0, Stream.COMPARISON)
+        self._draws = uniforms(len(self._examples), new_tokens, generator(seed, 0, Stream.COMPARISON))
         self._before = self._completions()
 
     def _completions(self) -> list[tuple[Completion, bool]]:

@@ -4,15 +4,14 @@ import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from torch import Tensor
+import numpy as np
 
 from minirl.chat.format import ChatFormat
 from minirl.chat.messages import Content, Message, is_prefill, turn
 from minirl.config.settings import RolloutSettings
 from minirl.data.batch import Example
-from minirl.engine.generator import Engine
+from minirl.engine.generator import Engine, Sample, generate_all
 from minirl.engine.sampling import SamplingParams
-from minirl.engine.scheduler import Request
 from minirl.errors import InputError
 from minirl.models.policy import Policy
 
@@ -53,10 +52,10 @@ class Completer:
         return other
 
     def __call__(
-        self, examples: list[Example], draws: Tensor, *, entropy: bool = False
-    ) -> tuple[list[Completion], list[Request]]:
+        self, examples: list[Example], draws: np.ndarray, *, entropy: bool = False
+    ) -> tuple[list[Completion], list[Sample]]:
         params = replace(self.params, return_entropy=entropy)
-        requests = self.engine.complete([example.prompt for example in examples], draws, params)
+        requests = generate_all(self.engine, [example.prompt for example in examples], params, draws)
         completions = []
         for example, request in zip(examples, requests, strict=True):
             text = self.text(example, request.tokens)
@@ -64,11 +63,11 @@ class Completer:
             completions.append(Completion(example, request.tokens, text, still_thinking=thinking))
         return completions, requests
 
-    def still_thinking(self, example: Example, request: Request, text: str) -> bool:
+    def still_thinking(self, example: Example, request: Sample, text: str) -> bool:
         """Whether the request's last turn, which says `text`, ends inside its reasoning."""
-        prefilled = not request.turn and isinstance(example.source, list) and is_prefill(example.source)
+        prefilled = isinstance(example.source, list) and is_prefill(example.source)
         prefill = example.source[-1]["content"] if prefilled else None  # type: ignore[index]
-        return self._chat.ends_in_thought(text, [*request.prompt[-16:], *request.tokens[: request.turn]], prefill)
+        return self._chat.ends_in_thought(text, example.prompt[-16:], prefill)
 
     def text(self, example: Example, ids: list[int]) -> str:
         """All but the terminator. Plain text is decoded after its prompt, since some tokenizers drop a first space."""

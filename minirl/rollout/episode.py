@@ -19,7 +19,7 @@ from minirl.chat.tool_calls import MalformedCall
 from minirl.config.settings import RolloutSettings
 from minirl.data.batch import Example
 from minirl.data.prepare import without_old_turns
-from minirl.engine.scheduler import Request
+from minirl.engine.scheduler import Sequence as Request
 from minirl.errors import InputError
 from minirl.rollout.completer import Completer, Completion
 from minirl.rollout.environments import Environments

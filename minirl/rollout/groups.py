@@ -9,7 +9,7 @@ import numpy as np
 
 from minirl.chat.messages import shared_length
 from minirl.data.batch import Example
-from minirl.engine.sampling import next_uniforms
+from minirl.engine.sampling import uniforms
 from minirl.errors import MinirlError
 from minirl.rollout.outcomes import Outcome, OutcomeMaker
 
@@ -74,7 +74,7 @@ def sample_groups(
 ) -> list[Group]:
     """Each process samples a share of the groups, and gets all."""
     runtime, settings = maker.runtime, maker.completer.settings
-    draws = next_uniforms(len(examples) * size, settings.max_new_tokens, generator)
+    draws = uniforms(len(examples) * size, settings.max_new_tokens, generator)
     seed = int(generator.randint(2**31)) if maker.player else 0
     own = [n for n in range(len(draws)) if n // size % runtime.world_size == runtime.rank]
     outcomes = maker([examples[n // size] for n in own], draws[own], seed, entropy) if own else []

@@ -7,12 +7,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from minirl.chat.messages import Content
 from minirl.config.job import ENVIRONMENT_REWARD
 from minirl.data.batch import Example
-from minirl.engine.scheduler import Request
+from minirl.engine.generator import Sample as Request
 from minirl.errors import MinirlError
 from minirl.rollout.completer import Completer, Completion
 from minirl.rollout.function_reward import RewardContext
@@ -40,10 +39,17 @@ class Outcome(NamedTuple):
         """An episode that never opened has one token that does not count, since a completion cannot be empty."""
         said: Content = completion.text if completion.turns is None else completion.turns
         shown, ids = {"prompt": completion.example.source, "completion": said}, completion.ids or [0]
-        request = request or Request([], np.zeros(1))
+        request = request or Request([], np.zeros((1, 3), np.float32), False)
         size = len(ids)
         return cls(
-            completion.example.prompt, ids, request.sampled[:size], request.scores[:size], cut, rewards, counts, shown
+            completion.example.prompt,
+            ids,
+            np.arange(size) < len(request.tokens),
+            request.scores[:size],
+            cut,
+            rewards,
+            counts,
+            shown,
         )
 
 
@@ -74,11 +80,11 @@ class OutcomeMaker(NamedTuple):
             return self
         return self._replace(completer=Completer(self.completer.engine, self.completer.settings.at(temperature)))
 
-    def __call__(self, examples: list[Example], draws: Tensor, seed: int, entropy: bool) -> list[Outcome]:
+    def __call__(self, examples: list[Example], draws: np.ndarray, seed: int, entropy: bool) -> list[Outcome]:
         make = partial(self._outcomes, examples, draws, seed, entropy)
         return self.player.on_the_right_thread(make) if self.player else make()
 
-    def _outcomes(self, examples: list[Example], draws: Tensor, seed: int, entropy: bool) -> list[Outcome]:
+    def _outcomes(self, examples: list[Example], draws: np.ndarray, seed: int, entropy: bool) -> list[Outcome]:
         with contextlib.ExitStack() as environments:
             with self.runtime.phase("rollout"):
                 if self.player is None:

@@ -23,7 +23,7 @@ import transformers
 from minirl import generate
 from minirl.data.batch import Batch, Example
 from minirl.engine.sampling import SamplingParams
-from minirl.engine.scheduler import Request
+from minirl.engine.scheduler import Sequence
 from minirl.models.policy import Policy
 from minirl.runtime import Runtime, tune_allocators
 from tests import toys
@@ -55,14 +55,16 @@ def slots() -> Iterator[str]:
     lengths = np.random.RandomState(0).lognormal(np.log(157), 0.8, 256).round().clip(1, 1144).astype(int)
     engine = toys.engine(Policy(toys.make_model(max_position_embeddings=2048), None, "toy", contextlib.nullcontext), 32)
     steps, select = [], engine.paths.decoder.select
-    with engine.session(SamplingParams(lengths.max())) as scheduler:
+    with engine.scheduler(SamplingParams(lengths.max())) as scheduler:
 
         def noting(decoder, rows, count):
             steps.append((len(rows), bool(scheduler.waiting or scheduler.ready)))
             select(decoder, rows, count)
 
         for number, length in enumerate(lengths):
-            scheduler.add(Request([number // 8, 1], np.full(length, 0.5)))
+            sequence = Sequence([number // 8, 1])
+            sequence.begin_turn(scheduler.params, np.full(length, 0.5))
+            scheduler.add([sequence])
         with mock.patch.object(engine.paths.decoder, "select", noting):
             while scheduler.busy:
                 scheduler.step()

@@ -309,7 +309,7 @@ def sample(job, watch: Stopwatch) -> dict:
         from minirl.engine.decoder import Decoder
         from minirl.engine.generator import Paths
 
-        uncached = {"sampling.engine.choose_paths": lambda policy, compiled: Paths(Decoder)}
+        uncached = {"engine.generator.choose_paths": lambda policy, compiled: Paths(Decoder)}
         with patched({} if job.cache or tokens else uncached):  # the first call's choice is kept
             return int(minirl.generate(model, prompts, stop_token_ids=stops, seed=job.seed, **options).mask.sum())
 
@@ -343,9 +343,9 @@ def throughput(job, watch: Stopwatch) -> dict:
 
 def minirl_engine(job, watch: Stopwatch) -> tuple:
     """A function that samples so many tokens after each prompt and counts them, and the paths that it takes."""
-    from minirl.engine.generator import Engine
+    from minirl import seeds
+    from minirl.engine.generator import Engine, generate_all
     from minirl.engine.sampling import SamplingParams, uniforms
-    from minirl.engine.scheduler import Request
     from minirl.models.fast_layers import use_fast_layers
     from minirl.models.policy import Policy
     from minirl.runtime import BatchSize
@@ -363,14 +363,10 @@ def minirl_engine(job, watch: Stopwatch) -> tuple:
     engine = Engine(policy, BatchSize("batch_size", slots, model.device), online=True)
 
     def generate(prompts: list[list[int]], lengths: list[int]) -> int:
-        draws = uniforms(len(prompts), max(lengths), 0).numpy()
-        requests = [Request(p, own[:length]) for p, own, length in zip(prompts, draws, lengths, strict=True)]
-        with engine.session(SamplingParams(max(lengths), job.temperature)) as scheduler:
-            for request in requests:
-                scheduler.add(request)
-            while scheduler.busy:
-                scheduler.step()
-        return sum(len(request.tokens) for request in requests)
+        draws = uniforms(len(prompts), max(lengths), seeds.generator(0))
+        draws = [own[:length] for own, length in zip(draws, lengths, strict=True)]
+        samples = generate_all(engine, prompts, SamplingParams(max(lengths), job.temperature), draws)
+        return sum(len(sample.tokens) for sample in samples)
 
     return generate, {"paths": {"policy": [*policy.paths(), engine.paths.description, f"{slots} slots"]}}
 

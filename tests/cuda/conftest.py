@@ -37,14 +37,15 @@ def interpreted():
 @pytest.fixture
 def same_rollouts(monkeypatch):
     """Rounding can flip a sampled token, so a run that is compared up to rounding gets the first run's samples."""
-    first, complete = {}, Engine.complete
+    first, generate = {}, Engine.generate
 
-    def replaying(engine, prompts, draws, params):
-        key = repr(prompts), draws.numpy().tobytes()
-        if key in first and not (stand_in.ACTIVE and engine.policy.model.device.type == "cuda"):
+    async def replaying(engine, tokens, params, draws, cached=None, **options):
+        key = tuple(tokens), draws.tobytes()
+        on_stand_in = stand_in.ACTIVE and engine.policy.model.device.type == "cuda"
+        if key in first and not on_stand_in and not options.get("keep"):
             return first[key]
-        requests = complete(engine, prompts, draws, params)
-        first.setdefault(key, requests)
-        return requests
+        sample = await generate(engine, tokens, params, draws, cached, **options)
+        first.setdefault(key, sample)
+        return sample
 
-    monkeypatch.setattr(Engine, "complete", replaying)
+    monkeypatch.setattr(Engine, "generate", replaying)

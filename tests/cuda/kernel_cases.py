@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from minirl.engine.paged_attention import SpanAttention
 from minirl.engine.paged_cache import CachedRow, LayerKind, PagedCache, Segment, next_places
-from minirl.engine.span_attention import SpanAttention
 from minirl.models.attention import AttentionOptions
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from minirl.config.settings import OptimizerSettings
-from minirl.engine import paged_cache, span_attention
+from minirl.engine import paged_attention, paged_cache
 from minirl.ops.cuda import bf16_updates, token_draw
 from minirl.train import optimizer
 from minirl.train.optimizer import Optimizer, ParameterGroup
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("flash", "interpreted")
 def test_paged_attention(seed, monkeypatch):
     draw, case = random.Random(seed), Case.random(seed)
     monkeypatch.setattr(paged_cache, "BLOCK_SIZES", draw.choice([(16, 32), (64, 128)]))
-    monkeypatch.setattr(span_attention, "SHORTEST_SPAN", draw.choice([16, 256]))
+    monkeypatch.setattr(paged_attention, "SHORTEST_SPAN", draw.choice([16, 256]))
     step = Step(case, seed)
     for _ in range(2):  # the second reads what the first has written
         torch.testing.assert_close(*step.take(), rtol=0, atol=max(2e-5, 3 * torch.finfo(case.dtype).eps))

@@ -11,8 +11,8 @@ from transformers.models.gptj import modeling_gptj
 import minirl
 from minirl import InputError
 from minirl.data.batch import Batch, Example
+from minirl.engine.decoder import RegroupingDecoder
 from minirl.engine.paged_decoder import PagedDecoder
-from minirl.engine.stock_decoder import RegroupingDecoder
 from minirl.models import fast_layers, packing
 from minirl.models.policy import Policy
 from minirl.ops.cpu import accumulating_in_place

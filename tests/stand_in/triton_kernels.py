@@ -75,8 +75,8 @@ def _merge_parts(a):
 def _draw_tokens(a):
     temperature, top_k, top_p, windows = a.settings.tolist()
     noise = a.noise if windows else None
-    params = SamplingParams(1, temperature, int(top_k) or None, top_p, return_entropy=True, noise=noise)
-    a.results.copy_(torch.stack(sample_tokens(a.logits, a.uniforms, params), 1))
+    params = SamplingParams(1, temperature, int(top_k) or None, top_p, return_entropy=True)
+    a.results.copy_(torch.stack(sample_tokens(a.logits, a.uniforms, params, noise), 1))
 
 
 def _spans_traffic(a):

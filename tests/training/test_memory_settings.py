@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 
-from minirl import InputError
+from minirl import InputError, seeds
 from minirl.api import run
 from minirl.cli import main
+from minirl.engine.generator import generate_all
 from minirl.engine.sampling import SamplingParams, uniforms
 from minirl.runtime import Runtime
 from tests import toys
@@ -174,9 +175,8 @@ def test_large_logits_keep_their_log_probs_in_half_precision(assemble, tmp_path,
 
     def results(offset):
         head.bias = torch.nn.Parameter(head.weight.new_full((len(head.weight),), offset))  # it changes no probability
-        return policy.logprobs(batch), toys.engine(policy, 4).generate(
-            prompts, uniforms(4, 5, 0), SamplingParams(5)
-        ).logprobs
+        samples = generate_all(toys.engine(policy, 4), prompts, SamplingParams(5), uniforms(4, 5, seeds.generator(0)))
+        return policy.logprobs(batch), [sample.scores[:, 0] for sample in samples]
 
     torch.testing.assert_close(results(1000), results(0), rtol=0, atol=3e-4)
     assert "warning" not in capsys.readouterr().err

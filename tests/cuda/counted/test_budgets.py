@@ -5,7 +5,9 @@ from functools import partial
 import pytest
 import torch
 
+from minirl import seeds
 from minirl.data.batch import Batch, Example
+from minirl.engine.generator import generate_all
 from minirl.engine.sampling import SamplingParams, uniforms
 from tests import real_shapes, toys
 from tests.stand_in.card import configured, counting
@@ -50,7 +52,8 @@ def test_a_micro_batch_and_a_decoded_token(case, assemble, tmp_path, weightless)
     engine = toys.engine(recipe.policy, 128, online=True)
 
     def decode(tokens, rows=128):
-        engine.generate([[1] * 100] * rows, uniforms(rows, tokens, 0), SamplingParams(tokens, stop_token_ids=[5]))
+        params = SamplingParams(tokens, stop_token_ids=[5])
+        generate_all(engine, [[1] * 100] * rows, params, uniforms(rows, tokens, seeds.generator(0)))
 
     decode(2)
     one, two = counted(recipe.step, pairs(16)), counted(recipe.step, pairs(32))
@@ -77,7 +80,7 @@ def test_a_micro_batch_and_a_decoded_token(case, assemble, tmp_path, weightless)
 
 def step_traffic(engine, groups, size, prompt, length):
     """The bytes that a decode step moves, and those of the weights in bf16 and of the tokens that the cache holds."""
-    with engine.session(SamplingParams(4096)) as scheduler:
+    with engine.scheduler(SamplingParams(4096)) as scheduler:
         decoder = scheduler.decoder
         rows = [row for group in decoder.start([[1] * prompt] * groups, [size] * groups)[0] for row in group]
         for row in rows:
