@@ -28,8 +28,9 @@ from transformers import PreTrainedTokenizerFast
 
 from minirl.chat.format import ChatFormat
 from minirl.config.settings import DataSettings
-from minirl.data.layouts import normalise
+from minirl.data.layouts import Columns, parse_row
 from minirl.data.prepare import Preparer
+from minirl.data.readers import Record
 from minirl.errors import InputError
 
 CLOCK = "transformers.utils.chat_template_utils.datetime"
@@ -311,8 +312,8 @@ def check_side(oracle: Oracle, case: Case, turns: list[dict], text: str, flags: 
 def check(oracle: Oracle, renderer: ChatFormat, case: Case, counts: Counter) -> None:
     def prepared(row: dict) -> tuple[list[Any], list[str]]:
         preparer = Preparer(DataSettings(path=""), case.kind, renderer, 100_000, 1)
-        found = preparer.prepare(normalise(deepcopy(row), case.kind, preparer.settings))
-        return [each.example for each in found], list(preparer.counts.reasons)
+        parsed = parse_row(Columns(Record(case.name, deepcopy(row)), preparer.settings), case.kind)
+        return preparer.examples(preparer.adapt(parsed)), list(preparer.counts.reasons)
 
     texts = [oracle.expected(case, side) for side in case.sides]
     try:

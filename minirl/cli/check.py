@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from minirl import config, console
+from minirl.chat.format import ChatFormat
 from minirl.cli.trial import try_rewards
 from minirl.data.batch import Example
 from minirl.data.cache import Rows
-from minirl.data.splits import PreparedSource, SplitBy, Splits, divide, load_set, prepare, split_key, untrained
+from minirl.data.splits import PreparedSource, SplitBy, Splits, load_set, split_key, untrained
 from minirl.errors import InputError
 from minirl.models import families, load
 from minirl.models.source import ModelSource
@@ -48,11 +49,8 @@ def _check(job: config.Job) -> None:
     settings, reserve = job.config, job.config.rollout.max_new_tokens
     tokenizing = Tokenizing(job, start)
     tokenizer, length = tokenizing.tokenizer, tokenizing.max_length
-    parts = prepare(
-        settings.data, job.rows, tokenizing.chat, max_length=length, reserve=reserve, columns=job.uses.columns
-    )
-    splits = divide(parts, settings.data, settings.seed, split_by := split_key(settings.rollout))
-    describe(parts, splits, tokenizer, length - reserve * job.online, split_by)
+    splits = tokenizing.load_data(quiet=True)
+    describe(splits, tokenizing.chat, length - reserve * job.online, split_key(settings.rollout))
     if (tokens := tokenizing.use(splits)).largest >= (known := load.embeddings(start)):
         console.show(f"\nThe model has embeddings for {known:,} tokens. They will grow to {tokens.size:,}", "yellow")
     EarlyStopping(settings.eval, splits.eval)
@@ -75,13 +73,12 @@ def _check(job: config.Job) -> None:
             _show_example(example, tokenizer)
 
 
-def describe(
-    parts: list[PreparedSource], splits: Splits, tokenizer: Any, limit: int, split_by: SplitBy = "split_key"
-) -> None:
+def describe(splits: Splits, chat: ChatFormat, limit: int, split_by: SplitBy = "split_key") -> None:
+    parts, tokenizer = splits.sources, chat.tokenizer
     train, held_out = splits.train, splits.eval
     for part in parts:
         _describe_source(part, limit)
-    for line in dict.fromkeys(line for part in parts for line in part.hints(tokenizer)):
+    for line in dict.fromkeys(line for part in parts for line in part.hints(chat)):
         console.show(line.strip(), "yellow")
 
     console.show(f"Training rows: {len(train):,}", "bold")

@@ -120,7 +120,9 @@ def _read(speaker: Speaker, job: Job | None, overrides: dict[str, Any], new_toke
         asked = {key.split(".")[1] for key in overrides if key.startswith("data.")}
         given = {"as_chat": speaker.chat, "overlong": "error"} | {key: getattr(data, key) for key in asked}
         settings = splits.like(data, path=str(path), **given)
-        return splits.load(settings, "prompts", speaker.chat_format, max_length=speaker.context, reserve=new_tokens)
+        return splits.load_splits(
+            settings, "prompts", speaker.chat_format, max_length=speaker.context, reserve=new_tokens
+        )
 
 
 def _maker(speaker: Speaker, job: Job | None, settings: RolloutSettings, prompts: Splits) -> OutcomeMaker:

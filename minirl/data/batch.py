@@ -1,10 +1,9 @@
-"""Prompts with their completions, and the ways to cut them up."""
+"""`Example`, a tokenised row, and `Batch`, the rows of one step with their micro-batches."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from heapq import heappop, heappush
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -15,35 +14,65 @@ from minirl.chat.messages import Content
 
 @dataclass(frozen=True)
 class Example:
-    """A prompt of at least one token, and its completions of at least one token each."""
+    """A prompt of at least one token, and its completions of at least one token each.
+
+    Derive one example from another with `dataclasses.replace`, so that no field is left behind.
+    """
 
     prompt: list[int]
     completions: list[list[int]] = field(default_factory=list)
-    # For each completion, which of its tokens count. None: all. Users' later turns do not.
+    # For each completion, which of its tokens count, as a user's later turns do not. None: all.
     trained: list[list[bool]] | None = None
     label: bool | None = None
     # The prompt before it was tokenised, and the row's other columns.
     source: Content = ""
     columns: dict[str, Any] = field(default_factory=dict)
-    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)  # with which a prompt alone was rendered
+    # For a row that is only a prompt, the options with which it was rendered.
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-_Piece = tuple[Example, range]  # some of a row's completions, and their numbers
+def trained_masks(example: Example) -> list[list[bool]]:
+    """Return which tokens count in each completion, also where `example.trained` is None."""
+    return example.trained or [[True] * len(completion) for completion in example.completions]
+
+
+def slice_completions(example: Example, start: int, stop: int) -> Example:
+    """Return the example with only its completions from `start` up to `stop`."""
+    trained = example.trained and example.trained[start:stop]
+    return replace(example, completions=example.completions[start:stop], trained=trained)
+
+
+def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Return numbers from the host as a tensor on `device`."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    if device.type == "cuda":
+        # Only a copy from pinned memory lets the host go on without waiting for the GPU.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+# A row, or some of its completions, with those completions' numbers in the whole batch.
+_Piece = tuple[Example, range]
 
 
 class Batch:
     """Rows with N completions in all, numbered row by row.
 
-    A per-completion tensor is [N]. A per-token tensor is [N, T], indexed by the token it scores, and 0 outside
-    `mask`. A part of a batch keeps the whole's T, so `x[part.index]` is the part's share of either kind.
+    A per-completion tensor is [N]. A per-token tensor is [N, T], indexed by the token it scores,
+    and 0 outside `mask`. A part of a batch keeps the whole's T, so `x[part.index]` is the part's
+    share of either kind.
     """
 
     def __init__(self, examples: Sequence[Example], device: torch.device | str = "cpu") -> None:
         self.examples = list(examples)
         self.device = torch.device(device)
-        self.width = max((len(c) for e in self.examples for c in e.completions), default=0)
-        edges = accumulate((len(e.completions) for e in self.examples), initial=0)
-        self._numbers = [range(start, stop) for start, stop in pairwise(edges)]
+        self._numbers: list[range] = []  # of each row's completions
+        lengths: list[int] = []
+        for example in self.examples:
+            start = len(lengths)
+            lengths.extend(map(len, example.completions))
+            self._numbers.append(range(start, len(lengths)))
+        self.width = max(lengths, default=0)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -51,17 +80,20 @@ class Batch:
     @cached_property
     def index(self) -> Tensor:
         """[N]: each completion's number in the whole batch."""
-        return self.tensor([n for numbers in self._numbers for n in numbers], torch.long)
+        index: list[int] = []
+        for numbers in self._numbers:
+            index.extend(numbers)
+        return self.tensor(index, torch.long)
 
     @cached_property
     def mask(self) -> Tensor:
         """[N, T]: the tokens that count."""
-        flags = [
-            [*(e.trained[i] if e.trained else [True] * len(c)), *[False] * (self.width - len(c))]
-            for e in self.examples
-            for i, c in enumerate(e.completions)
-        ]
-        return self.tensor(flags, torch.bool).reshape(len(flags), self.width)
+        padded = []
+        for example in self.examples:
+            for mask in trained_masks(example):
+                padding = [False] * (self.width - len(mask))
+                padded.append([*mask, *padding])
+        return self.tensor(padded, torch.bool).reshape(len(padded), self.width)
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -71,85 +103,103 @@ class Batch:
     @cached_property
     def labels(self) -> Tensor:
         """[N]: whether each completion is desirable. For `labelled` rows."""
-        return self.tensor([e.label for e in self.examples], torch.bool)
+        return self.tensor([example.label for example in self.examples], torch.bool)
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Numbers from the host, on the batch's device."""
+        """Return numbers from the host as a tensor on the batch's device."""
         return to_device(values, self.device, dtype)
 
-    def _part(self, pieces: Iterable[_Piece]) -> "Batch":
-        pieces = list(pieces)
-        part = Batch([example for example, _ in pieces], self.device)
-        part.width, part._numbers = self.width, [numbers for _, numbers in pieces]
-        return part
-
-    def rows(self, rows: Iterable[int]) -> "Batch":
-        """The part that holds these rows."""
-        return self._part((self.examples[row], self._numbers[row]) for row in rows)
-
-    def split(self, tokens: int, *, whole_rows: bool, padded: bool, group_limit: int = 0) -> list["Batch"]:
-        """Parts of at most `tokens` tokens, longest first. What is longer and cannot be cut runs alone.
-
-        Without `whole_rows`, a row that is longer than both `tokens` and `group_limit` is cut between its completions.
-        With `padded`, tokens are counted as a padded batch holds them.
-        """
-        pieces = []
-        for example, numbers in zip(self.examples, self._numbers, strict=True):
-            start = 0
-            for stop in range(2, 0 if whole_rows else len(numbers) + 1):
-                if _cost([_cut(example, start, stop)], padded) > max(tokens, group_limit):
-                    pieces.append((_cut(example, start, stop - 1), numbers[start : stop - 1]))
-                    start = stop - 1
-            pieces.append((_cut(example, start, len(numbers)), numbers[start:]))
-        pieces.sort(key=lambda piece: -_cost([piece[0]], padded))
-        return [self._part(part) for part in (_neighbours if padded else _first_fit)(pieces, tokens)]
-
     def tokens(self, *, padded: bool = False) -> int:
-        """How many tokens a forward pass holds."""
+        """Return how many tokens a forward pass over the batch holds."""
         return _cost(self.examples, padded)
 
+    def rows(self, rows: Iterable[int]) -> "Batch":
+        """Return the part of the batch that holds these rows."""
+        return self._part([(self.examples[row], self._numbers[row]) for row in rows])
 
-def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
-    """Numbers from the host as a tensor, without waiting for a GPU to catch up."""
-    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    def split(self, tokens: int, *, whole_rows: bool, padded: bool, group_limit: int = 0) -> list["Batch"]:
+        """Return micro-batches of at most `tokens` tokens, longest first.
 
+        Without `whole_rows`, a row that is longer than both `tokens` and `group_limit` is cut
+        between its completions. What is too long and cannot be cut runs alone. With `padded`,
+        tokens are counted as a padded batch holds them.
+        """
+        pieces: list[_Piece] = []
+        for example, numbers in zip(self.examples, self._numbers, strict=True):
+            if whole_rows:
+                pieces.append((example, numbers))
+            else:
+                pieces += _cut_row(example, numbers, max(tokens, group_limit), padded)
+        pieces.sort(key=lambda piece: -_cost([piece[0]], padded))
 
-def _cut(example: Example, start: int, stop: int) -> Example:
-    trained = example.trained and example.trained[start:stop]
-    return replace(example, completions=example.completions[start:stop], trained=trained)
+        group = _group_neighbours if padded else _group_first_fit
+        return [self._part(part) for part in group(pieces, tokens)]
 
-
-def _neighbours(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
-    """In order, so that a padded row lies beside rows of like length."""
-    parts: list[list[_Piece]] = []
-    for piece in pieces:
-        if parts and _cost([example for example, _ in [*parts[-1], piece]], padded=True) <= tokens:
-            parts[-1].append(piece)
-        else:
-            parts.append([piece])
-    return parts
-
-
-def _first_fit(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
-    """Each into the first part that has room. The pieces come longest first."""
-    parts: list[list[_Piece]] = []
-    tight: list[tuple[int, int]] = []  # a heap of (tokens held, place)
-    roomy: list[tuple[int, int]] = []  # a heap of (place, tokens held), where this piece and all later ones fit
-    for piece in pieces:
-        size = _cost([piece[0]], padded=False)
-        while tight and tight[0][0] + size <= tokens:
-            heappush(roomy, heappop(tight)[::-1])
-        place, held = heappop(roomy) if roomy else (len(parts), 0)
-        if place == len(parts):
-            parts.append([])
-        parts[place].append(piece)
-        heappush(tight, (held + size, place))
-    return parts
+    def _part(self, pieces: list[_Piece]) -> "Batch":
+        part = Batch([example for example, _ in pieces], self.device)
+        part.width = self.width
+        part._numbers = [numbers for _, numbers in pieces]
+        return part
 
 
 def _cost(examples: list[Example], padded: bool) -> int:
+    """Return the number of tokens in a forward pass over `examples`.
+
+    Packed, a prompt is there once for all its completions. Padded, each completion has a row of its
+    own with a copy of the prompt, and every row is as long as the longest.
+    """
     if not padded:
-        return sum(len(e.prompt) + sum(map(len, e.completions)) for e in examples)
-    lengths = [len(e.prompt) + len(c) for e in examples for c in e.completions]
+        return sum(len(example.prompt) + sum(map(len, example.completions)) for example in examples)
+    lengths = []
+    for example in examples:
+        lengths += [len(example.prompt) + len(completion) for completion in example.completions]
     return len(lengths) * max(lengths, default=0)
+
+
+def _cut_row(example: Example, numbers: range, limit: int, padded: bool) -> list[_Piece]:
+    """Return a row as runs of completions that fit in `limit` tokens, each with at least one."""
+    pieces = []
+    start = 0
+    for index in range(1, len(numbers)):
+        with_next = slice_completions(example, start, index + 1)
+        if _cost([with_next], padded) > limit:
+            pieces.append((slice_completions(example, start, index), numbers[start:index]))
+            start = index
+    pieces.append((slice_completions(example, start, len(numbers)), numbers[start:]))
+    return pieces
+
+
+def _group_neighbours(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
+    """Return sorted pieces grouped in order, so that a row is padded to rows of like length."""
+    groups: list[list[_Piece]] = []
+    for piece in pieces:
+        last_group = groups[-1] if groups else []
+        together = [example for example, _ in [*last_group, piece]]
+        if last_group and _cost(together, padded=True) <= tokens:
+            last_group.append(piece)
+        else:
+            groups.append([piece])
+    return groups
+
+
+def _group_first_fit(pieces: list[_Piece], tokens: int) -> list[list[_Piece]]:
+    """Return the pieces grouped so that each is in the first group that had room for it.
+
+    The pieces come longest first, so a group with room for one has room for every later one, until
+    it is added to. Two heaps make use of that, where a scan of all groups would be quadratic.
+    """
+    groups: list[list[_Piece]] = []
+    too_full: list[tuple[int, int]] = []  # (tokens held, group's index), the emptiest on top
+    with_room: list[tuple[int, int]] = []  # (group's index, tokens held), the earliest on top
+    for piece in pieces:
+        size = _cost([piece[0]], padded=False)
+        while too_full and too_full[0][0] + size <= tokens:
+            held, index = heappop(too_full)
+            heappush(with_room, (index, held))
+        if not with_room:
+            with_room.append((len(groups), 0))
+            groups.append([])
+        index, held = heappop(with_room)
+        groups[index].append(piece)
+        heappush(too_full, (held + size, index))
+    return groups

@@ -9,12 +9,14 @@ from minirl.chat.format import ChatFormat
 from minirl.chat.template import add_tokens
 from minirl.config import Job
 from minirl.data import splits
+from minirl.data.prepare import Preparer
 from minirl.data.splits import Splits
 from minirl.errors import InputError, first_line
 from minirl.models import load
 from minirl.models.source import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
 from minirl.pins import Pins
+from minirl.runs.former_rows import Format1Preparer, Format2Preparer
 
 
 class Tokenizing:
@@ -40,9 +42,15 @@ class Tokenizing:
         self.chat = ChatFormat(self.tokenizer, config.data.special_tokens)
 
     def load_data(self, **options: Any) -> Splits:
-        """Return the run's rows. The `options` are those of `splits.load`."""
+        """Return the run's rows. The `options` are those of `load_splits`."""
         job, config = self._job, self._config
-        return splits.load(
+        pins = self._source.pins
+        preparer = Preparer
+        if pins.format_1:
+            preparer = Format1Preparer
+        elif pins.format_2:
+            preparer = Format2Preparer
+        return splits.load_splits(
             config.data,
             job.rows,
             self.chat,
@@ -50,8 +58,9 @@ class Tokenizing:
             reserve=config.rollout.max_new_tokens,
             seed=config.seed,
             columns=job.uses.columns,
-            pins=self._source.pins,
+            pins=pins,
             split_by=splits.split_key(config.rollout),
+            preparer=preparer,
             **options,
         )
 

@@ -1,4 +1,4 @@
-"""Time and peak memory of preparing synthetic preference pairs, and of opening them again from the cache.
+"""Time and peak memory of preparing synthetic preference pairs, and of reopening them from the cache.
 
 .venv/bin/python scripts/bench/data_loading.py [--rows 20000 200000] [--tokenizer NAME] [--chat]
 """
@@ -19,44 +19,50 @@ WORDS = "the a of and to in is that it for with as was on be at by this have fro
 
 
 def write_pairs(path: Path, rows: int) -> None:
-    rng, words = random.Random(0), WORDS.split()
+    rng = random.Random(0)
+    words = WORDS.split()
 
-    def text(most: int) -> str:
-        return "".join(f" {word}" for word in rng.choices(words, k=rng.randint(10, most)))
+    def text(most_words: int) -> str:
+        chosen = rng.choices(words, k=rng.randint(10, most_words))
+        return "".join(f" {word}" for word in chosen)
 
     with path.open("w") as file:
         for _ in range(rows):
-            print(json.dumps({"prompt": text(110), "chosen": text(70), "rejected": text(70)}), file=file)
+            pair = {"prompt": text(110), "chosen": text(70), "rejected": text(70)}
+            print(json.dumps(pair), file=file)
 
 
 def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    per_megabyte = 2**20 if sys.platform == "darwin" else 2**10  # macOS counts bytes, Linux kB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / per_megabyte
 
 
-def measure(path: Path, name: str, chat: bool) -> str:
-    """One row of the table. Imports and loading the tokenizer are left out of the times."""
+def measure(path: Path, tokenizer_name: str, as_chat: bool) -> str:
+    """Return one row of the table. Imports and loading the tokenizer are left out of the times."""
     import datasets  # noqa: F401
     from transformers import AutoTokenizer
 
     from minirl.chat.format import ChatFormat
     from minirl.config.settings import DataSettings
-    from minirl.data.splits import load
+    from minirl.data.cache import Rows
+    from minirl.data.splits import load_splits
 
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    before, seconds, peaks = peak_megabytes(), [], []
-    for _ in ("prepare", "open"):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    settings = DataSettings(path=str(path), as_chat=as_chat, overlong="truncate")
+
+    def timed_load() -> tuple[Rows, float]:
         start = time.perf_counter()
-        rows = load(
-            DataSettings(path=str(path), as_chat=chat, overlong="truncate"),
-            "pairs",
-            ChatFormat(tokenizer),
-            max_length=1024,
-        ).train
-        seconds.append(time.perf_counter() - start)
-        peaks.append(peak_megabytes())
+        splits = load_splits(settings, "pairs", ChatFormat(tokenizer), max_length=1024)
+        return splits.train, time.perf_counter() - start
+
+    after_imports = peak_megabytes()
+    _, first_seconds = timed_load()
+    peak = peak_megabytes()
+    rows, cached_seconds = timed_load()
     return (
-        f"| {len(rows):,} | {rows.lengths.sum():,} | {seconds[0]:.1f} s | {seconds[1]:.1f} s "
-        f"| {peaks[0]:.0f} MB | {peaks[0] - before:.0f} MB |"
+        f"| {len(rows):,} | {rows.lengths.sum():,} "
+        f"| {first_seconds:.1f} s | {cached_seconds:.1f} s "
+        f"| {peak:.0f} MB | {peak - after_imports:.0f} MB |"
     )
 
 
@@ -67,7 +73,8 @@ def main() -> None:
     parser.add_argument("--chat", action="store_true", help="render the pairs with the chat template")
     args = parser.parse_args()
 
-    print("| Pairs | Tokens | First load | From the cache | Peak memory | Above imports |\n|---|---|---|---|---|---|")
+    print("| Pairs | Tokens | First load | From the cache | Peak memory | Above imports |")
+    print("|---|---|---|---|---|---|")
     for rows in args.rows:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["MINIRL_CACHE"] = folder

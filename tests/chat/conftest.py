@@ -5,7 +5,7 @@ import pytest
 
 from minirl.chat.format import ChatFormat
 from minirl.config.settings import DataSettings
-from minirl.data.splits import load
+from minirl.data.splits import load_splits
 from tests.toy_tokenizers import make_tokenizer
 
 
@@ -42,7 +42,7 @@ def data(write, tokenizer):
 
     def data(rows, kind, tokenizer=tokenizer, max_length=512, reserve=0, seed=0, **settings):
         path = write(rows) if isinstance(rows, list) else str(rows)
-        return load(
+        return load_splits(
             DataSettings(path=path, **settings),
             kind,
             ChatFormat(tokenizer),

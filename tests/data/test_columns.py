@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from minirl.chat.messages import split_text
 from minirl.config.settings import DataSettings
-from minirl.data.layouts import normalise
+from minirl.data.layouts import Columns, parse_row
+from minirl.data.readers import Record
 from minirl.errors import InputError
 from tests.data.chat import assistant, system, trained_text, user
 from tests.toy_tokenizers import BOS, EOS, make_tokenizer
@@ -22,7 +23,7 @@ def gpt(role, text):
 
 
 def normal(values, kind, **settings):
-    return normalise(values, kind, DataSettings(path="", **settings))
+    return parse_row(Columns(Record("the row", values), DataSettings(path="", **settings)), kind)
 
 
 PAIRS = {

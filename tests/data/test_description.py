@@ -3,20 +3,30 @@
 import re
 
 import pytest
+import yaml
 
-from minirl.chat.format import ChatFormat
-from minirl.cli.check import describe
-from minirl.config.settings import DataSettings
-from minirl.data.splits import divide, prepare
+from minirl.cli import main
 from tests.data.chat import assistant, user
+
+RECIPES = {"pairs": "dpo", "labelled": "kto", "completions": "sft", "prompts": "grpo"}
 
 
 @pytest.fixture
-def report(write, tokenizer, capsys):
-    def report(rows, kind, max_length=512, reserve=0, **settings):
-        settings = DataSettings(path=write(rows), **settings)
-        parts = prepare(settings, kind, ChatFormat(tokenizer), max_length=max_length, reserve=reserve, columns=())
-        describe(parts, divide(parts, settings, 0), tokenizer, max_length - reserve)
+def report(toy, write, tmp_path, capsys):
+    """`report(rows, kind, **data)` returns what the command prints, with single spaces."""
+
+    def report(rows, kind, max_length=256, reserve=0, **data):
+        config = {
+            "recipe": RECIPES[kind],
+            "model": {"name": str(toy / "model")},
+            "data": {"path": write(rows), "max_length": max_length, **data},
+        }
+        if kind == "prompts":
+            config["rollout"] = {"max_new_tokens": reserve}
+            config["rewards"] = {"low": {"function": f"{toy}/rewards.py:low_ids"}}
+        path = tmp_path / "config.yaml"
+        path.write_text(yaml.safe_dump(config))
+        assert main(["check", str(path)]) == 0
         return re.sub(" +", " ", capsys.readouterr().out)
 
     return report

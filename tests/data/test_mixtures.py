@@ -6,7 +6,7 @@ import pytest
 
 from minirl import config
 from minirl.chat.format import ChatFormat
-from minirl.data.splits import load
+from minirl.data.splits import load_splits
 from minirl.errors import InputError
 from tests.data.chat import assistant, system, user
 
@@ -21,7 +21,7 @@ def mixed(write, tokenizer):
     def mixed(first=None, second=None, **keys):
         data = {"path": [plain | (first or {}), chat | (second or {})], **keys}
         settings = config.load({"recipe": "sft", "model": {"name": "m"}, "data": data}).config.data
-        return load(settings, "completions", ChatFormat(tokenizer), max_length=64)
+        return load_splits(settings, "completions", ChatFormat(tokenizer), max_length=64)
 
     return mixed
 

@@ -25,13 +25,14 @@ def prompts_of(rows):
 @pytest.fixture
 def builds(monkeypatch):
     """Grows by one each time that data is prepared, and not taken from the cache."""
-    calls, examples = [], Preparer.examples
+    calls = []
+    read = Preparer.read
 
     def counting(self, source):
         calls.append(source)
-        yield from examples(self, source)
+        return read(self, source)
 
-    monkeypatch.setattr(Preparer, "examples", counting)
+    monkeypatch.setattr(Preparer, "read", counting)
     return calls
 
 
@@ -97,9 +98,9 @@ def test_rows_do_not_depend_on_the_hash_seed_and_importing_is_light(write):
         "y": 2,
     }
     script = (
-        "import sys; from minirl.data import preparation, sources; from minirl.config.settings import DataSettings;"
+        "import sys; from minirl.data import sources; from minirl.config.settings import DataSettings;"
         "assert not {'torch', 'datasets', 'transformers'} & set(sys.modules);"
-        "print(*preparation.read_rows(sources.find(sys.argv[1]), 'pairs', DataSettings(path='')))"
+        "print(*sources.read_rows(sources.find_source(sys.argv[1]), 'pairs', DataSettings(path='')))"
     )
     command = [sys.executable, "-c", script, write([row])]
     outputs = {subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"}

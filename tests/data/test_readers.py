@@ -17,8 +17,8 @@ from minirl.chat.format import ChatFormat
 from minirl.config.settings import DataSettings
 from minirl.data import readers
 from minirl.data.layouts import COLUMNS
-from minirl.data.prepare import Preparer, read_rows
-from minirl.data.sources import DataSource
+from minirl.data.prepare import Preparer
+from minirl.data.sources import DataSource, read_rows
 from minirl.errors import InputError
 from minirl.text import MAX_CHARACTERS, normalise_name
 from tests.data.chat import assistant, user
@@ -253,16 +253,16 @@ def test_any_mix_of_columns_gives_whole_examples_or_is_refused_by_row():
     @settings(seeded, max_examples=250)
     @given(rows, extras, st.booleans())
     def check(row, extra, as_chat):
-        source = mock.Mock(records=lambda names, encoding: [readers.Record("the row", row | extra)])
+        source = mock.Mock(records=lambda settings: [readers.Record("the row", row | extra)])
         for kind, count in {"prompts": 0, "completions": 1, "labelled": 1, "pairs": 2}.items():
             try:
-                found = list(Preparer(DataSettings(path="", as_chat=as_chat), kind, renderer, 24, 4).examples(source))
+                found = list(Preparer(DataSettings(path="", as_chat=as_chat), kind, renderer, 24, 4).table(source))
             except InputError as error:
                 assert str(error).startswith("the row: ")
                 continue
-            for example, *_ in found:
-                assert example.prompt and len(example.completions) == count
-                assert all(0 < len(ids) <= 24 - len(example.prompt) for ids in example.completions)
-                assert (example.label is not None) == (kind == "labelled")
+            for stored in found:
+                assert stored["prompt"] and len(stored["completions"]) == count
+                assert all(0 < len(ids) <= 24 - len(stored["prompt"]) for ids in stored["completions"])
+                assert (stored["label"] is not None) == (kind == "labelled")
 
     check()
