@@ -1,4 +1,9 @@
-"""BCO (Jung et al. 2024): the implicit reward is trained as a classifier of desirable completions."""
+"""BCO (Jung et al. 2024): train the implicit reward as a classifier of desirable completions.
+
+The classifier's logit is the reward less a baseline, the mean of all rewards so far. Where the two
+classes have different kinds of prompts, it could tell them apart by the prompt alone. Distribution
+matching prevents that, by weighing an undesirable row by how much its prompt is like a desirable one.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,18 +13,31 @@ import torch
 from torch import Tensor
 
 from minirl import ops
-from minirl.recipe import Batch, Config, Example, InputError, Metrics, Run, label_metrics, setting, with_margin
+from minirl.recipe import (
+    Batch,
+    Config,
+    Example,
+    InputError,
+    Metrics,
+    Run,
+    label_metrics,
+    setting,
+    with_margin,
+)
 
 ROWS = "labelled"
 LR = 1e-6
 EVAL_ROWS = 1024
+NEWTON_STEPS = 25
 
 
 @dataclass(frozen=True)
 class Settings:
     beta: float = setting(0.1, "How tightly the policy is held to the reference.", above=0)
     embedding_model: str | None = setting(
-        None, "A prompt encoder, to match the undesirable rows' prompts to the desirable ones'.", path=True
+        None,
+        "A prompt encoder, to match the undesirable rows' prompts to the desirable ones'.",
+        path=True,
     )
     prompt_sample_size: int = setting(1024, "Prompts of each class to fit the matching on.", least=1)
     min_density_ratio: float = setting(0.5, "The least weight that matching gives a row.", least=0)
@@ -33,72 +51,114 @@ def check(config: Config, settings: Settings) -> None:
 
 class Recipe:
     def __init__(self, run: Run, settings: Settings) -> None:
-        self.run, self.settings = run, settings
+        self.run = run
+        self.settings = settings
         self.policy = run.policy()
         self.reference = run.reference(self.policy)
+        # A run that resumes gets its saved state in place of these values.
         run.state.update(baseline=0.0, rows_seen=0)
         if settings.embedding_model:
-            self.embedder = run.embedder(run.source(settings.embedding_model, "bco.embedding_model"))
-            run.state["prompt_classifier"] = self.fit_prompt_classifier()  # a resume puts the saved one in its place
+            source = run.source(settings.embedding_model, "bco.embedding_model")
+            self.embedder = run.embedder(source)
+            run.state["prompt_classifier"] = self.fit_prompt_classifier()
 
     def step(self, batch: Batch) -> Metrics:
-        metrics, state = self.apply(self.run.learner.step, batch), self.run.state
-        if "skipped" not in metrics:  # the baseline is the mean of every reward trained on so far
+        metrics = self.apply_loss(self.run.learner.step, batch)
+        if "skipped" not in metrics:  # the baseline is a running mean of the rewards trained on
+            state = self.run.state
             state["rows_seen"] += len(batch)
-            state["baseline"] += (metrics["rewards/mean"] - state["baseline"]) * len(batch) / state["rows_seen"]
+            error = metrics["rewards/mean"] - state["baseline"]
+            state["baseline"] += error * len(batch) / state["rows_seen"]
         return metrics
 
     def evaluate(self, batch: Batch) -> Metrics:
-        return self.apply(self.run.learner.evaluate, batch)
+        return self.apply_loss(self.run.learner.evaluate, batch)
 
     def summarize(self, metrics: Metrics) -> Metrics:
         return with_margin(metrics)
 
-    def apply(self, action: Callable[..., Metrics], batch: Batch) -> Metrics:
-        beta, baseline, weights = self.settings.beta, self.run.state["baseline"], self.weights(batch)
+    def apply_loss(self, step_or_evaluate: Callable[..., Metrics], batch: Batch) -> Metrics:
+        """Give BCO's loss on `batch` to one of the learner's two methods, and return the metrics."""
+        beta = self.settings.beta
+        baseline = self.run.state["baseline"]
+        weights = self.weights(batch)
 
         def loss(part: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-            logps, reference = self.policy.logprobs(part).sum(1), self.reference.logprobs(part).sum(1)
+            logps = self.policy.logprobs(part).sum(1)
+            reference_logps = self.reference.logprobs(part).sum(1)
             losses = ops.bco_loss(
-                logps, reference, part.labels, baseline=baseline, beta=beta, undesirable_weights=weights[part.index]
+                logps,
+                reference_logps,
+                part.labels,
+                baseline=baseline,
+                beta=beta,
+                undesirable_weights=weights[part.index],
             )
-            rewards = beta * (logps - reference)
-            metrics = {"rewards/mean": rewards, "rewards/accuracies": (rewards > baseline) == part.labels}
-            return losses, label_metrics(part, logps, reference, beta) | metrics
+            rewards = beta * (logps - reference_logps)
+            metrics = label_metrics(part, logps, reference_logps, beta)
+            metrics["rewards/mean"] = rewards
+            metrics["rewards/accuracies"] = (rewards > baseline) == part.labels
+            return losses, metrics
 
-        return with_margin(action(batch, loss, per="row")) | {"baseline": baseline}
+        metrics = step_or_evaluate(batch, loss, per="row")
+        return with_margin(metrics) | {"baseline": baseline}
 
     def weights(self, batch: Batch) -> Tensor:
-        """Distribution matching: an undesirable row counts by the odds that its prompt is a desirable one's."""
-        weights, s = torch.ones(len(batch), device=batch.device), self.settings
-        if s.embedding_model and len(rows := ops.split_by_label(batch.labels)[1]):
-            features = self.features(batch.rows(rows.tolist()).examples)
-            odds = (features @ features.new_tensor(self.run.state["prompt_classifier"])).exp()
-            weights[rows] = odds.clamp(s.min_density_ratio, s.max_density_ratio).float().to(batch.device)
+        """Return each row's weight [N].
+
+        It is 1, except that under distribution matching an undesirable row counts by the odds that
+        its prompt is a desirable row's.
+        """
+        settings = self.settings
+        weights = torch.ones(len(batch), device=batch.device)
+        if not settings.embedding_model:
+            return weights
+        _, undesirable = ops.split_by_label(batch.labels)
+        if len(undesirable):
+            features = self.features(batch.rows(undesirable.tolist()).examples)
+            coefficients = features.new_tensor(self.run.state["prompt_classifier"])
+            odds = (features @ coefficients).exp()
+            odds = odds.clamp(settings.min_density_ratio, settings.max_density_ratio)
+            weights[undesirable] = odds.float().to(batch.device)
         return weights
 
     def features(self, examples: list[Example]) -> Tensor:
-        """The prompts' embeddings, and a 1 for the intercept."""
+        """Return the embeddings of the rows' prompts, each with a 1 at its end for the intercept."""
         embeddings = self.embedder(examples).cpu().double()
         return torch.nn.functional.pad(embeddings, (0, 1), value=1.0)
 
     def fit_prompt_classifier(self) -> list[float]:
-        data, shuffler = self.run.data, np.random.RandomState(self.run.config.seed)
-        classes = [rows.numpy() for rows in ops.split_by_label(torch.tensor(data.labels))]
-        if not all(map(len, classes)):
+        """Return the coefficients of a classifier that tells a row's label from its prompt."""
+        data = self.run.data
+        desirable, undesirable = ops.split_by_label(torch.tensor(data.labels))
+        if not len(desirable) or not len(undesirable):
             raise InputError("bco.embedding_model matches one class to the other, and the data has only one")
-        samples = [shuffler.permutation(rows)[: self.settings.prompt_sample_size].tolist() for rows in classes]
-        return logistic_regression(*(self.features(data.take(rows)) for rows in samples)).tolist()
+        random = np.random.RandomState(self.run.config.seed)
+
+        def sample_features(rows: Tensor) -> Tensor:
+            sample = random.permutation(rows.numpy())[: self.settings.prompt_sample_size]
+            return self.features(data.take(sample.tolist()))
+
+        positive = sample_features(desirable)
+        negative = sample_features(undesirable)
+        return logistic_regression(positive, negative).tolist()
 
 
 def logistic_regression(positive: Tensor, negative: Tensor) -> Tensor:
-    """By Newton's method, with the classes weighted equally and a unit L2 penalty on all but the intercept."""
-    x = torch.cat([positive, negative])
-    y = (torch.arange(len(x)) < len(positive)).to(x.dtype)
-    share = len(x) / 2 * (y / len(positive) + (1 - y) / len(negative))
-    w, penalty = x.new_zeros(x.shape[1]), torch.cat([x.new_ones(x.shape[1] - 1), x.new_zeros(1)])
-    for _ in range(25):
-        p = (x @ w).sigmoid()
-        curvature = x.T @ (x * (share * p * (1 - p))[:, None]) + penalty.diag()
-        w = w - torch.linalg.solve(curvature, x.T @ (share * (p - y)) + penalty * w)
-    return w
+    """Return the coefficients that tell two classes of features apart, by Newton's method.
+
+    The classes weigh the same. All coefficients but the last, the intercept, have a unit L2 penalty.
+    """
+    features = torch.cat([positive, negative])
+    count, width = features.shape
+    labels = (torch.arange(count) < len(positive)).to(features.dtype)
+    row_weights = count / 2 * (labels / len(positive) + (1 - labels) / len(negative))
+    penalty = torch.cat([features.new_ones(width - 1), features.new_zeros(1)])
+    coefficients = features.new_zeros(width)
+    for _ in range(NEWTON_STEPS):
+        probs = (features @ coefficients).sigmoid()
+        gradient = features.T @ (row_weights * (probs - labels)) + penalty * coefficients
+        curvatures = row_weights * probs * (1 - probs)
+        hessian = features.T @ (features * curvatures[:, None]) + penalty.diag()
+        coefficients = coefficients - torch.linalg.solve(hessian, gradient)
+    return coefficients

@@ -1,4 +1,14 @@
-"""PPO for language models (Schulman et al. 2017; Ziegler et al. 2019)."""
+"""PPO for language models (Schulman et al. 2017; Ziegler et al. 2019).
+
+A step has four stages:
+
+1. Sample completions, each of which gets a score from the rewards.
+2. Score every token: it pays for its KL from the reference, and the last also gets that score.
+3. Estimate every token's advantage from those rewards and the critic's values.
+4. Update the policy by the clipped surrogate loss, and the critic by its squared error.
+
+Tensors are [N, T] for N completions of up to T tokens, unless a docstring says otherwise.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -17,20 +27,51 @@ KL_DISCOUNT = 0.95  # under `lam: auto`, a token answers for the KL of about the
 
 @dataclass(frozen=True)
 class CriticSettings:
-    mode: Literal["shared", "separate"] = setting("shared", "A head on the policy, or a model of its own.")
-    name: str | None = setting(None, "Where a separate critic starts. Default: the policy's backbone.", path=True)
-    lr: float | None = setting(None, "The critic's peak learning rate. Default: `optimizer.lr`.", least=0)
-    warmup_steps: int = setting(0, "First steps of the run, in which only the critic learns.", least=0)
+    mode: Literal["shared", "separate"] = setting(
+        "shared",
+        "A head on the policy, or a model of its own.",
+    )
+    name: str | None = setting(
+        None,
+        "Where a separate critic starts. Default: the policy's backbone.",
+        path=True,
+    )
+    lr: float | None = setting(
+        None,
+        "The critic's peak learning rate. Default: `optimizer.lr`.",
+        least=0,
+    )
+    warmup_steps: int = setting(
+        0,
+        "First steps of the run, in which only the critic learns.",
+        least=0,
+    )
 
 
 @dataclass(frozen=True)
 class Settings:
-    group_size: int = setting(1, "Completions per prompt. Above 1, a score counts against the others' mean.", least=1)
+    group_size: int = setting(
+        1,
+        "Completions per prompt. Above 1, a score counts against the others' mean.",
+        least=1,
+    )
     epochs: int = setting(1, "Passes over each rollout.", least=1)
     minibatches: int = setting(1, "Updates in each pass.", least=1)
-    kl_coef: float = setting(0.05, "Weight of the per-token KL penalty. 0 holds no reference.", least=0)
-    kl_target: float | None = setting(None, "Adapt `kl_coef` to reach this KL, in nats per completion.", above=0)
-    kl_horizon: int = setting(10_000, "Completions over which an adaptive `kl_coef` moves by up to 20%.", least=1)
+    kl_coef: float = setting(
+        0.05,
+        "Weight of the per-token KL penalty. 0 holds no reference.",
+        least=0,
+    )
+    kl_target: float | None = setting(
+        None,
+        "Adapt `kl_coef` to reach this KL, in nats per completion.",
+        above=0,
+    )
+    kl_horizon: int = setting(
+        10_000,
+        "Completions over which an adaptive `kl_coef` moves by up to 20%.",
+        least=1,
+    )
     gamma: float = setting(1.0, "Discount per token.", least=0, most=1)
     lam: float | Literal["auto"] = setting(
         "auto",
@@ -39,11 +80,23 @@ class Settings:
         most=1,
     )
     clip: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
-    value_clip: float | None = setting(0.2, "How far a value may move. `null` does not clip.", above=0)
+    value_clip: float | None = setting(
+        0.2,
+        "How far a value may move. `null` does not clip.",
+        above=0,
+    )
     value_coef: float = setting(0.1, "Weight of the value loss.", least=0)
     whiten_advantages: bool = setting(True, "Give the step's advantages mean 0 and variance 1.")
     whiten_rewards: bool = setting(False, "Give the step's per-token rewards variance 1.")
     critic: CriticSettings = field(default_factory=CriticSettings)
+
+    def resolved_lam(self) -> float:
+        """Return `lam` as a number.
+
+        `auto` is 1. Below that, the score reaches an early token only through the critic, and a new
+        critic knows nothing.
+        """
+        return 1.0 if self.lam == "auto" else self.lam
 
 
 def check(config: Config, settings: Settings) -> None:
@@ -58,107 +111,193 @@ def check(config: Config, settings: Settings) -> None:
 
 
 def uses(settings: Settings) -> Uses:
-    return Uses(frozen_copy=settings.kl_coef > 0, critic=settings.critic.name or settings.critic.mode == "separate")
+    return Uses(
+        frozen_copy=settings.kl_coef > 0,
+        critic=settings.critic.name or settings.critic.mode == "separate",
+    )
 
 
 class Recipe:
     def __init__(self, run: Run, settings: Settings) -> None:
-        self.run, self.settings = run, settings
+        self.run = run
+        self.settings = settings
         self.policy = run.policy()
         self.sampler = run.sampler(self.policy)
         self.reference = run.frozen_copy(self.policy) if settings.kl_coef else None
-        start = run.source(settings.critic.name, "ppo.critic.name") if settings.critic.name else None
-        self.critic = run.critic(self.policy, settings.critic.mode, start=start, lr=settings.critic.lr)
+        critic = settings.critic
+        start = run.source(critic.name, "ppo.critic.name") if critic.name else None
+        # This is None for a shared critic, whose values come with the policy's outputs.
+        self.critic = run.critic(self.policy, critic.mode, start=start, lr=critic.lr)
         run.state.update(kl_coef=settings.kl_coef, first_kl_coef=settings.kl_coef)
 
     def step(self, prompts: Batch) -> Metrics:
-        s, learner = self.settings, self.run.learner
-        if not s.kl_target or self.run.state["first_kl_coef"] != s.kl_coef:  # a branch may have changed it
-            self.run.state.update(kl_coef=s.kl_coef, first_kl_coef=s.kl_coef)
-        rollout = self.sampler.rollout(prompts, group_size=s.group_size, mask_unrated=True)
-        if rollout.unrated:
+        settings = self.settings
+        kl_coef = self.current_kl_coef()
+
+        # 1. Sample.
+        rollout = self.sampler.rollout(prompts, group_size=settings.group_size, mask_unrated=True)
+        if rollout.unrated:  # no completion has a score, so there is nothing to learn from
             return rollout.metrics
-        batch, mask, kl_coef = rollout.batch, rollout.batch.mask, self.run.state["kl_coef"]
-        kl, kl_metrics = self.kl(batch, rollout.logps)
-        rewards = self.token_rewards(rollout, kl_coef * kl)
+
+        # 2. Score.
+        kl, kl_metrics = self.kl_to_reference(rollout)
+        rewards = self.token_rewards(rollout, penalties=kl_coef * kl)
         metrics = rollout.metrics | kl_metrics | {"kl_coef": kl_coef}
-        if self.run.step <= s.critic.warmup_steps:
+        if self.run.step <= settings.critic.warmup_steps:
             return self.warm_up_critic(rollout, rewards) | metrics
-        # Below 1, the score reaches an early token only through the critic, and a new critic knows nothing.
-        lam = 1.0 if s.lam == "auto" else s.lam
 
-        def critic_loss(part: Batch, values: Tensor) -> Tensor:
-            returns = ops.gae(rewards[part.index], values.detach(), part.mask, gamma=s.gamma, lam=lam)[1]
-            return s.value_coef * ops.ppo_value_loss(values, values.detach(), returns, clip=s.value_clip)
+        # 3. Estimate the advantages.
+        values = self.estimate_values(rollout, rewards)
+        advantages, returns = self.advantages_and_returns(rewards, values, rollout.batch.mask)
 
-        # With one update the critic has not moved since the rollout, so one pass gives its values and its gradient.
-        critic, values = self.critic, rollout.values
-        if critic is not None and s.epochs == s.minibatches == 1:
-            values, critic = learner.score_and_learn(batch, critic.values, critic_loss, per="token"), None
-        elif critic is not None:
-            values = learner.score(batch, critic.values)
-        assert values is not None
-        advantages, returns = ops.gae(rewards, values, mask, gamma=s.gamma, lam=lam)
-        if s.whiten_advantages:
-            advantages = ops.masked_whiten(advantages, mask)
-        self.sampler.log_advantages((advantages * mask).sum(1) / mask.sum(1).clamp(min=1))
-        importance = self.sampler.correction(rollout)
-
-        def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
-            out = self.policy.outputs(part)
-            new_values = out.values if critic is None else critic.values(part)
-            new_values = values[part.index] if new_values is None else new_values
-            gap = {"sampler_gap": (out.logps - rollout.logps[part.index]).abs()} if old_logps is None else {}
-            old_logps = out.logps.detach() if old_logps is None else old_logps
-            weighted = advantages[part.index] * importance(part, old_logps)
-            policy_loss, clipped = ops.ppo_policy_loss(out.logps, old_logps, weighted, clip=s.clip)
-            value_loss = ops.ppo_value_loss(new_values, values[part.index], returns[part.index], clip=s.value_clip)
-            return policy_loss + s.value_coef * value_loss, {
-                "policy_loss": policy_loss,
-                "value_loss": value_loss,
-                "entropy": out.entropy,
-                "ratio": (out.logps - old_logps).exp(),
-                "clip_fraction": clipped,
-                **gap,
-            }
-
-        updates = self.run.train_on(rollout, loss, per="token", epochs=s.epochs, minibatches=s.minibatches)
-        if s.kl_target is not None:  # Ziegler et al.'s proportional controller
-            error = min(max(kl_metrics["kl"] / s.kl_target - 1, -0.2), 0.2)
-            self.run.state["kl_coef"] = kl_coef * (1 + error * min(len(rollout.rewards) / s.kl_horizon, 1))
-        return updates | metrics
-
-    def token_rewards(self, rollout: Rollout, penalties: Tensor) -> Tensor:
-        """Return [N, T]: every token pays its KL penalty, and the last also gets the score."""
-        s, mask = self.settings, rollout.batch.mask
-        scores = rollout.rewards.nan_to_num()
-        if s.group_size > 1:
-            scores = ops.group_advantages(rollout.rewards.view(-1, s.group_size), method="leave_one_out").flatten()
-        if s.lam == "auto":  # summed over a long completion, the penalties' noise would drown the score
-            penalties = ops.shorten_horizon(penalties, mask, discount=KL_DISCOUNT, gamma=s.gamma)
-        last = mask.cumsum(1).argmax(1, keepdim=True)  # an episode's observations leave gaps in the mask
-        rewards = (-penalties).scatter_add(1, last, scores[:, None])
-        return ops.masked_whiten(rewards, mask, keep_mean=True) if s.whiten_rewards else rewards
-
-    def warm_up_critic(self, rollout: Rollout, rewards: Tensor) -> Metrics:
-        """Fit the critic to the sampled returns, and leave the policy as it is (VAPO, Yue et al. 2025)."""
-        s = self.settings
-        _, returns = ops.gae(rewards, torch.zeros_like(rewards), rollout.batch.mask, gamma=s.gamma, lam=1.0)
-
-        def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
-            values = (self.critic or self.policy).values(part)
-            value_loss = ops.ppo_value_loss(values, values, returns[part.index], clip=None)
-            return s.value_coef * value_loss, {"value_loss": value_loss}
-
-        return self.run.train_on(rollout, loss, per="token", epochs=s.epochs, minibatches=s.minibatches)
+        # 4. Update.
+        update_metrics = self.update(rollout, values, advantages, returns)
+        if settings.kl_target is not None:
+            self.adapt_kl_coef(kl_metrics["kl"] / settings.kl_target, len(rollout.rewards))
+        return update_metrics | metrics
 
     def evaluate(self, prompts: Batch) -> Metrics:
         rollout = self.sampler.rollout(prompts)
-        return rollout.metrics | self.kl(rollout.batch, rollout.logps)[1]
+        _, kl_metrics = self.kl_to_reference(rollout)
+        return rollout.metrics | kl_metrics
 
-    def kl(self, batch: Batch, logps: Tensor) -> tuple[Tensor, Metrics]:
-        """The sampled log-ratio to the reference per token, and its mean per completion."""
+    # Scoring.
+
+    def kl_to_reference(self, rollout: Rollout) -> tuple[Tensor, Metrics]:
+        """Return each token's log-ratio to the reference, and a completion's mean KL as a metric."""
         if self.reference is None:
-            return torch.zeros_like(logps), {}
-        kl = logps - self.run.learner.score(batch, self.reference.logprobs)
-        return kl, {"kl": ops.masked_mean(kl.sum(1), batch.lengths > 0).item()}
+            return torch.zeros_like(rollout.logps), {}
+        kl = rollout.logps - self.run.learner.score(rollout.batch, self.reference.logprobs)
+        mean_kl = ops.masked_mean(kl.sum(1), rollout.batch.lengths > 0)
+        return kl, {"kl": mean_kl.item()}
+
+    def token_rewards(self, rollout: Rollout, penalties: Tensor) -> Tensor:
+        """Return each token's reward: minus its KL penalty, plus the score at the last token."""
+        settings = self.settings
+        mask = rollout.batch.mask
+        scores = rollout.rewards.nan_to_num()
+        if settings.group_size > 1:
+            groups = rollout.rewards.view(-1, settings.group_size)
+            scores = ops.group_advantages(groups, method="leave_one_out").flatten()
+        if settings.lam == "auto":
+            # Summed over a long completion, the penalties' noise would drown the score.
+            penalties = ops.shorten_horizon(penalties, mask, discount=KL_DISCOUNT, gamma=settings.gamma)
+        # The last token is not always at `length - 1`: observations leave gaps in an episode's mask.
+        last_token = mask.cumsum(1).argmax(1, keepdim=True)
+        rewards = (-penalties).scatter_add(1, last_token, scores[:, None])
+        if settings.whiten_rewards:
+            rewards = ops.masked_whiten(rewards, mask, keep_mean=True)
+        return rewards
+
+    # Advantages.
+
+    def critic_learns_early(self) -> bool:
+        """Return whether `estimate_values` also computes a separate critic's gradient.
+
+        With one update a step, the critic does not move before that update. One pass then gives both
+        its values and its gradient.
+        """
+        return self.settings.epochs == self.settings.minibatches == 1
+
+    def estimate_values(self, rollout: Rollout, rewards: Tensor) -> Tensor:
+        """Return the critic's value of each token, before this step's updates."""
+        settings = self.settings
+        learner = self.run.learner
+        if self.critic is None:  # a shared critic gave its values while the policy sampled
+            assert rollout.values is not None
+            return rollout.values
+        if not self.critic_learns_early():
+            return learner.score(rollout.batch, self.critic.values)
+
+        def critic_loss(part: Batch, values: Tensor) -> Tensor:
+            old_values = values.detach()
+            _, returns = self.gae(rewards[part.index], old_values, part.mask)
+            value_loss = ops.ppo_value_loss(values, old_values, returns, clip=settings.value_clip)
+            return settings.value_coef * value_loss
+
+        return learner.score_and_learn(rollout.batch, self.critic.values, critic_loss, per="token")
+
+    def advantages_and_returns(self, rewards: Tensor, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the advantages that the policy learns from, and the returns that the critic does."""
+        advantages, returns = self.gae(rewards, values, mask)
+        if self.settings.whiten_advantages:
+            advantages = ops.masked_whiten(advantages, mask)
+        mean_advantages = (advantages * mask).sum(1) / mask.sum(1).clamp(min=1)
+        self.sampler.log_advantages(mean_advantages)
+        return advantages, returns
+
+    def gae(self, rewards: Tensor, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        settings = self.settings
+        return ops.gae(rewards, values, mask, gamma=settings.gamma, lam=settings.resolved_lam())
+
+    # Updates.
+
+    def update(self, rollout: Rollout, old_values: Tensor, advantages: Tensor, returns: Tensor) -> Metrics:
+        """Take the step's updates of the policy and the critic, and return their mean metrics."""
+        settings = self.settings
+        # Rounding, top-k and top-p make the sampler differ from the policy. This corrects for that.
+        importance_weights = self.sampler.correction(rollout)
+
+        def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+            rows = part.index
+            outputs = self.policy.outputs(part)
+            if self.critic is None:
+                values = outputs.values
+            elif self.critic_learns_early():  # it has its gradient, so this loss is only logged
+                values = old_values[rows]
+            else:
+                values = self.critic.values(part)
+            assert values is not None
+
+            is_first_update = old_logps is None
+            if old_logps is None:  # the policy has not moved, so its own log-probs are the old ones
+                old_logps = outputs.logps.detach()
+            weighted_advantages = advantages[rows] * importance_weights(part, old_logps)
+            policy_loss, is_clipped = ops.ppo_policy_loss(
+                outputs.logps, old_logps, weighted_advantages, clip=settings.clip
+            )
+            value_loss = ops.ppo_value_loss(values, old_values[rows], returns[rows], clip=settings.value_clip)
+
+            metrics = {
+                "policy_loss": policy_loss,
+                "value_loss": value_loss,
+                "entropy": outputs.entropy,
+                "ratio": (outputs.logps - old_logps).exp(),
+                "clip_fraction": is_clipped,
+            }
+            if is_first_update:
+                metrics["sampler_gap"] = (outputs.logps - rollout.logps[rows]).abs()
+            return policy_loss + settings.value_coef * value_loss, metrics
+
+        return self.run.train_on(rollout, loss, per="token", epochs=settings.epochs, minibatches=settings.minibatches)
+
+    def warm_up_critic(self, rollout: Rollout, rewards: Tensor) -> Metrics:
+        """Fit the critic to the sampled returns and leave the policy as it is (VAPO, Yue et al. 2025)."""
+        settings = self.settings
+        critic = self.critic or self.policy  # the policy's `values` train its value head alone
+        no_values = torch.zeros_like(rewards)
+        _, returns = ops.gae(rewards, no_values, rollout.batch.mask, gamma=settings.gamma, lam=1.0)
+
+        def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
+            values = critic.values(part)
+            value_loss = ops.ppo_value_loss(values, values, returns[part.index], clip=None)
+            return settings.value_coef * value_loss, {"value_loss": value_loss}
+
+        return self.run.train_on(rollout, loss, per="token", epochs=settings.epochs, minibatches=settings.minibatches)
+
+    # The KL coefficient. It is in `run.state`, so that an adapted one survives a resume.
+
+    def current_kl_coef(self) -> float:
+        """Return the adapted coefficient, or the configured one if that is fixed or has been changed."""
+        state = self.run.state
+        configured = self.settings.kl_coef
+        changed = state["first_kl_coef"] != configured  # as it may be in a branch of another run
+        if changed or not self.settings.kl_target:
+            state.update(kl_coef=configured, first_kl_coef=configured)
+        return state["kl_coef"]
+
+    def adapt_kl_coef(self, kl_over_target: float, completions: int) -> None:
+        """Move the coefficient by the proportional controller of Ziegler et al. 2019."""
+        error = min(max(kl_over_target - 1, -0.2), 0.2)
+        share_of_horizon = min(completions / self.settings.kl_horizon, 1)
+        self.run.state["kl_coef"] *= 1 + error * share_of_horizon

@@ -1,10 +1,20 @@
-"""Pure tensor functions. They import only torch, and are usable without the rest of minirl."""
+"""The maths of minirl, as tensor functions that import only torch and work without the rest of it.
+
+- `masks`: means, variances and padding under a mask.
+- `advantages`: GAE, and advantages within a group of completions.
+- `losses`: the losses of PPO, GRPO, reward models, KTO, BCO and DPO's family.
+- `logprobs` and `divergence`: log-probs and KL from hidden states, without holding all the logits.
+
+The names below are public. `tiles`, `cpu` and `cuda` have the kernels that these and the models use.
+"""
 
 from minirl.ops.advantages import gae, group_advantages, shorten_horizon
 from minirl.ops.divergence import linear_jsd
 from minirl.ops.logprobs import linear_logprobs, selective_log_softmax
 from minirl.ops.losses import (
+    DPO_LOSSES,
     bco_loss,
+    dpo_loss,
     grpo_loss,
     importance_weights,
     kto_loss,
@@ -13,7 +23,6 @@ from minirl.ops.losses import (
     reward_loss,
 )
 from minirl.ops.masks import masked_mean, masked_var, masked_whiten, shift_padding_left, split_by_label
-from minirl.ops.preference import DPO_LOSSES, dpo_loss
 
 __all__ = [
     "DPO_LOSSES",

@@ -283,7 +283,7 @@ class TestLinearLogprobs:
 
     @pytest.mark.parametrize(("limit", "products"), [(96 * 200, 2), (96 * 200 - 1, 3)])
     def test_few_logits_are_kept_for_one_backward(self, onednn, watch, monkeypatch, limit, products):
-        monkeypatch.setattr("minirl.ops.logprobs._KEPT", limit)
+        monkeypatch.setattr("minirl.ops.logprobs._MAX_KEPT_LOGITS", limit)
         hidden, weight, _, targets = head_inputs((96,), 200, 4)
         total = linear_logprobs(hidden, weight, targets, temperature=0.7).sum()
         with watch() as seen:

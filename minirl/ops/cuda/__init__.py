@@ -1,1 +1,4 @@
-"""Triton kernels. Triton may be missing, so they are imported only behind a self-check. Nothing here is public."""
+"""Triton kernels, none of which is public.
+
+Triton may be missing, or wrong on some card, so these modules are imported only behind a self-check.
+"""

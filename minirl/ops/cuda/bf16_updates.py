@@ -1,23 +1,40 @@
-"""Updates of bf16 tensors in one pass over memory. They are computed in float32, and rounded stochastically."""
+"""Updates of bf16 tensors in one pass over memory.
+
+They are computed in float32 and rounded stochastically, since rounding to the nearest bf16 number
+would undo a small update.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE = 1024
-_ROUNDS = tl.constexpr(7)  # of Philox: the fewest that pass the usual tests of randomness (Salmon et al. 2011)
+_TILE = 1024  # entries for each program
+# The fewest rounds of Philox that pass the usual tests of randomness (Salmon et al. 2011).
+_ROUNDS = tl.constexpr(7)
 
 
 @triton.jit
 def _rounded(x: tl.tensor, random: tl.tensor) -> tl.tensor:
-    """Return `x` in bf16. Random bits are added to the 16 that are cut off, so it is rounded up as often as is fair."""
-    bits = tl.minimum(x.to(tl.int32, bitcast=True), 0x7FC00000)  # CUDA's NaN is all ones, and would overflow to 0
+    """Return `x` in bf16, rounded up or down at random so that the mean is `x`.
+
+    Random bits are added to the 16 that are cut off, and carry over as often as is fair.
+    """
+    # CUDA's NaN is all ones, and would overflow to 0.
+    bits = tl.minimum(x.to(tl.int32, bitcast=True), 0x7FC00000)
     bits += (random & 0xFFFF).to(tl.int32)
     return (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["seed"])
-def round_sum(x: tl.tensor, addend: tl.tensor, out: tl.tensor, size: tl.tensor, seed: int, TILE: tl.constexpr) -> None:
+def round_sum(
+    x: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    seed: int,
+    TILE: tl.constexpr,
+) -> None:
+    """The kernel of `round_into`."""
     places = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     inside = places < size
     total = tl.load(x + places, mask=inside).to(tl.float32)
@@ -43,6 +60,7 @@ def step_adamw(
     eps: float,
     TILE: tl.constexpr,
 ) -> None:
+    """The kernel of `adamw`. `means` and `squares` are Adam's first and second moments."""
     places = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     inside = places < size
     weight = tl.load(weights + places, mask=inside).to(tl.float32)
@@ -62,8 +80,10 @@ def step_adamw(
 
 def round_into(out: Tensor, x: Tensor, addend: Tensor | None, seed: int) -> None:
     """Write `x + addend` to the contiguous bf16 tensor `out`, which may be `x`."""
-    addend = None if addend is None else addend.contiguous()
-    round_sum[(triton.cdiv(x.numel(), _TILE),)](x.contiguous(), addend, out, x.numel(), seed, _TILE)
+    if addend is not None:
+        addend = addend.contiguous()
+    grid = (triton.cdiv(x.numel(), _TILE),)
+    round_sum[grid](x.contiguous(), addend, out, x.numel(), seed, _TILE)
 
 
 def adamw(
@@ -80,8 +100,13 @@ def adamw(
     grad_scale: float,
     seed: int,
 ) -> None:
-    """Take AdamW's update number `step` on `grad * grad_scale`, in place. It moves 14 bytes for each weight."""
-    step_adamw[(triton.cdiv(weight.numel(), _TILE),)](
+    """Take AdamW's update number `step` on `grad * grad_scale`, in place.
+
+    It moves 14 bytes for each weight: four tensors are read, and three are written.
+    """
+    beta1, beta2 = betas
+    grid = (triton.cdiv(weight.numel(), _TILE),)
+    step_adamw[grid](
         weight,
         grad.contiguous(),
         exp_avg,
@@ -89,11 +114,11 @@ def adamw(
         weight.numel(),
         seed,
         float(grad_scale),
-        float(1 - betas[0]),
-        float(1 - betas[1]),
+        float(1 - beta1),
+        float(1 - beta2),
         float(lr * weight_decay),
-        float(lr / (1 - betas[0] ** step)),
-        float(1 / (1 - betas[1] ** step)),
+        float(lr / (1 - beta1**step)),
+        float(1 / (1 - beta2**step)),
         float(eps),
         _TILE,
     )

@@ -1,11 +1,12 @@
 """Paged attention for a decode step, in which each row has one new token.
 
-The host cuts the cached tokens into spans. One program attends to one span with the queries of all the rows that read
-it, and leaves a partial result, or part, for each. A second kernel merges a row's parts by their log-sum-exp (Dao et
-al. 2023, Flash-Decoding). A group's prompt is therefore read once, and a few long rows still occupy the whole card.
+The host cuts the cached tokens into spans. One program attends to one span with the queries of all
+the rows that read it, and leaves a partial result, or part, for each. A second kernel merges a row's
+parts by their log-sum-exp (Dao et al. 2023, Flash-Decoding). A group's prompt is therefore read
+once, and a few long rows still occupy the whole card.
 
-The kernels find the cache through a tensor of addresses. A CUDA graph holds only that tensor, so the cache can grow,
-move or be freed without another capture.
+The kernels find the cache through a tensor of addresses. A CUDA graph holds only that tensor, so the
+cache can grow, move or be freed without another capture.
 """
 
 from typing import NamedTuple
@@ -16,7 +17,8 @@ import triton.language as tl
 from torch import Tensor
 
 _NO_WINDOW = 2**30
-_LOWEST = tl.constexpr(-1e30)  # below any score, and finite, so that a query that sees nothing gives no NaN
+# Below any score, and finite, so that a query that sees nothing gives no NaN.
+_LOWEST = tl.constexpr(-1e30)
 
 
 class KeySpan(NamedTuple):
@@ -35,7 +37,8 @@ class Spans(NamedTuple):
 
     spans: Tensor  # [1 + most spans, 6]: the number of spans, and then a row for each `KeySpan`
     readers: Tensor  # [rows]: numbers of rows
-    addresses: Tensor  # [3]: of the layer's keys and values, [blocks, key heads, block size, D], and of the block table
+    # [3]: of the layer's keys and values, [blocks, key heads, block size, D], and of the block table
+    addresses: Tensor
     block_size: int  # a power of two, and at least 16
 
 
@@ -49,12 +52,14 @@ class Parts(NamedTuple):
 
 @triton.jit
 def _pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return the pointer that is stored at `address`."""
     # Unless it is told that torch aligns its tensors, the compiler loads one number at a time.
     return tl.multiple_of(tl.load(address).to(tl.pointer_type(dtype)), 16)
 
 
 @triton.jit
 def _scaled(products: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """Return the attention scores of query-key `products`."""
     scores = products * scale
     if SOFTCAP is not None:
         scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh, which Triton's core lacks
@@ -83,6 +88,7 @@ def attend_to_spans(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Write a part for each reader of each span. A program takes some spans of one key head."""
     key_head = tl.program_id(1)
     keys = _pointer(addresses, q.dtype.element_ty)
     values = _pointer(addresses + 1, q.dtype.element_ty)
@@ -93,7 +99,7 @@ def attend_to_spans(
     head = key_head * GROUP + tl.arange(0, QUERIES) % GROUP
 
     for number in range(tl.program_id(0), tl.load(spans), tl.num_programs(0)):
-        span = spans + 6 * (1 + number)
+        span = spans + 6 * (1 + number)  # the fields of a `KeySpan`
         blocks = table + tl.load(span)
         start = tl.load(span + 1)
         span_stop = tl.load(span + 2)
@@ -105,7 +111,7 @@ def attend_to_spans(
         query_rows = q + (row * KEY_HEADS * GROUP + head) * K_DIM
         queries = tl.load(query_rows[:, None] + dims, mask=live[:, None] & (dims < K_DIM), other=0.0)
 
-        # From here on, positions count from the span's start. Only keys that some reader sees are loaded.
+        # From here on, positions count from the span's start. Keys that no reader sees are skipped.
         oldest = position - window + 1 - start
         first = tl.maximum(tl.min(tl.where(live, oldest, 2**30)), 0)
         stop = tl.minimum(span_stop, tl.max(tl.where(live, position, 0))) - start
@@ -161,6 +167,7 @@ def merge_parts(
     PARTS: tl.constexpr,  # a tile's sides
     WIDTH: tl.constexpr,
 ) -> None:
+    """Merge the parts of one row and head with its new token, and add that token to the cache."""
     row = tl.program_id(0)
     head = tl.program_id(1)
     key_head = head // GROUP
@@ -169,7 +176,8 @@ def merge_parts(
     key = tl.load(k + (row * KEY_HEADS + key_head) * K_DIM + dims, mask=dims < K_DIM, other=0.0)
     value = tl.load(v + (row * KEY_HEADS + key_head) * V_DIM + dims, mask=dims < V_DIM, other=0.0)
 
-    # Block 0 is nobody's. It marks a row that only pads the batch, and there may be no cache to write to.
+    # Block 0 belongs to no sequence. It marks a row that only pads the batch, for which there may be
+    # no cache to write to.
     block = tl.load(current + rows + row)
     if (block > 0) & (head % GROUP == 0):
         slot = (block * KEY_HEADS + key_head) * BLOCK_SIZE + tl.load(current + 2 * rows + row)
@@ -200,34 +208,41 @@ def merge_parts(
 
 
 def processors(device: torch.device) -> int:
+    """Return the card's number of streaming multiprocessors."""
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _width(k_dim: int, v_dim: int) -> int:
+    """Return the side of a tile that holds a key or a value. `tl.dot` needs at least 16."""
     return max(16, triton.next_power_of_2(max(k_dim, v_dim)))
 
 
 def most_readers(group: int, dim: int, dtype: torch.dtype) -> int:
-    """Return how many rows can share a span. More queries than theirs would not fit in a program's registers."""
+    """Return how many rows can share a span. More would not fit in a program's registers."""
     width = _width(dim, dim)
     if dtype == torch.float32:  # each product is three in TF32
         queries = 32 if width <= 64 else 16
     elif width <= 64:
         queries = 128
+    elif width <= 256:
+        queries = 64
     else:
-        queries = 64 if width <= 256 else 32
+        queries = 32
     return max(1, queries // group)
 
 
 def _tiling(queries: int, width: int, itemsize: int, block_size: int) -> dict[str, int]:
-    """Return a launch's tile and warps, which tests/machine_code holds to a card's registers and shared memory."""
+    """Return a launch's tile and warps.
+
+    tests/machine_code checks that they fit in the registers and the shared memory of several cards.
+    """
     queries = max(16, triton.next_power_of_2(queries))
-    room = queries * width * itemsize
-    tile_bytes = 2**14 if itemsize == 2 and room <= 2**13 else 2**13
+    query_bytes = queries * width * itemsize
+    tile_bytes = 2**14 if itemsize == 2 and query_bytes <= 2**13 else 2**13
     return {
         "QUERIES": queries,
         "KEYS": max(16, min(64, block_size, tile_bytes // (width * itemsize))),
-        "num_warps": 4 if room <= 2**13 else 8,
+        "num_warps": 4 if query_bytes <= 2**13 else 8,
         "num_stages": 3,
         "maxnreg": 255,  # left to itself, the assembler spills a few registers to fit one more program
     }
@@ -247,21 +262,33 @@ def paged_attention(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Return each row's attention to its cached tokens and its new one, which is added to the pool of `own`.
+    """Return each row's attention to its cached tokens and its new one.
 
-    `q`, `k`, `v` and the result are [rows, heads, D]. `current` [3, rows] has each new token's position, and the block
-    and the offset that it is written to.
+    `q`, `k`, `v` and the result are [rows, heads, D]. The new token is added to the pool of `own`.
+    `current` [3, rows] has its position, and the block and the offset that it is written to.
     """
-    q, k, v = (x.contiguous() for x in (q, k, v))
+    q = q.contiguous()
+    k = k.contiguous()
+    v = v.contiguous()
     rows, heads, k_dim = q.shape
     _, key_heads, v_dim = v.shape
     group = heads // key_heads
     width = _width(k_dim, v_dim)
-    shape = {"SOFTCAP": softcap, "KEY_HEADS": key_heads, "GROUP": group, "K_DIM": k_dim, "V_DIM": v_dim, "WIDTH": width}
+    shape = {
+        "SOFTCAP": softcap,
+        "KEY_HEADS": key_heads,
+        "GROUP": group,
+        "K_DIM": k_dim,
+        "V_DIM": v_dim,
+        "WIDTH": width,
+    }
 
     # A program for shared spans fills a whole processor, so any more of them would only queue.
     shared_programs = triton.cdiv(processors(q.device), key_heads)
-    launches = (own, 1, len(own.spans) - 1), (shared, most_readers(group, width, q.dtype), shared_programs)
+    launches = [
+        (own, 1, len(own.spans) - 1),
+        (shared, most_readers(group, width, q.dtype), shared_programs),
+    ]
     for pool, readers, programs in launches:
         attend_to_spans[programs, key_heads](
             q,

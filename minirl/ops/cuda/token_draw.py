@@ -1,7 +1,9 @@
 """Drawing a token from each row of logits, in one kernel that sorts nothing.
 
-The settings are read from a tensor, so one CUDA graph serves every temperature, top-k and top-p. A token's weight is
-its probability divided by the likeliest token's.
+The settings are read from a tensor, so one CUDA graph serves every temperature, top-k and top-p.
+
+A token's *weight* is its probability divided by the likeliest token's. Top-k and top-p both keep the
+tokens whose weight reaches some threshold, and a search finds that threshold without a sort.
 """
 
 import torch
@@ -14,45 +16,54 @@ _LOWEST = tl.constexpr(-1e30)  # finite, so that a tile of impossible tokens giv
 
 
 @triton.jit
-def _weights(logits: tl.tensor, tokens: tl.tensor, top: tl.tensor, coldness: tl.tensor, VOCAB: tl.constexpr) -> tuple:
-    """Return the tokens' weights, and the logarithms of those."""
-    logs = (tl.load(logits + tokens, mask=tokens < VOCAB, other=-float("inf")) - top) * coldness
+def _weights(
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    top: tl.tensor,
+    inverse_temp: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> tuple:
+    """Return the weights of `tokens` and their logarithms, given the largest logit `top`."""
+    logs = (tl.load(logits + tokens, mask=tokens < VOCAB, other=-float("inf")) - top) * inverse_temp
     return tl.exp(logs), logs
 
 
 @triton.jit
-def _least_kept(
+def _find_threshold(
     logits: tl.tensor,
     top: tl.tensor,
-    coldness: tl.tensor,
-    floor: tl.tensor,
+    inverse_temp: tl.tensor,
+    threshold: tl.tensor,
     need: tl.tensor,
     BY_MASS: tl.constexpr,
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Return the largest weight at or above which lie `need` tokens, or `BY_MASS` that share of the mass above `floor`.
+    """Return the largest weight that `need` tokens reach, but no less than `threshold`.
 
-    The weights lie between 0 and 1, where floats are ordered as their 30 low bits are. Each pass settles three bits.
+    With `BY_MASS`, `need` is instead a share of the mass that lies at or above `threshold`.
+
+    The weights lie between 0 and 1, where floats are ordered as their 30 low bits are. Each pass
+    over the row tries eight candidates, and so settles three bits.
     """
     found = tl.zeros([], tl.int32)
     for shift in range(27, -1, -3):
         candidates = found + (tl.arange(0, 8) << shift)
-        bounds = tl.maximum(candidates.to(tl.float32, bitcast=True), floor)[:, None]
+        bounds = tl.maximum(candidates.to(tl.float32, bitcast=True), threshold)[:, None]
         amounts = tl.zeros([8, TILE], tl.float32)
         for start in range(0, VOCAB, TILE):
-            weights, _ = _weights(logits, start + tl.arange(0, TILE)[None, :], top, coldness, VOCAB)
+            weights, _ = _weights(logits, start + tl.arange(0, TILE)[None, :], top, inverse_temp, VOCAB)
             amounts += tl.where(weights >= bounds, weights if BY_MASS else 1.0, 0.0)
         totals = tl.sum(amounts, 1)
-        if BY_MASS and shift == 27:  # the first candidate of all is 0, so its total is the whole mass
+        if BY_MASS and shift == 27:  # the very first candidate is 0, so its total is the whole mass
             need *= tl.max(totals)
         found = tl.max(tl.where(totals >= need, candidates, found))
-    return tl.maximum(found.to(tl.float32, bitcast=True), floor)
+    return tl.maximum(found.to(tl.float32, bitcast=True), threshold)
 
 
 @triton.jit
 def _inverse_cdf(weights: tl.tensor, target: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Return the first place at which the weights' sum passes `target`, or the last that has a weight."""
+    """Return the first place where the weights' sum passes `target`, or else the last with a weight."""
     places = tl.arange(0, SIZE)
     last = tl.max(tl.where(weights > 0, places, 0))
     return tl.min(tl.where((weights > 0) & (tl.cumsum(weights, 0) > target), places, last))
@@ -69,79 +80,82 @@ def draw_tokens(
     TILE: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
+    """The kernel of `draw`, with one program for each row."""
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCAB
     uniform = tl.load(uniforms + row)
-    coldness = 1 / tl.load(settings)
+    inverse_temp = 1 / tl.load(settings)
     top_k = tl.load(settings + 1)
     top_p = tl.load(settings + 2)
     windows = tl.load(settings + 3)
     in_tile = tl.arange(0, TILE)
     tiles = tl.arange(0, TILES)
 
-    # One pass gives each tile's largest logit, and its sums of w and of w log w with weights w measured from that.
+    # One pass gives each tile's largest logit, and its sums of w (the mass) and of w log w (the
+    # moment), with the weights w measured from that logit.
     tops = tl.full([TILES], _LOWEST, tl.float32)
     masses = tl.zeros([TILES], tl.float32)
     moments = tl.zeros([TILES], tl.float32)
     for start in range(0, VOCAB, TILE):
         scores = tl.load(logits + start + in_tile, mask=start + in_tile < VOCAB, other=-float("inf"))
         tile_top = tl.maximum(tl.max(scores), _LOWEST)
-        logs = (scores - tile_top) * coldness
+        logs = (scores - tile_top) * inverse_temp
         weights = tl.exp(logs)
         this = tiles == start // TILE
         tops = tl.where(this, tile_top, tops)
         masses = tl.where(this, tl.sum(weights), masses)
         moments = tl.where(this, tl.sum(weights * tl.where(weights > 0, logs, 0.0)), moments)
     top = tl.max(tops)
-    shifts = (tops - top) * coldness
+    shifts = (tops - top) * inverse_temp
     masses *= tl.exp(shifts)
     mass = tl.sum(masses)
     moment = tl.sum(tl.where(masses > 0, moments * tl.exp(shifts) + masses * shifts, 0.0))
 
-    floor = tl.where(top_k == 1, 1.0, 0.0)
+    # Top-k applies first, and top-p to what it keeps. A top-k of 1 keeps only the weight 1.
+    threshold = tl.where(top_k == 1, 1.0, 0.0)
     if (top_k > 1) & (top_k < VOCAB):
-        floor = _least_kept(logits, top, coldness, floor, top_k, False, VOCAB, TILE // 2)
+        threshold = _find_threshold(logits, top, inverse_temp, threshold, top_k, False, VOCAB, TILE // 2)
     if (top_k != 1) & (top_p < 1):
-        floor = _least_kept(logits, top, coldness, floor, top_p, True, VOCAB, TILE // 2)
+        threshold = _find_threshold(logits, top, inverse_temp, threshold, top_p, True, VOCAB, TILE // 2)
 
-    if windows > 0:  # Gumbel-max
+    if windows > 0:  # Gumbel-max, with the window of the noise that `uniform` picks
         noise += tl.minimum(uniform * windows, windows - 1).to(tl.int32)
-        leads = tl.full([TILE], -float("inf"), tl.float32)
-        leaders = tl.zeros([TILE], tl.int32)
+        best_scores = tl.full([TILE], -float("inf"), tl.float32)
+        best_tokens = tl.zeros([TILE], tl.int32)
         for start in range(0, VOCAB, TILE):
-            weights, logs = _weights(logits, start + in_tile, top, coldness, VOCAB)
-            allowed = (weights >= floor) & (weights > 0)
-            race = logs + tl.load(noise + start + in_tile, mask=allowed, other=-float("inf"))
-            leaders = tl.where(race > leads, start + in_tile, leaders)
-            leads = tl.maximum(leads, race)
-        token = tl.min(tl.where(leads == tl.max(leads), leaders, VOCAB - 1))
+            weights, logs = _weights(logits, start + in_tile, top, inverse_temp, VOCAB)
+            allowed = (weights >= threshold) & (weights > 0)
+            noisy = logs + tl.load(noise + start + in_tile, mask=allowed, other=-float("inf"))
+            best_tokens = tl.where(noisy > best_scores, start + in_tile, best_tokens)
+            best_scores = tl.maximum(best_scores, noisy)
+        token = tl.min(tl.where(best_scores == tl.max(best_scores), best_tokens, VOCAB - 1))
     else:  # the inverse CDF, first over the tiles and then within one
-        if floor > 0:
+        if threshold > 0:
             for start in range(0, VOCAB, TILE):
-                kept, _ = _weights(logits, start + in_tile, top, coldness, VOCAB)
-                masses = tl.where(tiles == start // TILE, tl.sum(tl.where(kept >= floor, kept, 0.0)), masses)
+                kept, _ = _weights(logits, start + in_tile, top, inverse_temp, VOCAB)
+                masses = tl.where(tiles == start // TILE, tl.sum(tl.where(kept >= threshold, kept, 0.0)), masses)
         target = uniform * tl.sum(masses)
         tile = _inverse_cdf(masses, target, TILES)
         target -= tl.sum(tl.where(tiles < tile, masses, 0.0))
-        weights, _ = _weights(logits, tile * TILE + in_tile, top, coldness, VOCAB)
-        token = tile * TILE + _inverse_cdf(tl.where(weights >= floor, weights, 0.0), target, TILE)
+        weights, _ = _weights(logits, tile * TILE + in_tile, top, inverse_temp, VOCAB)
+        token = tile * TILE + _inverse_cdf(tl.where(weights >= threshold, weights, 0.0), target, TILE)
 
     tl.store(results + 3 * row, token.to(tl.float32))
-    tl.store(results + 3 * row + 1, (tl.load(logits + token) - top) * coldness - tl.log(mass))
+    tl.store(results + 3 * row + 1, (tl.load(logits + token) - top) * inverse_temp - tl.log(mass))
     tl.store(results + 3 * row + 2, tl.log(mass) - moment / mass)
 
 
 def draw(logits: Tensor, uniforms: Tensor, settings: Tensor, noise: Tensor) -> Tensor:
-    """Return [rows, 3] in float32: a token from each row of `logits`, its log-prob, and the row's entropy.
+    """Return [rows, 3] in float32: a token from each row, its log-prob, and the row's entropy.
 
-    `settings` has the temperature, top-k (0 for none), top-p, and the number of places in the Gumbel `noise` at which a
-    row's window can start. Where that is 0, tokens are drawn by the inverse CDF.
+    `settings` has the temperature, top-k (0 for none), top-p, and the number of places in the Gumbel
+    `noise` at which a row's window can start. Where that is 0, tokens are drawn by the inverse CDF.
     """
     rows, vocab = logits.shape
     results = logits.new_empty(rows, 3, dtype=torch.float32)
     tile = min(_TILE, max(32, triton.next_power_of_2(vocab)))
     tiles = triton.next_power_of_2(triton.cdiv(vocab, tile))
-    draw_tokens[(rows,)](
-        logits.contiguous(), uniforms.contiguous(), settings, noise, results, vocab, tile, tiles, num_warps=16
-    )
+    logits = logits.contiguous()
+    uniforms = uniforms.contiguous()
+    draw_tokens[(rows,)](logits, uniforms, settings, noise, results, vocab, tile, tiles, num_warps=16)
     return results
