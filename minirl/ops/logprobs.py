@@ -169,12 +169,11 @@ class _LinearLogprobs(torch.autograd.Function):
     def backward(ctx: Any, grad_logps: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, sums = ctx.saved_tensors
         tile_gradient = compile_if(ctx.compiled, _tile_gradient)
+        if grad_logps is None:  # only the entropy was used
+            grad_logps = sums.new_zeros(len(sums))
         # The transform's linear part is applied to these columns, which is cheaper than to a tile.
         slope = ctx.transform.scale / ctx.transform.temperature
-        if grad_logps is None:
-            scaled_grad_logps = torch.zeros_like(sums[:, :1])
-        else:
-            scaled_grad_logps = grad_logps[:, None] * slope
+        scaled_grad_logps = grad_logps[:, None] * slope
 
         def for_block(vocab: slice, block_weight: Tensor, block_bias: Tensor | None) -> Callable[[slice], Tensor]:
             column, in_block = _target_columns(targets, vocab)

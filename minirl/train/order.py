@@ -1,4 +1,8 @@
-"""Which rows each step trains on. It follows from the seed and the batch sizes alone."""
+"""Which rows each step trains on.
+
+The order follows from the seed and the batch sizes alone, so a run that resumes needs only its step
+to find its place. An epoch's last batch may be short, and no batch spans two epochs.
+"""
 
 import math
 import sys
@@ -13,47 +17,66 @@ from minirl.config.settings import Config
 
 
 class DataOrder:
+    """`order[step]` is the list of that step's rows. Steps count from 1, up to `order.steps`."""
+
     def __init__(self, rows: int, config: Config, earlier_sizes: Sequence[Sequence[int]] = ()) -> None:
-        """`earlier_sizes` has the last step and the batch size of each run that this one is a branch of."""
-        self.rows, self.size = rows, config.train.batch_size
+        """`earlier_sizes` has the last step and the batch size of each run that this one branches from."""
+        self.rows = rows
+        self.size = config.train.batch_size
         self._sizes = [*earlier_sizes, (sys.maxsize, self.size)]
         self.steps = config.train.steps or self.steps_for(config.train.epochs)
         self._seed = config.seed if config.data.shuffle else None
-        self._stretches = config.optimizer.schedule != "constant" or config.optimizer.warmup_ratio > 0
-        self._epoch, self._order = -1, np.arange(rows)
-
-    def _position(self, steps: int) -> tuple[int, int]:
-        """Return the epoch, and the place in its order, at which the step after so many `steps` begins."""
-        epoch = place = done = 0
-        for last, size in self._sizes:
-            taken, left = min(steps, last) - done, math.ceil((self.rows - place) / size)
-            if taken < left:
-                place += taken * size
-            else:
-                epochs, batches = divmod(taken - left, math.ceil(self.rows / size))
-                epoch, place = epoch + 1 + epochs, batches * size
-            done += taken
-        return epoch, place
-
-    def steps_for(self, epochs: int) -> int:
-        return bisect_left(range(sys.maxsize), epochs, key=lambda steps: self._position(steps)[0])
-
-    def epochs_in(self, steps: int) -> float:
-        epoch, place = self._position(steps)
-        return epoch + math.ceil(place / self.size) / math.ceil(self.rows / self.size)
+        optimizer = config.optimizer
+        self._rates_depend_on_steps = optimizer.schedule != "constant" or optimizer.warmup_ratio > 0
+        # The latest epoch's order of the rows, kept so that it is not shuffled again for each step.
+        self._epoch = -1
+        self._order = np.arange(rows)
 
     def __getitem__(self, step: int) -> list[int]:
-        """Steps count from 1."""
-        epoch, place = self._position(step - 1)
+        epoch, start = self._position_after(step - 1)
         if self._seed is not None and epoch != self._epoch:
-            shuffler = seeds.generator(self._seed, epoch, seeds.Stream.DATA_ORDER)
-            self._epoch, self._order = epoch, shuffler.permutation(self.rows)
-        size = next(size for last, size in self._sizes if step <= last)
-        return self._order[place : place + size].tolist()
+            generator = seeds.generator(self._seed, epoch, seeds.Stream.DATA_ORDER)
+            self._order = generator.permutation(self.rows)
+            self._epoch = epoch
+        size = next(size for last_step, size in self._sizes if step <= last_step)
+        return self._order[start : start + size].tolist()
+
+    def steps_for(self, epochs: int) -> int:
+        """Return the number of steps that make `epochs` whole epochs."""
+
+        def whole_epochs(steps: int) -> int:
+            epoch, _ = self._position_after(steps)
+            return epoch
+
+        return bisect_left(range(sys.maxsize), epochs, key=whole_epochs)
+
+    def epochs_in(self, steps: int) -> float:
+        """Return the number of epochs that `steps` steps make, with a fraction for the last."""
+        epoch, start = self._position_after(steps)
+        return epoch + math.ceil(start / self.size) / math.ceil(self.rows / self.size)
+
+    def _position_after(self, steps: int) -> tuple[int, int]:
+        """Return the epoch, and the place in its order, at which the step after `steps` begins."""
+        epoch = 0
+        start = 0
+        done = 0
+        for last_step, size in self._sizes:
+            at_this_size = min(steps, last_step) - done
+            left_in_epoch = math.ceil((self.rows - start) / size)
+            if at_this_size < left_in_epoch:
+                start += at_this_size * size
+            else:
+                steps_per_epoch = math.ceil(self.rows / size)
+                further_epochs, batches = divmod(at_this_size - left_in_epoch, steps_per_epoch)
+                epoch += 1 + further_epochs
+                start = batches * size
+            done += at_this_size
+        return epoch, start
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.steps != state["steps"] and self._stretches:
+        """Tell the user if the run's new length changes its learning rates. Nothing needs restoring."""
+        if self.steps != state["steps"] and self._rates_depend_on_steps:
             console.note(f"the schedule now runs over {self.steps} steps, not {state['steps']}, from here on")
