@@ -2,7 +2,8 @@
 
 The classifier's logit is the reward less a baseline, the mean of all rewards so far. Where the two
 classes have different kinds of prompts, it could tell them apart by the prompt alone. Distribution
-matching prevents that, by weighing an undesirable row by how much its prompt is like a desirable one.
+matching prevents that, by weighing an undesirable row by how much its prompt is like a desirable
+one.
 """
 
 from collections.abc import Callable
@@ -39,9 +40,17 @@ class Settings:
         "A prompt encoder, to match the undesirable rows' prompts to the desirable ones'.",
         path=True,
     )
-    prompt_sample_size: int = setting(1024, "Prompts of each class to fit the matching on.", least=1)
+    prompt_sample_size: int = setting(
+        1024,
+        "Prompts of each class to fit the matching on.",
+        least=1,
+    )
     min_density_ratio: float = setting(0.5, "The least weight that matching gives a row.", least=0)
-    max_density_ratio: float = setting(10.0, "The largest weight that matching gives a row.", above=0)
+    max_density_ratio: float = setting(
+        10.0,
+        "The largest weight that matching gives a row.",
+        above=0,
+    )
 
 
 def check(config: Config, settings: Settings) -> None:
@@ -78,7 +87,7 @@ class Recipe:
         return with_margin(metrics)
 
     def apply_loss(self, step_or_evaluate: Callable[..., Metrics], batch: Batch) -> Metrics:
-        """Give BCO's loss on `batch` to one of the learner's two methods, and return the metrics."""
+        """Give BCO's loss on `batch` to one of the learner's methods, and return the metrics."""
         beta = self.settings.beta
         baseline = self.run.state["baseline"]
         weights = self.weights(batch)
@@ -123,7 +132,7 @@ class Recipe:
         return weights
 
     def features(self, examples: list[Example]) -> Tensor:
-        """Return the embeddings of the rows' prompts, each with a 1 at its end for the intercept."""
+        """Return the embeddings of the rows' prompts, each ending in a 1 for the intercept."""
         embeddings = self.embedder(examples).cpu().double()
         return torch.nn.functional.pad(embeddings, (0, 1), value=1.0)
 
@@ -147,7 +156,8 @@ class Recipe:
 def logistic_regression(positive: Tensor, negative: Tensor) -> Tensor:
     """Return the coefficients that tell two classes of features apart, by Newton's method.
 
-    The classes weigh the same. All coefficients but the last, the intercept, have a unit L2 penalty.
+    The classes weigh the same. All coefficients but the last, the intercept, have a unit L2
+    penalty.
     """
     features = torch.cat([positive, negative])
     count, width = features.shape

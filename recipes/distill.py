@@ -33,7 +33,9 @@ class Settings:
 def uses(settings: Settings) -> Uses:
     return Uses(
         frozen_models={"distill.teacher": settings.teacher},
+        teacher="distill.teacher",
         rewards=False,
+        metrics=("teacher_kl",),
     )
 
 

@@ -44,7 +44,7 @@ class Settings:
     discopop_tau: float = setting(0.05, "DiscoPOP's temperature.", above=0)
 
     def loss_weights(self) -> dict[str, float]:
-        """Return the weight of each loss that has one. ORPO and CPO bring an SFT term by default."""
+        """Return each loss's weight, if above 0. ORPO and CPO bring an SFT term by default."""
         weights = {self.loss: 1.0} if isinstance(self.loss, str) else dict(self.loss)
         weights.setdefault("sft", weights.get("orpo", 0.0) + weights.get("cpo", 0.0))
         return {name: weight for name, weight in weights.items() if weight}
@@ -110,18 +110,26 @@ class Recipe:
             discopop_tau=self.settings.discopop_tau,
         )
         if self.sft_weight:
-            # With this divisor, the mean over pairs is the mean over the whole step's chosen tokens.
+            # This divisor makes the mean over pairs a mean over the whole step's chosen tokens.
             mean_length = batch.lengths[::2].float().mean()
             losses = losses - self.sft_weight * token_logps[::2].sum(1) / mean_length
         return losses, self.metrics(logps, reference_logps, lengths)
 
     def token_weights(self, part: Batch) -> Tensor:
-        """Return [N, T]: 1, or `ld_alpha` past the end of the pair's shorter reply (Liu et al. 2024)."""
+        """Return each token's weight [N, T] under LD-DPO (Liu et al. 2024).
+
+        It is 1 up to the length of the pair's shorter reply, and `ld_alpha` beyond that.
+        """
         shorter = part.lengths.view(-1, 2).amin(1).repeat_interleave(2)
         is_shared = part.mask.cumsum(1) <= shorter[:, None]
         return torch.where(is_shared, 1.0, self.settings.ld_alpha)
 
-    def metrics(self, logps: Tensor, reference_logps: Tensor | None, lengths: Tensor) -> dict[str, Tensor]:
+    def metrics(
+        self,
+        logps: Tensor,
+        reference_logps: Tensor | None,
+        lengths: Tensor,
+    ) -> dict[str, Tensor]:
         """Return each pair's log-probs and implicit rewards, from tensors [pairs, 2]."""
         metrics = {"logps/chosen": logps[:, 0], "logps/rejected": logps[:, 1]}
         if reference_logps is not None:

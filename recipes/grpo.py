@@ -1,7 +1,8 @@
 """GRPO (Shao et al. 2024): a prompt's completions are each other's baseline, so there is no critic.
 
 A step samples a group of completions for each prompt, compares each reward with its group's, and
-updates the policy by PPO's clipped loss. The settings also give RLOO, Dr. GRPO, DAPO, GSPO and CISPO.
+updates the policy by PPO's clipped loss. The settings also give RLOO, Dr. GRPO, DAPO, GSPO and
+CISPO.
 """
 
 from dataclasses import dataclass
@@ -52,7 +53,11 @@ class Settings:
         least=0,
         most=100,
     )
-    kl_coef: float = setting(0.0, "Weight of the KL term in the loss. 0 holds no reference.", least=0)
+    kl_coef: float = setting(
+        0.0,
+        "Weight of the KL term in the loss. 0 holds no reference.",
+        least=0,
+    )
     kl: Literal["reverse", "forward"] = setting(
         "reverse",
         "The KL whose gradient that term has. `forward` is the GRPO paper's.",
@@ -76,6 +81,8 @@ def check(config: Config, settings: Settings) -> None:
 def uses(settings: Settings) -> Uses:
     return Uses(
         frozen_copy=settings.kl_coef > 0,
+        group_size=settings.group_size,
+        metrics=("clip_fraction",),
     )
 
 
@@ -113,7 +120,7 @@ class Recipe:
         skip = set() if settings.kl_coef else equal_groups
         update_metrics = self.update(rollout, advantages.flatten(), reference_logps, skip)
 
-        # Both may have an entropy. The update's lacks the skipped groups, so the sampler's then wins.
+        # If groups were skipped, only the sampler's entropy covers them, so it is the one logged.
         metrics = update_metrics | rollout.metrics if skip else rollout.metrics | update_metrics
         return metrics | kl_metrics | {"equal_group_fraction": len(equal_groups) / len(prompts)}
 
@@ -130,7 +137,13 @@ class Recipe:
         kl = (rollout.logps - reference_logps).sum(1).mean().item()
         return reference_logps, {"kl": kl}
 
-    def update(self, rollout: Rollout, advantages: Tensor, reference_logps: Tensor | None, skip: set[int]) -> Metrics:
+    def update(
+        self,
+        rollout: Rollout,
+        advantages: Tensor,
+        reference_logps: Tensor | None,
+        skip: set[int],
+    ) -> Metrics:
         """Take the step's updates on `advantages` [N], and return their mean metrics."""
         settings = self.settings
         # Rounding, top-k and top-p make the sampler differ from the policy. This corrects for that.

@@ -70,9 +70,9 @@ class Recipe:
         return with_margin(metrics)
 
     def apply_loss(self, step_or_evaluate: Callable[..., Metrics], batch: Batch) -> Metrics:
-        """Give KTO's loss on `batch` to one of the learner's two methods, and return the metrics."""
+        """Give KTO's loss on `batch` to one of the learner's methods, and return the metrics."""
         settings = self.settings
-        # The baseline is of the whole batch, so that micro-batches of any size give the same update.
+        # The baseline is of the whole batch, so the update does not depend on the micro-batches.
         kl = self.estimate_kl(batch) if self.has_baseline else 0.0
 
         def loss(part: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -105,7 +105,7 @@ class Recipe:
         return log_ratios.sum(1).mean().clamp(min=0).item()
 
     def mismatched(self, batch: Batch) -> Batch:
-        """Return each prompt with the completion of the nearest earlier row that has another prompt."""
+        """Return each prompt with the nearest earlier completion of another prompt."""
         rows = batch.examples
         mismatched = []
         for position, row in enumerate(rows):

@@ -114,6 +114,8 @@ def uses(settings: Settings) -> Uses:
     return Uses(
         frozen_copy=settings.kl_coef > 0,
         critic=settings.critic.name or settings.critic.mode == "separate",
+        group_size=settings.group_size,
+        metrics=("policy_loss", "value_loss", "ratio", "clip_fraction", "kl_coef"),
     )
 
 
@@ -164,7 +166,7 @@ class Recipe:
     # Scoring.
 
     def kl_to_reference(self, rollout: Rollout) -> tuple[Tensor, Metrics]:
-        """Return each token's log-ratio to the reference, and a completion's mean KL as a metric."""
+        """Return each token's log-ratio to the reference, and the mean KL as a metric."""
         if self.reference is None:
             return torch.zeros_like(rollout.logps), {}
         kl = rollout.logps - self.run.learner.score(rollout.batch, self.reference.logprobs)
@@ -181,8 +183,9 @@ class Recipe:
             scores = ops.group_advantages(groups, method="leave_one_out").flatten()
         if settings.lam == "auto":
             # Summed over a long completion, the penalties' noise would drown the score.
-            penalties = ops.shorten_horizon(penalties, mask, discount=KL_DISCOUNT, gamma=settings.gamma)
-        # The last token is not always at `length - 1`: observations leave gaps in an episode's mask.
+            gamma = settings.gamma
+            penalties = ops.shorten_horizon(penalties, mask, discount=KL_DISCOUNT, gamma=gamma)
+        # This is not always `length - 1`, since observations leave gaps in an episode's mask.
         last_token = mask.cumsum(1).argmax(1, keepdim=True)
         rewards = (-penalties).scatter_add(1, last_token, scores[:, None])
         if settings.whiten_rewards:
@@ -194,8 +197,8 @@ class Recipe:
     def critic_learns_early(self) -> bool:
         """Return whether `estimate_values` also computes a separate critic's gradient.
 
-        With one update a step, the critic does not move before that update. One pass then gives both
-        its values and its gradient.
+        With one update a step, the critic does not move before that update. One pass then gives
+        both its values and its gradient.
         """
         return self.settings.epochs == self.settings.minibatches == 1
 
@@ -217,8 +220,13 @@ class Recipe:
 
         return learner.score_and_learn(rollout.batch, self.critic.values, critic_loss, per="token")
 
-    def advantages_and_returns(self, rewards: Tensor, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the advantages that the policy learns from, and the returns that the critic does."""
+    def advantages_and_returns(
+        self,
+        rewards: Tensor,
+        values: Tensor,
+        mask: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the advantages for the policy, and the returns for the critic."""
         advantages, returns = self.gae(rewards, values, mask)
         if self.settings.whiten_advantages:
             advantages = ops.masked_whiten(advantages, mask)
@@ -232,7 +240,13 @@ class Recipe:
 
     # Updates.
 
-    def update(self, rollout: Rollout, old_values: Tensor, advantages: Tensor, returns: Tensor) -> Metrics:
+    def update(
+        self,
+        rollout: Rollout,
+        old_values: Tensor,
+        advantages: Tensor,
+        returns: Tensor,
+    ) -> Metrics:
         """Take the step's updates of the policy and the critic, and return their mean metrics."""
         settings = self.settings
         # Rounding, top-k and top-p make the sampler differ from the policy. This corrects for that.
@@ -254,9 +268,17 @@ class Recipe:
                 old_logps = outputs.logps.detach()
             weighted_advantages = advantages[rows] * importance_weights(part, old_logps)
             policy_loss, is_clipped = ops.ppo_policy_loss(
-                outputs.logps, old_logps, weighted_advantages, clip=settings.clip
+                outputs.logps,
+                old_logps,
+                weighted_advantages,
+                clip=settings.clip,
             )
-            value_loss = ops.ppo_value_loss(values, old_values[rows], returns[rows], clip=settings.value_clip)
+            value_loss = ops.ppo_value_loss(
+                values,
+                old_values[rows],
+                returns[rows],
+                clip=settings.value_clip,
+            )
 
             metrics = {
                 "policy_loss": policy_loss,
@@ -269,10 +291,16 @@ class Recipe:
                 metrics["sampler_gap"] = (outputs.logps - rollout.logps[rows]).abs()
             return policy_loss + settings.value_coef * value_loss, metrics
 
-        return self.run.train_on(rollout, loss, per="token", epochs=settings.epochs, minibatches=settings.minibatches)
+        return self.run.train_on(
+            rollout,
+            loss,
+            per="token",
+            epochs=settings.epochs,
+            minibatches=settings.minibatches,
+        )
 
     def warm_up_critic(self, rollout: Rollout, rewards: Tensor) -> Metrics:
-        """Fit the critic to the sampled returns and leave the policy as it is (VAPO, Yue et al. 2025)."""
+        """Fit only the critic, to the sampled returns (VAPO, Yue et al. 2025)."""
         settings = self.settings
         critic = self.critic or self.policy  # the policy's `values` train its value head alone
         no_values = torch.zeros_like(rewards)
@@ -283,12 +311,18 @@ class Recipe:
             value_loss = ops.ppo_value_loss(values, values, returns[part.index], clip=None)
             return settings.value_coef * value_loss, {"value_loss": value_loss}
 
-        return self.run.train_on(rollout, loss, per="token", epochs=settings.epochs, minibatches=settings.minibatches)
+        return self.run.train_on(
+            rollout,
+            loss,
+            per="token",
+            epochs=settings.epochs,
+            minibatches=settings.minibatches,
+        )
 
     # The KL coefficient. It is in `run.state`, so that an adapted one survives a resume.
 
     def current_kl_coef(self) -> float:
-        """Return the adapted coefficient, or the configured one if that is fixed or has been changed."""
+        """Return the adapted coefficient, or the configured one if that is fixed or is new."""
         state = self.run.state
         configured = self.settings.kl_coef
         changed = state["first_kl_coef"] != configured  # as it may be in a branch of another run

@@ -5,7 +5,8 @@
 - `losses`: the losses of PPO, GRPO, reward models, KTO, BCO and DPO's family.
 - `logprobs` and `divergence`: log-probs and KL from hidden states, without holding all the logits.
 
-The names below are public. `tiles`, `cpu` and `cuda` have the kernels that these and the models use.
+The names below are public. `tiles`, `cpu` and `cuda` have the kernels that these and the models
+use.
 """
 
 from minirl.ops.advantages import gae, group_advantages, shorten_horizon

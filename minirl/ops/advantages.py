@@ -35,10 +35,10 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: flo
 
 
 def shorten_horizon(rewards: Tensor, mask: Tensor, *, discount: float, gamma: float = 1.0) -> Tensor:
-    """Return rewards [B, T] whose returns under `gamma` are those of `rewards` under `gamma * discount`.
+    """Return rewards [B, T] whose returns are those of `rewards`, further discounted.
 
-    One kind of reward can then have a short horizon, while `gae` carries the others through the
-    whole row.
+    Their returns under `gamma` are the given rewards' under `gamma * discount`. One kind of reward
+    can then have a short horizon, while `gae` carries the others through the whole row.
     """
     zeros = torch.zeros_like(rewards)
     returns, _ = gae(rewards, zeros, mask, gamma=gamma * discount, lam=1.0)
@@ -87,7 +87,7 @@ def group_advantages(
     unit = torch.ones_like(rewards[..., :1]).masked_fill(huge, _HUGE_UNIT)
     scaled = rewards / unit
 
-    # Measured from the group's best, equal rewards are exactly 0, so no rounding error is scaled up.
+    # Measured from the group's best, equal rewards are exactly 0, so no rounding is scaled up.
     best = torch.where(rated, scaled, -torch.inf).amax(-1, keepdim=True)
     scaled = scaled - best
     mean = masked_mean(scaled, rated, dim=-1)[..., None]

@@ -1,8 +1,9 @@
-"""Layers of a transformer for float32 on a CPU, with fewer passes over memory and less kept for backward.
+"""Faster layers of a transformer, for float32 on a CPU.
 
-Two things make them quicker than torch's own. `product` picks the fastest matrix product for the
-processor and the shapes. And within `accumulating_in_place`, a weight's gradient is added straight
-to its `grad`, where autograd would first make a tensor as large as the weight.
+They make fewer passes over memory than torch's own, and keep less for backward. `product` picks the
+fastest matrix product for the processor and the shapes. Within `accumulating_in_place`, a weight's
+gradient is added straight to its `grad`, where autograd would first make a tensor as large as the
+weight.
 """
 
 import contextlib
@@ -59,7 +60,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _onednn_product(x, weight, bias)
     rows = x.numel() // x.shape[-1]
     if rows in _FEW_ROWS and weight.is_contiguous():
-        # MKL repacks its right-hand side in every call. While decoding, that must not be the weight.
+        # MKL repacks its right-hand side in every call. In decoding, the weight is spared that.
         out = torch.mm(weight, x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
         return out if bias is None else out.add_(bias)
     return functional.linear(x, weight, bias)
@@ -92,7 +93,8 @@ def prepacked(weights: Iterable[Tensor]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for weight in set(weights):
             if is_cpu_float32(weight, weight) and prefers_onednn() and weight.numel():
-                setattr(weight, _PREPACKED, torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32))
+                packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32)
+                setattr(weight, _PREPACKED, packed)
                 undo.callback(delattr, weight, _PREPACKED)
         yield
 
@@ -108,7 +110,8 @@ def accumulating_in_place(weights: Iterable[Tensor]) -> Iterator[None]:
     """
     marked = set()
     for weight in weights:
-        if weight.is_cpu and weight.dtype == torch.float32 and weight.is_leaf and weight.requires_grad:
+        is_trained = weight.is_leaf and weight.requires_grad
+        if is_trained and weight.is_cpu and weight.dtype == torch.float32:
             setattr(weight, _IN_PLACE, True)
             marked.add(weight)
     try:
@@ -208,7 +211,15 @@ def lora_linear(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Te
 
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        a: Tensor,
+        b: Tensor,
+        scale: float,
+    ) -> Tensor:
         out = product(x, weight, bias).detach()
         low_rank = torch.mm(x.flatten(0, -2), a.T).mul_(scale)
         out.view(-1, len(b)).addmm_(low_rank, b.T)

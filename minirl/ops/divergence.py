@@ -1,8 +1,8 @@
-"""The divergence between two models' next-token distributions, without a tensor of tokens x vocabulary.
+"""The divergence between two models' next-token distributions, without holding all the logits.
 
-As in `logprobs`, the logits exist one tile at a time. A distribution's *normaliser* [N, 2] holds its
-largest logit, and the log of the sum of exp(z) with each logit z measured from that. With it, any
-tile of logits can be turned into log-probs.
+As in `logprobs`, the logits exist one tile at a time. A distribution's *normaliser* [N, 2] holds
+its largest logit, and the log of the sum of exp(z) with each logit z measured from that. With it,
+any tile of logits can be turned into log-probs.
 """
 
 import math
@@ -126,7 +126,8 @@ class _LinearJsd(torch.autograd.Function):
         compiled: bool,
     ) -> Tensor:
         if beta == 0:
-            loss, teacher_norm, norm = _tiled_kl(teacher, student, transforms[::-1], tiles, compiled)
+            swapped = transforms[::-1]
+            loss, teacher_norm, norm = _tiled_kl(teacher, student, swapped, tiles, compiled)
         else:
             loss, norm, teacher_norm = _tiled_kl(student, teacher, transforms, tiles, compiled)
         sums = torch.cat([norm, teacher_norm, loss[:, None]], 1)
@@ -142,7 +143,8 @@ class _LinearJsd(torch.autograd.Function):
             loss = (1 - beta) * student_kl + beta * teacher_kl
             sums[:, 4] = student_kl
 
-        ctx.save_for_backward(hidden, weight, bias, sums, teacher.hidden, teacher.weight, teacher.bias)
+        teacher_tensors = (teacher.hidden, teacher.weight, teacher.bias)
+        ctx.save_for_backward(hidden, weight, bias, sums, *teacher_tensors)
         ctx.leaf = weight
         ctx.patch = student.patch
         ctx.teacher_patch = teacher.patch
@@ -188,7 +190,7 @@ class _LinearJsd(torch.autograd.Function):
 def _map_tiles(
     function: Callable[[slice, Tensor, Tensor], Tensor], head: TiledHead, other: TiledHead, tiles: Tiles
 ) -> list[Tensor]:
-    """Return, for each block of the vocabulary, `function(tokens, raw, other_raw)` of all tokens."""
+    """Return `function(tokens, raw, other_raw)` for all tokens, by block of the vocabulary."""
     by_block = []
     for vocab in tiles.vocab:
         blocks = (head.block(vocab), other.block(vocab))
@@ -233,8 +235,9 @@ def _merge_blocks(tops: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _tile_kl_sums(raw: Tensor, other_raw: Tensor, transforms: _Transforms) -> Tensor:
-    """Return [n, 5]: each side's largest logit and sum of exp(z), and the sum of exp(z) (z - other z).
+    """Return [n, 5]: one tile's `top` and `mass` of each side, and its `moment`.
 
+    `top` is the largest logit, `mass` the sum of exp(z), and `moment` that of exp(z) (z - other z).
     Each z is measured from its side's largest, so that logits which are all far from 0 lose no
     digits.
     """
@@ -253,7 +256,13 @@ def _to_logps(logits: Tensor, norm: Tensor) -> Tensor:
     return logits.sub_(norm[:, :1]).sub_(norm[:, 1:]).clamp_(min=_MIN_LOGP)
 
 
-def _tile_mixture_kls(raw: Tensor, teacher_raw: Tensor, transforms: _Transforms, sums: Tensor, beta: float) -> Tensor:
+def _tile_mixture_kls(
+    raw: Tensor,
+    teacher_raw: Tensor,
+    transforms: _Transforms,
+    sums: Tensor,
+    beta: float,
+) -> Tensor:
     """Return [n, 2]: one tile's part of the student's and of the teacher's KL to the mixture."""
     logps = _to_logps(to_logits(raw, transforms[0]), sums[:, :2])
     teacher_logps = _to_logps(to_logits(teacher_raw, transforms[1]), sums[:, 2:4])

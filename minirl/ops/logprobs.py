@@ -104,7 +104,8 @@ class _LinearLogprobs(torch.autograd.Function):
     """A softmax that runs over the blocks of the vocabulary, with four numbers for each token.
 
     `top` is the largest logit so far. With each logit z measured from it, `mass` is the sum of
-    exp(z) and `moment` the sum of z exp(z), which gives the entropy. `picked` is the target's logit.
+    exp(z) and `moment` the sum of z exp(z), which gives the entropy. `picked` is the target's
+    logit.
     """
 
     @staticmethod
@@ -139,7 +140,8 @@ class _LinearLogprobs(torch.autograd.Function):
                 if keep_tiles:  # unless it is compiled, `tile_sums` overwrites `raw`
                     ctx.kept_tiles[tokens.start, vocab.start] = raw if compiled else raw.clone()
                 sums.append(tile_sums(raw, column[tokens].clone(), transform, with_entropy))
-            block_picked, block_top, block_mass, block_moment = map(torch.cat, zip(*sums, strict=True))
+            by_kind = zip(*sums, strict=True)
+            block_picked, block_top, block_mass, block_moment = map(torch.cat, by_kind)
             picked = torch.where(in_block, block_picked, picked)
 
             # Measure the sums so far and this block's from the larger of their tops, and add them.
@@ -213,7 +215,12 @@ def _target_columns(targets: Tensor, vocab: slice) -> tuple[Tensor, Tensor]:
     return clamped, clamped == column
 
 
-def _tile_sums(raw: Tensor, column: Tensor, transform: LogitTransform, with_entropy: bool) -> tuple[Tensor, ...]:
+def _tile_sums(
+    raw: Tensor,
+    column: Tensor,
+    transform: LogitTransform,
+    with_entropy: bool,
+) -> tuple[Tensor, ...]:
     """Return one tile's `picked`, `top`, `mass` and `moment`, each [n, 1]."""
     logits = to_logits(raw, transform)
     picked = logits.gather(1, column)

@@ -38,7 +38,7 @@ def ppo_policy_loss(
 
 
 def _clipped_surrogate(log_ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    """Return the worse of the losses with a free and a clipped ratio, and where that is the latter."""
+    """Return the worse of the free and the clipped loss, and where the clipped one is worse."""
     # An infinite ratio would have a NaN gradient even where it is clipped.
     ratio = log_ratio.clamp(max=80).exp()
     free_loss = -advantages * ratio
@@ -130,7 +130,13 @@ def importance_weights(logps: Tensor, sampler_logps: Tensor, *, cap: float = 2.0
 # On the scores of pairs: reward models.
 
 
-def reward_loss(chosen: Tensor, rejected: Tensor, *, margin: Tensor | float = 0.0, centering: float = 0.0) -> Tensor:
+def reward_loss(
+    chosen: Tensor,
+    rejected: Tensor,
+    *,
+    margin: Tensor | float = 0.0,
+    centering: float = 0.0,
+) -> Tensor:
     """Return the Bradley-Terry loss of each pair of scores [B].
 
     `margin` is Llama 2's, and `centering` weighs the term of Eisenstein et al. 2023 that keeps the
@@ -262,7 +268,7 @@ def _logistic(margin: Tensor, smoothing: float) -> Tensor:
 
 
 def _sigmoid(pair: Pair) -> Tensor:
-    """DPO, Rafailov et al. 2023. Without a reference it is CPO's preference term, Xu et al. 2024."""
+    """DPO, Rafailov et al. 2023. With no reference, CPO's preference term, Xu et al. 2024."""
     return _logistic(pair.margin, pair.smoothing)
 
 

@@ -15,7 +15,7 @@ def masked_mean(x: Tensor, mask: Tensor, *, dim: int | None = None) -> Tensor:
 
 
 def masked_var(x: Tensor, mask: Tensor, *, dim: int | None = None) -> Tensor:
-    """Return the unbiased variance of `x` where `mask` is true, or 0 with fewer than two entries."""
+    """Return the unbiased variance of `x` where `mask` is true, or 0 for under two entries."""
     _, variance = _centred_and_variance(x, mask, dim)
     return variance.squeeze() if dim is None else variance.squeeze(dim)
 

@@ -46,7 +46,7 @@ def operand_dtype(x: Tensor) -> torch.dtype:
 
 
 def wide_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return `x @ weight.T + bias` of two matrices in float32 or wider. Call it outside autocast."""
+    """Return `x @ weight.T + bias` in float32 or wider. Call it on matrices, outside autocast."""
     if x.element_size() >= 4:
         return product(x, weight, None if bias is None else bias.to(x.dtype))
     out = torch.mm(x, weight.T, out_dtype=torch.float32)
@@ -152,9 +152,9 @@ class LogitTransform(NamedTuple):
 
 
 def to_logits(raw: Tensor, transform: LogitTransform) -> Tensor:
-    """Return the logits of a raw tile. It is overwritten, except when compiled, where a copy is free."""
+    """Return the logits of a raw tile, which may be overwritten."""
     scale, softcap, temperature = transform
-    logits = raw.clone() if torch.compiler.is_compiling() else raw
+    logits = raw.clone() if torch.compiler.is_compiling() else raw  # a fused copy costs nothing
     if softcap is not None:
         return logits.mul_(scale / softcap).tanh_().mul_(softcap / temperature)
     return logits if scale == temperature else logits.mul_(scale / temperature)
@@ -180,7 +180,7 @@ class PatchedWeight(NamedTuple):
     rows: Tensor  # [len(ids), H]
 
     def within(self, vocab: slice) -> tuple[slice, Tensor]:
-        """Return which of `rows` lie in a block of the vocabulary, and their places in the block."""
+        """Return which of `rows` lie in a block of the vocabulary, and their places in it."""
         inside = slice(bisect_left(self.ids, vocab.start), bisect_left(self.ids, vocab.stop))
         return inside, self.device_ids[inside] - vocab.start
 

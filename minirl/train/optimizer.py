@@ -68,9 +68,14 @@ class ParameterGroup(NamedTuple):
 
 
 class Optimizer:
-    """Updates the weights of all trained models with `inner`, the optimizer that the config names."""
+    """Updates the weights of all trained models with `inner`, the configured optimizer."""
 
-    def __init__(self, settings: OptimizerSettings, models: list[ParameterGroup], seed: int) -> None:
+    def __init__(
+        self,
+        settings: OptimizerSettings,
+        models: list[ParameterGroup],
+        seed: int,
+    ) -> None:
         self.parameters: dict[str, nn.Parameter] = {}
         for model in models:
             self.parameters |= model.parameters
@@ -152,8 +157,9 @@ class Optimizer:
         if among is not None and not self._separable:
             self._rewind_groups()
 
-        # Where they can, bf16 weights step one by one, so that only one has a float32 copy at a time.
-        # `inner` updates every weight that has a gradient, so theirs are held back until their turn.
+        # Where they can, bf16 weights step one by one, so that only one has a float32 copy at a
+        # time. `inner` updates every weight that has a gradient, so theirs are held back until
+        # their turn.
         held_back = {}
         together = []
         for parameter in unfused:
@@ -180,12 +186,12 @@ class Optimizer:
         return bool(torch.stack(finite).all())
 
     def _reseed(self, purpose: str) -> None:
-        """Seed the rounding, alike on every process and after every resume, with nothing to save."""
+        """Seed the rounding, alike on every process and after a resume, with nothing to save."""
         key = digest(f"{self.seed} {self.num_updates} {purpose}".encode())
         self._round.generator.manual_seed(int(key[:15], 16))
 
     def _step_fused(self, parameter: Any, grad_scale: float) -> None:
-        """Take AdamW's step in one kernel. The state is torch's, so a run can go on under either."""
+        """Take AdamW's step in one kernel. It keeps torch's state, so either can resume."""
         from minirl.ops.cuda import bf16_updates
 
         state = self.inner.state[parameter]
@@ -212,7 +218,7 @@ class Optimizer:
         parameter.grad = None
 
     def _step_in_float32(self, parameters: list[Any]) -> None:
-        """Step `inner`. Weights in bf16 are widened for that, and rounded stochastically after it."""
+        """Step `inner`. bf16 weights are widened for that, and rounded stochastically after."""
         moments = ("exp_avg", "exp_avg_sq") if self.bf16_moments else ()
         bf16_data = {}
         for parameter in parameters:
@@ -276,11 +282,11 @@ class Optimizer:
             with (folder / FILE).open("wb") as file:
                 torch.save({"count": self.num_updates, "state": state, "groups": groups}, file)
         except RuntimeError as error:
-            # After a failed write, torch fails again as it closes the archive, which hides the cause.
+            # After a failed write, torch fails again as it closes the archive, and hides the cause.
             raise error.__context__ or error from None
 
     def load(self, folder: Path) -> None:
-        """Restore what `save` wrote. `load_state_dict` would round it to each weight's precision."""
+        """Restore what `save` wrote. `load_state_dict` would round it to the weights' type."""
         saved = torch.load(folder / FILE, map_location="cpu", weights_only=True)
         self.num_updates = saved["count"]
         for group in self.inner.param_groups:
@@ -300,8 +306,8 @@ class Optimizer:
             on_device = group.get("fused") or group.get("capturable")
             if not on_device or parameter in self._fused_groups:
                 return value
-        inner: Any = self.inner
-        if key in ("state1", "state2") and getattr(inner, "is_paged", False):  # bitsandbytes' moments
+        inner: Any = self.inner  # a paged optimizer of bitsandbytes allocates its own moments
+        if key in ("state1", "state2") and getattr(inner, "is_paged", False):
             return inner.get_state_buffer(parameter, dtype=value.dtype).copy_(value)
         return shaped_like(value.to(parameter.device), parameter)
 
@@ -325,7 +331,10 @@ def _torch_groups(models: list[ParameterGroup], weight_decay: float) -> list[dic
     return groups
 
 
-def _build_optimizer(settings: OptimizerSettings, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+def _build_optimizer(
+    settings: OptimizerSettings,
+    groups: list[dict[str, Any]],
+) -> torch.optim.Optimizer:
     options: dict[str, Any] = {"lr": settings.lr}
     if settings.name == "adamw":
         options["fused"] = True
@@ -351,8 +360,8 @@ def _numbers_of(group: dict[str, Any]) -> dict[str, Any]:
 class Rounding:
     """Stochastic rounding to bf16, by the random numbers of `generator`.
 
-    Where it is `fused`, Triton kernels make the random bits as they need them, and `generator` gives
-    only their seeds. `needed` says whether it is worth checking that the kernels work.
+    Where it is `fused`, Triton kernels make the random bits as they need them, and `generator`
+    gives only their seeds. `needed` says whether it is worth checking that the kernels work.
     """
 
     def __init__(self, device: torch.device, *, needed: bool) -> None:
@@ -385,7 +394,11 @@ class Rounding:
         return bits.view(torch.float32).bfloat16()
 
 
-def _accumulate_gradient(parameter_ref: Callable[[], Any], rounding: Rounding, grad: Tensor) -> Tensor:
+def _accumulate_gradient(
+    parameter_ref: Callable[[], Any],
+    rounding: Rounding,
+    grad: Tensor,
+) -> Tensor:
     """Return a bf16 weight's gradient so far plus `grad`, which autograd takes as the new total.
 
     A plain bf16 sum would lose a micro-batch's share once the total is a few hundred times larger.
@@ -398,7 +411,7 @@ def _accumulate_gradient(parameter_ref: Callable[[], Any], rounding: Rounding, g
 
 @torch.no_grad()
 def _check_kernels(device: torch.device) -> None:
-    """Raise unless the kernels give torch's float32 results, rounded to a neighbour without a bias."""
+    """Raise unless the kernels give torch's float32 results, rounded without a bias."""
     selfcheck.require_triton(device)
     from minirl.ops.cuda import bf16_updates
 

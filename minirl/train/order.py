@@ -19,8 +19,13 @@ from minirl.config.settings import Config
 class DataOrder:
     """`order[step]` is the list of that step's rows. Steps count from 1, up to `order.steps`."""
 
-    def __init__(self, rows: int, config: Config, earlier_sizes: Sequence[Sequence[int]] = ()) -> None:
-        """`earlier_sizes` has the last step and the batch size of each run that this one branches from."""
+    def __init__(
+        self,
+        rows: int,
+        config: Config,
+        earlier_sizes: Sequence[Sequence[int]] = (),
+    ) -> None:
+        """`earlier_sizes` has the last step and batch size of each run that this branches from."""
         self.rows = rows
         self.size = config.train.batch_size
         self._sizes = [*earlier_sizes, (sys.maxsize, self.size)]
@@ -77,6 +82,6 @@ class DataOrder:
         return {"steps": self.steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Tell the user if the run's new length changes its learning rates. Nothing needs restoring."""
+        """Restore nothing, and tell the user if the run's new length changes its rates."""
         if self.steps != state["steps"] and self._rates_depend_on_steps:
             console.note(f"the schedule now runs over {self.steps} steps, not {state['steps']}, from here on")

@@ -45,7 +45,7 @@ class Reference:
         self._cache: LogprobCache | None = None
 
     def logprobs(self, batch: Batch) -> Tensor:
-        """Return [N, T] for rows of the training or held-out data, or for what `also` makes of them."""
+        """Return [N, T] for training or held-out rows, or for what `also` makes of them."""
         keys = [key for example in batch.examples for key in _completion_keys(example)]
         padded = np.zeros((len(keys), batch.width), np.float32)
         for row, key in zip(padded, keys, strict=True):

@@ -1,7 +1,7 @@
 """Turning a signal that would end the process into a stop after the current step.
 
-The run can then save a whole step. If the step hangs, it is abandoned by an exception, but only at a
-moment when the weights are still those of the step before.
+The run can then save a whole step. If the step hangs, it is abandoned by an exception, but only at
+a moment when the weights are still those of the step before.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ from typing import Any
 GRACE = 3.0
 
 _ALWAYS_DEFERRED = (signal.SIGINT, signal.SIGTERM)
-# These are deferred only where they would be fatal, so that nohup and the caller's own handlers keep
-# working. They are names, since not every system has them all.
+# These are deferred only where they would be fatal, so that nohup and the caller's own handlers
+# keep working. They are names, since not every system has them all.
 _DEFERRED_IF_FATAL = (
     "SIGHUP",
     "SIGQUIT",
@@ -40,11 +40,11 @@ _handlers_for_children: dict[int, Any] = {}
 
 
 class Abandoned(KeyboardInterrupt):
-    """Raised inside work that a signal will not wait for. A user's `except Exception` lets it pass."""
+    """Raised inside work that a signal will not wait for. `except Exception` lets it pass."""
 
 
 def ending_signals() -> list[int]:
-    """Return the signals that end a process by default, can be caught, and do not tell of a crash."""
+    """Return the signals that end a process by default, can be caught, and mean no crash."""
     named = [getattr(signal, name) for name in _DEFERRED_IF_FATAL if hasattr(signal, name)]
     real_time = range(getattr(signal, "SIGRTMIN", 1), getattr(signal, "SIGRTMAX", 0) + 1)
     return [*_ALWAYS_DEFERRED, *named, *real_time]
@@ -96,7 +96,7 @@ class Stop:
 
     @contextlib.contextmanager
     def abandonable(self, is_safe: Callable[[], bool]) -> Iterator[None]:
-        """Within this, and nowhere else, a signal may raise `Abandoned` while `is_safe()` is true."""
+        """Within this alone, a signal may raise `Abandoned` while `is_safe()` is true."""
         self._is_safe = is_safe
         try:
             yield
@@ -109,7 +109,7 @@ class Stop:
         if is_first:
             self.signal = number
 
-        # A launcher passes each signal on again, so under one, a second SIGINT is no second key press.
+        # Under a launcher, which passes signals on, one key press can give two SIGINTs.
         by_hand = number == signal.SIGINT and "RANK" not in os.environ
         if not by_hand:
             self._deadline = min(self._deadline, now + GRACE)
@@ -150,7 +150,7 @@ def _restore_handlers_in_children() -> None:
         if mask is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def restore_and_unblock() -> None:
+    def restore() -> None:
         while _handlers_for_children:
             number, handler = _handlers_for_children.popitem()
             owner = getattr(signal.getsignal(number), "__self__", None)
@@ -159,4 +159,4 @@ def _restore_handlers_in_children() -> None:
         unblock()
 
     if os.name == "posix":
-        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore_and_unblock)
+        os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)

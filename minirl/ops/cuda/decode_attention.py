@@ -1,12 +1,12 @@
 """Paged attention for a decode step, in which each row has one new token.
 
 The host cuts the cached tokens into spans. One program attends to one span with the queries of all
-the rows that read it, and leaves a partial result, or part, for each. A second kernel merges a row's
-parts by their log-sum-exp (Dao et al. 2023, Flash-Decoding). A group's prompt is therefore read
-once, and a few long rows still occupy the whole card.
+the rows that read it, and leaves a partial result, or part, for each. A second kernel merges a
+row's parts by their log-sum-exp (Dao et al. 2023, Flash-Decoding). A group's prompt is therefore
+read once, and a few long rows still occupy the whole card.
 
-The kernels find the cache through a tensor of addresses. A CUDA graph holds only that tensor, so the
-cache can grow, move or be freed without another capture.
+The kernels find the cache through a tensor of addresses. A CUDA graph holds only that tensor, so
+the cache can grow, move or be freed without another capture.
 """
 
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class Spans(NamedTuple):
 
     spans: Tensor  # [1 + most spans, 6]: the number of spans, and then a row for each `KeySpan`
     readers: Tensor  # [rows]: numbers of rows
-    # [3]: of the layer's keys and values, [blocks, key heads, block size, D], and of the block table
+    # [3]: of the layer's keys and values, [blocks, key heads, block size, D], and the block table
     addresses: Tensor
     block_size: int  # a power of two, and at least 16
 
@@ -62,7 +62,8 @@ def _scaled(products: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tens
     """Return the attention scores of query-key `products`."""
     scores = products * scale
     if SOFTCAP is not None:
-        scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)  # tanh, which Triton's core lacks
+        # This is tanh, which Triton's core lacks.
+        scores = SOFTCAP * (2 * tl.sigmoid(2 * scores / SOFTCAP) - 1)
     return scores
 
 
@@ -176,8 +177,8 @@ def merge_parts(
     key = tl.load(k + (row * KEY_HEADS + key_head) * K_DIM + dims, mask=dims < K_DIM, other=0.0)
     value = tl.load(v + (row * KEY_HEADS + key_head) * V_DIM + dims, mask=dims < V_DIM, other=0.0)
 
-    # Block 0 belongs to no sequence. It marks a row that only pads the batch, for which there may be
-    # no cache to write to.
+    # Block 0 belongs to no sequence. It marks a row that only pads the batch, for which there may
+    # be no cache to write to.
     block = tl.load(current + rows + row)
     if (block > 0) & (head % GROUP == 0):
         slot = (block * KEY_HEADS + key_head) * BLOCK_SIZE + tl.load(current + 2 * rows + row)
@@ -244,7 +245,8 @@ def _tiling(queries: int, width: int, itemsize: int, block_size: int) -> dict[st
         "KEYS": max(16, min(64, block_size, tile_bytes // (width * itemsize))),
         "num_warps": 4 if query_bytes <= 2**13 else 8,
         "num_stages": 3,
-        "maxnreg": 255,  # left to itself, the assembler spills a few registers to fit one more program
+        # Left to itself, the assembler spills a few registers to fit one more program.
+        "maxnreg": 255,
     }
 
 
