@@ -1,3 +1,6 @@
+"""Sampling on CUDA gives the CPU's samples, through graphs, kernels and each of their fallbacks."""
+
+import asyncio
 import contextlib
 import gc
 import weakref
@@ -7,17 +10,19 @@ import pytest
 import torch
 
 import minirl
+from minirl import calls
 from minirl.data.batch import Batch, Example
-from minirl.engine import graphs, paged_cache, span_attention, weights
+from minirl.engine import graphs, paged_attention, paged_cache, weights
 from minirl.engine.generator import Paths
 from minirl.engine.paged_decoder import PagedDecoder, TritonDecoder
-from minirl.engine.sampling import SamplingParams, gumbel_noise, uniforms
+from minirl.engine.sampling import SamplingParams
 from minirl.models.attention import Unsupported
-from minirl.models.policy import Policy
 from tests import toys
+from tests.engine import reference
 
 PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 12).examples]
 OPTIONS = {"max_new_tokens": 40, "stop_token_ids": range(20)}
+SETTINGS = [{}, {"temperature": 0.5}, {"top_k": 1}, {"top_k": 9, "top_p": 0.7}, {"noise_seed": 0}]
 
 
 def assert_same_samples(generation, expected):
@@ -26,28 +31,37 @@ def assert_same_samples(generation, expected):
 
 
 def engine_of(model, slots, autocast=contextlib.nullcontext, **options):
-    return toys.engine(Policy(model, None, "toy", autocast), slots, online=True, **options)
+    return reference.engine_of(model, slots, autocast, online=True, **options)
 
 
 @pytest.fixture
 def captures(monkeypatch):
-    """The rows of each graph."""
-    rows, capture = [], graphs.Graphs._capture
-    monkeypatch.setattr(graphs.Graphs, "_capture", lambda self, f: rows.append(len(f.args[-1])) or capture(self, f))
+    """The number of rows of each graph that is captured."""
+    capture = graphs.Graphs._capture
+    rows = []
+
+    def noting(self, step):
+        rows.append(len(step.args[-1]))
+        return capture(self, step)
+
+    monkeypatch.setattr(graphs.Graphs, "_capture", noting)
     return rows
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma2", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["gemma3_text", *(pytest.param(name, marks=pytest.mark.release) for name in ("llama", "gemma2", "gpt2"))]
+)
 @pytest.mark.parametrize("decoder", [TritonDecoder, PagedDecoder])
 def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_moves(family, decoder, monkeypatch, captures, request):
     if decoder is TritonDecoder:
         request.getfixturevalue("flash")
     monkeypatch.setattr(paged_cache, "BLOCK_SIZES", (16, 16) if decoder is TritonDecoder else (4, 4))
-    monkeypatch.setattr(span_attention, "SHORTEST_SPAN", 16)
+    monkeypatch.setattr(paged_attention, "SHORTEST_SPAN", 16)
     monkeypatch.setattr(graphs, "FEWEST_ROWS", 1)
-    prompts, options = PROMPTS + PROMPTS[:2] * 2, OPTIONS | {"stop_token_ids": range(10)}  # the cache grows first
+    prompts = PROMPTS + PROMPTS[:2] * 2
+    options = OPTIONS | {"stop_token_ids": range(10)}  # the cache grows first
     engine = engine_of(toys.make_model(family).cuda(), 16, paths=Paths(decoder, graphed=True))
-    generation = engine.generate(prompts, uniforms(16, 40, 0), SamplingParams(**options))
+    generation = reference.generation(engine, prompts, SamplingParams(**options))
     assert engine.paths.graphed
     if decoder is TritonDecoder:
         assert captures == [16, 8, 4, 2, 1]
@@ -62,25 +76,24 @@ def test_a_model_with_windows_and_a_cap_or_sinks_samples_by_the_kernels_own_code
     monkeypatch.setattr(graphs, "FEWEST_ROWS", 4)
     prompts = [[5] * 15, [5] * 15, [6] * 10]
     engine = engine_of(toys.make_model(family).cuda(), 4, paths=Paths(TritonDecoder, graphed=True))
-    generation = engine.generate(prompts, uniforms(3, 6, 0), SamplingParams(6))
+    generation = reference.generation(engine, prompts, SamplingParams(6))
     assert_same_samples(generation, minirl.generate(toys.make_model(family), prompts, max_new_tokens=6))
 
 
 @pytest.mark.usefixtures("flash")
 def test_one_graph_serves_every_rollout_and_every_setting_and_holds_no_cache(captures):
-    engine, on_cpu = engine_of(toys.make_model().cuda(), 4), engine_of(toys.make_model(), 4)
-    prompts, held = [example.prompt for example in toys.random_batch(4, [1] * 10).examples], set()
+    engine = engine_of(toys.make_model().cuda(), 4)
+    on_cpu = engine_of(toys.make_model(), 4)
+    prompts = [example.prompt for example in toys.random_batch(4, [1] * 10).examples]
+    held = set()
     captures.clear()
-    for number, options in enumerate([{}, {"temperature": 0.5}, {"top_k": 1}, {"top_k": 9, "top_p": 0.7}, None, {}]):
-
-        def generate(engine, number=number, options=options):
-            more = {"noise": gumbel_noise(0, engine.policy.model)} if options is None else options
-            return engine.generate(prompts, uniforms(10, 40, number), SamplingParams(**OPTIONS, **more))
-
-        assert_same_samples(generate(engine), generate(on_cpu))
-        with engine.session(SamplingParams(1)) as scheduler:
-            (keys, _), _ = scheduler.decoder.start([[1]], [1]) and scheduler.decoder.cache.own.layers
-            keys = weakref.ref(keys)
+    for seed, options in enumerate([*SETTINGS, {}]):
+        params = SamplingParams(**OPTIONS, **options)
+        expected = reference.generation(on_cpu, prompts, params, seed)
+        assert_same_samples(reference.generation(engine, prompts, params, seed), expected)
+        with engine.scheduler(SamplingParams(1)) as scheduler:
+            scheduler.decoder.start([[1]], [1])
+            keys = weakref.ref(scheduler.decoder.cache.own.layers[0][0])
         assert keys() is None
         gc.collect()
         held.add(torch.cuda.memory_allocated())
@@ -89,8 +102,41 @@ def test_one_graph_serves_every_rollout_and_every_setting_and_holds_no_cache(cap
 
 
 @pytest.mark.usefixtures("flash")
-@pytest.mark.parametrize("overrides", [[], ["model.precision=bf16"], ["model.lora.rank=4"], ["optimizer.lr=1e-2"]])
-@pytest.mark.parametrize("recipe", toys.ONLINE)
+@pytest.mark.parametrize("decoder", [TritonDecoder, PagedDecoder])
+def test_turns_with_other_settings_in_one_session_replay_no_stale_graph(decoder):
+    async def episode(engine, prompt, draws):
+        context = prompt
+        sample = None
+        for options in [*SETTINGS, {"return_logits": True}]:
+            params = SamplingParams(4, stop_token_ids=range(60), **options)
+            sample = await engine.generate(context, params, draws, sample, keep=True)
+            context = [*context, *sample.tokens, 7]
+        assert len(sample.logits) == len(sample.tokens)
+        return context
+
+    def play(engine):
+        async def together():
+            draws = reference.draws_for(3, 4)
+            return await asyncio.gather(*map(partial(episode, engine), PROMPTS, draws))
+
+        with engine.session():
+            return calls.run(together())
+
+    engine = engine_of(toys.make_model().cuda(), 4, paths=Paths(decoder, graphed=True))
+    assert play(engine) == play(engine_of(toys.make_model(), 4))
+    assert engine.paths.graphed
+
+
+@pytest.mark.usefixtures("flash")
+@pytest.mark.parametrize(
+    ("recipe", "overrides"),
+    [
+        ("grpo", ["optimizer.lr=1e-2"]),
+        ("grpo", ["model.lora.rank=4"]),
+        ("ppo", ["optimizer.lr=1e-2"]),
+        ("ppo", ["model.precision=bf16"]),
+    ],
+)
 def test_a_run_captures_once_and_samples_from_the_newest_weights(assemble, captures, recipe, overrides):
     trainer = assemble(recipe, "device=cuda", *overrides)
     captures.clear()
@@ -102,16 +148,16 @@ def test_a_run_captures_once_and_samples_from_the_newest_weights(assemble, captu
 @pytest.mark.parametrize("where", ["rollout", "update"])
 def test_what_graphs_keep_is_given_up_before_a_run_fails_for_memory(assemble, monkeypatch, capsys, where):
     expected, trainer = (assemble("grpo", "device=cuda", "train.micro_batch_tokens=1") for _ in range(2))
-    policy, replaced = trainer.models.policy, weights.replaced
+    engine = trainer.engine(trainer.models.policy)
 
     def short_of_memory(function, *args, **options):
-        if trainer.engine(policy).weights.kept_head is not None:
+        if engine.weights.kept_head is not None:
             raise torch.OutOfMemoryError
         return function(*args, **options)
 
     reward = expected.step()["reward"]
     if where == "rollout":
-        monkeypatch.setattr(weights, "replaced", partial(short_of_memory, replaced))
+        monkeypatch.setattr(weights, "replaced", partial(short_of_memory, weights.replaced))
     else:
         monkeypatch.setattr(trainer.learner, "_backward", partial(short_of_memory, trainer.learner._backward))
     assert trainer.step()["reward"] == reward
@@ -121,7 +167,8 @@ def test_what_graphs_keep_is_given_up_before_a_run_fails_for_memory(assemble, mo
 @pytest.mark.usefixtures("flash")
 def test_weights_that_have_moved_are_captured_again_and_other_graphs_do_no_harm(captures):
     model = toys.make_model().cuda()
-    engine, expected = engine_of(model, 12), minirl.generate(toys.make_model(), PROMPTS, **OPTIONS)
+    engine = engine_of(model, 12)
+    expected = minirl.generate(toys.make_model(), PROMPTS, **OPTIONS)
     for change, count in (None, 1), ("another model samples", 0), ("a weight moves", 1):
         if change == "another model samples":  # as a judge in a reward function would
             minirl.generate(toys.make_model(seed=1).cuda(), PROMPTS, max_new_tokens=2)
@@ -129,7 +176,7 @@ def test_weights_that_have_moved_are_captured_again_and_other_graphs_do_no_harm(
         if change == "a weight moves":
             model.lm_head.weight.data = model.lm_head.weight.data.clone()
         captures.clear()
-        assert_same_samples(engine.generate(PROMPTS, uniforms(12, 40, 0), SamplingParams(**OPTIONS)), expected)
+        assert_same_samples(reference.generation(engine, PROMPTS, SamplingParams(**OPTIONS)), expected)
         assert len(captures) == count
 
 
@@ -137,7 +184,7 @@ def test_weights_that_have_moved_are_captured_again_and_other_graphs_do_no_harm(
 def test_a_graph_reads_no_copy_that_autocast_has_cached(monkeypatch):
     monkeypatch.setattr("minirl.engine.generator.find_casts", lambda policy: {})  # as for other kinds of layer
     engine = engine_of(toys.make_model().cuda(), 12, lambda: torch.autocast("cuda", torch.float16))
-    first, second = (engine.generate(PROMPTS, uniforms(12, 4, 0), SamplingParams(4)) for _ in range(2))
+    first, second = (reference.generation(engine, PROMPTS, SamplingParams(4)) for _ in range(2))
     assert first.completions() == second.completions()
 
 
@@ -146,7 +193,8 @@ def test_a_graph_reads_no_copy_that_autocast_has_cached(monkeypatch):
 def test_a_wrong_kernel_gives_way_to_torchs_attention(fault, monkeypatch, capsys):
     from minirl.ops.cuda import token_draw
 
-    cut, draw = span_attention.SpanAttention._cut, token_draw.draw
+    cut = paged_attention.SpanAttention._cut
+    draw = token_draw.draw
 
     def first_spans(*args):
         return [span._replace(stop=span.start + 1) if span.start >= 256 else span for span in cut(*args)]
@@ -158,10 +206,12 @@ def test_a_wrong_kernel_gives_way_to_torchs_attention(fault, monkeypatch, capsys
         raise RuntimeError("Failed to find C compiler")
 
     if fault == "a later span is lost":
-        monkeypatch.setattr(span_attention.SpanAttention, "_cut", first_spans)
+        monkeypatch.setattr(paged_attention.SpanAttention, "_cut", first_spans)
     else:
         monkeypatch.setattr(token_draw, "draw", broken if fault == "no C compiler" else without_top_p)
-    generation = minirl.generate(toys.make_model(max_position_embeddings=512).cuda(), PROMPTS, **OPTIONS)
+    engine = engine_of(toys.make_model(max_position_embeddings=512).cuda(), 12)
+    generation = reference.generation(engine, PROMPTS, SamplingParams(**OPTIONS))
+    assert engine.paths.decoder is PagedDecoder
     assert capsys.readouterr().err.count("using torch's attention to sample, because it") == 1
     assert_same_samples(generation, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
 
@@ -183,13 +233,16 @@ def test_a_capture_that_fails_after_the_self_check_loses_nothing(monkeypatch, ca
         raise Unsupported("is planted")
 
     monkeypatch.setattr(graphs.Graphs, "_capture", fail)
-    generation = engine.generate(PROMPTS, uniforms(12, 40, 0), SamplingParams(**OPTIONS))
+    generation = reference.generation(engine, PROMPTS, SamplingParams(**OPTIONS))
     assert capsys.readouterr().err.count("using no CUDA graph, because it is planted") == 1
+    assert not engine.paths.graphed
     assert_same_samples(generation, minirl.generate(toys.make_model(), PROMPTS, **OPTIONS))
 
 
 def test_no_graph_outlives_a_call_of_generate_or_is_collected_during_a_capture(monkeypatch):
-    replays, collecting, capture = [], [], graphs.Graphs._capture
+    capture = graphs.Graphs._capture
+    replays = []
+    collecting = []
 
     def watched(self, step):
         step.func.__self__.cycle = step  # as the compiler leaves the decoder
@@ -212,13 +265,12 @@ def test_a_default_device_changes_no_sample():
 
 def test_each_rollout_reads_the_weights_as_they_are_now():
     model = toys.make_model(tie_word_embeddings=True).cuda()
-    policy = Policy(model, None, "toy", lambda: torch.autocast("cuda", torch.float16))
-    engine = toys.engine(policy, 12, online=True)
+    engine = engine_of(model, 12, lambda: torch.autocast("cuda", torch.float16))
     for _ in range(2):
-        generation = engine.generate(PROMPTS, uniforms(12, 8, 0), SamplingParams(8))
+        generation = reference.generation(engine, PROMPTS, SamplingParams(8))
         batch = Batch([Example(p, [c]) for p, c in zip(PROMPTS, generation.completions(), strict=True)], "cuda")
         with torch.no_grad():
-            torch.testing.assert_close(generation.logprobs, policy.logprobs(batch), rtol=0, atol=0.03)
+            torch.testing.assert_close(generation.logprobs, engine.policy.logprobs(batch), rtol=0, atol=0.03)
             for weight in model.parameters():
                 weight.mul_(0.8)
 

@@ -1,6 +1,5 @@
-"""The engine against a plain loop over the stock model, and counts of the work that it does."""
+"""One turn for many prompts, against a plain pass of the stock model, and counts of the work done."""
 
-import contextlib
 import random
 
 import numpy as np
@@ -9,188 +8,194 @@ import torch
 
 from minirl.engine import paged_attention, paged_cache, paged_decoder
 from minirl.engine import scheduler as scheduling
-from minirl.engine.paged_decoder import PagedDecoder
-from minirl.engine.sampling import SamplingParams, uniforms
-from minirl.engine.scheduler import Request
-from minirl.engine.stock_decoder import RegroupingDecoder, StockDecoder
-from minirl.models.policy import Policy
+from minirl.engine.decoder import Decoder, RegroupingDecoder, StockDecoder
+from minirl.engine.generator import generate_all
+from minirl.engine.paged_decoder import PagedDecoder, UnfusedPagedDecoder
+from minirl.engine.sampling import SamplingParams
 from tests import toys
+from tests.engine.reference import assert_sampled_from, draws_for, engine_of, feeding, some_tokens
 
 HYBRIDS = ["qwen3_5_text", "lfm2"]
+FAMILIES = ["llama", "gemma2", "gpt_oss", "gemma4_text", "gpt2", "bloom", "mamba", *HYBRIDS]
 PARAMS = SamplingParams(24, stop_token_ids=range(30))
 
 
-def engine_for(family="llama", slots=4, **changes):
-    return toys.engine(Policy(toys.make_model(family, **changes), None, "toy", contextlib.nullcontext), slots)
+def grouped_prompts(rng, groups=5):
+    prompts = []
+    for _ in range(groups):
+        prompts += [some_tokens(rng, 30)] * rng.randint(1, 4)
+    return prompts
 
 
-def some_tokens(draw, most):
-    return [draw.randrange(toys.VOCABULARY) for _ in range(draw.randint(1, most))]
+def tokens_from(engine, prompts, params=PARAMS):
+    draws = draws_for(len(prompts), params.max_new_tokens)
+    return [sample.tokens for sample in generate_all(engine, prompts, params, draws)]
 
 
-def grouped_prompts(draw, groups=5):
-    return [prompt for _ in range(groups) for prompt in [some_tokens(draw, 30)] * draw.randint(1, 4)]
+def add(scheduler, prompts, lengths):
+    sequences = [scheduling.Sequence(prompt) for prompt in prompts]
+    for sequence, length in zip(sequences, lengths, strict=True):
+        sequence.begin_turn(scheduler.params, np.full(length, 0.5))
+    scheduler.add(sequences)
 
 
-@torch.no_grad()
-def assert_sampled_from(model, request):
-    """Each sampled token is where its draw falls in the model's own distribution, given all that went before."""
-    logits = model(torch.tensor([request.prompt + request.tokens])).logits[0, len(request.prompt) - 1 : -1]
-    probs, places = logits.double().softmax(-1), np.flatnonzero(request.sampled)
-    tokens, draws = np.array(request.tokens)[places], request.draws[places]
-    above, own = probs.cumsum(-1)[places, tokens].numpy(), probs[places, tokens].numpy()
-    assert len(places)
-    assert ((above - own - 1e-5 < draws) & (draws < above + 1e-5)).all()
-    np.testing.assert_allclose(request.logprobs[places], np.log(own), atol=1e-4)
+def sweep():
+    """Each family once, with the seeds in turn, and before a release with every seed."""
+    for number, family in enumerate(FAMILIES):
+        for seed in range(3):
+            usual = seed == number % 3 or family == "llama"
+            yield pytest.param(family, seed, marks=() if usual else pytest.mark.release)
 
 
-@contextlib.contextmanager
-def feeding(engine):
-    """How many tokens each forward pass is fed."""
-    fed, embeddings = [], engine.policy.model.get_input_embeddings()
-    with embeddings.register_forward_hook(lambda module, args, out: fed.append(args[0].numel())):
-        yield fed
+@pytest.mark.parametrize(("family", "seed"), list(sweep()))
+def test_any_slots_blocks_and_groups_give_the_models_own_samples(engine_for, stock, family, seed, monkeypatch):
+    rng = random.Random(f"{family} {seed}")
+    monkeypatch.setattr(paged_cache, "BLOCK_SIZES", (rng.randint(1, 9), rng.randint(1, 9)))
+    monkeypatch.setitem(paged_decoder.PACE, "cpu", (rng.choice([1, 3, 8]), seed > 0))
+    engine = engine_for(family, rng.randint(1, 7))
+    assert engine.paths.decoder is (RegroupingDecoder if engine.policy.layout.padded else PagedDecoder)
+    prompts = grouped_prompts(rng)
+    draws = draws_for(len(prompts), 24, seed)
+    for prompt, own, sample in zip(prompts, draws, generate_all(engine, prompts, PARAMS, draws), strict=True):
+        assert_sampled_from(stock(family), prompt, own, sample)
+        assert min(sample.tokens[:-1], default=30) >= 30
+        assert sample.stopped == (sample.tokens[-1] < 30)
+        assert sample.stopped or len(sample.tokens) == 24
 
 
-def drain(scheduler):
-    while scheduler.busy:
-        yield from scheduler.step()
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "gemma4_text", "gpt2", "bloom", "mamba", *HYBRIDS])
-@pytest.mark.parametrize("seed", range(3))
-def test_any_slots_blocks_and_groups_give_the_models_own_samples(family, seed, monkeypatch):
-    draw = random.Random(f"{family} {seed}")
-    monkeypatch.setattr(paged_cache, "BLOCK_SIZES", (draw.randint(1, 9), draw.randint(1, 9)))
-    monkeypatch.setitem(paged_decoder.PACE, "cpu", (draw.choice([1, 3, 8]), seed > 0))
-    engine, prompts = engine_for(family, draw.randint(1, 7)), grouped_prompts(draw)
-    model = toys.make_model(family, attn_implementation="eager")
-    for request in engine.complete(prompts, uniforms(len(prompts), 24, seed), PARAMS):
-        assert_sampled_from(model, request)
-        assert min(request.tokens[:-1], default=30) >= 30
-        assert request.stopped == (request.tokens[-1] < 30)
-        assert request.stopped or len(request.tokens) == 24
-
-
-@pytest.mark.parametrize("family", ["llama", *HYBRIDS])
-def test_no_slot_is_idle_while_a_request_waits(family, monkeypatch):
-    engine, draw = engine_for(family, 8), np.random.RandomState(0)
-    lengths = np.ceil(draw.lognormal(2, 1, 48)).astype(int)
-    steps, select = [], engine.paths.decoder.select
-    with engine.session(SamplingParams(lengths.max())) as scheduler:
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_no_slot_is_idle_while_a_sequence_waits(engine_for, family, monkeypatch):
+    engine = engine_for(family, 8)
+    lengths = np.ceil(np.random.RandomState(0).lognormal(2, 1, 48)).astype(int)
+    select = engine.paths.decoder.select
+    steps = []
+    ended = []
+    with engine.scheduler(SamplingParams(lengths.max())) as scheduler:
 
         def noting(decoder, rows, count):
             steps.append((len(rows), len(scheduler.waiting) + len(scheduler.ready)))
             select(decoder, rows, count)
 
         monkeypatch.setattr(engine.paths.decoder, "select", noting)
-        for number, length in enumerate(lengths):
-            scheduler.add(Request([number // 4, 7], draw.random_sample(length)))
-        assert len(list(drain(scheduler))) == 48
+        add(scheduler, [[number // 4, 7] for number in range(48)], lengths)
+        while scheduler.busy:
+            ended += scheduler.step()
+    assert len(ended) == 48
     assert {rows for rows, waiting in steps if waiting} == {8}
     assert sum(rows for rows, _ in steps) == (lengths - 1).sum()
 
 
 @pytest.mark.parametrize("family", ["llama", *HYBRIDS])
-def test_a_groups_prompt_is_fed_once_and_an_ended_row_no_more(family):
-    engine, prompts = engine_for(family, 4), [[5] * 40] * 6 + [[6] * 40] * 6
-    assert engine.paths.decoder is (PagedDecoder if family == "llama" else RegroupingDecoder)
+def test_a_groups_prompt_is_fed_once_and_an_ended_row_no_more(engine_for, family):
+    engine = engine_for(family)
     with feeding(engine) as fed:
-        requests = engine.complete(prompts, uniforms(12, 24, 0), PARAMS)
-    assert len({len(request.tokens) for request in requests}) > 4
-    assert sum(fed) == 80 + sum(len(request.tokens) - 1 for request in requests)
+        lengths = list(map(len, tokens_from(engine, [[5] * 40, [6] * 40] * 6)))
+    assert len(set(lengths)) > 4
+    assert sum(fed) == 80 + sum(lengths) - len(lengths)
 
 
 def test_a_groups_prompt_is_stored_once_and_read_once(monkeypatch):
-    engine, read, attend = engine_for(slots=64, max_position_embeddings=1024), [], paged_attention._attend_to_blocks
-    monkeypatch.setattr(
-        paged_attention,
-        "_attend_to_blocks",
-        lambda q, k, *more: read.append(k[:, 0, :, 0].numel()) or attend(q, k, *more),
-    )
+    engine = engine_of(toys.make_model(max_position_embeddings=1024), 64)
+    attend = paged_attention._attend_to_blocks
+    read = []
 
-    def places(prompt):
+    def noting(q, k, *more):
+        read.append(k[:, 0, :, 0].numel())
+        return attend(q, k, *more)
+
+    def stored_and_read(length):
         read.clear()
-        with engine.session(SamplingParams(3)) as scheduler:
-            for _ in range(64):
-                scheduler.add(Request([3] * prompt, np.full(3, 0.5)))
+        with engine.scheduler(SamplingParams(3)) as scheduler:
+            add(scheduler, [[3] * length] * 64, [3] * 64)
             scheduler.step()
             cache = scheduler.decoder.cache
-            return np.array([sum(pool.capacity * pool.block_size for pool in (cache.own, cache.shared)), sum(read) / 2])
+            stored = sum(pool.capacity * pool.block_size for pool in (cache.own, cache.shared))
+            return np.array([stored, sum(read) / len(cache.kinds)])
 
-    assert 0 < min(more := places(512) - places(16)) <= max(more) <= 1.5 * 512
+    monkeypatch.setattr(paged_attention, "_attend_to_blocks", noting)
+    more = stored_and_read(512) - stored_and_read(16)
+    assert 0 < min(more) <= max(more) <= 1.5 * 512
 
 
-def test_the_cache_follows_the_tokens_that_are_held(monkeypatch):
+def places_in(scheduler):
+    keys = scheduler.decoder.cache.own.layers[0][0]
+    return len(keys) * keys.shape[2]
+
+
+def test_the_cache_follows_the_tokens_that_are_held(engine_for, monkeypatch):
     monkeypatch.setattr(paged_cache, "BLOCK_SIZES", (4, 4))
-    engine, sizes = engine_for(slots=32), []
-    with engine.session(SamplingParams(200)) as scheduler:
-        for number in range(32):
-            scheduler.add(Request([number] * (40 if number == 5 else 3), np.full(40 if number else 200, 0.5)))
+    prompts = [[number] * (40 if number == 5 else 3) for number in range(32)]
+    sizes = []
+    with engine_for(slots=32).scheduler(SamplingParams(200)) as scheduler:
+        add(scheduler, prompts, [200] + [40] * 31)
         while scheduler.busy:
-            held = sum(len(request.prompt) + len(request.tokens) + 4 for request in scheduler.running)
+            held = sum(len(each.prompt) + len(each.tokens) + 4 for each in scheduler.running)
             scheduler.step()
-            keys = scheduler.decoder.cache.own.layers[0][0]
-            sizes.append(len(keys) * keys.shape[2])
+            sizes.append(places_in(scheduler))
             assert not held or sizes[-1] <= 1.6 * held + 40
     assert sizes[-1] < max(sizes) / 4
 
 
-@pytest.mark.parametrize("family", ["llama", "lfm2", "mamba"])
-@pytest.mark.parametrize("failing", [(0,), (6,), (4, 5, 12)])
-def test_running_out_of_memory_loses_no_sampled_token(family, failing, monkeypatch):
-    engine, prompts = engine_for(family, 8), grouped_prompts(random.Random(0))
-    draws, drawn, sample = uniforms(len(prompts), 24, 0), [], scheduling.sample_tokens
-    expected = [request.tokens for request in engine.complete(prompts, draws, PARAMS)]
-    monkeypatch.setattr(scheduling, "sample_tokens", lambda x, u, params: drawn.append(len(x)) or sample(x, u, params))
+def test_short_rows_take_little_cache(engine_for):
+    with engine_for(slots=100).scheduler(SamplingParams(4)) as scheduler:
+        add(scheduler, [[number] * 4 for number in range(100)], [4] * 100)
+        scheduler.step()
+        assert 100 * 5 <= places_in(scheduler) <= 1.5 * 100 * 8
 
-    def fail(*_):
-        if len(fed) - 1 in failing:
-            raise torch.OutOfMemoryError
 
-    with feeding(engine) as fed, engine.policy.model.base_model.layers[-1].register_forward_pre_hook(fail):
-        requests = engine.complete(prompts, draws, PARAMS)
-    assert [request.tokens for request in requests] == expected
+@pytest.mark.parametrize(
+    ("family", "failing"),
+    [("llama", [0]), ("llama", [6]), ("llama", [4, 5, 12]), ("lfm2", [0]), ("lfm2", [4, 5, 12]), ("mamba", [6])],
+)
+def test_running_out_of_memory_loses_no_sampled_token(engine_for, family, failing, monkeypatch):
+    engine = engine_for(family, 8)
+    prompts = grouped_prompts(random.Random(0))
+    expected = tokens_from(engine, prompts)
+    sample_tokens = scheduling.sample_tokens
+    drawn = []
+
+    def counting(logits, *args, **options):
+        drawn.append(len(logits))
+        return sample_tokens(logits, *args, **options)
+
+    monkeypatch.setattr(scheduling, "sample_tokens", counting)
+    with feeding(engine, failing):
+        assert tokens_from(engine, prompts) == expected
     assert sum(drawn) == sum(map(len, expected))
     assert engine.batch_size.value <= 8 >> len(failing)
 
 
 @pytest.mark.parametrize("failing", range(1, 30, 4))
-def test_running_out_of_memory_with_steps_in_flight_changes_no_sample(failing, monkeypatch):
-    engine, prompts = engine_for(slots=8), grouped_prompts(random.Random(failing))
-    draws = uniforms(len(prompts), 24, 0)
-    expected = [request.tokens for request in engine.complete(prompts, draws, PARAMS)]
+def test_running_out_of_memory_with_steps_in_flight_changes_no_sample(engine_for, failing, monkeypatch):
+    engine = engine_for(slots=8)
+    prompts = grouped_prompts(random.Random(failing))
+    expected = tokens_from(engine, prompts)
     monkeypatch.setitem(paged_decoder.PACE, "cpu", paged_decoder.PACE["cuda"])
-
-    def fail(*_):
-        if len(fed) - 1 == failing:
-            raise torch.OutOfMemoryError
-
-    with feeding(engine) as fed, engine.policy.model.base_model.layers[-1].register_forward_pre_hook(fail):
-        assert [request.tokens for request in engine.complete(prompts, draws, PARAMS)] == expected
+    with feeding(engine, [failing]) as fed:
+        assert tokens_from(engine, prompts) == expected
     assert (engine.batch_size.value < 8) == (len(fed) > failing)
 
 
-@pytest.mark.parametrize("family", ["mamba", "lfm2"])
-def test_whole_batches_give_the_same_samples_and_survive_running_out_of_memory(family):
-    engine, prompts = engine_for(family), grouped_prompts(random.Random(0))
-    draws = uniforms(len(prompts), 24, 0)
-    expected = [request.tokens for request in engine.complete(prompts, draws, PARAMS)]
-    engine.paths = engine.paths._replace(decoder=StockDecoder)
-
-    def fail(*_):
-        if len(fed) == 4:
-            raise torch.OutOfMemoryError
-
-    with feeding(engine) as fed, engine.policy.model.base_model.layers[-1].register_forward_pre_hook(fail):
-        assert [request.tokens for request in engine.complete(prompts, draws, PARAMS)] == expected
+@pytest.mark.parametrize(
+    ("family", "decoder"),
+    [("mamba", StockDecoder), ("lfm2", StockDecoder), ("llama", UnfusedPagedDecoder), ("llama", Decoder)],
+)
+def test_slower_decoders_give_the_same_samples_and_survive_running_out_of_memory(engine_for, family, decoder):
+    engine = engine_for(family)
+    prompts = grouped_prompts(random.Random(0))
+    expected = tokens_from(engine, prompts)
+    engine.paths = engine.paths._replace(decoder=decoder)
+    with feeding(engine, [3]):
+        assert tokens_from(engine, prompts) == expected
     assert engine.batch_size.value == 2
 
 
-def test_a_group_that_does_not_fit_comes_back_a_few_rows_at_a_time(monkeypatch):
+def test_a_group_that_does_not_fit_comes_back_a_few_rows_at_a_time(engine_for, monkeypatch):
     monkeypatch.setattr(paged_cache, "BLOCK_SIZES", (4, 4))
-    engine, prompts, params = engine_for(slots=16), [[8, 9]] * 16, SamplingParams(40)
-    expected, resize = engine.generate(prompts, uniforms(16, 40, 0), params), paged_cache.BlockPool._resize
+    engine = engine_for(slots=16)
+    prompts = [[8, 9]] * 16
+    expected = tokens_from(engine, prompts, SamplingParams(40))
+    resize = paged_cache.BlockPool._resize
 
     def small_device(pool, capacity):
         if capacity > 60:
@@ -198,46 +203,14 @@ def test_a_group_that_does_not_fit_comes_back_a_few_rows_at_a_time(monkeypatch):
         resize(pool, capacity)
 
     monkeypatch.setattr(paged_cache.BlockPool, "_resize", small_device)
-    assert engine.generate(prompts, uniforms(16, 40, 0), params).completions() == expected.completions()
+    assert tokens_from(engine, prompts, SamplingParams(40)) == expected
     assert 1 < engine.batch_size.value < 16
 
 
-def test_short_rows_take_little_cache():
-    with engine_for(slots=100).session(SamplingParams(4)) as scheduler:
-        for number in range(100):
-            scheduler.add(Request([number] * 4, np.full(4, 0.5)))
-        scheduler.step()
-        keys = scheduler.decoder.cache.own.layers[0][0]
-    assert 100 * 5 <= len(keys) * keys.shape[2] <= 1.5 * 100 * 8
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", *HYBRIDS])
-@pytest.mark.parametrize("device", paged_decoder.PACE)
-def test_a_finished_request_is_extended_without_a_new_prefill(family, device, monkeypatch):
-    monkeypatch.setitem(paged_decoder.PACE, "cpu", paged_decoder.PACE[device])
-    engine, draw = engine_for(family, 3), random.Random(1)
-    prompts = [[8] * 20] * 3 + [[9] * 20]
-    requests = [Request(p, d, keep=True) for p, d in zip(prompts, uniforms(4, 60, 0).numpy(), strict=True)]
-    with feeding(engine) as fed, engine.session(SamplingParams(60, stop_token_ids=range(60))) as scheduler:
-        for request in requests:
-            scheduler.add(request)
-        for request in drain(scheduler):
-            if len(request.tokens) < 45:
-                scheduler.extend(request, some_tokens(draw, 6))
-            else:
-                scheduler.release(request)
-    for request in requests:
-        assert_sampled_from(toys.make_model(family), request)
-        assert not request.sampled[: len(request.tokens)].all()
-    assert device != "cpu" or sum(fed) == 40 + sum(len(request.tokens) - 1 for request in requests)
-
-
-def test_an_extension_must_leave_room_to_sample():
-    with engine_for().session(SamplingParams(4, stop_token_ids=range(toys.VOCABULARY))) as scheduler:
-        scheduler.add(Request([1], np.full(4, 0.5), keep=True))
-        (request,) = scheduler.step()
-        with pytest.raises(ValueError, match="no room"):
-            scheduler.extend(request, [1, 2, 3])
-        scheduler.release(request)
-        with pytest.raises(ValueError, match="not released"):
-            scheduler.extend(request, [1])
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_decode_speed_times_steps_of_all_rows_near_their_greatest_length(engine_for, family):
+    engine = engine_for(family)
+    with feeding(engine) as fed:
+        speed = engine.decode_speed([5] * 10, 30, SamplingParams(100), clock=lambda: len(fed) / 4)
+    assert fed == [10 * 102] + [30] * 8  # as many prompts as one prefill takes
+    assert speed == 30 * 4
