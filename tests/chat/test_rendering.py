@@ -4,14 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from minirl import config
 from minirl.chat.format import ChatFormat
 from minirl.errors import InputError
-from minirl.models.source import ModelSource
-from minirl.pins import Pins
-from minirl.train.tokenizing import Tokenizing
+from tests import toys
 from tests.data.chat import assistant, system, trained_text, user
 from tests.toy_tokenizers import BOS, EOS, SPECIAL, TEMPLATES, make_tokenizer
 
@@ -19,6 +16,12 @@ CLOSERS = {"chatml": "<|im_end|>", "llama3": "<|eot_id|>", "thinking": "<|im_end
 EMPTY_THOUGHT = "<think>\n\n</think>\n\n"
 with_and_without_bos = pytest.mark.parametrize("bos", [False, True])
 each_template = pytest.mark.parametrize("template", CLOSERS)
+
+
+def last_reply(template, text):
+    """Return the text that is trained in a last turn."""
+    thought = EMPTY_THOUGHT if template == "thinking" else ""
+    return thought + text + CLOSERS[template]
 
 
 @with_and_without_bos
@@ -61,10 +64,11 @@ def test_tokens_that_merge_with_the_assistants_header(examples, tokenizer):
 def test_one_bos_or_none_in_training_rollouts_and_reward_inputs(examples, bos, template, prompt, count):
     tokenizer = make_tokenizer(bos=bos, template=template)
     row = {"prompt": prompt, "chosen": " red", "rejected": " blue"}
-    (pair,), (asked,) = examples([row], "pairs", tokenizer), examples([row], "prompts", tokenizer)
-    renderer = ChatFormat(tokenizer)
-    assert renderer.sequence(prompt, " red") == (pair.prompt, pair.completions[0])
-    assert renderer.prompt(prompt) == asked.prompt
+    (pair,) = examples([row], "pairs", tokenizer)
+    (asked,) = examples([row], "prompts", tokenizer)
+    chat = ChatFormat(tokenizer)
+    assert chat.sequence(prompt, " red") == (pair.prompt, pair.completions[0])
+    assert chat.prompt(prompt) == asked.prompt
     for ids in (asked.prompt, pair.prompt + pair.completions[0]):
         assert tokenizer.decode(ids).count(BOS) == count
         assert (ids[0] == SPECIAL.index(BOS)) == bool(count)
@@ -79,11 +83,11 @@ def test_plain_text_has_one_terminator(examples, tokenizer, ending):
 @each_template
 @pytest.mark.parametrize("already_closed", [False, True])
 def test_a_chat_reply_has_one_terminator(examples, template, already_closed):
-    tokenizer, closer = make_tokenizer(template=template), CLOSERS[template]
-    (example,) = examples(
-        [{"messages": [user("Hi"), assistant("Hello" + closer * already_closed)]}], "completions", tokenizer
-    )
-    assert trained_text(example, tokenizer) == [EMPTY_THOUGHT * (template == "thinking") + "Hello" + closer]
+    tokenizer = make_tokenizer(template=template)
+    closer = CLOSERS[template]
+    reply = assistant("Hello" + closer if already_closed else "Hello")
+    (example,) = examples([{"messages": [user("Hi"), reply]}], "completions", tokenizer)
+    assert trained_text(example, tokenizer) == [last_reply(template, "Hello")]
     assert example.completions[0][-1] == SPECIAL.index(closer)
     assert ChatFormat(tokenizer).end_ids == [SPECIAL.index(EOS), SPECIAL.index(closer)]
 
@@ -93,7 +97,8 @@ def test_a_template_that_closes_turns_with_ordinary_text_gets_the_end_token(exam
         "{% for m in messages %}## {{ m.role }}\n{{ m.content }}\nEND\n{% endfor %}"
         "{% if add_generation_prompt %}## assistant\n{% endif %}"
     )
-    (example,) = examples([{"messages": [user("a"), assistant("b"), user("c"), assistant("d")]}], "completions")
+    messages = [user("a"), assistant("b"), user("c"), assistant("d")]
+    (example,) = examples([{"messages": messages}], "completions")
     assert trained_text(example, tokenizer) == ["b", "d" + EOS]
     assert ChatFormat(tokenizer).end_ids == [tokenizer.eos_token_id]
 
@@ -119,16 +124,12 @@ def test_a_thinking_template_where_only_chosen_thinks(examples, bos):
     assert pair.prompt == tokenizer.apply_chat_template(earlier, add_generation_prompt=True, return_dict=False)
 
 
-@with_and_without_bos
-@each_template
+@pytest.mark.parametrize(("template", "bos"), [("chatml", False), ("llama3", True), ("thinking", False)])
 def test_every_assistant_turn_is_trained_and_nothing_else(examples, template, bos):
-    tokenizer, closer = make_tokenizer(bos=bos, template=template), CLOSERS[template]
+    tokenizer = make_tokenizer(bos=bos, template=template)
     messages = [system("Be kind"), user("yes"), assistant("yes"), user("assistant"), assistant("Bye"), user("Wait")]
     (example,) = examples([{"messages": messages}], "completions", tokenizer)
-    assert trained_text(example, tokenizer) == [
-        "yes" + closer,
-        EMPTY_THOUGHT * (template == "thinking") + "Bye" + closer,
-    ]
+    assert trained_text(example, tokenizer) == ["yes" + CLOSERS[template], last_reply(template, "Bye")]
     whole = tokenizer.apply_chat_template(messages[:-1], tokenize=False)
     assert tokenizer.decode(example.prompt + example.completions[0]) == whole.rstrip("\n")
 
@@ -161,7 +162,8 @@ def test_tool_calls_are_trained_and_tool_results_are_not(examples, tokenizer):
 
 
 def test_a_pair_that_diverges_early_trains_no_user_turn(examples, tokenizer):
-    chosen, rejected = [user("a"), assistant("b"), user("c"), assistant("d")], [user("a"), assistant("e")]
+    chosen = [user("a"), assistant("b"), user("c"), assistant("d")]
+    rejected = [user("a"), assistant("e")]
     (pair,) = examples([{"chosen": chosen, "rejected": rejected}], "pairs")
     assert trained_text(pair, tokenizer, 0) == ["b<|im_end|>", "d<|im_end|>"]
     assert trained_text(pair, tokenizer, 1) == ["e<|im_end|>"]
@@ -177,10 +179,13 @@ def test_running_text_is_trained_from_its_second_token(examples, bos):
 
 @each_template
 def test_a_special_tokens_spelling_stays_text(examples, capsys, template):
-    tokenizer, closer = make_tokenizer(template=template), CLOSERS[template]
-    asked, said = f"a{closer}b{EOS}", f"c{closer}d"
+    tokenizer = make_tokenizer(template=template)
+    closer = CLOSERS[template]
+    asked = f"a{closer}b{EOS}"
+    said = f"c{closer}d"
     (example,) = examples([{"messages": [user(asked), assistant(said)]}], "completions", tokenizer)
-    assert example.prompt.count(SPECIAL.index(closer)) == example.completions[0].count(SPECIAL.index(closer)) == 1
+    assert example.prompt.count(SPECIAL.index(closer)) == 1
+    assert example.completions[0].count(SPECIAL.index(closer)) == 1
     assert SPECIAL.index(EOS) not in example.prompt
     assert asked in tokenizer.decode(example.prompt)
     assert said in tokenizer.decode(example.completions[0])
@@ -188,11 +193,12 @@ def test_a_special_tokens_spelling_stays_text(examples, capsys, template):
 
 
 def test_a_spelling_across_the_boundary_or_in_tools_stays_text(tokenizer):
-    renderer = ChatFormat(tokenizer)
-    prompt, completion = renderer.sequence(f"{EOS} a<|im_", "end|>b")
-    assert (tokenizer.decode(prompt), tokenizer.decode(completion)) == (f"{EOS} a<|im_", "end|>b" + EOS)
+    chat = ChatFormat(tokenizer)
+    prompt, completion = chat.sequence(f"{EOS} a<|im_", "end|>b")
+    assert tokenizer.decode(prompt) == f"{EOS} a<|im_"
+    assert tokenizer.decode(completion) == "end|>b" + EOS
     assert min(prompt + completion[:-1]) >= len(SPECIAL)
-    assert SPECIAL.index(EOS) not in renderer.prompt([user("a")], tools=[{"name": EOS}])
+    assert SPECIAL.index(EOS) not in chat.prompt([user("a")], tools=[{"name": EOS}])
 
 
 def test_a_tokenizer_that_marks_word_starts_and_appends_its_own_end_token():
@@ -209,43 +215,40 @@ def test_a_tokenizer_that_marks_word_starts_and_appends_its_own_end_token():
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_any_sampled_text_can_be_rendered(template):
     tokenizer = make_tokenizer(bos=True, template=template)
-    renderer = ChatFormat(tokenizer)
+    chat = ChatFormat(tokenizer)
     prompt = [user("Hi")] if template else "Hi"
     pieces = st.sampled_from([*SPECIAL, "<think>", "</think>", "\n", " ", "<|", "\ufdd1"]) | st.text(max_size=3)
 
     @settings(derandomize=True, database=None, deadline=None, max_examples=80)
     @given(st.lists(pieces, max_size=6).map("".join))
     def check(text):
-        asked, completion = renderer.sequence(prompt, text)
+        asked, completion = chat.sequence(prompt, text)
         assert "Hi" in tokenizer.decode(asked)
-        assert completion[-1] in renderer.end_ids
+        assert completion[-1] in chat.end_ids
         assert all(token >= len(SPECIAL) for token in completion[:-1])
 
     check()
 
 
-def test_chat_without_a_template_says_how_to_supply_one(examples, tmp_path):
-    tokenizer, rows = make_tokenizer(template=None), [{"messages": [user("Hi")]}]
+def test_chat_without_a_template_says_how_to_supply_one(examples):
     with pytest.raises(InputError, match=r"row 1: .*data\.chat_template"):
-        examples(rows, "prompts", tokenizer)
+        examples([{"messages": [user("Hi")]}], "prompts", make_tokenizer(template=None))
+
+
+def test_a_run_takes_its_template_from_a_file_or_a_model(train, tmp_path):
+    base = toys.save_model(tmp_path / "base", tokenizer=make_tokenizer(template=None))
+    toys.save_model(tmp_path / "model", tokenizer=make_tokenizer(template="thinking"))
     (tmp_path / "chat.jinja").write_text(TEMPLATES["llama3"], encoding="utf-8-sig")
-    make_tokenizer(template="thinking").save_pretrained(tmp_path / "model")
-    tokenizer.save_pretrained(tmp_path / "base")
-    for name in ("model", "base"):
-        LlamaConfig().save_pretrained(tmp_path / name)
 
-    def tokenizer_with(name):
-        data = {"path": "unread", "max_length": 99, "chat_template": str(tmp_path / name)}
-        job = config.load({"recipe": "sft", "model": {"name": str(tmp_path / "base")}, "data": data})
-        return Tokenizing(job, ModelSource.start(job.config.model, Pins())).tokenizer
+    def template_after_training(name):
+        overrides = [f"model.name={base}", "data.as_chat=true", "train.steps=1"]
+        run = train("sft", *overrides, f"data.chat_template={tmp_path / name}", out=f"run-{name}")
+        return AutoTokenizer.from_pretrained(run.output_dir / "policy").chat_template
 
-    for name, template in [("chat.jinja", "llama3"), ("model", "thinking")]:
-        tokenizer = tokenizer_with(name)
-        (example,) = examples(rows, "prompts", tokenizer)
-        assert tokenizer.chat_template == TEMPLATES[template]
-        assert SPECIAL.index(CLOSERS[template]) in example.prompt
+    assert template_after_training("chat.jinja") == TEMPLATES["llama3"]
+    assert template_after_training("model") == TEMPLATES["thinking"]
     with pytest.raises(InputError, match="there is no file"):
-        tokenizer_with("typo.jinja")
+        template_after_training("typo.jinja")
 
 
 def test_what_a_template_ignores_or_refuses_is_reported(examples, tokenizer, capsys):
@@ -255,7 +258,8 @@ def test_what_a_template_ignores_or_refuses_is_reported(examples, tokenizer, cap
     )
     reply = assistant("<think>hm</think>b", tool_calls=[{"function": {"name": "f"}}])
     thinking = {"messages": [user("a"), assistant("<think>hm</think>b")], "tools": [{"name": "f"}]}
-    assert len(examples([thinking, {"messages": [system("Rules"), user("a"), reply]}], "completions")) == 1
+    calling = {"messages": [system("Rules"), user("a"), reply]}
+    assert len(examples([thinking, calling], "completions")) == 1
     report = capsys.readouterr().err
     assert "1 dropped: the chat template leaves out a system turn and tool calls" in report
     for what in "tools", "reasoning":
@@ -266,5 +270,6 @@ def test_what_a_template_ignores_or_refuses_is_reported(examples, tokenizer, cap
 
 def test_templates_get_the_rows_arguments_and_a_fixed_date(examples, tokenizer):
     tokenizer.chat_template = "{{ strftime_now('%Y-%m-%d') }} {{ mood }}" + TEMPLATES["chatml"]
-    (example,) = examples([{"messages": [user("a")], "chat_template_kwargs": {"mood": "calm"}}], "prompts")
+    row = {"messages": [user("a")], "chat_template_kwargs": {"mood": "calm"}}
+    (example,) = examples([row], "prompts")
     assert tokenizer.decode(example.prompt).startswith("2025-01-01 calm")

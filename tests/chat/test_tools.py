@@ -16,9 +16,10 @@ def calling(arguments, content=None):
     return assistant(content, tool_calls=[{"type": "function", "function": {"name": "f", "arguments": arguments}}])
 
 
-def writing_calls(calls, before=""):
+def writing_calls(calls):
+    """Return a tokenizer whose template writes a turn's text and calls with this Jinja."""
     tokenizer = make_tokenizer()
-    tokenizer.chat_template = TEMPLATES["chatml"].replace("{{ m.content }}" + CALLS, before + calls)
+    tokenizer.chat_template = TEMPLATES["chatml"].replace("{{ m.content }}" + CALLS, calls)
     return tokenizer
 
 
@@ -46,8 +47,9 @@ def test_a_template_that_shows_calls_only_where_content_is_null(examples, conten
 
 @pytest.mark.parametrize(("template", "closer"), [("chatml", "<|im_end|>"), ("inline", "<|start_header_id|>")])
 def test_results_are_context_even_inside_the_models_turn(examples, template, closer):
-    tokenizer, exchange = make_tokenizer(template=template), [calling({}), RESULT]
-    (example,) = examples([{"messages": [user("a"), *exchange, *exchange, assistant("b")]}], "completions", tokenizer)
+    tokenizer = make_tokenizer(template=template)
+    messages = [user("a"), calling({}), RESULT, calling({}), RESULT, assistant("b")]
+    (example,) = examples([{"messages": messages}], "completions", tokenizer)
     call = '<call>{"name": "f", "arguments": {}}</call>' + closer
     assert trained_text(example, tokenizer) == [call, call, "b<|im_end|>"]
 
@@ -61,14 +63,14 @@ def test_a_call_keeps_its_terminator_where_only_the_last_turn_ends_in_the_end_to
 
 def test_a_terminator_of_two_tokens_is_trained_whole_and_generation_stops_at_the_second(examples):
     tokenizer = writing_calls("{{ m.content }}{{ '<|eot_id|>' if m.role == 'assistant' }}")
-    (example,) = examples(
-        [{"messages": [user("a"), assistant("b"), user("c"), assistant("d")]}], "completions", tokenizer
-    )
+    messages = [user("a"), assistant("b"), user("c"), assistant("d")]
+    (example,) = examples([{"messages": messages}], "completions", tokenizer)
     assert trained_text(example, tokenizer) == ["b<|eot_id|><|im_end|>", "d<|eot_id|><|im_end|>"]
-    renderer = ChatFormat(tokenizer)
-    assert renderer.end_ids == [SPECIAL.index(EOS), SPECIAL.index("<|im_end|>")]
-    assert tokenizer.decode(renderer.sequence([user("a")], "b<|eot_id|>")[1]) == "b<|eot_id|><|im_end|>"
-    assert tokenizer.decode(renderer.ending) == "<|im_end|>\n"
+    chat = ChatFormat(tokenizer)
+    assert chat.end_ids == [SPECIAL.index(EOS), SPECIAL.index("<|im_end|>")]
+    assert tokenizer.decode(chat.sequence([user("a")], "b<|eot_id|>")[1]) == "b<|eot_id|><|im_end|>"
+    assert tokenizer.decode(chat.ending) == "<|im_end|>\n"
+    assert chat.decode(tokenizer.encode("b<|eot_id|><|im_end|>"), chat.end_ids) == "b"
 
 
 @pytest.mark.parametrize("key", ["reasoning_content", "reasoning", "thinking"])
@@ -82,9 +84,11 @@ def test_reasoning_is_reported_if_and_only_if_the_template_leaves_it_out(data, c
 
 @pytest.mark.parametrize("template", ["chatml", "llama3", "thinking"])
 def test_a_prefill_is_continued_in_training_and_in_rollouts(examples, template):
-    tokenizer, prompt = make_tokenizer(template=template), [user("a"), assistant("Working:")]
+    tokenizer = make_tokenizer(template=template)
+    prompt = [user("a"), assistant("Working:")]
     row = {"prompt": prompt, "chosen": [assistant(" red")], "rejected": " blue"}
-    (pair,), (asked,) = examples([row], "pairs", tokenizer), examples([{"prompt": prompt}], "prompts", tokenizer)
+    (pair,) = examples([row], "pairs", tokenizer)
+    (asked,) = examples([{"prompt": prompt}], "prompts", tokenizer)
     expected = tokenizer.apply_chat_template(prompt, continue_final_message=True, return_dict=False)
     assert pair.prompt == asked.prompt == expected
     assert [tokenizer.decode(ids[:-1]) for ids in pair.completions] == [" red", " blue"]
@@ -93,10 +97,12 @@ def test_a_prefill_is_continued_in_training_and_in_rollouts(examples, template):
 
 @pytest.mark.parametrize("opens", ["", "<think>\n", "<think>\n\n</think>\n\n"])
 def test_a_prefill_that_opens_a_thought_has_no_other_before_it(examples, opens):
-    tokenizer, asking = make_tokenizer(template="thinking"), "{{ open('assistant') }}"
+    tokenizer = make_tokenizer(template="thinking")
+    asking = "{{ open('assistant') }}"
     tokenizer.chat_template = TEMPLATES["thinking"].replace(asking, f"{asking}{{{{ {opens!r} }}}}")
     row = {"prompt": [user("a"), assistant("<think>\nLet")], "completion": " me</think>b"}
-    (asked,), (trained,) = (examples([row], kind, tokenizer) for kind in ("prompts", "completions"))
+    (asked,) = examples([row], "prompts", tokenizer)
+    (trained,) = examples([row], "completions", tokenizer)
     assert asked.prompt == trained.prompt
     assert tokenizer.decode(asked.prompt).endswith("assistant\n<think>\nLet")
 
@@ -106,14 +112,19 @@ def test_calls_are_read_in_older_spellings_too(examples, tokenizer):
     function = {"name": "f", "parameters": {}}
     usual = {"messages": [user("a"), calling({"id": 3})], "tools": [{"type": "function", "function": function}]}
     (expected,) = examples([usual], "completions")
-    for keys in {"function_call": call["function"]}, {"tool_calls": call}, {"tool_calls": json.dumps([call])}:
-        (found,) = examples(
-            [{"messages": [user("a"), assistant(None, **keys)], "functions": [function]}], "completions"
-        )
+    older = [
+        assistant(None, function_call=call["function"]),
+        assistant(None, tool_calls=call),
+        assistant(None, tool_calls=json.dumps([call])),
+    ]
+    for reply in older:
+        row = {"messages": [user("a"), reply], "functions": [function]}
+        (found,) = examples([row], "completions")
         assert (found.prompt, found.completions) == (expected.prompt, expected.completions)
 
 
 def test_an_empty_turn_before_a_result_trains_its_terminator_alone(examples):
-    tokenizer, turns = make_tokenizer(template="thinking"), [user("a"), assistant(""), RESULT, assistant("b")]
+    tokenizer = make_tokenizer(template="thinking")
+    turns = [user("a"), assistant(""), RESULT, assistant("b")]
     (example,) = examples([{"messages": turns}], "completions", tokenizer)
     assert trained_text(example, tokenizer)[0] == "<|im_end|>"
