@@ -1,1 +1,4 @@
-"""Stock transformers models, run on the fast path where they prove equal to it."""
+"""Stock transformers models: loading them, and running them on fast paths that prove equal.
+
+Start at `load.py`. It turns a `ModelSource` into a `Policy`, a `Scorer` or one of their kin.
+"""

@@ -1,4 +1,7 @@
-"""From settings to policies and scorers that are ready to run."""
+"""The one way to load a model, `load_model`, with its copies, checks and merges.
+
+`stock_model` is its lower half, and gives what transformers and peft alone would.
+"""
 
 import contextlib
 import copy
@@ -6,372 +9,466 @@ import math
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
+from torch import nn
 
 from minirl import console
 from minirl.config.job import Uses
-from minirl.config.settings import ModelSettings
+from minirl.config.settings import LoraSettings, ModelSettings
 from minirl.errors import InputError
-from minirl.models import families, fast_layers, lora, quantization, scorer, selfcheck, vocabulary
-from minirl.models.adapters import SavedAdapter
-from minirl.models.families import BACKBONE, CLASSIFIER, is_classifier
+from minirl.models import families, lora, quantization, saving, selfcheck, vocabulary
+from minirl.models.families import CLASSIFIER
+from minirl.models.fast_layers import use_fast_layers
 from minirl.models.network import Network
 from minirl.models.policy import Policy
-from minirl.models.saving import Extras, save_model
-from minirl.models.scorer import Scorer
-from minirl.models.source import GENERATION_CONFIG, HEAD, ModelSource, context_length, quiet_transformers
+from minirl.models.saving import Extras
+from minirl.models.scorer import Classifier, Embedder, ScalarHead, Scorer
+from minirl.models.source import GENERATION_CONFIG, HEAD, ModelSource, Role, context_length, quiet_transformers
 from minirl.models.vocabulary import TokenUse
 from minirl.runtime import AUTOCAST, Runtime
 
-
-class Loaded(NamedTuple):
-    model: Any
-    missing: set[str]  # the weights that its files lack
-    extras: Extras
-
-
-def check_quantization(source: ModelSource, settings: ModelSettings | None) -> None:
-    """For a model that is to train under `settings`, or else to have an adapter merged into it."""
-    method, name = quantization.method(source.config()), (source.base or source).name
-    if method not in (None, quantization.FOUR_BITS, *quantization.EXPANDED):
-        raise InputError(
-            f"{source.key}: {name} is quantised with {method}, which minirl cannot train or merge adapters into. "
-            "Start from the unquantised model, with model.quantize=nf4 if it is too large"
-        )
-    if settings and method == quantization.FOUR_BITS and not settings.lora.rank and source.base is None:
-        raise InputError(
-            f"{source.key}: {name} is quantised with {method}, and such weights cannot train. Set model.lora.rank"
-        )
-    if settings and method in quantization.EXPANDED and settings.quantize != "none":
-        raise InputError(f"model.quantize: {name} is quantised with {method} already")
-    if settings and method == quantization.FOUR_BITS and settings.shard:
-        raise InputError(f"model.shard: {name} is quantised with {method}, and such weights cannot be sharded")
-
-
-def plain(source: ModelSource, kind: str, dtype: torch.dtype, device: torch.device, **options: Any) -> Loaded:
-    """With its adapters merged, if it is one."""
-    if source.base:
-        check_quantization(source, None)
-    model, report = source.weights(kind, dtype, device, **options)
-    extras = Extras.of(source, model, report)
-    if saved := _adapter(source, model):
-        model = lora.merged(quantization.dequantized(model, dtype), source, saved)
-    return Loaded(model, set(report["missing_keys"]), extras)
-
-
-def trainable(
-    source: ModelSource,
-    kind: str,
-    settings: ModelSettings,
-    dtype: torch.dtype,
-    device: torch.device,
-    tokens: TokenUse,
-    **options: Any,
-) -> Loaded:
-    saved, format_1 = None, source.pins.format_1
-    if settings.lora.rank:
-        model, report = source.weights(kind, dtype, device, nf4=settings.quantize == "nf4", **options)
-        missing, extras, saved = set(report["missing_keys"]), Extras.of(source, model, None), _adapter(source, model)
-    else:
-        model, missing, extras = plain(source, kind, dtype, device, **options)
-    if lacking := sorted(name for name in missing if not name.startswith("score.")):
-        raise InputError(f"{source.key}: {source.name} has no weights for {lacking[0]}, so it is not a model to train")
-    if (method := quantization.method(source.config())) in quantization.EXPANDED:
-        console.note(f"{source.name} is quantised with {method}. It is dequantised, and is saved so")
-    if settings.quantize == "nf4" and lora.has_fused_experts(model):
-        console.warn(f"model.quantize: bitsandbytes leaves the experts of {source.name} as they are")
-
-    known = vocabulary.size(model)
-    if tokens.largest >= known and not format_1:
-        vocabulary.grow(model, tokens.size)
-        console.note(f"{source.name}: the embeddings grow from {known:,} to the tokenizer's {tokens.size:,} tokens")
-    if saved:
-        lora.resume(model, source, saved, settings.lora)
-    elif settings.lora.rank:
-        lora.add(model, source, settings.lora)
-    if not format_1:
-        families.freeze_all_but_text(model)
-    fast_layers.use_fast_layers(model, source.name, gradients=True)
-    if settings.lora.rank:
-        model.base_fingerprint = (source.base or source).fingerprint()
-        new = {*tokens.new, *range(known, vocabulary.size(model)), *(saved.tokens if saved else ())}
-        _train_rows(model, source, kind, saved, new, tokens.markup)
-    return Loaded(model, missing, extras)
-
-
-def _adapter(source: ModelSource, model: Any) -> SavedAdapter | None:
-    """If the source is an adapter, the model gets the embeddings and the stop tokens that it was trained with."""
-    import transformers
-
-    if (saved := lora.read(source, model)) is None:
-        return None
-    vocabulary.grow(model, saved.vocabulary)
-    if model.can_generate() and not source.pins.format_1 and source.file(GENERATION_CONFIG):
-        with source.reading("the generation config"):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
-    return saved
-
-
-def _train_rows(
-    model: Any, source: ModelSource, kind: str, saved: SavedAdapter | None, new: set[int], markup: frozenset[int]
-) -> None:
-    """Which rows train is settled once, since it rests on a threshold and decides the shape of a checkpoint."""
-    pins, key = source.pins, f"{source.key} as {kind}"
-    if key not in pins.token_rows:
-        pins.token_rows[key] = sorted(new | vocabulary.untrained(model, markup - new))
-    ids = pins.token_rows[key]
-    if pins.format_1:
-        if ids:
-            console.note(
-                f"the rows of {len(ids)} untrained tokens stay frozen, as this run began. A new run trains them"
-            )
-        return
-    if ids:
-        vocabulary.attach(model, ids)
-    for layer, (own, rows) in saved.rows.items() if saved else ():
-        vocabulary.assign(model.get_submodule(layer), own, rows)
-
-
-_BIDIRECTIONAL: list[tuple[str, object]] = [
-    ("use_bidirectional_attention", True),
-    ("use_bidirectional_attention", "all"),
-    ("is_causal", False),
-    ("causal", False),
-    ("attn_type", "bi"),
-]
-
-
-def skeleton(source: ModelSource, kind: str, **options: Any) -> Any:
-    """The model on the meta device, with shapes and no numbers."""
-    import transformers
-
-    with source.reading("the shape"), torch.device("meta"):
-        return getattr(transformers, kind).from_config(
-            source.config(), trust_remote_code=source.trust_remote_code, **options
-        )
-
-
-def embeddings(source: ModelSource) -> float:
-    """How many tokens it has embeddings for, as far as its config tells. An adapter may bring more."""
-    size = None if source.base else getattr(source.config().get_text_config(), "vocab_size", None)
-    return size or math.inf
-
-
-def check_kind(source: ModelSource, settings: ModelSettings, uses: Uses) -> str:
-    """What the config alone shows. Returns the model's auto class."""
-    check_quantization(source, settings)
-    if not source.pins.format_1:
-        _check_causal(source)
-    scorer = uses.reward_model or families.is_classifier(source)
-    return families.classifier(source) if scorer else families.language_model(source)
-
-
-def check_all(source: ModelSource, settings: ModelSettings, uses: Uses) -> None:
-    """For `minirl check`: also what a run finds out as it loads the model."""
-    kind = check_kind(source, settings, uses)
-    model = skeleton(source, kind)
-    if kind == families.CLASSIFIER:
-        families.require_score(model, source)
-    # Without numbers a pass ends where it first looks at one. An input that the model lacks is missed before that.
-    ids, name = torch.ones((1, 8), dtype=torch.long, device="meta"), f"{source.key}: {source.name}"
-    with contextlib.suppress(RuntimeError), selfcheck.text_alone(name), quiet_transformers(), torch.no_grad():
-        model.eval()(input_ids=ids, use_cache=False)
-    if settings.lora.rank and source.base is None:
-        lora.add(model, source, settings.lora)
-
-
-def _check_causal(source: ModelSource) -> None:
-    """As far as the config tells. A run tests it on the weights too."""
-    config = source.config().get_text_config()
-    encoder = families.class_name(config, "AutoModelForMaskedLM") or config.model_type == "bert-generation"
-    signs = _BIDIRECTIONAL + [("is_decoder", False)] * bool(encoder and not config.is_encoder_decoder)
-    for key, value in signs:
-        if getattr(config, key, None) == value:
-            raise InputError(f"{source.key}: {source.name} is not a causal model: its config has {key}={value}")
-
-
+_TRAINED_ROLES = "policy", "reward", "critic"
 _COARSE_LOGITS = 128  # from here on, neighbouring bf16 numbers are a whole nat apart
-_AS_IT_IS = TokenUse()
 
 
-def frozen_dtype(settings: ModelSettings, precision: str, *, reference: bool = False) -> torch.dtype:
-    """Autocast would cast float32 weights in every pass. The `reference` keeps them, so that KL starts at 0."""
-    half = settings.frozen_precision == "bf16" or precision == "bf16" or (precision in AUTOCAST and not reference)
-    return AUTOCAST.get(precision, torch.bfloat16) if half else torch.float32
+class _Options(TypedDict, total=False):
+    """The keyword arguments of `load_model`, for its overloads."""
+
+    tokenizer: Any
+    tokens: TokenUse
+    temperature: float
+    ending: Sequence[int]
 
 
-def _trainable(
-    source: ModelSource, kind: str, settings: ModelSettings, runtime: Runtime, tokens: TokenUse, **options: Any
-) -> Loaded:
-    dtype = frozen_dtype(settings, runtime.precision) if settings.lora.rank else runtime.dtype
-    return trainable(source, kind, settings, dtype, runtime.device, tokens, **options)
-
-
-def policy(
+@overload
+def load_model(
     source: ModelSource,
-    tokenizer: Any,
-    settings: ModelSettings,
+    role: Literal["policy", "teacher"],
     runtime: Runtime,
+    settings: ModelSettings,
+    **options: Unpack[_Options],
+) -> Policy: ...
+@overload
+def load_model(
+    source: ModelSource,
+    role: Literal["reward", "critic"],
+    runtime: Runtime,
+    settings: ModelSettings,
+    **options: Unpack[_Options],
+) -> Scorer: ...
+@overload
+def load_model(
+    source: ModelSource,
+    role: Literal["classifier"],
+    runtime: Runtime,
+    settings: ModelSettings,
+) -> Classifier: ...
+@overload
+def load_model(
+    source: ModelSource,
+    role: Literal["encoder"],
+    runtime: Runtime,
+    settings: ModelSettings,
+) -> Embedder: ...
+def load_model(
+    source: ModelSource,
+    role: Role,
+    runtime: Runtime,
+    settings: ModelSettings,
+    *,
+    tokenizer: Any = None,
+    tokens: TokenUse = TokenUse(),  # noqa: B008
     temperature: float = 1.0,
-    tokens: TokenUse = _AS_IT_IS,
-) -> Policy:
-    model, _, extras = _trainable(source, families.language_model(source), settings, runtime, tokens)
-    loaded = Policy(model, tokenizer, source.name, runtime.autocast, temperature=temperature, extras=extras)
-    if loaded.logit_transform is None and loaded.is_half() and (size := loaded.logit_size()) >= _COARSE_LOGITS:
-        console.warn(
-            f"{source.name} has logits of about {size:,.0f}, which its own head rounds too coarsely in half "
-            "precision to give its log-probs. Set model.precision=fp32 and leave model.frozen_precision at auto"
-        )
-    return loaded
+    ending: Sequence[int] = (),
+) -> Policy | Scorer | Classifier | Embedder:
+    """Return the model of `source`, ready to run in its `role`.
 
+        policy      a `Policy` that trains
+        reward      a `Scorer` that trains, and that transformers can load again as a classifier
+        critic      a `Scorer` that trains
+        teacher     a frozen `Policy`, which can read all ids below `tokens.size`
+        classifier  a frozen reward model, as a `Classifier`
+        encoder     a frozen `Embedder`
 
-def add_end_tokens(model: Any, ends: list[int]) -> None:
-    """A base model that is taught a chat template must also stop at its terminator outside minirl."""
-    known = model.generation_config.eos_token_id
-    known = [] if known is None else [known] if isinstance(known, int) else list(known)
-    if set(ends) - set(known):
-        model.generation_config.eos_token_id = list(dict.fromkeys(known + ends))
+    `tokenizer` is by default the source's own. `temperature` is a policy's, and `ending` a
+    scorer's: the tokens that close a turn of a chat.
+    """
+    if role == "encoder":  # it runs once, as it is, and needs none of the steps below
+        model, _ = source.weights(source.auto_class(role), torch.float32, runtime.device)
+        return Embedder(model, tokenizer or source.tokenizer())
 
+    # Load the weights. A saved adapter is merged into them, unless LoRA is to continue it.
+    trains = role in _TRAINED_ROLES
+    with_lora = trains and settings.lora.rank > 0
+    trains_in_full = trains and not with_lora
+    dtype = runtime.dtype if trains_in_full else frozen_dtype(settings, runtime.precision)
+    nf4 = with_lora and settings.quantize == "nf4"
+    auto_class = source.auto_class(role)
+    model, extras, adapter = stock_model(source, role, dtype, runtime.device, nf4=nf4, merge=not with_lora)
+    if trains:
+        _report_quantization(source, model, settings)
+    if tokenizer is None:
+        tokenizer = source.tokenizer()
 
-def frozen_copy(of: Policy, source: ModelSource, settings: ModelSettings, runtime: Runtime) -> Policy:
-    """A copy that never trains. The policy must still have its starting weights."""
-    adapted = lora.has_adapters(of.model)
-    model = of.copy_model(None if adapted else frozen_dtype(settings, runtime.precision, reference=True))
-    if adapted and source.base is None:  # new adapters add nothing yet
-        lora.switch_off(model)
-    return of.with_model(model.requires_grad_(False))
-
-
-def check_vocabulary(source: ModelSource, tokenizer: Any, max_length: int, may_lack: Sequence[str] = ()) -> None:
-    """For a model that is to read the policy's tokens, which `tokenizer` makes. It may know further ones."""
-    lacking = tokenizer.get_vocab().items() - source.tokenizer().get_vocab().items()
-    if unlike := sorted((id, token) for token, id in lacking if token not in may_lack):
-        raise InputError(
-            f"{source.key}: {source.name} has another vocabulary than the policy, so it cannot read its tokens. "
-            f"They first differ at token {unlike[0][0]}, {unlike[0][1]!r}"
-        )
-    if (context := context_length(source.config())) is not None and context < max_length:
-        raise InputError(f"{source.key}: {source.name} takes {context} tokens, and data.max_length is {max_length}")
-
-
-def frozen_model(
-    source: ModelSource, tokenizer: Any, dtype: torch.dtype, runtime: Runtime, temperature: float, reads: int
-) -> Policy:
-    """Another language model, to score the policy's tokens. It can read `reads` ids, the policy's padding included."""
-    model, missing, _ = plain(source, families.language_model(source), dtype, runtime.device)
-    if missing:
-        raise InputError(
-            f"{source.key}: {source.name} has no weights for {min(missing)}, so its output would be random"
-        )
+    # Grow the vocabulary.
     known = vocabulary.size(model)
-    vocabulary.grow(model, reads)
-    fast_layers.use_fast_layers(model.requires_grad_(False), source.name, gradients=False)
-    frozen = Policy(model, tokenizer, source.name, runtime.autocast, temperature=temperature)
-    frozen.vocab = known if known < reads else None
-    return frozen
+    if role == "teacher":
+        _grow(model, tokens.size)
+    elif trains and source.embeddings_needed(model, tokens) > known:
+        _grow(model, tokens.size)
+        console.note(f"{source.name}: the embeddings grow from {known:,} to the tokenizer's {tokens.size:,} tokens")
 
+    # Settle which weights train. The faster layers are then proved for exactly those gradients.
+    if with_lora:
+        _add_lora(source, model, adapter, settings.lora)
+    if trains:
+        source.freeze(model)
+    else:
+        model.requires_grad_(False)
+    use_fast_layers(model, source.name, gradients=trains)
 
-def critic_like(of: Policy) -> Scorer:
-    model = of.copy_model()
-    model = model if lora.has_adapters(model) else model.base_model
-    return Scorer(model, of.tokenizer, of.name, of.autocast, layout=of.layout)
+    # Beside LoRA, the rows of new and untrained tokens train too.
+    if with_lora:
+        new = {*tokens.new, *range(known, vocabulary.size(model))}
+        if adapter:
+            new |= adapter.tokens
+        ids = source.token_rows(model, auto_class, new, tokens.markup)
+        if ids:
+            vocabulary.attach(model, ids)
+        if ids and adapter:
+            adapter.assign_token_rows()
 
-
-def critic(
-    source: ModelSource, of: Policy, max_length: int, settings: ModelSettings, runtime: Runtime, tokens: TokenUse
-) -> Scorer:
-    """A critic values the policy's tokens one by one, so it must read them as the policy does."""
-    check_quantization(source, settings)
-    check_vocabulary(source, of.tokenizer, max_length, settings.add_tokens)
-    templates = source.tokenizer().chat_template, of.tokenizer.chat_template
-    if all(templates) and templates[0] != templates[1]:
-        raise InputError(f"{source.key}: {source.name} has another chat template than the policy")
-    if is_classifier(source):
-        return classifier(source, of.tokenizer, settings, runtime, tokens)
-    # An adapter's names, and the text part of an image-text model, are those of the whole class.
-    whole = source.base or (families.class_name(source.config(), families.IMAGE_TEXT) and not source.pins.format_1)
-    kind = families.language_model(source) if whole else BACKBONE
-    return _scorer(_trainable(source, kind, settings, runtime, tokens), source, of.tokenizer, runtime)
-
-
-def _scorer(
-    loaded: Loaded, source: ModelSource, tokenizer: Any, runtime: Runtime, ending: Sequence[int] = ()
-) -> Scorer:
-    scorer = Scorer(loaded.model, tokenizer, source.name, runtime.autocast, ending=ending, extras=loaded.extras)
-    if source.companion(HEAD):  # an earlier run's
+    # Wrap the model. Each wrapper proves its fast paths against the model's own forward pass.
+    name = source.name
+    autocast = runtime.autocast
+    if role == "classifier":
+        return Classifier(model, tokenizer, name, autocast)
+    if role == "teacher":
+        teacher = Policy(model, tokenizer, name, autocast, temperature=temperature)
+        if known < tokens.size:  # it reads the ids that it has grown by, and never predicts them
+            teacher.vocab = known
+        return teacher
+    if role == "policy":
+        policy = Policy(model, tokenizer, name, autocast, temperature=temperature, extras=extras)
+        _warn_of_coarse_logits(policy)
+        return policy
+    if auto_class == CLASSIFIER:
+        _require_score(source, model)
+        if with_lora:  # peft has frozen the head with the rest of the base
+            model.score.float().requires_grad_(True)
+        _set_pad_token(model, tokenizer)
+    scorer = Scorer(model, tokenizer, name, autocast, ending=ending, extras=extras)
+    if source.optional_file(HEAD):  # an earlier run's
         with source.reading("the head"):
             scorer.head.load(source.folder)
     return scorer
 
 
-def classifier(
+def stock_model(
     source: ModelSource,
-    tokenizer: Any,
-    settings: ModelSettings,
-    runtime: Runtime,
-    tokens: TokenUse,
-    ending: Sequence[int] = (),
-) -> Scorer:
-    """A scorer that transformers can load again as a sequence classifier."""
-    loaded = _trainable(source, families.classifier(source), settings, runtime, tokens, num_labels=1)
-    families.require_score(loaded.model, source)
-    if settings.lora.rank:
-        loaded.model.score.float().requires_grad_(True)
-    mark_padding(loaded.model, tokenizer)
-    return _scorer(loaded, source, tokenizer, runtime, ending)
+    role: Role,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    nf4: bool = False,
+    merge: bool = True,
+) -> tuple[Any, Extras, lora.SavedAdapter | None]:
+    """Return the transformers model for `role`, its checkpoint's extras, and an unmerged adapter.
+
+    If the source is an adapter, it is merged into the model. Without `merge`, it is returned for
+    the caller to continue.
+    """
+    auto_class = source.auto_class(role)
+    if source.base and merge:
+        _check_quantization(source)
+    options: dict[str, Any] = {}
+    if auto_class == CLASSIFIER:
+        has_own_labels = role == "classifier" and families.has_classifier_weights(source.config())
+        if not has_own_labels:
+            options["num_labels"] = 1
+    model, report = source.weights(auto_class, dtype, device, nf4=nf4, **options)
+    files = saving.processor_files(source)
+    # Under LoRA only adapters are saved, so the base's unloaded tensors need no room.
+    tensors = saving.unloaded_tensors(source, model, report) if merge else {}
+
+    adapter = None
+    if source.base:
+        adapter = source.adapter(model)
+        _grow(model, adapter.vocabulary_size())
+        _take_generation_config(source, model)
+    if adapter and merge:
+        adapter.model = quantization.dequantized(model, dtype)
+        with source.reading("the adapter"):
+            model = adapter.merge()
+        adapter = None
+
+    missing = set(report["missing_keys"])
+    if role == "classifier" and source.base:
+        missing -= _load_adapters_head(source, model, missing)
+    _check_missing(source, role, missing)
+    return model, Extras(files, tensors), adapter
 
 
-def mark_padding(model: Any, tokenizer: Any) -> None:
-    """transformers reads a score at the last token that is not padding. Ours is at the end token, so that is none."""
-    pad = tokenizer.pad_token_id
-    distinct = pad not in (None, tokenizer.eos_token_id) and str(tokenizer.pad_token) not in str(
-        tokenizer.chat_template
-    )
-    model.config.get_text_config().pad_token_id = pad if distinct and pad < vocabulary.size(model) else None
+def frozen_dtype(settings: ModelSettings, precision: str, *, reference: bool = False) -> torch.dtype:
+    """Return the dtype of weights that do not train.
+
+    That is half precision under autocast, which would else cast them in every pass. The `reference`
+    keeps the policy's float32 all the same, so that the KL divergence starts at exactly 0.
+    """
+    asked_for_half = settings.frozen_precision == "bf16" or precision == "bf16"
+    if asked_for_half or (precision in AUTOCAST and not reference):
+        return AUTOCAST.get(precision, torch.bfloat16)
+    return torch.float32
 
 
-def frozen_classifier(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Loaded:
-    """A trained sequence classifier, with its adapters merged if it has some."""
-    options: dict[str, Any] = {} if families.has_classifier_weights(source) else {"num_labels": 1}
-    model, missing, extras = plain(source, CLASSIFIER, dtype, device, **options)
-    if source.base and source.companion(HEAD) and hasattr(model, "score"):
+# The steps of loading
+
+
+def _grow(model: Any, rows: int) -> None:
+    with quiet_transformers():
+        vocabulary.grow(model, rows)
+
+
+def _take_generation_config(source: ModelSource, model: Any) -> None:
+    """Give the model the stop tokens that its adapter was trained with."""
+    import transformers
+
+    if model.can_generate() and source.optional_file(GENERATION_CONFIG):
+        with source.reading("the generation config"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
+
+
+def _load_adapters_head(source: ModelSource, model: Any, missing: set[str]) -> set[str]:
+    """Load a classifier's head from beside its adapter. Return which `missing` weights it has."""
+    if source.optional_file(HEAD) and hasattr(model, "score"):
         with source.reading("the head"):
-            scorer.ScalarHead(model.score).load(source.folder)
-        mark_padding(model, source.tokenizer())
+            ScalarHead(model.score).load(source.folder)
+        _set_pad_token(model, source.tokenizer())
+        return {name for name in missing if name.startswith("score.")}
+    # peft keeps a trained head inside the adapter, so merging has loaded it.
+    saved_whole = source.adapter_config.get("modules_to_save") or ()
+    return {name for name in missing if name.split(".")[0] in saved_whole}
+
+
+def _check_missing(source: ModelSource, role: Role, missing: set[str]) -> None:
+    """Refuse a model whose files lack weights, which transformers has drawn at random."""
+    if role in _TRAINED_ROLES:  # a scorer's head may be new
         missing = {name for name in missing if not name.startswith("score.")}
-    elif source.base:  # peft keeps a trained head inside the adapter
-        kept = source.adapter_config.get("modules_to_save") or ()
-        missing = {name for name in missing if name.split(".")[0] not in kept}
-    if missing:
-        raise InputError(
-            f"{source.key}: {source.name} has no trained weights for {min(missing)}, so its scores would be random"
+    if not missing:
+        return
+    first = min(missing)
+    if role == "classifier":
+        raise source.error(f"has no trained weights for {first}, so its scores would be random")
+    if role == "teacher":
+        raise source.error(f"has no weights for {first}, so its output would be random")
+    raise source.error(f"has no weights for {first}, so it is not a model to train")
+
+
+def _report_quantization(source: ModelSource, model: Any, settings: ModelSettings) -> None:
+    """Tell the user where a model that trains has more bits than they may expect."""
+    method = quantization.method(source.config())
+    if method in quantization.DEQUANTIZED_ON_LOAD:
+        console.note(f"{source.name} is quantised with {method}. It is dequantised, and is saved so")
+    if settings.quantize == "nf4" and families.has_fused_experts(model):
+        console.warn(f"model.quantize: bitsandbytes leaves the experts of {source.name} as they are")
+
+
+def _add_lora(source: ModelSource, model: Any, adapter: lora.SavedAdapter | None, settings: LoraSettings) -> None:
+    """Continue the saved `adapter` if there is one, and else add new adapters."""
+    if adapter:
+        with source.reading("the adapter"):
+            adapter.resume(settings)
+    else:
+        source.add_adapters(model, settings)
+    saving.record_base(model, source.base or source)
+
+
+def _warn_of_coarse_logits(policy: Policy) -> None:
+    """Warn where the model's own head rounds its logits. The tiled head keeps them in float32."""
+    if policy.logit_transform is not None or not policy.is_half():
+        return
+    size = policy.logit_size()
+    if size >= _COARSE_LOGITS:
+        console.warn(
+            f"{policy.name} has logits of about {size:,.0f}, which its own head rounds too "
+            "coarsely in half precision to give its log-probs. "
+            "Set model.precision=fp32 and leave model.frozen_precision at auto"
         )
-    return Loaded(model.requires_grad_(False), missing, extras)
+
+
+def _require_score(source: ModelSource, model: Any) -> None:
+    if not isinstance(getattr(model, "score", None), nn.Linear):
+        raise source.error("is not a causal model with a linear `score` head")
+
+
+def _set_pad_token(model: Any, tokenizer: Any) -> None:
+    """Name a pad token in a classifier's config only if no text can end in it.
+
+    transformers reads a score at the last token that is not padding, and minirl trains the score
+    at the very last token. So neither the end token nor one of the template's may count as padding.
+    """
+    pad = tokenizer.pad_token_id
+    is_distinct = pad not in (None, tokenizer.eos_token_id)
+    in_template = str(tokenizer.pad_token) in str(tokenizer.chat_template)
+    usable = is_distinct and not in_template and pad < vocabulary.size(model)
+    model.config.get_text_config().pad_token_id = pad if usable else None
+
+
+# What is made of a loaded model
+
+
+def add_end_tokens(model: Any, ends: list[int]) -> None:
+    """Add `ends` to the model's stop tokens, so that it ends its turns outside minirl too."""
+    known = model.generation_config.eos_token_id
+    if known is None:
+        known = []
+    elif isinstance(known, int):
+        known = [known]
+    if set(ends) - set(known):
+        model.generation_config.eos_token_id = list(dict.fromkeys([*known, *ends]))
+
+
+def frozen_copy(policy: Policy, source: ModelSource, settings: ModelSettings, runtime: Runtime) -> Policy:
+    """Return a copy that never trains. The policy must still have the weights of its `source`."""
+    if lora.has_adapters(policy.model):
+        model = policy.copy_model()
+        if source.base is None:  # new adapters add nothing yet
+            lora.switch_off(model)
+    else:
+        model = policy.copy_model(frozen_dtype(settings, runtime.precision, reference=True))
+    return policy.with_model(model.requires_grad_(False))
+
+
+def critic_like(policy: Policy) -> Scorer:
+    """Return a critic that starts as a copy of the policy."""
+    model = policy.copy_model()
+    if not lora.has_adapters(model):  # an adapter's names are those of the whole class
+        model = model.base_model
+    return Scorer(model, policy.tokenizer, policy.name, policy.autocast, layout=policy.layout)
 
 
 def merge(source: ModelSource, destination: Path) -> None:
-    """Write the adapter `source` and its base as one stock model. In float32, since bf16 rounds small changes away."""
-    cpu = torch.device("cpu")
-    if source.file(HEAD):
-        model, _, extras = frozen_classifier(source, torch.float32, cpu)
-    else:
-        model, _, extras = plain(source, families.language_model(source), torch.float32, cpu)
-    save_model(model, model.state_dict() | extras.tensors, destination)
+    """Write the adapter `source` and its base as one stock model.
+
+    It is merged in float32, since bf16 would round small changes away.
+    """
+    role: Role = "classifier" if source.file(HEAD) else "policy"
+    model, extras, _ = stock_model(source, role, torch.float32, torch.device("cpu"))
+    saving.save_model(model, model.state_dict() | extras.tensors, destination)
     source.tokenizer().save_pretrained(destination)
     extras.write_files(destination)
-    if path := source.file(GENERATION_CONFIG):
-        shutil.copyfile(path, destination / path.name)
+    generation_config = source.file(GENERATION_CONFIG)
+    if generation_config:
+        shutil.copyfile(generation_config, destination / GENERATION_CONFIG)
 
 
 def merge_from_memory(scorer: Network, destination: Path) -> None:
-    """As `merge`, for a model that is neither quantised nor sharded. What became of its files does not matter."""
-    weights = {
-        id(p): torch.nn.Parameter(p.detach().to("cpu", torch.float32, copy=True)) for p in scorer.model.parameters()
-    }
-    model = copy.deepcopy(scorer.model, weights).cpu()
+    """Write a loaded model that is neither quantised nor sharded, as `merge` would.
+
+    What has become of its base's files since it was loaded then does not matter.
+    """
+    # deepcopy takes these in place of the weights, so the device never holds a second copy.
+    on_cpu = {}
+    for weight in scorer.model.parameters():
+        on_cpu[id(weight)] = nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True))
+    model = copy.deepcopy(scorer.model, on_cpu).cpu()
     lora.merge_in_place(model)
-    save_model(model, model.state_dict(), destination)
+    saving.save_model(model, model.state_dict(), destination)
     scorer.tokenizer.save_pretrained(destination)
     scorer.extras.write_files(destination)
+
+
+# What can be known and checked without weights
+
+
+def skeleton(source: ModelSource, auto_class: str, **options: Any) -> Any:
+    """Return the model on the meta device, with shapes and no numbers."""
+    import transformers
+
+    loader = getattr(transformers, auto_class)
+    trust = source.trust_remote_code
+    with source.reading("the shape"), torch.device("meta"):
+        return loader.from_config(source.config(), trust_remote_code=trust, **options)
+
+
+def embeddings(source: ModelSource) -> float:
+    """Return how many tokens the model has embeddings for, or infinity if its config cannot say."""
+    if source.base:  # an adapter may bring more
+        return math.inf
+    return getattr(source.config().get_text_config(), "vocab_size", None) or math.inf
+
+
+def check_kind(source: ModelSource, settings: ModelSettings, uses: Uses) -> str:
+    """Check a run's starting model as far as its config shows, and return its auto class."""
+    _check_quantization(source, settings)
+    source.check_causal()
+    is_scorer = uses.reward_model or source.is_classifier()
+    return source.auto_class("reward" if is_scorer else "policy")
+
+
+def check_all(source: ModelSource, settings: ModelSettings, uses: Uses) -> None:
+    """Check, for `minirl check`, also what a run would find out only as it loads the model."""
+    auto_class = check_kind(source, settings, uses)
+    model = skeleton(source, auto_class)
+    if auto_class == CLASSIFIER:
+        _require_score(source, model)
+    # Without numbers, a pass ends in a RuntimeError where it first looks at one. An input that the
+    # model lacks is missed before that.
+    ids = torch.ones((1, 8), dtype=torch.long, device="meta")
+    with (
+        contextlib.suppress(RuntimeError),
+        selfcheck.text_alone(f"{source.key}: {source.name}"),
+        quiet_transformers(),
+        torch.no_grad(),
+    ):
+        model.eval()(input_ids=ids, use_cache=False)
+    if settings.lora.rank and source.base is None:
+        source.add_adapters(model, settings.lora)
+
+
+def check_vocabulary(source: ModelSource, tokenizer: Any, max_length: int, may_lack: Sequence[str] = ()) -> None:
+    """Refuse a model that cannot read the rows of the policy's `tokenizer`. It may know more."""
+    differing = tokenizer.get_vocab().items() - source.tokenizer().get_vocab().items()
+    lacking = [(token_id, token) for token, token_id in differing if token not in may_lack]
+    if lacking:
+        token_id, token = min(lacking)
+        raise source.error(
+            "has another vocabulary than the policy, so it cannot read its tokens. "
+            f"They first differ at token {token_id}, {token!r}"
+        )
+    context = context_length(source.config())
+    if context is not None and context < max_length:
+        raise source.error(f"takes {context} tokens, and data.max_length is {max_length}")
+
+
+def check_critic(source: ModelSource, tokenizer: Any, max_length: int, settings: ModelSettings) -> None:
+    """Refuse a critic that cannot train, or cannot read the policy's tokens as the policy does."""
+    _check_quantization(source, settings)
+    check_vocabulary(source, tokenizer, max_length, settings.add_tokens)
+    template = source.tokenizer().chat_template
+    if template and tokenizer.chat_template and template != tokenizer.chat_template:
+        raise source.error("has another chat template than the policy")
+
+
+def _check_quantization(source: ModelSource, settings: ModelSettings | None = None) -> None:
+    """Refuse a checkpoint that cannot train under `settings` or, without them, take a merge."""
+    method = quantization.method(source.config())
+    if method is None:
+        return
+    quantised = f"{(source.base or source).name} is quantised with {method}"
+    if method not in (quantization.FOUR_BITS, *quantization.DEQUANTIZED_ON_LOAD):
+        raise InputError(
+            f"{source.key}: {quantised}, which minirl cannot train or merge adapters into. "
+            "Start from the unquantised model, with model.quantize=nf4 if it is too large"
+        )
+    if settings is None:
+        return
+    if method in quantization.DEQUANTIZED_ON_LOAD:
+        if settings.quantize != "none":
+            raise InputError(f"model.quantize: {quantised} already")
+    elif not settings.lora.rank and source.base is None:  # merging an adapter would dequantise it
+        raise InputError(f"{source.key}: {quantised}, and such weights cannot train. Set model.lora.rank")
+    elif settings.shard:
+        raise InputError(f"model.shard: {quantised}, and such weights cannot be sharded")

@@ -1,244 +1,181 @@
-"""LoRA through peft. The adapters live inside the transformers model, with no wrapper around it."""
+"""LoRA through peft: adding new adapters, and continuing or merging saved ones.
+
+The adapters live inside the transformers model, and peft's wrapper around it is thrown away.
+"""
 
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from minirl import console
 from minirl.config.settings import LoraSettings
 from minirl.errors import InputError, first_line
 from minirl.models import families, vocabulary
-from minirl.models.adapters import SavedAdapter
 from minirl.models.quantization import import_bitsandbytes
-from minirl.models.source import ModelSource
 
-_PLAIN = ".lora_A.weight", ".lora_B.weight"
+PEFT_PREFIX = "base_model.model."  # before every name in an adapter's file
+
+_A = ".lora_A.weight"
+_B = ".lora_B.weight"
 _EXPERT_MATRICES = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
+# Where the decoder is in an image-text class, now and before transformers 5, and in a text class.
+_DECODERS = "model.language_model", "language_model.model", "model"
+_WITHIN_LAYER = re.compile(r"\.(base_layer\.|lora_|token_adapter\.|weight$|bias$)")
 
 
 @contextlib.contextmanager
-def _peft() -> Iterator[Any]:
+def using_peft() -> Iterator[Any]:
+    """Yield the peft module, with its needless warnings off and its import errors explained."""
     import_bitsandbytes()
     import peft
 
-    with warnings.catch_warnings():  # all are as meant
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out|The PEFT config's `base_model")
         try:
             yield peft
-        except ImportError as error:  # it looks for quantisation libraries, even where no layer needs them
+        except ImportError as error:  # it looks for quantisers, even where no layer needs one
             raise InputError(
-                f"peft {peft.__version__} refuses a package that is installed beside it: {first_line(error)} "
-                "Run `pip install --upgrade peft`, or uninstall that package"
+                f"peft {peft.__version__} refuses a package that is installed beside it: "
+                f"{first_line(error)} Run `pip install --upgrade peft`, or uninstall that package"
             ) from error
 
 
-def read(source: ModelSource, model: Any) -> SavedAdapter | None:
-    if source.base is None:
-        return None
-    with _peft():
-        return SavedAdapter(source, model)
+# Which layers get adapters
 
 
-def add(model: Any, source: ModelSource, settings: LoraSettings) -> None:
-    """New adapters, which add nothing yet. `peft_config` on the model tells that it has some."""
-    with _peft() as peft:
-        experts = _of_experts(model, settings.targets)
+def matching(names: Iterable[str], targets: list[str]) -> set[str]:
+    """Return the `names` that end in one of the `targets`, which is how peft matches them."""
+    endings = tuple(f".{target}" for target in targets)
+    return {name for name in names if f".{name}".endswith(endings)}
+
+
+def targeted_layers(model: Any, modules: dict[str, Any], targets: list[str]) -> set[str]:
+    """Return the names of the `modules` that the user's `targets` pick."""
+    ends = _embedding_and_heads(model)
+    for target in targets:
+        found = matching(modules, [target])
+        if not found:
+            raise InputError(
+                f"model.lora.targets: the model has no layer named {target} that text passes through"
+            )
+        if any(id(modules[name]) in ends for name in found):
+            raise InputError(
+                f"model.lora.targets: {target} is the embedding or the head, which take no adapters"
+            )
+    return matching(modules, targets)
+
+
+def linear_layers(model: Any, modules: dict[str, Any]) -> dict[str, list[str]]:
+    """Return the linear `modules` other than heads, each with the names of its classes.
+
+    Those are the layer's own class, and then those of the modules around it, from the inside out.
+    """
+    from transformers.pytorch_utils import Conv1D
+
+    def classes(name: str) -> list[str]:
+        own = type(model.get_submodule(name)).__name__
+        around = classes(name.rpartition(".")[0]) if name else []
+        return [own, *around]
+
+    ends = _embedding_and_heads(model)
+    found = {}
+    for name, module in modules.items():
+        if isinstance(module, nn.Linear | Conv1D) and id(module) not in ends:
+            found[name] = classes(name)
+    return found
+
+
+def _embedding_and_heads(model: Any) -> set[int]:
+    score = getattr(model, "score", None)
+    return {id(model.get_input_embeddings()), id(model.get_output_embeddings()), id(score)}
+
+
+def text_layers(model: Any, targets: list[str]) -> set[str]:
+    """Return the layers of the text part that `targets` name, or by default its linear layers."""
+    modules = families.text_modules(model)
+    if targets:
+        return targeted_layers(model, modules, targets)
+    fused = families.has_fused_experts(model)
+    chosen = set()
+    for name, (own_class, *around) in linear_layers(model, modules).items():
+        if "Grouped" in own_class:
+            continue  # it is several matrices
+        if name.endswith((".out_proj", ".dt_proj")) and re.search("Mamba|Mixer", around[0]):
+            continue  # Mamba reads these layers' weights, and never calls them
+        # peft would adapt fused experts by building a second copy of them in every pass, so only
+        # attention is adapted. Even there, peft takes any `gate_proj` for the experts'.
+        in_attention = re.search("Attention|DeltaNet|MLA", " ".join(around))
+        if fused and (name.endswith(".gate_proj") or not in_attention):
+            continue
+        chosen.add(name)
+    return chosen
+
+
+def _expert_targets(model: Any, targets: list[str]) -> list[str]:
+    """Return the `targets` that name only experts' matrices, which transformers 5 has fused."""
+    if not families.has_fused_experts(model):
+        return []
+    modules = dict(model.named_modules())
+    return [name for name in targets if name in _EXPERT_MATRICES and not matching(modules, [name])]
+
+
+def _target_modules(model: Any, layers: set[str]) -> str | list[str]:
+    """Return peft's `target_modules` for exactly these layers, as briefly as it can be said.
+
+    A list of whole names will not do, since peft shortens a long one to the names' last parts.
+    """
+    modules = dict(model.named_modules())
+    endings = sorted({_last_part(name) for name in layers})
+    if matching(modules, endings) == layers:
+        return endings
+    any_number = {re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in layers}
+    pattern = "|".join(sorted(any_number))
+    if {name for name in modules if re.fullmatch(pattern, name)} == layers:
+        return pattern
+    return "|".join(sorted(map(re.escape, layers)))
+
+
+def _last_part(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+# Adapters inside a model
+
+
+def add(
+    model: Any,
+    settings: LoraSettings,
+    choose_layers: Callable[[Any, list[str]], set[str]] = text_layers,
+) -> bool:
+    """Add new adapters, which change no output yet. Return whether peft could load them again."""
+    with using_peft() as peft:
+        experts = _expert_targets(model, settings.targets)
         others = [target for target in settings.targets if target not in experts]
-        layers = _targets(model, others, format_1=source.pins.format_1) if others or not experts else set()
-        targets = _named(model, layers)
+        only_experts = experts and not others
+        layers = set() if only_experts else choose_layers(model, others)
+        targets = _target_modules(model, layers)
         if experts:  # peft takes their names for the parameters that they were fused into
-            targets = [*(sorted(layers) if isinstance(targets, str) else targets), *experts]
-        config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.new_alpha(), target_modules=targets)
+            names = sorted(layers) if isinstance(targets, str) else targets
+            targets = names + experts
+        alpha = settings.new_alpha()
+        config = peft.LoraConfig(r=settings.rank, lora_alpha=alpha, target_modules=targets)
         try:
             wrapped = peft.get_peft_model(model, config)
         except ValueError as error:
             raise InputError(f"model.lora: {first_line(error)}") from error
-        own = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
-        if peft.set_peft_model_state_dict(wrapped, own).unexpected_keys and not source.pins.format_1:
-            raise InputError(
-                f"model.lora: peft renames the adapters of {type(model).__name__} wrongly as it loads them, so they "
-                "could not be used again. Set model.lora.rank=0"
-            )
-    _keep(model, wrapped, source)
+        state = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
+        reloaded = peft.set_peft_model_state_dict(wrapped, state)
+    _unwrap(model, wrapped)
+    return not reloaded.unexpected_keys
 
 
-def resume(model: Any, source: ModelSource, saved: SavedAdapter, settings: LoraSettings) -> None:
-    """The adapters of `source`, to train on. Its token rows are left to the caller."""
-    others = [name for name in saved.weights if not name.endswith(_PLAIN) and not source.pins.format_1]
-    _check_continues(model, saved, settings, source)
-    wrapped = _wrapped(model, source, saved)
-    trained = (name.replace(".default", "") for name, weight in model.named_parameters() if weight.requires_grad)
-    if others := [name for name in trained if not name.endswith(_PLAIN)] + others:
-        raise InputError(
-            f"{source.key}: the adapter trains {others[0]}, and only plain LoRA can be continued. "
-            "With model.lora.rank=0 it is merged first"
-        )
-    assert source.base is not None
-    _keep(model, wrapped, source.base)
-
-
-def merged(model: Any, source: ModelSource, saved: SavedAdapter) -> Any:
-    for layer, (ids, rows) in saved.rows.items():
-        vocabulary.assign(model.get_submodule(layer), ids, rows)
-    wrapped = _wrapped(model, source, saved)
-    # A run of format 2 that started from such an adapter has trained a tied model, and goes on with that.
-    untied = not (source.pins.format_2 and source.key == "model.name") and _untie_if_adapted(model)
-    with source.reading("the adapter"):
-        model = wrapped.merge_and_unload().requires_grad_(True)
-    if untied:
-        _tie_if_equal(model)
-    vars(model).pop("peft_config", None)
-    return model.eval()
-
-
-def _untie_if_adapted(model: Any) -> bool:
-    """Give a tied head its own matrix if either end has an adapter, which merging would put into both."""
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils.other import AuxiliaryTrainingWrapper
-
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if ends[1] is None or not any(isinstance(end, BaseTunerLayer | AuxiliaryTrainingWrapper) for end in ends):
-        return False
-    shared = {id(weight) for weight in ends[0].parameters()}
-    tied = [layer for layer in ends[1].modules() if id(layer._parameters.get("weight")) in shared]
-    for layer in tied:
-        layer.weight = nn.Parameter(layer.weight.detach().clone())
-    return bool(tied)
-
-
-def _tie_if_equal(model: Any) -> None:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head.weight.equal(embedding.weight):
-        head.weight = embedding.weight
-        return
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
-
-
-def merge_in_place(model: Any) -> None:
-    """For a model that is about to be saved, and not run again."""
-    for name, layer in _adapted_layers(model).items():
-        layer.merge()
-        model.set_submodule(name, layer.get_base_layer())
-    vocabulary.merge(model)
-    del model.peft_config
-
-
-def _wrapped(model: Any, source: ModelSource, saved: SavedAdapter) -> Any:
-    config, layers = saved.config, dict(model.named_modules())
-    config.inference_mode = False
-    if config.task_type != "SEQ_CLS" or model.get_output_embeddings() is not None:
-        config.task_type = None
-    # A short name could match layers of another part too, or a whole name those of another class.
-    whole_names = saved.layers and saved.layers <= set(layers) and not getattr(config, "target_parameters", None)
-    if whole_names and not source.pins.format_1:
-        config.target_modules, config.exclude_modules = saved.layers, None
-        config.layers_to_transform = config.layers_pattern = None
-    with _peft() as peft, source.reading("the adapter"):
-        wrapped = peft.get_peft_model(model, config)
-        unplaced = saved.load_into(wrapped)
-    lacking = [a[:-8] + "B.weight" for a in saved.weights if a.endswith(_PLAIN[0])]
-    lacking += [b[:-8] + "A.weight" for b in saved.weights if b.endswith(_PLAIN[1])]
-    if not saved.weights or (lacking := [name for name in lacking if name not in saved.weights]):
-        raise InputError(f"{source.key}: the adapter {source.name} lacks {lacking[0] if lacking else 'weights'}")
-    if unplaced:
-        cause = f"{len(unplaced):,} tensors of the adapter {source.name} match nothing in {type(model).__name__}"
-        if not source.pins.format_1:
-            raise InputError(f"{source.key}: {cause}, such as {unplaced[0]}. Was it made for another model?")
-        console.warn(f"{cause}. This run began without them, and goes on so. A new run would load them or stop")
-    return wrapped
-
-
-def _keep(model: Any, wrapped: Any, base: ModelSource) -> None:
+def _unwrap(model: Any, wrapped: Any) -> None:
+    """Take the adapters' config from peft's wrapper, and undo its switch to training mode."""
     model.peft_config = wrapped.peft_config
-    config = model.peft_config["default"]
-    config.base_model_name_or_path, config.revision = base.location, base.commit
     model.eval()
-
-
-def has_fused_experts(model: Any) -> bool:
-    return any(p.dim() == 3 and "expert" in name for name, p in model.named_parameters())
-
-
-def _of_experts(model: Any, targets: list[str]) -> list[str]:
-    """Return the targets that name only the matrices of experts, which transformers 5 no longer has as layers."""
-    layers = dict(model.named_modules())
-    fused = [name for name in targets if name in _EXPERT_MATRICES and not _matching(layers, [name])]
-    return fused if has_fused_experts(model) else []
-
-
-def _targets(model: Any, wanted: list[str], *, format_1: bool) -> set[str]:
-    """The whole names of the layers to adapt. Format 1 chose among those of the image part too."""
-    from transformers.pytorch_utils import Conv1D
-
-    layers = dict(model.named_modules()) if format_1 else families.text_modules(model)
-    ends = {id(model.get_output_embeddings()), id(getattr(model, "score", None)), id(model.get_input_embeddings())}
-    for target in wanted:
-        if not (found := _matching(layers, [target])):
-            raise InputError(f"model.lora.targets: the model has no layer named {target} that text passes through")
-        if any(id(layers[name]) in ends for name in found):
-            raise InputError(f"model.lora.targets: {target} is the embedding or the head, which take no adapters")
-    if wanted:
-        return _matching(layers, wanted)
-
-    def owners(name: str) -> list[str]:
-        """The classes of a layer and of the modules around it, from the inside."""
-        return [type(model.get_submodule(name)).__name__, *(owners(name.rpartition(".")[0]) if name else ())]
-
-    linear = {n: owners(n) for n, m in layers.items() if isinstance(m, nn.Linear | Conv1D) and id(m) not in ends}
-    fused = has_fused_experts(model)  # peft would adapt those by building a second copy of them in every pass
-    if format_1:
-        inside = [name.rpartition(".")[2] for name, classes in linear.items() if "Attention" in classes[1]]
-        return _matching(linear, inside) if fused else set(linear)
-    return {
-        name
-        for name, (own, *around) in linear.items()
-        if "Grouped" not in own  # it is several matrices
-        and not (name.endswith((".out_proj", ".dt_proj")) and re.search("Mamba|Mixer", around[0]))  # never called
-        # In a mixture of experts, peft takes any `gate_proj` for the experts'.
-        and not (fused and (name.endswith(".gate_proj") or not re.search("Attention|DeltaNet|MLA", " ".join(around))))
-    }
-
-
-def _named(model: Any, layers: set[str]) -> str | list[str]:
-    """By their last names if no other layer has one, and else as a pattern: peft shortens a long list to those."""
-    endings = sorted({name.rpartition(".")[2] for name in layers})
-    every = dict(model.named_modules())
-    if _matching(every, endings) == layers:
-        return endings
-    pattern = "|".join(sorted({re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in layers}))
-    exact = set(filter(re.compile(pattern).fullmatch, every)) == layers
-    return pattern if exact else "|".join(sorted(map(re.escape, layers)))
-
-
-def _matching(layers: dict[str, Any], targets: list[str]) -> set[str]:
-    return {name for name in layers if any(f".{name}".endswith(f".{target}") for target in targets)}
-
-
-def _check_continues(model: Any, saved: SavedAdapter, settings: LoraSettings, source: ModelSource) -> None:
-    config, text = saved.config, families.text_modules(model)
-    if config.peft_type != "LORA":
-        return
-    own = {
-        "rank": config.r,
-        "alpha": config.lora_alpha,
-        "targets": sorted({n.rpartition(".")[2] for n in saved.layers}),
-    }
-    same = {"rank": settings.rank == config.r}
-    same["alpha"] = not settings.fixes_alpha or settings.alpha == config.lora_alpha
-    same["targets"] = set(settings.targets) in (set(), set(config.target_modules or ())) or (
-        _matching(text, [*settings.targets, *["experts"] * bool(_of_experts(model, settings.targets))])
-        == saved.layers & set(text)
-    )
-    for key in (key for key in own if not same[key]):
-        raise InputError(
-            f"model.lora.{key}: {source.name} is an adapter with {key} {own[key]}, and training continues it. "
-            "For new adapters on top of it, merge it first with `minirl export`"
-        )
 
 
 def has_adapters(model: Any) -> bool:
@@ -248,9 +185,257 @@ def has_adapters(model: Any) -> bool:
 def _adapted_layers(model: Any) -> dict[str, Any]:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    return {name: module for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+    modules = model.named_modules()
+    return {name: module for name, module in modules if isinstance(module, BaseTunerLayer)}
 
 
 def switch_off(model: Any) -> None:
+    """Make the model compute as its base does, without the adapters' cost."""
     for layer in _adapted_layers(model).values():
         layer.enable_adapters(False)
+
+
+def merge_in_place(model: Any) -> None:
+    """Fold the adapters and token rows into the weights. The model can be saved, but not run."""
+    for name, layer in _adapted_layers(model).items():
+        layer.merge()
+        model.set_submodule(name, layer.get_base_layer())
+    vocabulary.merge(model)
+    del model.peft_config
+
+
+# Adapters from a folder
+
+
+def _layer_of(tensor_name: str) -> str:
+    """Return the name of the model's layer that one of an adapter's tensors belongs to."""
+    return _WITHIN_LAYER.split(tensor_name)[0]
+
+
+class SavedAdapter:
+    """An adapter in peft's format, read for one `model`, in which it is then resumed or merged.
+
+    It may have been made on another class of the family, such as the text-only one, so its tensors
+    are renamed for this class. `key` and `name` are those of its source, for messages.
+    """
+
+    def __init__(self, model: Any, config: Any, tensors: dict[str, Tensor], key: str, name: str) -> None:
+        self.model = model
+        self.config = config
+        self.key = key
+        self.name = name
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._decoder = families.decoder_path(model) or model.base_model_prefix
+
+        self.weights: dict[str, Tensor] = {}
+        is_scorer = model.get_output_embeddings() is None
+        for saved_name, tensor in tensors.items():
+            own_name = self.rename(saved_name.removeprefix(PEFT_PREFIX))
+            if not (is_scorer and own_name.startswith("lm_head.")):
+                self.weights[own_name] = tensor.clone()
+        self.rows = self._take_token_rows()
+
+    def rename(self, name: str) -> str:
+        """Return the name that a saved tensor has in the model, or `name` if it fits nowhere."""
+        candidates = [name]
+        for decoder in _DECODERS:
+            if name.startswith(f"{decoder}."):
+                candidates.append(self._decoder + name.removeprefix(decoder))
+        candidates.append(name.removeprefix("language_model."))
+        candidates.append(f"model.{name}")
+        candidates.append(f"model.{name}".replace(".vision_model", ""))
+        for candidate in candidates:
+            if _layer_of(candidate) in self._modules:
+                return candidate
+        return name
+
+    def _take_token_rows(self) -> dict[str, tuple[list[int], Tensor]]:
+        """Return the ids and rows of trainable tokens by layer, and hide them from peft."""
+        indices: Any = getattr(self.config, "trainable_token_indices", None)
+        if indices:
+            self.config.trainable_token_indices = None
+
+        def ids_in(layer: str) -> list[int]:
+            if not isinstance(indices, dict) or not indices:
+                return indices
+            for key, ids in indices.items():
+                if _last_part(key) == _last_part(layer):
+                    return ids
+            return next(iter(indices.values()))
+
+        rows = {}
+        for name in list(self.weights):
+            layer = _layer_of(name)
+            if name.endswith(vocabulary.ROWS_NAME) and layer in self._modules:
+                rows[layer] = ids_in(layer), self.weights.pop(name)
+        return rows
+
+    @property
+    def layers(self) -> set[str]:
+        """The names of the layers that it adapts."""
+        return {_layer_of(name) for name in self.weights if ".lora_" in name}
+
+    @property
+    def tokens(self) -> set[int]:
+        """The tokens that it has rows for."""
+        return {token for ids, _ in self.rows.values() for token in ids}
+
+    def vocabulary_size(self) -> int:
+        """Return the number of embeddings that the model must have to take this adapter."""
+        embedding = self.model.get_input_embeddings()
+        layer = next(name for name, module in self._modules.items() if module is embedding)
+        size = max(self.tokens, default=-1) + 1
+        for name in f"{layer}.weight", f"{layer}.base_layer.weight":
+            if name in self.weights:  # peft saves the whole matrix of an embedding that has grown
+                size = max(size, len(self.weights[name]))
+        return size
+
+    def assign_token_rows(self) -> None:
+        for layer, (ids, rows) in self.rows.items():
+            vocabulary.assign(self.model.get_submodule(layer), ids, rows)
+
+    def resume(self, settings: LoraSettings) -> None:
+        """Put the adapters into the model, to train on. The token rows are left to the caller."""
+        self._check_settings(settings)
+        wrapped = self._inject()
+        trained = []
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad:
+                trained.append(name.replace(".default", ""))
+        self.check_plain(trained)
+        _unwrap(self.model, wrapped)
+
+    def check_plain(self, trained: list[str]) -> None:
+        """Refuse an adapter that trains or holds more than LoRA's two matrices."""
+        self.refuse_all_but_lora([*trained, *self.weights])
+
+    def refuse_all_but_lora(self, names: list[str]) -> None:
+        for name in names:
+            if not name.endswith((_A, _B)):
+                raise InputError(
+                    f"{self.key}: the adapter trains {name}, and only plain LoRA can be continued. "
+                    "With model.lora.rank=0 it is merged first"
+                )
+
+    def _check_settings(self, settings: LoraSettings) -> None:
+        """Refuse settings that ask for other adapters than these, since they would be ignored."""
+        config = self.config
+        if config.peft_type != "LORA":
+            return
+
+        def refusal(setting: str, own: object) -> InputError:
+            return InputError(
+                f"model.lora.{setting}: {self.name} is an adapter with {setting} {own}, "
+                "and training continues it. "
+                "For new adapters on top of it, merge it first with `minirl export`"
+            )
+
+        if settings.rank != config.r:
+            raise refusal("rank", config.r)
+        if settings.fixes_alpha and settings.alpha != config.lora_alpha:
+            raise refusal("alpha", config.lora_alpha)
+        if not self._has_targets(settings.targets):
+            raise refusal("targets", sorted({_last_part(name) for name in self.layers}))
+
+    def _has_targets(self, targets: list[str]) -> bool:
+        """Return whether `targets` are unset, or pick the text layers that this adapter adapts."""
+        if not targets or set(targets) == set(self.config.target_modules or ()):
+            return True
+        if _expert_targets(self.model, targets):
+            targets = [*targets, "experts"]
+        text = families.text_modules(self.model)
+        return matching(text, targets) == self.layers & set(text)
+
+    def merge(self) -> Any:
+        """Return the model with the adapters and token rows folded into its weights."""
+        self.assign_token_rows()
+        wrapped = self._inject()
+        untied = self.untie_head()
+        model = wrapped.merge_and_unload().requires_grad_(True)
+        if untied:
+            _tie_head_if_equal(model)
+        vars(model).pop("peft_config", None)
+        return model.eval()
+
+    def untie_head(self) -> bool:
+        """Give a tied head its own matrix if it or the embedding is adapted. Return whether so.
+
+        Merging into a shared matrix would put the adapter of one into both.
+        """
+        from peft.tuners.tuners_utils import BaseTunerLayer
+        from peft.utils.other import AuxiliaryTrainingWrapper
+
+        embedding = self.model.get_input_embeddings()
+        head = self.model.get_output_embeddings()
+        adapted = BaseTunerLayer | AuxiliaryTrainingWrapper
+        if head is None or not (isinstance(embedding, adapted) or isinstance(head, adapted)):
+            return False
+        shared = {id(weight) for weight in embedding.parameters()}
+        tied = [layer for layer in head.modules() if id(layer._parameters.get("weight")) in shared]
+        for layer in tied:
+            layer.weight = nn.Parameter(layer.weight.detach().clone())
+        return bool(tied)
+
+    def _inject(self) -> Any:
+        """Put adapters with the saved weights into the model, and return peft's wrapper."""
+        import peft
+
+        config = self.config
+        config.inference_mode = False
+        is_scorer = self.model.get_output_embeddings() is None
+        if not (config.task_type == "SEQ_CLS" and is_scorer):
+            config.task_type = None
+        self.target_saved_layers()
+        wrapped = peft.get_peft_model(self.model, config)
+        state = {PEFT_PREFIX + name: tensor for name, tensor in self.weights.items()}
+        unmatched = peft.set_peft_model_state_dict(wrapped, state).unexpected_keys
+
+        self._check_complete()
+        if unmatched:
+            self.report_unmatched(
+                f"{len(unmatched):,} tensors of the adapter {self.name} "
+                f"match nothing in {type(self.model).__name__}",
+                example=unmatched[0].removeprefix(PEFT_PREFIX).replace(".default", ""),
+            )
+        return wrapped
+
+    def target_saved_layers(self) -> None:
+        """Make the config name exactly the layers that the adapter has tensors for.
+
+        Its own short names could match layers of another part, and its whole names could be those
+        of another class.
+        """
+        config = self.config
+        layers = self.layers
+        all_found = layers and layers <= set(dict(self.model.named_modules()))
+        if all_found and not getattr(config, "target_parameters", None):
+            config.target_modules = layers
+            config.exclude_modules = None
+            config.layers_to_transform = None
+            config.layers_pattern = None
+
+    def _check_complete(self) -> None:
+        """Refuse an adapter that is empty or has half of a pair, where peft would draw the rest."""
+        if not self.weights:
+            raise InputError(f"{self.key}: the adapter {self.name} lacks weights")
+        for half, other_half in (_A, _B), (_B, _A):
+            for name in self.weights:
+                partner = name.removesuffix(half) + other_half
+                if name.endswith(half) and partner not in self.weights:
+                    raise InputError(f"{self.key}: the adapter {self.name} lacks {partner}")
+
+    def report_unmatched(self, cause: str, example: str) -> None:
+        """Refuse an adapter with tensors that peft found no place for, and would silently drop."""
+        raise InputError(f"{self.key}: {cause}, such as {example}. Was it made for another model?")
+
+
+def _tie_head_if_equal(model: Any) -> None:
+    """Tie the head to the embedding again if they are still equal, and else record they are not."""
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    if head.weight.equal(embedding.weight):
+        head.weight = embedding.weight
+        return
+    model.config.tie_word_embeddings = False
+    model.config.get_text_config().tie_word_embeddings = False
+    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)

@@ -41,7 +41,7 @@ def _by_sequence(layer: Any, args: tuple, kwargs: dict[str, Any], short: tuple[T
 
 
 @contextlib.contextmanager
-def reading_marks(model: Any) -> Iterator[None]:
+def long_rope_by_sequence(model: Any) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for layer in _rotary_layers(model):
             hooks.enter_context(layer.register_forward_hook(_by_sequence, with_kwargs=True))

@@ -1,5 +1,6 @@
-"""Embeddings of prompts from an encoder: the mean of its last hidden states, at unit length."""
+"""Models that read text and write none: critics, reward models and encoders."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,32 +12,39 @@ from torch import Tensor, nn
 
 from minirl.chat.messages import as_text
 from minirl.data.batch import Batch, Example
-from minirl.models import lora
+from minirl.models import lora, selfcheck
+from minirl.models.attention import use_attention
 from minirl.models.network import Autocast, Network
 from minirl.models.packing import Layout, pad
 from minirl.models.saving import Extras
-from minirl.models.source import HEAD, ModelSource, context_length
+from minirl.models.source import HEAD, context_length
+
+_TEXTS_AT_ONCE = 32  # for an encoder
 
 
 class ScalarHead:
+    """A linear map from a hidden state to one number, always computed in float32."""
+
     def __init__(self, linear: nn.Linear) -> None:
         self.linear = linear
 
     @classmethod
     def zero(cls, size: int, device: torch.device) -> "ScalarHead":
-        """A critic that starts by predicting 0 adds no noise to the first advantages."""
+        """Return a head that gives 0, so that a new critic adds no noise to early advantages."""
         linear = nn.Linear(size, 1, device=device, dtype=torch.float32)
         for parameter in linear.parameters():
             nn.init.zeros_(parameter)
         return cls(linear)
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """[n, H] to [n]. Not a matrix product, which autocast would round to bf16."""
+        """Return [n] from [n, H]. It is no matrix product, which autocast would round to bf16."""
         out = (hidden.float() * self.linear.weight.float()).sum(-1)
-        return out if self.linear.bias is None else out + self.linear.bias.float()
+        if self.linear.bias is None:
+            return out
+        return out + self.linear.bias.float()
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
-        return {f"score.{name}": p for name, p in self.linear.named_parameters()}
+        return {f"score.{name}": weight for name, weight in self.linear.named_parameters()}
 
     def save(self, folder: Path | None) -> None:
         if folder is not None:
@@ -48,7 +56,10 @@ class ScalarHead:
 
 
 class Scorer(Network):
-    """The head is the model's own `score` layer if it is a sequence classifier, and else one of ours beside it."""
+    """A causal backbone with a head that gives one number: a critic, or a reward model.
+
+    The head is the model's own `score` layer if it is a sequence classifier, and else a new one.
+    """
 
     def __init__(
         self,
@@ -61,60 +72,175 @@ class Scorer(Network):
         ending: Sequence[int] = (),
         extras: Extras | None = None,
     ) -> None:
-        """For chat, `ending` is a turn's terminator and what the template puts after it."""
+        """For chat, `ending` is the token that ends a turn, and what the template puts after it."""
         super().__init__(model, tokenizer, name, autocast, layout=layout, extras=extras)
         self.ending = ending
-        self.native = isinstance(getattr(model, "score", None), nn.Linear)
-        self.head = ScalarHead(model.score) if self.native else ScalarHead.zero(self.width(), model.device)
+        self._head_is_in_model = isinstance(getattr(model, "score", None), nn.Linear)
+        if self._head_is_in_model:
+            self.head = ScalarHead(model.score)
+        else:
+            self.head = ScalarHead.zero(self.width(), model.device)
 
     def values(self, batch: Batch) -> Tensor:
-        """[N, T]: the value of the state from which each token was drawn."""
-        layout = self.arranged(batch)
-        return layout.scatter(self.head(layout.gather(self.hidden(layout.inputs))))
+        """Return [N, T]: the value of the state from which each token was drawn."""
+        layout = self.arrange(batch)
+        return layout.scatter(self.head(self.read_hidden(layout)))
 
     def scores(self, batch: Batch) -> Tensor:
-        """[N]: each completion's score, read at its last token."""
+        """Return [N]: each completion's score, read at its last token."""
         if len(self.ending) > 1:
-            batch = Batch([self._finished(example) for example in batch.examples], batch.device)
-        layout = self.arranged(batch, ends=True)
-        return self.head(layout.gather(self.hidden(layout.inputs)))
+            batch = Batch([self._with_ending(example) for example in batch.examples], batch.device)
+        layout = self.arrange(batch, ends=True)
+        return self.head(self.read_hidden(layout))
 
-    def _finished(self, example: Example) -> Example:
-        """With what follows the terminator, as users will render it. One that was cut short or has no room stays."""
-        room = (context_length(self.model.config) or math.inf) - len(example.prompt) - len(self.ending) + 1
-        whole = [
-            [*c, *self.ending[1:]] if c[-1] == self.ending[0] and len(c) <= room else c for c in example.completions
-        ]
-        return example if isinstance(example.source, str) and example.source else Example(example.prompt, whole)
+    def _with_ending(self, example: Example) -> Example:
+        """Return the example with the template's tokens after each turn, as users will render it.
+
+        Plain text stays as it is, and so does a completion that was cut short or leaves no room.
+        """
+        if isinstance(example.source, str) and example.source:
+            return example
+        terminator, *after = self.ending
+        context = context_length(self.model.config) or math.inf
+        room = context - len(example.prompt) - len(after)
+        completions = []
+        for completion in example.completions:
+            if completion[-1] == terminator and len(completion) <= room:
+                completion = [*completion, *after]
+            completions.append(completion)
+        return Example(example.prompt, completions)
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return super().named_parameters() | self.head.named_parameters()
 
     def save(self, folder: Path | None) -> None:
         super().save(folder)
-        if not self.native or lora.has_adapters(self.model):
+        saved_with_model = self._head_is_in_model and not lora.has_adapters(self.model)
+        if not saved_with_model:
             self.head.save(folder)
 
-    def _saved(self, folder: Path) -> dict[str, Tensor]:
-        head = load_file(folder / HEAD) if (folder / HEAD).exists() else {}
-        return super()._saved(folder) | {f"score.{name}": x for name, x in head.items()}
+    def _read_saved(self, folder: Path) -> dict[str, Tensor]:
+        state = super()._read_saved(folder)
+        if (folder / HEAD).exists():
+            for name, tensor in load_file(folder / HEAD).items():
+                state[f"score.{name}"] = tensor
+        return state
 
 
-_BATCH = 32
+class Classifier:
+    """A frozen sequence classifier of any kind, as a reward model.
+
+    A decoder with one output is run as a `Scorer`, which is `packed`, if that gives the model's own
+    scores. Every other classifier runs its own forward pass on padded rows.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any, name: str, autocast: Autocast) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.name = name
+        self.autocast = autocast
+        self.pad_id: int | None = model.config.get_text_config().pad_token_id
+        self.packed: Scorer | None = None
+        if hasattr(model, "score") and model.config.num_labels == 1:
+            self.packed = self._prove_scorer()
+
+    @property
+    def padded(self) -> bool:
+        """Whether a batch costs as much as if all its rows were as long as the longest."""
+        return self.packed is None or self.packed.layout.padded
+
+    def example(self, ids: list[int]) -> Example:
+        """Return the row that scores the tokens `ids`.
+
+        Pad tokens at the end are dropped, since the model's own forward pass reads before them.
+        """
+        while len(ids) > 1 and ids[-1] == self.pad_id:
+            ids = ids[:-1]
+        return Example(ids[:-1], [ids[-1:]])
+
+    def scores(self, batch: Batch, column: int = 0) -> Tensor:
+        """Return [N]: each row's score or, with several classes, the log-odds of class `column`.
+
+        Each example of the batch has one completion.
+        """
+        if self.packed:
+            return self.packed.scores(batch)
+        return self._own_scores(batch, self.autocast, column)
+
+    def _own_scores(self, batch: Batch, autocast: Autocast, column: int = 0) -> Tensor:
+        rows = [example.prompt + example.completions[0] for example in batch.examples]
+        # Without a pad token, transformers takes only one row at a time.
+        groups = [[row] for row in rows] if self.pad_id is None else [rows]
+        outputs = []
+        with autocast():
+            for group in groups:
+                inputs = pad(group, batch.device, fill=self.pad_id or 0)
+                outputs.append(self.model(**inputs).logits)
+        logits = torch.cat(outputs).float()
+        if logits.shape[1] == 1:
+            return logits[:, 0]
+        others = logits.index_fill(1, logits.new_tensor([column], dtype=torch.long), -torch.inf)
+        return logits[:, column] - others.logsumexp(1)
+
+    @torch.no_grad()
+    def _prove_scorer(self) -> Scorer | None:
+        """Return the model as a `Scorer` if that gives its own scores, and else None."""
+        model = self.model
+        stock_attention = model.config._attn_implementation
+        examples = []
+        for example in selfcheck.probe(model).examples:
+            for completion in example.completions:
+                examples.append(self.example(example.prompt + completion))
+        batch = Batch(examples, model.device)
+
+        def own_scores(autocast: Autocast) -> Tensor:
+            rows = [batch.rows([row]) for row in range(len(batch))]
+            return torch.cat([self._own_scores(row, autocast) for row in rows])
+
+        def exact_scores() -> Tensor:
+            with contextlib.ExitStack() as stack:
+                stack.callback(use_attention, model, model.config._attn_implementation)
+                use_attention(model, stock_attention)
+                stack.enter_context(selfcheck.in_float32(model))
+                return own_scores(contextlib.nullcontext)
+
+        own = own_scores(self.autocast)
+        scorer = None
+
+        def check() -> None:
+            nonlocal scorer
+            scorer = Scorer(model, self.tokenizer, self.name, self.autocast)
+            failure = "has a head of its own kind"
+            with self.autocast():
+                ours = scorer.scores(batch)
+                selfcheck.expect_close(ours, own, model, failure, exact=exact_scores)
+
+        reason = selfcheck.failure_of(check)
+        if reason is None:
+            return scorer
+        use_attention(model, stock_attention)
+        selfcheck.report_fallback(self.name, reason, "its own forward pass")
+        return None
 
 
 class Embedder:
-    def __init__(self, source: ModelSource, device: torch.device) -> None:
-        self.model, self.tokenizer = source.weights("AutoModel", torch.float32, device)[0], source.tokenizer()
+    """An encoder that embeds a prompt as the mean of its last hidden states, at unit length."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
         self.tokenizer.truncation_side = "left"  # a prompt's end says most about what is asked
-        self.length = min(context_length(self.model.config) or 512, self.tokenizer.model_max_length)
+        self.max_length = min(context_length(model.config) or 512, tokenizer.model_max_length)
 
     @torch.no_grad()
     def __call__(self, examples: list[Example]) -> Tensor:
-        """[len(examples), H]."""
-        texts, vectors = [as_text(example.source) for example in examples], []
-        for start in range(0, len(texts), _BATCH):
-            rows = self.tokenizer(texts[start : start + _BATCH], truncation=True, max_length=self.length)["input_ids"]
+        """Return [len(examples), H]: the embedding of each example's prompt."""
+        texts = [as_text(example.source) for example in examples]
+        sums = []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = texts[start : start + _TEXTS_AT_ONCE]
+            rows = self.tokenizer(some, truncation=True, max_length=self.max_length)["input_ids"]
             inputs = pad([row or [0] for row in rows], self.model.device)
-            vectors.append((self.model(**inputs)[0] * inputs["attention_mask"][..., None]).sum(1))
-        return torch.nn.functional.normalize(torch.cat(vectors), dim=-1)
+            hidden = self.model(**inputs)[0]
+            sums.append((hidden * inputs["attention_mask"][..., None]).sum(1))
+        return nn.functional.normalize(torch.cat(sums), dim=-1)

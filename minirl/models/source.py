@@ -1,4 +1,4 @@
-"""From a model's name to its config, tokenizer and weights, with one clear message where that fails."""
+"""From a model's name to its files, config, tokenizer and weights, with clear errors on the way."""
 
 import contextlib
 import json
@@ -9,120 +9,91 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, ClassVar, Literal
 
 import torch
+from safetensors.torch import load_file
 
 from minirl import hub
 from minirl.config.overrides import literal
-from minirl.config.settings import ModelSettings
+from minirl.config.settings import LoraSettings, ModelSettings
 from minirl.errors import InputError
 from minirl.files import RUN_FILE, digest, digest_file, run_of
-from minirl.models import quantization
+from minirl.models import families, lora, quantization, vocabulary
+from minirl.models.families import BACKBONE, CAUSAL, CLASSIFIER, IMAGE_TEXT
+from minirl.models.vocabulary import TokenUse
 from minirl.pins import Pins
 from minirl.runtime import is_out_of_memory
 
-ADAPTER_CONFIG, GENERATION_CONFIG, HEAD = "adapter_config.json", "generation_config.json", "head.safetensors"
-BASE_NOTE = "base_model.json"  # beside an adapter: the fingerprint of its base, and where that lies seen from its run
-_WEIGHTS = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
-_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
-_TOKENIZER = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
+# What a model is loaded for. `load.load_model` says what each gives.
+Role = Literal["policy", "reward", "critic", "teacher", "classifier", "encoder"]
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+GENERATION_CONFIG = "generation_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"  # where an image-text model may keep its chat template
+HEAD = "head.safetensors"  # a scorer's head, where the model's own files cannot hold it
+BASE_NOTE = "base_model.json"  # beside an adapter: its base's fingerprint, and path from its run
 
-@contextlib.contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Without its load reports and bars: what matters in them is checked here, and said in our words."""
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
-
-
-def without_hub_kernels() -> contextlib.AbstractContextManager:
-    """Some models and quantisers fetch code from the hub as they are built, whatever `use_kernels` says."""
-
-    def refuse(name: str, *args: Any, **kwargs: Any) -> None:
-        raise RuntimeError(f"it needs the kernel {name} from the hub, and minirl fetches no code")
-
-    return mock.patch("transformers.integrations.hub_kernels.get_kernel", refuse)
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model's name, and the config key that gave it. All its files on the hub come from one commit."""
+    """A model or a LoRA adapter, in a folder or on the hub, where all its files are of one commit.
+
+    A subclass can change how it is loaded. The sources that it makes are then of that class too.
+    """
 
     name: str
-    key: str
+    key: str  # the config key that gave the name, for messages
     trust_remote_code: bool = False
     revision: str | None = None
     pins: Pins = field(default_factory=Pins, compare=False)
-    base_name: str | None = None  # for an adapter: where its base is, in place of what its config says
+    base_name: str | None = None  # where an adapter's base is, in place of what its config says
     _fetched: dict[str, Path | None] = field(default_factory=dict, init=False, compare=False)
+
+    adapter_class: ClassVar[type[lora.SavedAdapter]] = lora.SavedAdapter
 
     @classmethod
     def start(cls, settings: ModelSettings, pins: Pins) -> "ModelSource":
+        """Return the model that a run with these settings starts from."""
         return cls(settings.name, "model.name", settings.trust_remote_code, settings.revision, pins)
 
-    @classmethod
-    def start_of(cls, record: dict[str, Any], trust_remote_code: bool, moved_to: str | None = None) -> "ModelSource":
-        """Return the model that a saved run started from. Other weights are refused."""
-        model, pins = record["config"]["model"], Pins.of(record)
-        if moved_to is None:
-            named = cls(literal(model["name"]), "the run's model.name", trust_remote_code, model.get("revision"), pins)
-        else:
-            named = cls(moved_to, "--base", trust_remote_code, pins=pins)
-        if f"{named.name}@{named.revision or 'main'}" in pins.commits and not os.path.isdir(named.name):  # noqa: PTH112
-            return named  # a commit cannot change
-        if found := named.having(record["identity"]["model.name"]):
-            return found
-        try:
-            cause = f"{named.key}: {named.location} has changed since the run started from it"
-        except InputError as error:
-            cause = str(error)
-        raise InputError(f"{cause}. Say where the starting model is now with --base PATH")
+    def other(self, name: str, key: str, revision: str | None = None) -> "ModelSource":
+        """Return another model of the same run: of the same class, trust and pins."""
+        return type(self)(name, key, self.trust_remote_code, revision, self.pins)
 
-    def renamed(self) -> list[Path]:
-        """Return the folders that had this name, until a run published a later model under it."""
-        path = Path(self.name).expanduser()
-        return sorted(path.parent.glob(f"{path.name}-earlier-*")) if path.name in ("policy", "reward", "value") else []
-
-    def having(self, fingerprint: str) -> "ModelSource | None":
-        """Return this model, or one that had its name before, if it has the weights with this fingerprint."""
-        for source in self, *(replace(self, name=str(path)) for path in self.renamed()):
-            with contextlib.suppress(InputError):
-                if source.fingerprint() == fingerprint:
-                    return source
-        return None
-
-    def on(self, start: "ModelSource") -> "ModelSource":
-        """Return this adapter on the base of the model that its run started from, wherever that is by now."""
-        base = start.base or start
-        return self if base.on_hub else replace(self, base_name=base.name)
+    def error(self, complaint: str) -> InputError:
+        """Return an error that names the key and the model, and goes on with `complaint`."""
+        return InputError(f"{self.key}: {self.name} {complaint}")
 
     @contextlib.contextmanager
     def reading(self, what: str) -> Iterator[None]:
+        """Keep the libraries quiet, and turn what they raise into an error about `what`."""
         try:
             with quiet_transformers(), without_hub_kernels():
                 yield
         except InputError:
             raise
-        except Exception as error:  # the hub, safetensors and transformers each raise kinds of their own
+        except Exception as error:  # the hub, safetensors and transformers share no base class
             if is_out_of_memory(error):
                 raise
             if "contains custom code" in str(error):
-                raise InputError(
-                    f"{self.key}: {self.name} brings its own Python code. To run it, set model.trust_remote_code=true "
-                    "or pass --trust-remote-code"
+                raise self.error(
+                    "brings its own Python code. "
+                    "To run it, set model.trust_remote_code=true or pass --trust-remote-code"
                 ) from error
-            raise InputError(f"{self.key}: cannot load {what} of {self.name}: {hub.cause(error)}") from error
+            cause = hub.cause(error)
+            raise InputError(f"{self.key}: cannot load {what} of {self.name}: {cause}") from error
+
+    # Its files
 
     @cached_property
     def on_hub(self) -> bool:
@@ -130,182 +101,423 @@ class ModelSource:
             if self.revision is not None:
                 raise InputError(f"model.revision is for a model on the hub, and {self.name} is a folder")
             return False
-        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name) or self.name.startswith("runs/"):
+        is_repository_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.name)
+        if not is_repository_name or self.name.startswith("runs/"):
             raise InputError(f"{self.key}: there is no folder {self.name}")
         return True
 
     def file(self, name: str) -> Path | None:
-        """One of its files, fetched if need be. transformers would take a refusal by the hub for a missing file."""
+        """Return the path of one of its files, fetched if need be, or None if it has no such file.
+
+        Fetching is not left to transformers, which takes a refusal by the hub for a missing file.
+        """
         if not self.on_hub:
-            return path if (path := Path(self.name).expanduser() / name).exists() else None
+            path = Path(self.name).expanduser() / name
+            return path if path.exists() else None
         if name not in self._fetched:
             try:
                 self._fetched[name] = hub.fetch(self.name, name, self.revision, self.pins)
-            except Exception as error:  # the network's errors have no common base
+            except Exception as error:  # the network's errors share no base class
                 what = f"{self.name} at {self.revision}" if self.revision else self.name
                 raise InputError(
-                    f"{self.key}: {what} is not a folder here, and its {name} cannot be fetched: {hub.cause(error)}"
+                    f"{self.key}: {what} is not a folder here, "
+                    f"and its {name} cannot be fetched: {hub.cause(error)}"
                 ) from error
         return self._fetched[name]
 
-    def companion(self, name: str) -> Path | None:
-        """A file that format 1 read only if it was in the cache already. The runs that began then keep to that."""
-        if self.pins.format_1:
-            return path if (path := self.folder / name).exists() else None
+    def optional_file(self, name: str) -> Path | None:
+        """Return a file that the model would load without, such as its card or a saved head."""
         return self.file(name)
 
     @cached_property
     def folder(self) -> Path:
-        """Where its files are. For a hub model, only those fetched so far."""
-        with contextlib.suppress(InputError):  # without a network, the cache does not know that an adapter has none
-            if found := self.file("config.json"):
-                return found.parent
-        with contextlib.suppress(InputError):
-            if found := self.file(ADAPTER_CONFIG):
-                return found.parent
-        self.file("config.json")
+        """Where its files are. For a model on the hub, it holds only those fetched so far."""
+        # Without a network, the cache does not know that an adapter has no config.json.
+        for name in "config.json", ADAPTER_CONFIG:
+            with contextlib.suppress(InputError):
+                found = self.file(name)
+                if found:
+                    return found.parent
+        self.file("config.json")  # raises the error that was suppressed, if there was one
         if self.on_hub:
-            raise InputError(f"{self.key}: {self.name} is not a folder here, and the hub has no config.json for it")
-        inner = [str(path) for part in ("policy", "reward") if (path := self.file(part))]
-        hint = f". Did you mean {inner[0]}?" if inner else ""
-        raise InputError(f"{self.key}: {self.name} holds no config.json, so it is not a model's folder{hint}")
+            raise self.error("is not a folder here, and the hub has no config.json for it")
+        inner = self.file("policy") or self.file("reward")
+        hint = f". Did you mean {inner}?" if inner else ""
+        raise self.error(f"holds no config.json, so it is not a model's folder{hint}")
 
     @property
     def location(self) -> str:
-        """The name as it holds from any working directory."""
+        """Its name, as that holds from any working directory."""
         return self.name if self.on_hub else str(self.folder.resolve())
 
     @property
     def commit(self) -> str | None:
         return self.folder.name if self.on_hub else None
 
+    def weight_files(self) -> list[Path]:
+        """Return the files of weights that transformers or peft reads.
+
+        Whether a repository's other ones are in the cache depends on who has fetched it.
+        """
+        names = (ADAPTER_WEIGHTS, "adapter_model.bin") if self.base else _WEIGHTS
+        for name in names:
+            path = self.file(name)
+            if path is None:
+                continue
+            if path.suffix != ".json":
+                return [path]
+            with self.reading("the weights"):
+                shards = json.loads(path.read_bytes())["weight_map"].values()
+            return [path.parent / shard for shard in sorted(set(shards))]
+        raise self.error(f"has no weights: there is no {names[0]}")
+
+    # Which weights it has, and where they are now
+
+    def fingerprint(self) -> str:
+        """Return a digest of its config and weights, wherever they are. Load the weights first."""
+        files = self.weight_files()
+        head = self.optional_file(HEAD)
+        if head:
+            files.append(head)
+        config = self.folder / (ADAPTER_CONFIG if self.base else "config.json")
+        digests = [_digest(path) for path in [config, *sorted(files)]]
+        digests.append(self.base.fingerprint() if self.base else "")
+        return digest(" ".join(digests).encode())
+
+    def renamed(self) -> list[Path]:
+        """Return the folders that had this name, until a run published a later model under it."""
+        path = Path(self.name).expanduser()
+        if path.name not in ("policy", "reward", "value"):
+            return []
+        return sorted(path.parent.glob(f"{path.name}-earlier-*"))
+
+    def having(self, fingerprint: str) -> "ModelSource | None":
+        """Return this model, or one that had its name before, if it has this fingerprint."""
+        earlier = [replace(self, name=str(path)) for path in self.renamed()]
+        for source in [self, *earlier]:
+            with contextlib.suppress(InputError):
+                if source.fingerprint() == fingerprint:
+                    return source
+        return None
+
+    # If it is an adapter
+
     @cached_property
     def adapter_config(self) -> dict[str, Any]:
-        """Empty unless this is a LoRA adapter."""
+        """peft's config, which is empty unless this is an adapter."""
         with self.reading("the adapter config"):
-            path = self.file(ADAPTER_CONFIG) if self.folder else None
+            # `folder` comes first, since it has the better error for a name that is no model.
+            path = self.folder and self.file(ADAPTER_CONFIG)
             return json.loads(path.read_bytes()) if path else {}
 
     @cached_property
     def base(self) -> "ModelSource | None":
-        """If this is a LoRA adapter, the model that it adapts."""
-        if not (config := self.adapter_config):
+        """The model that this adapter adapts, or None if this is no adapter."""
+        config = self.adapter_config
+        if not config:
             return None
-        if not isinstance(name := config.get("base_model_name_or_path"), str):
+        name = config.get("base_model_name_or_path")
+        if not isinstance(name, str):
             raise InputError(f"{self.key}: the adapter {self.name} has no base_model_name_or_path in its config")
-        name, note = self.base_name or name, self._base_note()
+        name = self.base_name or name
         revision = None if Path(name).expanduser().is_dir() else config.get("revision")
-        key = f"{self.key} (the base of the adapter {self.name})"
-        base = ModelSource(name, key, self.trust_remote_code, revision, self.pins)
-        if not note or (revision and not self.base_name):
+        base = self.other(name, f"{self.key} (the base of the adapter {self.name})", revision)
+        note = self._base_note()
+        if not note or (revision and not self.base_name):  # a commit cannot change
             return base
+
+        # A project that was moved as a whole has the base at the same path from the run.
+        candidates = [base]
         run = None if self.base_name else run_of(self.folder)
-        beside = [replace(base, name=os.path.normpath(run / note["path"]))] if run and "path" in note else []
-        if found := next(filter(None, (each.having(note["fingerprint"]) for each in [*beside, base])), None):
-            return found
-        raise InputError(f"{key}: {base.location} has changed since the adapter was trained on it")
+        if run and "path" in note:
+            candidates.insert(0, replace(base, name=os.path.normpath(run / note["path"])))
+        for candidate in candidates:
+            found = candidate.having(note["fingerprint"])
+            if found:
+                return found
+        raise InputError(f"{base.key}: {base.location} has changed since the adapter was trained on it")
 
     def _base_note(self) -> dict[str, str]:
-        """Before format 3 an adapter had none, and only its run knows the fingerprint."""
+        """Return what is known of the base that the adapter was trained on. That may be nothing."""
         if self.on_hub:
             return {}
-        if path := self.file(BASE_NOTE):
+        path = self.file(BASE_NOTE)
+        if path:
             with self.reading(BASE_NOTE):
                 return dict(json.loads(path.read_bytes()))
-        with contextlib.suppress(LookupError, TypeError, ValueError):
-            record = json.loads((run_of(self.folder) / RUN_FILE).read_bytes())  # type: ignore[operator]
-            if literal(record["config"]["model"]["name"]) == self.adapter_config["base_model_name_or_path"]:
-                return {"fingerprint": record["identity"]["model.name"]}
+        # An adapter without a note may lie in its run's folder, whose record has the fingerprint.
+        run = run_of(self.folder)
+        if run:
+            with contextlib.suppress(LookupError, TypeError, ValueError):
+                record = json.loads((run / RUN_FILE).read_bytes())
+                started_from = literal(record["config"]["model"]["name"])
+                if started_from == self.adapter_config["base_model_name_or_path"]:
+                    return {"fingerprint": record["identity"]["model.name"]}
         return {}
+
+    def on(self, start: "ModelSource") -> "ModelSource":
+        """Return this adapter on the base of its run's starting model, wherever that is by now."""
+        base = start.base or start
+        return self if base.on_hub else replace(self, base_name=base.name)
+
+    def adapter(self, model: Any) -> lora.SavedAdapter:
+        """Return this adapter's tensors and config, read for `model`, which is its loaded base."""
+        with lora.using_peft() as peft, self.reading("the adapter"):
+            (path,) = self.weight_files()
+            if path.suffix == ".safetensors":
+                tensors = load_file(path)
+            else:
+                tensors = torch.load(path, "cpu", weights_only=True)
+            config = peft.PeftConfig.from_pretrained(str(self.folder))
+        if config.is_prompt_learning:
+            raise self.error("is a learned prompt, and no adapter of the model's layers")
+        return self.adapter_class(model, config, tensors, self.key, self.name)
+
+    # What transformers makes of it
 
     def _load(self, what: str, loader: Any, **options: Any) -> Any:
         with self.reading(what):
             return loader.from_pretrained(
-                self.location, revision=self.commit, trust_remote_code=self.trust_remote_code, **options
+                self.location,
+                revision=self.commit,
+                trust_remote_code=self.trust_remote_code,
+                **options,
             )
 
     def config(self) -> Any:
+        """Return transformers' config of the model, or of the adapter's base."""
         import transformers
 
-        return self.base.config() if self.base else self._load("the config", transformers.AutoConfig)
+        if self.base:
+            return self.base.config()
+        return self._load("the config", transformers.AutoConfig)
 
     def tokenizer(self) -> Any:
+        """Return its tokenizer, or the base's if this is an adapter without one."""
         import transformers
 
-        if self.base and not self.companion(_TOKENIZER[0]):
+        if self.base and not self.optional_file("tokenizer_config.json"):
             return self.base.tokenizer()
-        for name in _TOKENIZER:
+        for name in _TOKENIZER_FILES:
             self.file(name)
-        # Offline, transformers 5.17 takes the config that an adapter lacks for a failed download.
-        options = {"config": transformers.PreTrainedConfig()} if self.base and not self.file("config.json") else {}
+        options = {}
+        if self.base and not self.file("config.json"):
+            # Offline, transformers 5.17 takes the config that adapters lack for a failed download.
+            options["config"] = transformers.PreTrainedConfig()
         tokenizer = self._load("the tokenizer", transformers.AutoTokenizer, **options)
-        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # without files, transformers makes an empty one
-            raise InputError(f"{self.key}: {self.name} has no tokenizer files")
-        if not tokenizer.chat_template and not self.pins.format_1 and (path := self.file("chat_template.json")):
-            with self.reading("the chat template"):  # an image-text model may keep it with its processor
-                tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+        # Without files, transformers makes an empty tokenizer and does not complain.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise self.error("has no tokenizer files")
+        if not tokenizer.chat_template:
+            path = self.optional_file(PROCESSOR_TEMPLATE)
+            if path:
+                with self.reading("the chat template"):
+                    tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
         return tokenizer
 
-    def weight_files(self) -> list[Path]:
-        """Only those that transformers reads: whether a repository's others are here depends on who fetched it."""
-        names = _ADAPTER_WEIGHTS if self.base else _WEIGHTS
-        if (main := next(filter(None, map(self.file, names)), None)) is None:
-            raise InputError(f"{self.key}: {self.name} has no weights: there is no {names[0]}")
-        with self.reading("the weights"):
-            parts = json.loads(main.read_bytes())["weight_map"].values() if main.suffix == ".json" else [main.name]
-        return [main.parent / name for name in sorted(set(parts))]
-
     def weights(
-        self, auto_class: str, dtype: torch.dtype, device: torch.device, *, nf4: bool = False, **options: Any
+        self,
+        auto_class: str,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        nf4: bool = False,
+        **options: Any,
     ) -> tuple[Any, dict[str, Any]]:
-        """The base model in `eval()` mode, so with every dropout off, and transformers' report on loading it."""
+        """Return the model, or the adapter's base, and transformers' report on loading it.
+
+        The model is in `eval()` mode and stays so, which keeps every dropout off.
+        """
         import transformers
 
-        if base := self.base:
-            return base.weights(auto_class, dtype, device, nf4=nf4, **options)
-        self.weight_files()
+        if self.base:
+            return self.base.weights(auto_class, dtype, device, nf4=nf4, **options)
+        self.weight_files()  # these two calls fetch, and so raise the hub's own refusal
         self.file(GENERATION_CONFIG)
-        options |= quantization.loading_options(self.config(), dtype, nf4=nf4)
-        options |= {"dtype": dtype, "device_map": {"": device}, "output_loading_info": True, "use_kernels": False}
-        # transformers' loading threads crash when they convert weights on MPS.
-        serial = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-        with serial if device.type == "mps" else contextlib.nullcontext():
-            model, report = self._load("the weights", getattr(transformers, auto_class), **options)
-        if getattr(model.config, "rescale_every", 0):  # RWKV would halve weights in place, and we would save them so
+        config = self.config()
+        options |= quantization.loading_options(config, dtype, nf4=nf4)
+        with _without_threads_on_mps(device):
+            model, report = self._load(
+                "the weights",
+                getattr(transformers, auto_class),
+                dtype=dtype,
+                device_map={"": device},
+                output_loading_info=True,
+                use_kernels=False,
+                **options,
+            )
+        # RWKV would halve some weights in place, and they would be saved so.
+        if getattr(model.config, "rescale_every", 0):
             model.config.rescale_every = 0
-        quantization.prepare(model, dtype, quantization.method(self.config()))
-        if device.type == "cpu":  # they may still be mapped from their files, which anyone can overwrite
+        quantization.prepare(model, dtype, quantization.method(config))
+        # On a CPU the weights may still be mapped from their files, which anyone can overwrite.
+        if device.type == "cpu":
             for tensor in chain(model.parameters(), model.buffers(), quantization.scales(model)):
                 tensor.data = tensor.data.clone()
         return model.eval(), report
 
-    def fingerprint(self) -> str:
-        """Changes with the config and the weights, and not with where they are. Call it once they are loaded."""
-        files = sorted(filter(None, [*self.weight_files(), self.companion(HEAD)]))
-        own = list(map(_digest, [self.folder / (ADAPTER_CONFIG if self.base else "config.json"), *files]))
-        return digest(" ".join([*own, self.base.fingerprint() if self.base else ""]).encode())
+    # The class that it loads as
+
+    def is_classifier(self) -> bool:
+        """Return whether this is a sequence classifier, or an adapter that makes one."""
+        by_adapter = self.adapter_config.get("task_type") == "SEQ_CLS"
+        return by_adapter or families.has_classifier_weights(self.config())
+
+    def auto_class(self, role: Role) -> str:
+        """Return the auto class that loads the model for `role`, or raise if it is unfit for it."""
+        if role == "encoder":
+            return BACKBONE
+        if role == "classifier":
+            return CLASSIFIER
+        if role == "reward" or (role == "critic" and self.is_classifier()):
+            self._check_one_score()
+            return CLASSIFIER
+        # A critic needs no output head. But an adapter's names, and the text part of an image-text
+        # model, are those of the whole class.
+        if role == "critic" and not (self.base or families.class_name(self.config(), IMAGE_TEXT)):
+            return BACKBONE
+        return self._language_model_class()
+
+    def _language_model_class(self) -> str:
+        """Return the auto class of a language model that keeps all of the checkpoint."""
+        if self.is_classifier():
+            raise self.error("is a sequence classifier, not a causal language model")
+        config = self.config()
+        with self.reading("the class"):
+            image_text = families.class_name(config, IMAGE_TEXT)
+            causal = families.class_name(config, CAUSAL)
+        family = config.model_type
+        if not image_text and not causal:
+            raise self.error(f"is of the type {family}, which is no causal language model")
+        if family in families.UNFIT:
+            raise self.error(f"is of the type {family}, {families.UNFIT[family]}")
+        if not causal and config.is_encoder_decoder:
+            raise self.error("is an encoder-decoder model, and no causal language model")
+        if not image_text or causal in (config.architectures or ()):
+            return CAUSAL
+        return IMAGE_TEXT
+
+    def _check_one_score(self) -> None:
+        """Refuse a model that cannot be trained and saved as a classifier with one output."""
+        config = self.config()
+        if families.has_classifier_weights(config) and config.num_labels != 1:
+            raise self.error(f"has {config.num_labels} outputs, and a model to train must have one")
+        if not families.class_name(config, CLASSIFIER):
+            raise InputError(
+                f"{self.key}: transformers has no sequence classifier of the type "
+                f"{config.model_type}, so a reward model made of {self.name} "
+                "could not be loaded again"
+            )
+
+    # How it trains
+
+    def check_causal(self) -> None:
+        """Refuse a model whose config lets tokens see later ones. Loading tests the weights too."""
+        setting = families.bidirectional_setting(self.config())
+        if setting:
+            raise self.error(f"is not a causal model: its config has {setting}")
+
+    def embeddings_needed(self, model: Any, tokens: TokenUse) -> int:
+        """Return how many embeddings the model needs. It grows only for a token that it meets."""
+        known = vocabulary.size(model)
+        return tokens.size if tokens.largest >= known else known
+
+    def add_adapters(self, model: Any, settings: LoraSettings) -> None:
+        """Add new LoRA adapters to the model's text part."""
+        reloads = lora.add(model, settings)
+        if not reloads:
+            raise InputError(
+                f"model.lora: peft renames the adapters of {type(model).__name__} wrongly as it "
+                "loads them, so they could not be used again. Set model.lora.rank=0"
+            )
+
+    def freeze(self, model: Any) -> None:
+        """Freeze the weights that must stay as they came."""
+        families.freeze_all_but_text(model)
+
+    def token_rows(self, model: Any, auto_class: str, new: set[int], markup: frozenset[int]) -> list[int]:
+        """Return the tokens whose rows train beside LoRA: the `new` ones, and untrained `markup`.
+
+        A run settles them once, since they rest on a threshold and decide a checkpoint's shape.
+        """
+        pinned = self.pins.token_rows
+        key = f"{self.key} as {auto_class}"
+        if key not in pinned:
+            pinned[key] = sorted(new | vocabulary.untrained(model, markup - new))
+        return pinned[key]
+
+    def notes(self, model: Any) -> list[str]:
+        """Return what a run should tell its user about how it trains the loaded `model`."""
+        return []
+
+
+def context_length(config: Any) -> int | None:
+    """Return the most positions that a model takes, or None if it has no limit."""
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not isinstance(limit, int) or limit < 1:
+        return None
+    if "roberta" in config.model_type:  # it counts positions from 2
+        return limit - 2
+    return limit
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Turn off transformers' reports and bars. What matters in them, minirl checks and says."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+@contextlib.contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Refuse the code that some models fetch as they are built, whatever `use_kernels` says."""
+    from transformers.integrations import hub_kernels
+
+    def refuse(name: str, *args: Any, **kwargs: Any) -> None:
+        raise RuntimeError(f"it needs the kernel {name} from the hub, and minirl fetches no code")
+
+    get_kernel = hub_kernels.get_kernel
+    hub_kernels.get_kernel = refuse
+    try:
+        yield
+    finally:
+        hub_kernels.get_kernel = get_kernel
+
+
+@contextlib.contextmanager
+def _without_threads_on_mps(device: torch.device) -> Iterator[None]:
+    """Make transformers load on one thread there, since its threads crash converting weights."""
+    variable = "HF_DEACTIVATE_ASYNC_LOAD"
+    with contextlib.ExitStack() as undo:
+        if device.type == "mps":
+            if variable in os.environ:
+                undo.callback(os.environ.__setitem__, variable, os.environ[variable])
+            else:
+                undo.callback(os.environ.pop, variable)
+            os.environ[variable] = "1"
+        yield
 
 
 def _digest(path: Path) -> str:
-    """Weights are read once for this, however many times they are compared."""
+    """Return the file's digest. A large file is read once, however often it is compared."""
     status = path.stat()
-    large = status.st_size > 2**26  # a smaller file can be written twice within one tick of the clock
-    return (
-        _remembered_digest(path.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
-        if large
-        else digest_file(path)
-    )
+    # A smaller file can be written twice within one tick of the clock.
+    if status.st_size <= 2**26:
+        return digest_file(path)
+    return _remembered_digest(path.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=256)
 def _remembered_digest(path: Path, *version: int) -> str:
     return digest_file(path)
-
-
-def context_length(config: Any) -> int | None:
-    """The most positions that a model takes, if it has a limit."""
-    config = config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    if not isinstance(limit, int) or limit < 1:
-        return None
-    return limit - 2 if "roberta" in config.model_type else limit  # RoBERTa counts positions from 2
