@@ -16,9 +16,9 @@ from minirl.data.splits import Splits
 from minirl.errors import InputError
 from minirl.eval import tables
 from minirl.eval.tables import Measured, Record
-from minirl.models.source import ModelSource
 from minirl.pins import Pins
 from minirl.runs import checkpoints
+from minirl.runs.former_models import source_class
 from minirl.runs.run_folder import is_run
 from minirl.runs.trained_model import trained_model
 from minirl.train.measuring import Measuring
@@ -108,7 +108,7 @@ def measure(subject: Subject) -> Evaluated:
 
 def _trained_on(as_trained: Job, job: Job, pins: Pins) -> Splits:
     """Return the run's own rows. The same ones are held out again, unless another share of them is asked for."""
-    tokenizing = Tokenizing(as_trained, ModelSource.start(as_trained.config.model, pins))
+    tokenizing = Tokenizing(as_trained, source_class(pins).start(as_trained.config.model, pins))
     splits = tokenizing.load_data(quiet=True)
     same_share = as_trained.config.data.eval_fraction == job.config.data.eval_fraction
     return splits if same_share else splits._replace(held_out=())

@@ -193,7 +193,7 @@ def _copy_model(source: ModelSource, path: Path) -> None:
     folder = source.folder
     model_files = [*source.weight_files(), *folder.glob("*.index.json"), *folder.glob("*.py")]
     model_files.append(folder / "config.json")
-    generation_config = source.companion("generation_config.json")
+    generation_config = source.optional_file("generation_config.json")
     if generation_config:
         model_files.append(generation_config)
     for file in model_files:

@@ -16,6 +16,7 @@ from minirl.models.source import ModelSource
 from minirl.rollout import comparison
 from minirl.runs import checkpoints, final_models, report
 from minirl.runs.card import LICENCE_KEYS, model_card
+from minirl.runs.former_models import source_class
 from minirl.runs.run_folder import COMPARISON, EVALUATION, RunFolder, read_list
 from minirl.train import resuming
 from minirl.train.trainer import Trainer
@@ -87,7 +88,7 @@ def publish(
     """The models have the weights of the `chosen` step, or else of the last."""
     step = trainer.progress.step if chosen is None else chosen
     console.note("writing the final models and the report")
-    licence = _licence(ModelSource.start(trainer.config.model, trainer.pins))
+    licence = _licence(source_class(trainer.pins).start(trainer.config.model, trainer.pins))
     for name in trainer.models.trained:
         # transformers cannot load a classifier's head from beside an adapter, so a reward model is merged.
         merge = name == "reward" and trainer.config.model.lora.rank > 0
@@ -131,7 +132,7 @@ def _show_places(trainer: Trainer, folder: RunFolder) -> None:
 def _licence(source: ModelSource) -> dict[str, str]:
     """As the model's card states it, or else that of the base under its adapters."""
     try:
-        card = source.companion("README.md")
+        card = source.optional_file("README.md")
         stated = (metadata_load(card) if card else None) or {}
         found = {key: stated[key] for key in LICENCE_KEYS if key in stated}
         return found or (_licence(source.base) if source.base else {})
@@ -146,7 +147,10 @@ def _merge_reward_model(trainer: Trainer, adapter: Path, final: Path) -> None:
         load.merge_from_memory(scorer, final)
         return
     load.merge(trainer.models.source(str(adapter), "model.name"), final)
-    if ModelSource.start(settings, trainer.pins).fingerprint() != trainer.models.fingerprints["model.name"]:
+    if (
+        source_class(trainer.pins).start(settings, trainer.pins).fingerprint()
+        != trainer.models.fingerprints["model.name"]
+    ):
         raise MinirlError(
             f"{settings.name} changed during the run, so the adapters cannot be merged into it. They are whole in "
             f"{adapter}: put the model back, and run the same command again"

@@ -13,7 +13,7 @@ from minirl.data.batch import Example
 from minirl.data.cache import Rows
 from minirl.data.splits import PreparedSource, SplitBy, Splits, load_set, split_key, untrained
 from minirl.errors import InputError
-from minirl.models import families, load
+from minirl.models import load
 from minirl.models.source import ModelSource
 from minirl.pins import Pins
 from minirl.rollout.function_reward import FunctionReward, RewardContext
@@ -65,7 +65,7 @@ def _check(job: config.Job) -> None:
             FunctionReward(name, reward, rewarded, settings.rollout, RewardContext())
     for key, name in job.uses.frozen_models.items():
         other = ModelSource(name, key, settings.model.trust_remote_code)
-        families.language_model(other)
+        other.auto_class("teacher")
         load.check_vocabulary(other, tokenizer, length)
     if player := Player.of(job, tokenizer, length, splits):
         for example in player.first_prompts:

@@ -17,8 +17,6 @@ from minirl.config.settings import DataSettings, RolloutSettings
 from minirl.data import splits
 from minirl.data.splits import Splits
 from minirl.errors import InputError
-from minirl.models import load
-from minirl.models.source import ModelSource
 from minirl.rollout.completer import Completer
 from minirl.rollout.function_reward import FunctionReward, LacksColumn, RewardContext
 from minirl.rollout.groups import sample_groups, samples
@@ -144,13 +142,10 @@ def _reward(speaker: Speaker, job: Job, name: str, prompts: Splits, context: Rew
     run, runtime, reward = job.config, speaker.runtime, job.config.rewards[name]
     if reward.model is None:
         return FunctionReward(name, reward, prompts, run.rollout, context)
-    source = ModelSource(
-        reward.model, f"rewards.{name}.model", speaker.args.trust_remote_code, pins=speaker.source.pins
-    )
-    dtype = load.frozen_dtype(run.model, runtime.precision)
+    source = speaker.source.other(reward.model, f"rewards.{name}.model")
     size = BatchSize("the reward's batch", 4096, runtime.device)
     return ModelReward(
-        source, reward.label, dtype, runtime, size, run.data.special_tokens, truncates=run.data.truncates
+        source, reward.label, run.model, runtime, size, run.data.special_tokens, truncates=run.data.truncates
     )
 
 

@@ -11,7 +11,8 @@ from minirl.export import modelfile, proof, upload
 from minirl.export.folder import write
 from minirl.models.source import ModelSource
 from minirl.pins import Pins
-from minirl.runs.trained_model import trained_model
+from minirl.runs.former_models import source_class
+from minirl.runs.trained_model import start_of, trained_model
 
 
 def main(args: argparse.Namespace) -> None:
@@ -29,10 +30,11 @@ def _export(args: argparse.Namespace, model: Path, record: dict[str, Any]) -> No
         upload.check_name(args.push)
     elif args.public:
         raise InputError("--public needs --push")
-    source = ModelSource(str(model.resolve()), "RUN", args.trust_remote_code, pins=Pins.of(record))
+    pins = Pins.of(record)
+    source = source_class(pins)(str(model.resolve()), "RUN", args.trust_remote_code, pins=pins)
     start: ModelSource | None = None
     try:
-        start = ModelSource.start_of(record, args.trust_remote_code, args.base)
+        start = start_of(record, args.trust_remote_code, args.base)
     except InputError as error:
         if source.adapter_config or args.base:
             raise

@@ -10,8 +10,8 @@ from minirl.cli import chat, completions_file
 from minirl.cli.speaker import Speaker
 from minirl.engine.sampling import uniforms
 from minirl.errors import InputError
-from minirl.models.source import ModelSource
 from minirl.rollout.completer import Completer
+from minirl.runs.trained_model import start_of
 from minirl.runtime import tune_allocators
 
 
@@ -47,7 +47,7 @@ def _side_by_side(speaker: Speaker) -> None:
     if record:
         try:
             sources = {
-                "before": ModelSource.start_of(record, args.trust_remote_code, args.base),
+                "before": start_of(record, args.trust_remote_code, args.base),
                 "after": speaker.source,
             }
         except InputError as error:

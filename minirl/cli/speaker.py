@@ -14,13 +14,14 @@ from minirl.config.settings import LoraSettings, ModelSettings, RolloutSettings
 from minirl.data.batch import Example
 from minirl.engine.generator import Engine
 from minirl.errors import InputError
-from minirl.models import families, load
+from minirl.models import load
 from minirl.models.source import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
 from minirl.pins import Pins
 from minirl.runs import checkpoints
+from minirl.runs.former_models import source_class
 from minirl.runs.run_folder import is_run
-from minirl.runs.trained_model import trained_model
+from minirl.runs.trained_model import start_of, trained_model
 from minirl.runtime import BatchSize, Runtime
 
 LONG_REPLY = 512  # tokens, where --max-new-tokens is not given and the reply is to be used
@@ -33,11 +34,12 @@ class Speaker:
         self.source = ModelSource(args.model, "MODEL_OR_RUN", trust, base_name=args.base)
         if is_run(path) or (path / checkpoints.STATE).is_file():
             trained, self.record = trained_model(path, reading)
-            self.source = ModelSource(str(trained.resolve()), "MODEL_OR_RUN", trust, pins=Pins.of(self.record))
+            pins = Pins.of(self.record)
+            self.source = source_class(pins)(str(trained.resolve()), "MODEL_OR_RUN", trust, pins=pins)
             if self.source.adapter_config:
-                self.source = self.source.on(ModelSource.start_of(self.record, trust, args.base))
+                self.source = self.source.on(start_of(self.record, trust, args.base))
         self.config: dict[str, Any] = self.record["config"] if self.record else {}
-        if families.is_classifier(self.source):
+        if self.source.is_classifier():
             raise InputError(f"{args.model} is a reward model, which scores text and cannot write any")
         self.tokenizer, self.context = self.source.tokenizer(), context_length(self.source.config()) or sys.maxsize
         by_default = self.record["chat"] if self.record else bool(self.tokenizer.chat_template)
@@ -72,5 +74,5 @@ class Speaker:
         if (trained := self.config.get("model")) and trained["quantize"] != "none":
             settings = ModelSettings(name=source.name, quantize="nf4", lora=LoraSettings(rank=trained["lora"]["rank"]))
         tokens = TokenUse(largest_token, len(self.tokenizer))
-        policy = load.policy(source, self.tokenizer, settings, self.runtime, tokens=tokens)
+        policy = load.load_model(source, "policy", self.runtime, settings, tokenizer=self.tokenizer, tokens=tokens)
         return Engine(policy, BatchSize("the batch size", 32, self.runtime.device))

@@ -14,6 +14,7 @@ from minirl.errors import InputError
 from minirl.files import run_of
 from minirl.models.source import ModelSource
 from minirl.runs.run_folder import MODELS, read_record
+from minirl.runs.trained_model import start_of
 
 _TOKENIZER = "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json"
 _COMPANIONS = "tokenizer.model", "LICENSE", "LICENSE.txt", "NOTICE"  # which transformers does not save again
@@ -30,7 +31,7 @@ def _first_model(start: ModelSource) -> ModelSource:
     with contextlib.suppress(InputError, KeyError):
         while start.folder.name.startswith(MODELS) and (run := run_of(start.folder)) and run not in seen:
             seen.add(run)
-            start = ModelSource.start_of(read_record(run), start.trust_remote_code)
+            start = start_of(read_record(run), start.trust_remote_code)
     return start
 
 

@@ -13,7 +13,7 @@ from minirl import console, files
 from minirl.errors import InputError
 from minirl.export import base_files
 from minirl.export.base_files import edit
-from minirl.models import families, load
+from minirl.models import load
 from minirl.models.source import ModelSource
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,7 +72,7 @@ def _cast(export: ModelSource, name: str) -> None:
     folder, dtype, size = export.folder, DTYPES[name], 0
     if "quantization_config" in json.loads((folder / "config.json").read_bytes()):
         raise InputError("--dtype cannot apply to this model, whose weights are quantised")
-    kind = families.CLASSIFIER if families.is_classifier(export) else families.language_model(export)
+    kind = export.auto_class("classifier" if export.is_classifier() else "policy")
     model = load.skeleton(export, kind, dtype=dtype)
     kept = [*model._keep_in_fp32_modules_strict, *(model._keep_in_fp32_modules if name == "fp16" else ())]
     in_float32 = {key for key, tensor in model.state_dict().items() if tensor.dtype == torch.float32}

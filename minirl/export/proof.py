@@ -14,7 +14,7 @@ from minirl.chat.messages import as_text, turn
 from minirl.config.settings import LoraSettings, ModelSettings
 from minirl.data.batch import Batch, Example
 from minirl.errors import MinirlError
-from minirl.models import families, load
+from minirl.models import load
 from minirl.models.source import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
 from minirl.runtime import Runtime
@@ -44,7 +44,7 @@ def prove(
         raise MinirlError(
             "the export's tokenizer renders or splits a text otherwise than the run's. Nothing was written"
         )
-    classifier = families.is_classifier(exported)
+    classifier = exported.is_classifier()
     ids, expected = _trained(source, trained, texts[-1][: context_length(source.config())], tokenizer, classifier)
     gc.collect()
     gaps = (_stock(exported, ids, classifier) - expected).abs()
@@ -80,11 +80,13 @@ def _trained(
     """As training computes it: with its adapters unmerged, and on a 4-bit base if it had one."""
     runtime = Runtime("cpu", "fp32")
     if classifier:
-        model = load.frozen_classifier(source, torch.float32, runtime.device).model
+        model = load.stock_model(source, "classifier", torch.float32, runtime.device)[0]
     else:
         lora = LoraSettings(rank=trained["lora"]["rank"] if source.base else 0)
         settings = ModelSettings(name=source.name, quantize=trained["quantize"], lora=lora)
-        policy = load.policy(source, tokenizer, settings, runtime, tokens=TokenUse(0, len(tokenizer)))
+        policy = load.load_model(
+            source, "policy", runtime, settings, tokenizer=tokenizer, tokens=TokenUse(0, len(tokenizer))
+        )
         model = policy.model
     ids = [id for id in ids if id < model.get_input_embeddings().weight.shape[0]]
     if classifier:
@@ -94,7 +96,7 @@ def _trained(
 
 @torch.no_grad()
 def _stock(exported: ModelSource, ids: list[int], classifier: bool) -> Tensor:
-    loader = getattr(transformers, (families.classifier if classifier else families.language_model)(exported))
+    loader = getattr(transformers, exported.auto_class("reward" if classifier else "policy"))
     with exported.reading("the export"):
         model = loader.from_pretrained(exported.name, dtype=torch.float32, trust_remote_code=exported.trust_remote_code)
         logits = model(torch.tensor([ids])).logits[0]

@@ -199,9 +199,8 @@ def stock_model(
         _grow(model, adapter.vocabulary_size())
         _take_generation_config(source, model)
     if adapter and merge:
-        adapter.model = quantization.dequantized(model, dtype)
-        with source.reading("the adapter"):
-            model = adapter.merge()
+        with lora.using_peft(), source.reading("the adapter"):
+            model = adapter.merge(dtype)
         adapter = None
 
     missing = set(report["missing_keys"])
@@ -278,7 +277,7 @@ def _report_quantization(source: ModelSource, model: Any, settings: ModelSetting
 def _add_lora(source: ModelSource, model: Any, adapter: lora.SavedAdapter | None, settings: LoraSettings) -> None:
     """Continue the saved `adapter` if there is one, and else add new adapters."""
     if adapter:
-        with source.reading("the adapter"):
+        with lora.using_peft(), source.reading("the adapter"):
             adapter.resume(settings)
     else:
         source.add_adapters(model, settings)

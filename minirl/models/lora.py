@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from minirl.config.settings import LoraSettings
 from minirl.errors import InputError, first_line
-from minirl.models import families, vocabulary
-from minirl.models.quantization import import_bitsandbytes
+from minirl.models import families, quantization, vocabulary
 
 PEFT_PREFIX = "base_model.model."  # before every name in an adapter's file
 
@@ -29,7 +29,7 @@ _WITHIN_LAYER = re.compile(r"\.(base_layer\.|lora_|token_adapter\.|weight$|bias$
 @contextlib.contextmanager
 def using_peft() -> Iterator[Any]:
     """Yield the peft module, with its needless warnings off and its import errors explained."""
-    import_bitsandbytes()
+    quantization.import_bitsandbytes()
     import peft
 
     with warnings.catch_warnings():
@@ -58,13 +58,9 @@ def targeted_layers(model: Any, modules: dict[str, Any], targets: list[str]) -> 
     for target in targets:
         found = matching(modules, [target])
         if not found:
-            raise InputError(
-                f"model.lora.targets: the model has no layer named {target} that text passes through"
-            )
+            raise InputError(f"model.lora.targets: the model has no layer named {target} that text passes through")
         if any(id(modules[name]) in ends for name in found):
-            raise InputError(
-                f"model.lora.targets: {target} is the embedding or the head, which take no adapters"
-            )
+            raise InputError(f"model.lora.targets: {target} is the embedding or the head, which take no adapters")
     return matching(modules, targets)
 
 
@@ -216,7 +212,8 @@ class SavedAdapter:
     """An adapter in peft's format, read for one `model`, in which it is then resumed or merged.
 
     It may have been made on another class of the family, such as the text-only one, so its tensors
-    are renamed for this class. `key` and `name` are those of its source, for messages.
+    are renamed for this class. `key` and `name` are those of its source, for messages. Call `resume`
+    and `merge` inside `using_peft`.
     """
 
     def __init__(self, model: Any, config: Any, tensors: dict[str, Tensor], key: str, name: str) -> None:
@@ -224,7 +221,7 @@ class SavedAdapter:
         self.config = config
         self.key = key
         self.name = name
-        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._module_names = {name for name, _ in model.named_modules(remove_duplicate=False)}
         self._decoder = families.decoder_path(model) or model.base_model_prefix
 
         self.weights: dict[str, Tensor] = {}
@@ -245,7 +242,7 @@ class SavedAdapter:
         candidates.append(f"model.{name}")
         candidates.append(f"model.{name}".replace(".vision_model", ""))
         for candidate in candidates:
-            if _layer_of(candidate) in self._modules:
+            if _layer_of(candidate) in self._module_names:
                 return candidate
         return name
 
@@ -256,7 +253,7 @@ class SavedAdapter:
             self.config.trainable_token_indices = None
 
         def ids_in(layer: str) -> list[int]:
-            if not isinstance(indices, dict) or not indices:
+            if not isinstance(indices, dict):
                 return indices
             for key, ids in indices.items():
                 if _last_part(key) == _last_part(layer):
@@ -266,7 +263,7 @@ class SavedAdapter:
         rows = {}
         for name in list(self.weights):
             layer = _layer_of(name)
-            if name.endswith(vocabulary.ROWS_NAME) and layer in self._modules:
+            if name.endswith(vocabulary.ROWS_NAME) and layer in self._module_names:
                 rows[layer] = ids_in(layer), self.weights.pop(name)
         return rows
 
@@ -283,7 +280,7 @@ class SavedAdapter:
     def vocabulary_size(self) -> int:
         """Return the number of embeddings that the model must have to take this adapter."""
         embedding = self.model.get_input_embeddings()
-        layer = next(name for name, module in self._modules.items() if module is embedding)
+        layer = next(name for name, module in self.model.named_modules() if module is embedding)
         size = max(self.tokens, default=-1) + 1
         for name in f"{layer}.weight", f"{layer}.base_layer.weight":
             if name in self.weights:  # peft saves the whole matrix of an embedding that has grown
@@ -346,8 +343,9 @@ class SavedAdapter:
         text = families.text_modules(self.model)
         return matching(text, targets) == self.layers & set(text)
 
-    def merge(self) -> Any:
-        """Return the model with the adapters and token rows folded into its weights."""
+    def merge(self, dtype: torch.dtype) -> Any:
+        """Return the model with the adapter folded into its weights, unpacked to `dtype` first."""
+        self.model = quantization.dequantized(self.model, dtype)
         self.assign_token_rows()
         wrapped = self._inject()
         untied = self.untie_head()
@@ -393,8 +391,7 @@ class SavedAdapter:
         self._check_complete()
         if unmatched:
             self.report_unmatched(
-                f"{len(unmatched):,} tensors of the adapter {self.name} "
-                f"match nothing in {type(self.model).__name__}",
+                f"{len(unmatched):,} tensors of the adapter {self.name} match nothing in {type(self.model).__name__}",
                 example=unmatched[0].removeprefix(PEFT_PREFIX).replace(".default", ""),
             )
         return wrapped

@@ -120,8 +120,7 @@ class ModelSource:
             except Exception as error:  # the network's errors share no base class
                 what = f"{self.name} at {self.revision}" if self.revision else self.name
                 raise InputError(
-                    f"{self.key}: {what} is not a folder here, "
-                    f"and its {name} cannot be fetched: {hub.cause(error)}"
+                    f"{self.key}: {what} is not a folder here, and its {name} cannot be fetched: {hub.cause(error)}"
                 ) from error
         return self._fetched[name]
 
@@ -264,10 +263,8 @@ class ModelSource:
         """Return this adapter's tensors and config, read for `model`, which is its loaded base."""
         with lora.using_peft() as peft, self.reading("the adapter"):
             (path,) = self.weight_files()
-            if path.suffix == ".safetensors":
-                tensors = load_file(path)
-            else:
-                tensors = torch.load(path, "cpu", weights_only=True)
+            is_pickle = path.suffix != ".safetensors"
+            tensors = torch.load(path, "cpu", weights_only=True) if is_pickle else load_file(path)
             config = peft.PeftConfig.from_pretrained(str(self.folder))
         if config.is_prompt_learning:
             raise self.error("is a learned prompt, and no adapter of the model's layers")

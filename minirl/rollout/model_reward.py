@@ -1,23 +1,17 @@
 """A reward from a sequence classifier."""
 
-import contextlib
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from minirl import console
 from minirl.chat.format import ChatFormat
 from minirl.chat.messages import Content, Message, as_text, joined, transcript
+from minirl.config.settings import ModelSettings
 from minirl.data.batch import Batch, Example
 from minirl.data.prepare import without_old_turns
 from minirl.errors import InputError
-from minirl.models import fast_layers, load, selfcheck, vocabulary
-from minirl.models.attention import use_attention
-from minirl.models.network import Autocast
-from minirl.models.packing import pad
-from minirl.models.scorer import Scorer
-from minirl.models.selfcheck import in_float32
+from minirl.models import load, vocabulary
 from minirl.models.source import ModelSource, context_length
 from minirl.rollout.completer import Completion
 from minirl.runtime import BatchSize, Runtime
@@ -30,7 +24,7 @@ class ModelReward:
         self,
         source: ModelSource,
         label: str | None,
-        dtype: torch.dtype,
+        settings: ModelSettings,
         runtime: Runtime,
         size: BatchSize,
         special_tokens: str = "text",
@@ -41,46 +35,15 @@ class ModelReward:
         self._truncates = truncates
         self._has_declined = False
         self.source, self.runtime, self.size = source, runtime, size
-        self.model, self.tokenizer = load.frozen_classifier(source, dtype, runtime.device).model, source.tokenizer()
-        fast_layers.use_fast_layers(self.model, source.name, gradients=False)
+        self.classifier = load.load_model(source, "classifier", runtime, settings)
+        self.model = self.classifier.model
+        self.tokenizer = self.classifier.tokenizer
         config = self.model.config
-        self.pad_id = config.get_text_config().pad_token_id
         self.context = context_length(config) or self.tokenizer.model_max_length
         self._has_flattened = False
         self.column = _column(config, label, source)
         # Decoders have a `score` layer and are read at the end. Encoders bring special tokens of their own.
         self.renderer = ChatFormat(self.tokenizer, special_tokens) if hasattr(self.model, "score") else None
-        self.scorer = self._fast_scorer(source.name) if self.renderer and config.num_labels == 1 else None
-
-    @torch.no_grad()
-    def _fast_scorer(self, name: str) -> Scorer | None:
-        """The packed path, if it gives the model's own scores."""
-        probe, stock = selfcheck.probe(self.model), self.model.config._attn_implementation
-        batch = Batch([self._example(e.prompt, c) for e in probe.examples for c in e.completions], probe.device)
-
-        def own_scores(autocast: Autocast) -> Tensor:
-            return torch.cat([self._own(batch.rows([row]), autocast) for row in range(len(batch))])
-
-        def exact() -> Tensor:
-            with contextlib.ExitStack() as stack:
-                stack.callback(use_attention, self.model, self.model.config._attn_implementation)
-                use_attention(self.model, stock)
-                stack.enter_context(in_float32(self.model))
-                return own_scores(contextlib.nullcontext)
-
-        own = own_scores(self.runtime.autocast)
-        passed: list[Scorer] = []
-
-        def check() -> None:
-            scorer = Scorer(self.model, self.tokenizer, name, self.runtime.autocast)
-            with self.runtime.autocast():
-                selfcheck.expect_close(scorer.scores(batch), own, self.model, "has a head of its own kind", exact=exact)
-            passed.append(scorer)
-
-        if (reason := selfcheck.failure_of(check)) is not None:
-            use_attention(self.model, stock)
-            selfcheck.report_fallback(name, reason, "its own forward pass")
-        return passed[0] if passed else None
 
     def _example(self, prompt: list[int], completion: list[int]) -> Example:
         """Within the context, from the end. Trailing pad tokens go, since the model's own forward reads before them."""
@@ -88,12 +51,12 @@ class ModelReward:
         if len(ids) > self.context and self._truncates:
             start = ids[:1] if ids[0] == self.tokenizer.bos_token_id else []
             ids = start + ids[len(ids) - self.context + len(start) :]
-        while len(ids) > 1 and ids[-1] == self.pad_id:
-            ids = ids[:-1]
+        example = self.classifier.example(ids)
+        ids = example.prompt + example.completions[0]
         if max(ids) >= vocabulary.size(self.model):
             token = self.tokenizer.convert_ids_to_tokens(max(ids))
             raise InputError(f"{self.source.key}: {self.source.name} has no embedding for its own token {token}")
-        return Example(ids[:-1], [ids[-1:]])
+        return example
 
     def _render(self, completion: Completion) -> Example:
         prompt, turns, tools = completion.example.source, completion.turns, completion.example.columns.get("tools")
@@ -131,17 +94,6 @@ class ModelReward:
             return whole
         return rendered(without_old_turns(prompt, lambda turns: sum(map(len, rendered(turns))), self.context))
 
-    def _own(self, batch: Batch, autocast: Autocast | None = None) -> Tensor:
-        rows = [e.prompt + e.completions[0] for e in batch.examples]
-        groups = [rows] if self.pad_id is not None else [[row] for row in rows]
-        with (autocast or self.runtime.autocast)():
-            outputs = [self.model(**pad(group, batch.device, fill=self.pad_id or 0)).logits for group in groups]
-        logits = torch.cat(outputs).float()
-        if logits.shape[1] == 1:
-            return logits[:, 0]
-        others = logits.index_fill(1, logits.new_tensor([self.column], dtype=torch.long), -torch.inf)
-        return logits[:, self.column] - others.logsumexp(1)
-
     def __call__(self, completions: list[Completion]) -> list[float | None]:
         examples = list(map(self._render, completions))
         fitting = {place: each for place, each in enumerate(examples) if len(each.prompt) < self.context}
@@ -156,12 +108,12 @@ class ModelReward:
 
     @torch.no_grad()
     def _scores(self, batch: Batch) -> list[float]:
-        padded = self.scorer is None or self.scorer.layout.padded
+        padded = self.classifier.padded
 
         def work() -> list[float]:
             scores = torch.zeros(len(batch), device=batch.device)
             for part in batch.split(self.size.value, whole_rows=True, padded=padded):
-                scores[part.index] = self.scorer.scores(part) if self.scorer else self._own(part)
+                scores[part.index] = self.classifier.scores(part, self.column)
             return scores.tolist()
 
         return self.size.retry_on_oom(work, batch.tokens(padded=padded), max(len(e.prompt) + 1 for e in batch.examples))

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from minirl import console, files
+from minirl.config.overrides import literal
 from minirl.errors import InputError
 from minirl.files import cache_dir
+from minirl.models.source import ModelSource
+from minirl.pins import Pins
 from minirl.runs import checkpoints
 from minirl.runs.checkpoints import Checkpoints
+from minirl.runs.former_models import source_class
 from minirl.runs.run_folder import read_record
 
 
@@ -33,6 +37,30 @@ def trained_model(path: Path, reading: contextlib.ExitStack) -> tuple[Path, dict
                 raise
         if home.exists():
             raise InputError(f"{path} has no model yet")
+
+
+def start_of(record: dict[str, Any], trust_remote_code: bool, moved_to: str | None = None) -> ModelSource:
+    """Return the model that a saved run started from. Other weights are refused."""
+    model = record["config"]["model"]
+    pins = Pins.of(record)
+    make_source = source_class(pins)
+    if moved_to is None:
+        name = literal(model["name"])
+        revision = model.get("revision")
+        named = make_source(name, "the run's model.name", trust_remote_code, revision, pins)
+    else:
+        named = make_source(moved_to, "--base", trust_remote_code, pins=pins)
+    is_pinned = f"{named.name}@{named.revision or 'main'}" in pins.commits
+    if is_pinned and not os.path.isdir(named.name):  # noqa: PTH112
+        return named  # a commit cannot change
+    found = named.having(record["identity"]["model.name"])
+    if found:
+        return found
+    try:
+        cause = f"{named.key}: {named.location} has changed since the run started from it"
+    except InputError as error:
+        cause = str(error)
+    raise InputError(f"{cause}. Say where the starting model is now with --base PATH")
 
 
 def _locate(path: Path) -> tuple[Path, dict[str, Any]]:

@@ -55,10 +55,10 @@ class Estimator:
 
         def count(name: str, key: str, kind: str | None = None) -> ParameterCount:
             source = ModelSource(name, key, job.config.model.trust_remote_code)
-            return ParameterCount.of(source, kind or families.language_model(source))
+            return ParameterCount.of(source, kind or source.auto_class("teacher"))
 
         start = ModelSource.start(job.config.model, Pins())
-        kind = families.CLASSIFIER if families.is_classifier(start) else families.language_model(start)
+        kind = start.auto_class("classifier" if start.is_classifier() else "policy")
         self.start = ParameterCount.of(start, kind)
         backbone, critic = self.start._replace(size=self.start.size - self.start.head), self.uses.critic
         self.loaded = [self.start] * self.uses.policy + [backbone] * self.uses.reward_model

@@ -6,22 +6,24 @@ from collections.abc import Iterable
 from minirl.config import Job
 from minirl.config.settings import MAX_AUTO_LENGTH
 from minirl.errors import InputError
-from minirl.models.source import ModelSource, context_length
+from minirl.models.source import context_length
 from minirl.pins import Pins
+from minirl.runs.former_models import source_class
 
 
 def with_lengths(job: Job, pins: Pins) -> Job:
     """Return the job with a number for `data.max_length`, and with room for a prompt if it left the replies' unset."""
     config, uses = job.config, job.uses
+    start = source_class(pins).start(config.model, pins)
 
     def contexts(names: Iterable[object]) -> list[int]:
         found = []
         for name in (name for name in names if isinstance(name, str)):
             with contextlib.suppress(InputError):  # it is raised again, with its key, when the model is loaded
-                found.append(context_length(ModelSource(name, "", config.model.trust_remote_code, pins=pins).config()))
+                found.append(context_length(start.other(name, "").config()))
         return [each for each in found if each]
 
-    own = context_length(ModelSource.start(config.model, pins).config()) or MAX_AUTO_LENGTH
+    own = context_length(start.config()) or MAX_AUTO_LENGTH
     max_length = config.data.max_length
     if max_length == "auto":
         max_length = min(MAX_AUTO_LENGTH, own, *contexts([uses.critic, *uses.frozen_models.values()]))

@@ -9,7 +9,7 @@ from minirl.chat.format import ChatFormat
 from minirl.config.settings import Config
 from minirl.data.splits import Splits
 from minirl.errors import InputError
-from minirl.models import families, load, sharding, vocabulary
+from minirl.models import load, sharding, vocabulary
 from minirl.models.network import Network, layers
 from minirl.models.policy import Policy
 from minirl.models.scorer import Embedder, ScalarHead, Scorer
@@ -47,7 +47,7 @@ class ModelRegistry:
         self.fingerprints: dict[str, str] = {}  # by the config key that named the model
 
     def source(self, name: str, key: str) -> ModelSource:
-        return ModelSource(name, key, self._config.model.trust_remote_code, pins=self._start.pins)
+        return self._start.other(name, key)
 
     @property
     def policy(self) -> Policy | None:
@@ -64,7 +64,15 @@ class ModelRegistry:
     def add_policy(self) -> Policy:
         settings = self._config.model
         temperature = self._config.rollout.temperature if self._data.train.kind == "prompts" else 1.0
-        policy = load.policy(self._start, self._tokenizer, settings, self._runtime, temperature, self._tokens)
+        policy = load.load_model(
+            self._start,
+            "policy",
+            self._runtime,
+            settings,
+            tokenizer=self._tokenizer,
+            tokens=self._tokens,
+            temperature=temperature,
+        )
         self._after_policy = torch.get_rng_state()
         if self._data.marked_up:
             load.add_end_tokens(policy.model, ChatFormat(self._tokenizer).end_ids)
@@ -75,8 +83,14 @@ class ModelRegistry:
         ending = ChatFormat(self._tokenizer).ending if self._data.chat else ()
         with preserved_globals(self._runtime.device):
             seed_globals(self._runtime.device, self._config.seed)
-            scorer = load.classifier(
-                self._start, self._tokenizer, self._config.model, self._runtime, self._tokens, ending
+            scorer = load.load_model(
+                self._start,
+                "reward",
+                self._runtime,
+                self._config.model,
+                tokenizer=self._tokenizer,
+                tokens=self._tokens,
+                ending=ending,
             )
         self._train("reward", self._wrapped(scorer, trains=True), self._start)
         return scorer
@@ -92,7 +106,10 @@ class ModelRegistry:
         else:
             with preserved_globals(self._runtime.device):
                 torch.set_rng_state(self._after_policy)  # new adapters are drawn on the CPU
-                critic = load.critic(start, policy, self._max_length, self._config.model, self._runtime, self._tokens)
+                load.check_critic(start, self._tokenizer, self._max_length, self._config.model)
+                critic = load.load_model(
+                    start, "critic", self._runtime, self._config.model, tokenizer=self._tokenizer, tokens=self._tokens
+                )
         self._train("value", self._wrapped(critic, trains=True), start, lr)
         return critic
 
@@ -104,35 +121,42 @@ class ModelRegistry:
 
     def add_frozen_model(self, source: ModelSource) -> Policy:
         self.require_open("frozen")
-        dtype, config = load.frozen_dtype(self._config.model, self._runtime.precision), self._config
+        config = self._config
         load.check_vocabulary(source, self._tokenizer, self._max_length)
         reads = getattr(self._start.config().get_text_config(), "vocab_size", 0)
         with preserved_globals(self._runtime.device):
-            model = load.frozen_model(source, self._tokenizer, dtype, self._runtime, config.rollout.temperature, reads)
+            model = load.load_model(
+                source,
+                "teacher",
+                self._runtime,
+                config.model,
+                tokenizer=self._tokenizer,
+                tokens=vocabulary.TokenUse(size=reads),
+                temperature=config.rollout.temperature,
+            )
         self.frozen[source.key] = self._wrapped(model, trains=False)
         self.fingerprints[source.key] = source.fingerprint()
         return model
 
     def add_embedder(self, source: ModelSource) -> Embedder:
-        embedder = Embedder(source, self._runtime.device)
+        embedder = load.load_model(source, "encoder", self._runtime, self._config.model)
         self.fingerprints[source.key] = source.fingerprint()
         return embedder
 
     def add_reward(self, source: ModelSource, label: str | None, micro_batch: BatchSize) -> ModelReward:
-        dtype = load.frozen_dtype(self._config.model, self._runtime.precision)
         name = source.key.removesuffix(".model")
         data = self._config.data
         reward = self.rewards[name] = ModelReward(
             source,
             label,
-            dtype,
+            self._config.model,
             self._runtime,
             micro_batch,
             data.special_tokens,
             truncates=data.truncates or source.pins.format_2,
         )
-        if reward.scorer:
-            self.frozen[name] = self._wrapped(reward.scorer, trains=False)
+        if reward.classifier.packed:
+            self.frozen[name] = self._wrapped(reward.classifier.packed, trains=False)
         self.fingerprints[source.key] = source.fingerprint()
         return reward
 
@@ -162,10 +186,8 @@ class ModelRegistry:
             self._describe(name, model, source)
 
     def _describe(self, name: str, network: Network, source: ModelSource) -> None:
-        if source.pins.format_1 and families.class_name(source.config(), families.IMAGE_TEXT):
-            whole = families.decoder_path(network.model) is not None
-            how = "with its image part open to training" if whole else "without its image part"
-            console.note(f"{name}: it goes on {how}, as this run began. A new run keeps that part as it is")
+        for note in source.notes(network.model):
+            console.note(f"{name}: {note}")
         if rows := vocabulary.of(network.model.get_input_embeddings()):
             names = " ".join(map(str, self._tokenizer.convert_ids_to_tokens(rows.ids[:8])))
             more = f" and {len(rows.ids) - 8:,} more" * (len(rows.ids) > 8)

@@ -14,8 +14,8 @@ from minirl.config.parsing import scalar
 from minirl.config.settings import Config
 from minirl.errors import InputError
 from minirl.files import shipped_recipes
-from minirl.models.source import ModelSource
 from minirl.pins import Pins
+from minirl.runs.former_models import source_class
 from minirl.runs.run_folder import RunFolder
 from minirl.train.lengths import with_lengths
 from minirl.train.trainer import Trainer
@@ -72,7 +72,7 @@ def with_published_models(job: Job, identity: dict[str, str], pins: Pins) -> Job
     renamed = {}
     for key, fingerprint in identity.items():
         if key in job.given and key != "data.path" and isinstance(name := job.value(key), str):
-            source = ModelSource(name, key, job.config.model.trust_remote_code, pins=pins)
+            source = source_class(pins)(name, key, job.config.model.trust_remote_code, pins=pins)
             if source.renamed() and (found := source.having(fingerprint)) and found.name != name:
                 console.note(f"{key}: the model that the run began with is now {found.name}")
                 renamed[key] = found.name

@@ -25,13 +25,13 @@ from minirl.eval.statistics import standard_error
 from minirl.metrics import Metrics, pooled
 from minirl.models import load
 from minirl.models.policy import Policy
-from minirl.models.source import ModelSource
 from minirl.pins import Pins
 from minirl.rollout.completer import Completer
 from minirl.rollout.function_reward import FunctionReward, RewardContext, TrainerState
 from minirl.rollout.outcomes import OutcomeMaker, Reward
 from minirl.rollout.player import Player
 from minirl.rollout.sampler import Sampler
+from minirl.runs.former_models import source_class
 from minirl.runtime import BatchSize, Runtime, warn_if_bf16_is_emulated
 from minirl.seeds import Stream, seed_globals
 from minirl.train import code_digest, memory, set_metrics
@@ -97,7 +97,7 @@ class Trainer:
             raise InputError("optimizer.in_backward would step before the processes have added up their gradients")
         if config.model.shard and runtime.world_size == 1:
             raise InputError("model.shard needs several processes. Start them with torchrun")
-        start = ModelSource.start(config.model, pins)
+        start = source_class(pins).start(config.model, pins)
         load.check_kind(start, config.model, job.uses)
         self.job = job = with_lengths(job, pins)
         self.config = config = job.config

@@ -113,7 +113,7 @@ def minirl_train(job, watch: Stopwatch) -> dict:
     from minirl.runtime import tune_allocators
     from minirl.train.trainer import runtime_for
 
-    patches = {"models.pretrained.ModelSource.weights": watch.paused()(ModelSource.weights)}
+    patches = {"models.source.ModelSource.weights": watch.paused()(ModelSource.weights)}
     if job.rank:  # the peers too get their adapters as a part of loading
         patches["models.lora.add"] = watch.paused()(lora.add)
     if job.stop is not None or (job.even and job.new):  # TRL stops at one token only, and the even cases at none

@@ -10,7 +10,6 @@ from minirl.config.settings import LoraSettings
 from minirl.data.batch import Batch
 from minirl.models import fast_layers, lora, packing
 from minirl.models.policy import Policy
-from minirl.models.source import ModelSource
 from tests import toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
 
@@ -105,10 +104,9 @@ def test_the_head_does_not_round_large_logits(dtype, tokens, vocab):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_adapters_give_pefts_values_and_gradients(tmp_path, family, dtype):
-    source = ModelSource(str(toys.save_model(tmp_path, family)), "model.name")
+def test_adapters_give_pefts_values_and_gradients(family, dtype):
     stock = toys.make_model(family)
-    lora.add(stock, source, LoraSettings(rank=4, alpha=12))
+    lora.add(stock, LoraSettings(rank=4, alpha=12))
     for name, weight in stock.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)

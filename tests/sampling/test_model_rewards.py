@@ -4,6 +4,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from minirl import InputError
+from minirl.config.settings import ModelSettings
 from minirl.data.batch import Example
 from minirl.models.source import ModelSource
 from minirl.rollout.completer import Completion
@@ -18,7 +19,9 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 def load(folder, label=None):
     source, runtime = ModelSource(str(folder), "rewards.r.model"), Runtime("cpu")
-    return ModelReward(source, label, torch.float32, runtime, BatchSize("size", 50, runtime.device), truncates=True)
+    return ModelReward(
+        source, label, ModelSettings(source.name), runtime, BatchSize("size", 50, runtime.device), truncates=True
+    )
 
 
 def own(folder, ids):
@@ -34,7 +37,7 @@ def sample(prompt, text):
 def test_a_decoder_is_read_where_its_own_forward_reads(tmp_path, family, pad):
     toys.save_model(tmp_path, family, kind=CLASSIFIER, num_labels=1, pad_token_id=pad)
     reward, tokenizer = load(tmp_path), make_tokenizer()
-    assert reward.scorer is not None
+    assert reward.classifier.packed is not None
     inner = reward._example([5, 2], [7, 8, 2])
     assert inner.prompt + inner.completions[0] == ([5, 2, 7, 8] if pad else [5, 2, 7, 8, 2])
     texts = [("Hello", " you"), ("It is", " good and it is red" * 3), ("Colour:", "")]
