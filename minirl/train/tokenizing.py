@@ -16,6 +16,7 @@ from minirl.models import load
 from minirl.models.source import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
 from minirl.pins import Pins
+from minirl.runs.former_models import source_class
 from minirl.runs.former_rows import Format1Preparer, Format2Preparer
 
 
@@ -107,7 +108,7 @@ def _chat_template(name: str, pins: Pins) -> Any:
             raise InputError(f"data.chat_template: cannot read {name}: {first_line(error)}") from error
     if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
         raise InputError(f"data.chat_template: there is no file {name}")
-    source = ModelSource(files.locate(name), "data.chat_template", pins=pins)
+    source = source_class(pins)(files.locate(name), "data.chat_template", pins=pins)
     if not (template := source.tokenizer().chat_template):
         raise InputError(f"data.chat_template: {name} has no chat template")
     return template
