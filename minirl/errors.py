@@ -1,27 +1,31 @@
-"""The failures a user is told about in one message, each with its exit status."""
+"""The failures that a user is told about in one message, each with its exit status."""
 
 
 class MinirlError(Exception):
-    """The run failed."""
+    """The run failed. A command prints the message with no traceback, and exits with `status`."""
 
     status = 1
 
 
 class InputError(MinirlError, ValueError):
-    """A config, data file or model name is wrong. The message names the key, or the file and row."""
+    """A config, a data file or a model's name is wrong.
+
+    The message names the key, or the file and the row.
+    """
 
     status = 2
 
 
 class OutOfMemory(MinirlError):
-    """Memory ran out where no size is left to halve."""
+    """Memory ran out, and no batch size is left to halve."""
 
 
 class Diverged(MinirlError):
     """Training has stopped giving finite numbers."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(f"{cause}. Try a lower optimizer.lr, or model.precision=fp32. Checkpoints are as they were")
+        advice = "Try a lower optimizer.lr, or model.precision=fp32"
+        super().__init__(f"{cause}. {advice}. Checkpoints are as they were")
 
 
 class Interrupted(MinirlError):
@@ -29,10 +33,10 @@ class Interrupted(MinirlError):
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
-        self.status = 128 + signal
+        self.status = 128 + signal  # as a shell reports a process that a signal has ended
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote inside one of ours."""
+    """Return the first line of a library's error, which is short enough to quote inside ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -1,4 +1,8 @@
-"""Random numbers. Each use has a stream that follows from the seed and the step, so there is no state to save."""
+"""Random numbers that a resumed run draws exactly as an undisturbed one would.
+
+Each use makes a new generator from the run's seed, its own stream's number and the step. So there
+is no generator's state to save, and one use cannot shift the numbers of another.
+"""
 
 import contextlib
 import random
@@ -10,7 +14,7 @@ import torch
 
 
 class Stream(IntEnum):
-    """Saved runs go on with these numbers, so none may change."""
+    """The uses of random numbers. Saved runs go on with these values, so none may change."""
 
     DATA_ORDER = 0
     ROLLOUT = 1
@@ -21,31 +25,38 @@ class Stream(IntEnum):
 
 
 def generator(*seed: int) -> np.random.RandomState:
-    """numpy promises that this generator's numbers never change."""
+    """Return a generator for a seed of several parts, such as the run's seed, a stream and a step.
+
+    It is numpy's legacy one, since numpy promises that its numbers never change between releases.
+    """
     return np.random.RandomState(seed)
 
 
 def seed_globals(device: torch.device, *seed: int) -> None:
-    """So that new weights and users' code may draw from the global generators, and a run still resumes exactly."""
+    """Seed the global generators of Python, numpy and torch.
+
+    New weights and users' code may then draw from those, and a run still resumes exactly.
+    """
     number = int(generator(*seed).randint(2**31))
     random.seed(number)
     np.random.seed(number)
-    torch.default_generator.manual_seed(number)
+    torch.default_generator.manual_seed(number)  # torch.manual_seed would seed every device
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(number)
 
 
 @contextlib.contextmanager
 def preserved_globals(device: torch.device) -> Iterator[None]:
-    """Afterwards, the generators that `seed_globals` sets are where they were."""
-    python, numpy = random.getstate(), np.random.get_state()
+    """On leaving, put the generators that `seed_globals` sets back to where they were."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    if device.type == "cpu":
+        torch_state = torch.random.fork_rng([])
+    else:
+        torch_state = torch.random.fork_rng([device], device_type=device.type)
     try:
-        with (
-            torch.random.fork_rng([])
-            if device.type == "cpu"
-            else torch.random.fork_rng([device], device_type=device.type)
-        ):
+        with torch_state:
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,9 +1,14 @@
-"""A row as a file holds it, and the limits on one."""
+"""Text as it comes from users' files, whether they hold data or a config.
+
+The first part opens a text file in whichever encoding it was saved, gzipped or not. The second is
+what holds for the values of a row, whatever the file's format: their names and their limits.
+"""
 
 import contextlib
 import gzip
 import re
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
@@ -12,48 +17,33 @@ import chardet
 
 from minirl.errors import InputError
 
-_BLOCK = 2**16  # bytes
+# Text files
+
+_BLOCK = 2**16  # bytes that are read at a time
+_SAMPLE_BLOCKS = 4  # how many of them chardet is shown
+_GZIP_MAGIC = b"\x1f\x8b"
+
 # What people save text as. Rarer code pages would only win by chance, on a few words.
-_CANDIDATES = [
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+_ENCODINGS = [
+    *("utf-8", "utf-8-sig"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"),
-    *("cp932", "gb18030", "cp949", "big5hkscs", "euc_jis_2004", "cp874", "koi8-r", "cp866", "cp850", "mac-roman"),
+    *("cp932", "gb18030", "cp949", "big5hkscs", "euc_jis_2004"),
+    *("cp874", "koi8-r", "cp866", "cp850", "mac-roman"),
 ]
-_CLOSE = 0.55  # of the best confidence. A few Western words fit other code pages too, which are far less common
-# Characters in UTF-8, whose bytes as Windows-1252 would be pairs such as "Ã¼". One stray byte can mislead chardet.
-_SOME_UTF_8 = re.compile(rb"[\xc2-\xc5\xce-\xd1\xe2\xf0][\x80-\xbf]|(?:[\xc6-\xef][\x80-\xbf]{1,2}){2}")
-
-
-def find_encoding(path: Path) -> str:
-    """Return UTF-8, unless chardet finds UTF-16, UTF-32 or Windows-1252. It is shown the first text beyond ASCII."""
-    with _opener(path)(path, "rb") as file:
-        blocks = dropwhile(lambda block: block.isascii() and b"\0" not in block, iter(partial(file.read, _BLOCK), b""))
-        sample = b"".join(islice(blocks, 4))
-        ranked = chardet.detect_all(sample, ignore_threshold=True, compat_names=False, include_encodings=_CANDIDATES)
-        if (best := ranked[0]["encoding"] or "utf-8").startswith("utf") or sample.isascii():
-            return best if best.startswith(("utf-16", "utf-32")) else "utf-8"
-        close = [each["encoding"] for each in ranked if each["confidence"] >= _CLOSE * ranked[0]["confidence"]]
-        western = any(sample.decode(str(name), "replace") == sample.decode("cp1252", "ignore") for name in close)
-        return "cp1252" if western and not any(map(_SOME_UTF_8.search, chain([sample], blocks))) else "utf-8"
-
-
-def open_text(path: Path, encoding: str, errors: str = "strict") -> IO[str]:
-    """Every kind of line ending is read as a newline."""
-    return _opener(path)(path, "rt", encoding=encoding, errors=errors)
-
-
-def first_undecodable(path: Path, encoding: str) -> str:
-    """Return the place of the first byte that is no text, for a message."""
-    line = 1
-    with contextlib.suppress(UnicodeError), open_text(path, encoding, "surrogateescape") as file:
-        for text in iter(partial(file.readline, _BLOCK), ""):
-            if bad := re.search("[\udc80-\udcff]", text):
-                return f"line {line} is not {encoding}: it has the byte {ord(bad[0]) - 0xDC00:#x}"
-            line += text.endswith("\n")
-    return f"it is not {encoding}"
+# A guess is close if it has this share of the best one's confidence.
+_CLOSE = 0.55
+# Characters in UTF-8, whose bytes as Windows-1252 would be pairs such as "Ã¼".
+_SOME_UTF_8 = re.compile(
+    rb"[\xc2-\xc5\xce-\xd1\xe2\xf0][\x80-\xbf]"  # one of Latin, Greek, Cyrillic, a symbol, an emoji
+    rb"|(?:[\xc6-\xef][\x80-\xbf]{1,2}){2}"  # or two in a row of any other script
+)
+# The error handler `surrogateescape` reads a byte that is no text as U+DC00 plus its value.
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def read_text(path: Path) -> str:
+    """Return the text in a file, without a byte order mark. A `UnicodeError` names the bad line."""
     encoding = find_encoding(path)
     try:
         with open_text(path, encoding) as file:
@@ -62,10 +52,79 @@ def read_text(path: Path) -> str:
         raise UnicodeError(first_undecodable(path, encoding)) from error
 
 
-def _opener(path: Path) -> Any:
-    with path.open("rb") as file:
-        return gzip.open if file.read(2) == b"\x1f\x8b" else open
+def open_text(path: Path, encoding: str, errors: str = "strict") -> IO[str]:
+    """Return the file opened as text, in which every kind of line ending is read as a newline."""
+    return _open(path, "rt", encoding=encoding, errors=errors)
 
+
+def find_encoding(path: Path) -> str:
+    """Return UTF-8, unless chardet finds the file to be UTF-16, UTF-32 or Windows-1252.
+
+    A file in any other code page then fails to decode, and the user is asked to name its encoding.
+    That is better than a wrong guess, which would train on garbled text.
+    """
+    with _open(path, "rb") as file:
+        # ASCII fits nearly every encoding, so the sample begins where the file has something else.
+        blocks = dropwhile(_is_plain_ascii, _blocks(file))
+        sample = b"".join(islice(blocks, _SAMPLE_BLOCKS))
+        guesses = chardet.detect_all(
+            sample,
+            ignore_threshold=True,
+            compat_names=False,
+            include_encodings=_ENCODINGS,
+        )
+        best = guesses[0]["encoding"] or "utf-8"
+        if best.startswith(("utf-16", "utf-32")):
+            return best
+        if best.startswith("utf") or sample.isascii() or not _may_be_western(sample, guesses):
+            return "utf-8"
+        # One stray byte in UTF-8 can mislead chardet, so the rest of the file has a say too.
+        has_utf_8 = any(_SOME_UTF_8.search(block) for block in chain([sample], blocks))
+        return "utf-8" if has_utf_8 else "cp1252"
+
+
+def first_undecodable(path: Path, encoding: str) -> str:
+    """Return the place of the first byte that is no text in `encoding`, for a message."""
+    line = 1
+    with contextlib.suppress(UnicodeError), open_text(path, encoding, "surrogateescape") as file:
+        while text := file.readline(_BLOCK):  # a very long line comes in pieces
+            if bad := _ESCAPED_BYTE.search(text):
+                byte = ord(bad[0]) - 0xDC00
+                return f"line {line} is not {encoding}: it has the byte {byte:#x}"
+            if text.endswith("\n"):
+                line += 1
+    return f"it is not {encoding}"
+
+
+def _open(path: Path, mode: str, **options: str) -> Any:
+    """Return the opened file, through gzip if its first bytes say so, whatever its name is."""
+    with path.open("rb") as file:
+        is_gzipped = file.read(2) == _GZIP_MAGIC
+    opener: Any = gzip.open if is_gzipped else open
+    return opener(path, mode, **options)
+
+
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+    while block := file.read(_BLOCK):
+        yield block
+
+
+def _is_plain_ascii(block: bytes) -> bool:
+    return block.isascii() and b"\0" not in block  # NULs are the sign of UTF-16 and UTF-32
+
+
+def _may_be_western(sample: bytes, guesses: list[Any]) -> bool:
+    """Return whether one of chardet's close guesses reads `sample` as Windows-1252 does.
+
+    A few Western words fit other code pages as well, and those are far less common.
+    """
+    as_western = sample.decode("cp1252", "ignore")
+    least = _CLOSE * guesses[0]["confidence"]
+    close = [str(guess["encoding"]) for guess in guesses if guess["confidence"] >= least]
+    return any(sample.decode(encoding, "replace") == as_western for encoding in close)
+
+
+# The values of a row
 
 MAX_CHARACTERS = 4_000_000
 MAX_DEPTH = 64
@@ -82,26 +141,40 @@ class Struct(dict):
 
 @lru_cache(maxsize=256)
 def normalise_name(name: str) -> str:
-    """A column's name without the differences that people do not mean: ` Preferred Output` is `preferred_output`."""
-    return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip()).lower()
+    """Return a column's name without the differences that people do not mean.
+
+    ` Preferred Output` becomes `preferred_output`.
+    """
+    name = name.replace("\ufeff", "").strip()
+    return re.sub(r"[\s-]+", "_", name).lower()
 
 
 def check_limits(value: Any) -> None:
-    """Refuses a row that is too large or too deep to tokenise, or whose text is not Unicode."""
-    size, level = 0, [value]
+    """Refuse a row that is too large or too deep to tokenise, or whose text is not Unicode."""
+    size = 0
+    level = [value]  # one level at a time, since recursion would overflow on a very deep row
     for _ in range(MAX_DEPTH + 1):
-        below: list[Any] = []
+        next_level: list[Any] = []
         for item in level:
-            size += len(item) if isinstance(item, str) else 1
+            if isinstance(item, str):
+                size += len(item)
+                if not item.isascii():
+                    _check_unicode(item)
+                continue
+            size += 1
             if isinstance(item, dict):
-                below += [*item, *item.values()]
+                next_level += item.keys()
+                next_level += item.values()
             elif isinstance(item, list):
-                below += item
-            elif isinstance(item, str) and not item.isascii() and (half := _SURROGATE.search(item)):
-                raise InputError(f"the text holds {half[0]!a}, half of a character that was cut in two")
+                next_level += item
         if size > MAX_CHARACTERS:
             raise InputError(TOO_LARGE)
-        if not below:
+        if not next_level:
             return
-        level = below
+        level = next_level
     raise InputError(TOO_DEEP)
+
+
+def _check_unicode(text: str) -> None:
+    if half := _SURROGATE.search(text):
+        raise InputError(f"the text holds {half[0]!a}, half of a character that was cut in two")

@@ -53,7 +53,7 @@ class Uses:
 
     def __post_init__(self) -> None:
         if self.teacher is not None and self.teacher not in self.frozen_models:
-            raise InputError(f"Uses.teacher is {self.teacher}, which is no key of its frozen_models")
+            raise InputError(f"Uses.teacher is {self.teacher}, which is no key of frozen_models")
 
 
 @dataclass(frozen=True)
@@ -235,7 +235,8 @@ def _check_sampling(job: Job) -> None:
     if rollout.environment and ENVIRONMENT_REWARD in config.rewards:
         raise InputError(f"rewards.{ENVIRONMENT_REWARD}: that name is taken by the environment's own reward")
     if rollout.has_episodes:
-        if any(own.special_tokens != config.data.special_tokens for _, own in config.data.sources()):
+        data = config.data
+        if any(own.special_tokens != data.special_tokens for _, own in data.sources()):
             raise InputError(
                 "with tools or an environment, no source can have its own special_tokens. Set data.special_tokens"
             )

@@ -159,7 +159,7 @@ def _as_a_setting(word: str) -> str:
 
 
 def _import_recipe(recipe: str) -> ModuleType:
-    """Return the module of a shipped recipe, or of a user's file that has all that a recipe needs."""
+    """Return the module of a shipped recipe, or of a user's file that has a recipe's parts."""
     if recipe in shipped_recipes():
         return plugins.module(f"minirl.recipes.{recipe}", "recipe")
     module = plugins.module(recipe, "recipe")
@@ -186,7 +186,7 @@ def _build(
     *,
     environment: bool,
 ) -> Job:
-    """Return the job for a tree and its recipe's `module`. `name` is the config's, if it has one."""
+    """Return the job for a tree and its recipe's `module`. `name` is the config's, or None."""
     section = Path(tree["recipe"]).stem
     root = _root_class(module, section)
     tree, references, overridden = resolve(root, tree, overrides, environment=environment)
@@ -218,7 +218,7 @@ def _root_class(module: ModuleType | None, section: str) -> type:
 
 
 def _remove_foreign_sections(tree: dict[str, Any], section: str, *, online: bool) -> None:
-    """Refuse the sections that would do nothing under this recipe, and remove those that are null."""
+    """Refuse the sections that would do nothing under this recipe, and remove the null ones."""
     foreign = [recipe for recipe in shipped_recipes() if recipe != section]
     # An offline recipe samples too, if it has rewards for the prompts in `eval.sets`.
     evaluation = tree.get("eval")

@@ -264,7 +264,7 @@ def _filled_in(root: type, unresolved: Any) -> dict[str, Any]:
     return checked(schema.map_leaves(values, finished), "the config")
 
 
-def _filled_in_without_environment(root: type, unresolved: Any) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+def _filled_in_without_environment(root: type, unresolved: Any) -> tuple[Any, dict[KeyPath, str]]:
     """Return the tree with all references filled in but `${oc.env:...}`, and the values with those.
 
     A placeholder stands in for each of them while OmegaConf works. That finds every value that a

@@ -226,7 +226,7 @@ def replaced_together(settings: Any, values: Mapping[KeyPath, Any]) -> Any:
 
 
 def map_leaves(tree: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
-    """Return a copy of `tree`, with `change(path, value)` for each value that is no dict or list."""
+    """Return a copy of `tree`, with `change(path, value)` for each value but dicts and lists."""
     if isinstance(tree, dict):
         return {name: map_leaves(item, change, (*path, name)) for name, item in tree.items()}
     if isinstance(tree, list):
