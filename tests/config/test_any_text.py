@@ -1,7 +1,5 @@
 """Whatever is written in a config or an override, the result is settings or one message."""
 
-import contextlib
-
 import pytest
 import yaml
 from hypothesis import HealthCheck, given, settings
@@ -20,42 +18,59 @@ null true auto 0 1 -1 0.5 1e30 1e400 1e-99999999 nan .inf 0x1F ??? <<: &a *a ---
 ${ ${seed} ${model} ${model.name} ${oc.env:NOT_SET} ${oc.decode: ${.} ${..} \${
 """
 PIECES = [*"[]{},:-?*&!|>#'\"\\%@`~=. \n\t\0\x1b\xa0\ufeff\ud83d\udcff", *WORDS.split(), ": ", "9" * 5000]
-text = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=6).map("".join)
+texts = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=6).map("".join)
 keys = st.sampled_from(KEYS)
+lines = texts | st.builds("{}: {}".format, keys, texts)
+places = st.just(len(BASE)) | st.integers(0, len(BASE))
+
 seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+short_or_long = pytest.mark.parametrize("examples", [40, pytest.param(300, marks=pytest.mark.release)])
 
 
-def settings_or_one_message(source, overrides=()):
+def assert_settings_or_one_message(path, overrides=()):
     """Settings must also come back unchanged from the file that a run saves."""
-    with contextlib.suppress(InputError):
-        job = config.load(source, overrides)
-        source.write_text(yaml.safe_dump(job.tree(), allow_unicode=True), "utf-8")
-        try:
-            assert config.load(source).tree() == job.tree()
-        except InputError as error:
-            raise AssertionError("the saved config is refused") from error
+    try:
+        job = config.load(path, overrides)
+    except InputError:
+        return
+    path.write_text(yaml.safe_dump(job.tree(), allow_unicode=True), "utf-8")
+    assert config.load(path).tree() == job.tree()
 
 
-@settings(seeded, max_examples=150)
-@given(key=keys | text, value=text)
-def test_any_override(tmp_path, key, value):
-    (path := tmp_path / "mine.yaml").write_text(BASE)
-    settings_or_one_message(path, [f"{key}={value}"])
+@short_or_long
+def test_any_override(tmp_path, examples):
+    path = tmp_path / "mine.yaml"
+
+    @settings(seeded, max_examples=examples)
+    @given(key=keys | texts, value=texts)
+    def check(key, value):
+        path.write_text(BASE)
+        assert_settings_or_one_message(path, [f"{key}={value}"])
+
+    check()
 
 
-@settings(seeded, max_examples=150)
-@given(line=text | st.builds("{}: {}".format, keys, text), place=st.just(len(BASE)) | st.integers(0, len(BASE)))
-def test_any_file(tmp_path, line, place):
-    (path := tmp_path / "mine.yaml").write_bytes((BASE[:place] + line + BASE[place:]).encode(errors="surrogatepass"))
-    settings_or_one_message(path)
+@short_or_long
+def test_any_file(tmp_path, examples):
+    path = tmp_path / "mine.yaml"
+
+    @settings(seeded, max_examples=examples)
+    @given(line=lines, place=places)
+    def check(line, place):
+        text = BASE[:place] + line + BASE[place:]
+        path.write_bytes(text.encode(errors="surrogatepass"))
+        assert_settings_or_one_message(path)
+
+    check()
 
 
+# Small files that stand for enormous ones: by aliases of aliases, and by references to references.
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 DOUBLING = "optimizer.args:\n  a0: x\n" + "".join(f"  a{n + 1}: ${{.a{n}}}${{.a{n}}}\n" for n in range(40))
 
 
 @pytest.mark.parametrize(
-    ("lines", "override", "words"),
+    ("text", "override", "words"),
     [
         (ALIASES, "seed=0", "at most 10,000 keys and values"),
         ("a: &a [*a]", "seed=0", "inside itself"),
@@ -70,8 +85,8 @@ DOUBLING = "optimizer.args:\n  a0: x\n" + "".join(f"  a{n + 1}: ${{.a{n}}}${{.a{
     ],
     ids=lambda value: value[:20],
 )
-def test_past_a_limit_there_is_one_short_message(tmp_path, capsys, lines, override, words):
-    (tmp_path / "mine.yaml").write_text(BASE + lines)
+def test_past_a_limit_there_is_one_short_message(tmp_path, capsys, text, override, words):
+    (tmp_path / "mine.yaml").write_text(BASE + text)
     assert main(["run", str(tmp_path / "mine.yaml"), override]) == 2
     said = capsys.readouterr().err
     assert words in said

@@ -1,14 +1,19 @@
+"""From files and overrides to a job, and what is said when they are wrong."""
+
 import pytest
 import yaml
 
 from minirl import InputError, config
 from minirl.files import shipped_configs
+from minirl.recipe import Uses
 
 BASE = "recipe: ppo\nmodel:\n  name: m\ndata:\n  path: d\nrewards:\n  r:\n    function: exact_answer\n"
 
 
 @pytest.fixture
 def load(tmp_path):
+    """`load(*overrides, text=...)` gives the job of a file with that text."""
+
     def load(*overrides, text=BASE, encoding="utf-8"):
         (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
         return config.load(tmp_path / "mine.yaml", overrides)
@@ -21,7 +26,9 @@ def test_three_keys_are_enough_and_the_rate_suits_the_recipe():
         tree = {"recipe": recipe, "model": {"name": "m"}, "data": {"path": "d"}}
         return config.load(tree, overrides).config.optimizer.lr
 
-    assert (rate("dpo"), rate("sft"), rate("dpo", "model.lora.rank=8")) == (1e-6, 2e-5, 1e-5)
+    assert rate("dpo") == 1e-6
+    assert rate("sft") == 2e-5
+    assert rate("dpo", "model.lora.rank=8") == 1e-5
     assert rate("dpo", "model.lora.rank=8", "optimizer.lr=3e-6") == 3e-6
 
 
@@ -49,10 +56,16 @@ def test_overrides_take_the_type_of_their_key(load):
         "optimizer.args={betas: [0.9, 0.95], amsgrad: true}",
         "ppo.critic={mode: separate}",
         "rewards.r.weight=.5",
-    ).config
-    assert (job.train.steps, job.data.shuffle, job.data.prompt_template) == (1000, False, "[INST] {q}")
-    assert (job.rollout.stop, job.wandb.name, job.optimizer.max_grad_norm) == (["\n", "."], "007", None)
-    assert (job.optimizer.args, job.rewards["r"].weight) == ({"betas": [0.9, 0.95], "amsgrad": True}, 0.5)
+    )
+    assert job.value("train.steps") == 1000
+    assert job.value("data.shuffle") is False
+    assert job.value("data.prompt_template") == "[INST] {q}"
+    assert job.value("rollout.stop") == ["\n", "."]
+    assert job.value("wandb.name") == "007"
+    assert job.value("optimizer.max_grad_norm") is None
+    assert job.value("optimizer.args") == {"betas": [0.9, 0.95], "amsgrad": True}
+    assert job.value("ppo.critic.mode") == "separate"
+    assert job.value("rewards.r.weight") == 0.5
 
 
 def test_keys_refer_to_each_other_and_to_the_environment(load, monkeypatch):
@@ -188,3 +201,61 @@ def test_several_sources_survive_overrides_and_saving(load):
 def test_a_bad_source_is_refused_by_its_key(load, value, message):
     with pytest.raises(InputError, match=message):
         load(f"data.path={value}").config.data.sources()
+
+
+def test_a_file_that_was_read_as_a_tree_loads_as_the_file_does(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text(BASE + "output_dir: out\noptimizer.args: {number: 7, text: '7'}\n")
+    job = config.load(config.read_file(path))
+    assert job.config == config.load(path).config
+    assert job.config.optimizer.args == {"number": 7, "text": "7"}
+    with pytest.raises(InputError, match="cannot read"):
+        config.read_file(tmp_path / "missing.yaml")
+
+
+def test_a_job_that_only_samples_has_no_recipe_and_needs_no_reward():
+    tree = {"model.name": "m", "data.path": "d"}
+    job = config.load_sampling(tree, ["rollout.top_k=3"])
+    assert job.name == "generate"
+    assert job.module is None
+    assert job.settings is None
+    assert job.rows == "prompts"
+    assert job.uses == Uses(rewards=False)
+    assert job.fixed_settings()["rollout.top_k"] == 3
+    assert config.load_sampling(job.tree()).config == job.config
+    with pytest.raises(InputError, match="either `model` or `function`"):
+        config.load_sampling(tree, ["rewards.r.weight=2"])
+
+
+def test_a_job_knows_the_users_keys_from_those_of_a_shipped_config(load):
+    job = config.load("dpo/sentiment", ["seed=1", "model={revision: v1}"])
+    assert {"seed", "model.revision", "model.name"} <= job.given
+    assert job.set_by_user("seed")
+    assert job.set_by_user("model.revision")
+    assert not job.set_by_user("model.name")  # its section was merged, and it was left alone
+    assert "wandb.mode" not in job.given
+    assert not job.set_by_user("wandb.mode")
+    assert load().set_by_user("model.name")
+
+
+def test_values_that_are_right_only_together_can_be_changed_together(load):
+    job = load("optimizer.warmup_steps=5")
+    values = {"optimizer.warmup_ratio": 0.1, "optimizer.warmup_steps": 0, "ppo.critic.warmup_steps": 2}
+    changed = job.changed(values)
+    assert {key: changed.value(key) for key in values} == values
+    assert set(values) <= changed.given
+    with pytest.raises(InputError, match="leave the other at 0"):
+        job.changed({"optimizer.warmup_ratio": 0.1})
+
+
+def test_the_fixed_settings_are_those_that_decide_the_result(load):
+    fixed = load("eval.sets.other.path=e", "optimizer.args.eps=0.1").fixed_settings()
+    assert {"seed", "optimizer.args.eps", "rewards.r.weight", "ppo.critic.mode"} <= fixed.keys()
+    assert not {"train.steps", "data.path", "eval.sets.other.rows"} & fixed.keys()
+    assert "rollout.temperature" not in config.load("dpo/sentiment").fixed_settings()
+
+
+def test_a_teacher_must_be_one_of_the_frozen_models():
+    assert Uses(teacher="mine.teacher", frozen_models={"mine.teacher": "m"}).teacher == "mine.teacher"
+    with pytest.raises(InputError, match="no key of frozen_models"):
+        Uses(teacher="m", frozen_models={"mine.teacher": "m"})

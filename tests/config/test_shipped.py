@@ -10,9 +10,23 @@ import transformers
 import minirl
 from minirl import config
 from minirl.files import shipped_configs
+from minirl.models import selfcheck
 from minirl.models.source import ModelSource
 from minirl.train.estimate import Estimator
 from tests import real_shapes, toys
+
+# Between them, these have 4-bit weights, LoRA, a reward model and reward functions.
+RUN_IN_CI = ("dpo/7b-qlora-24gb", "ppo/1.5b-lora-24gb", "grpo/1.5b-24gb")
+ONLY_FOR_RELEASE = [pytest.param(name, marks=pytest.mark.release) for name in toys.FOR_GPUS if name not in RUN_IN_CI]
+
+
+@pytest.fixture
+def fallback_note(capsys):
+    """A pattern for the note that a model takes a slower path, made from the note as it is worded."""
+    selfcheck.report_fallback("ANY", "ANY", "ANY")
+    note = capsys.readouterr().err.strip()
+    assert "ANY" in note
+    return re.compile(re.escape(note).replace("ANY", ".+"))
 
 
 @pytest.mark.parametrize("name", toys.FOR_GPUS)
@@ -21,12 +35,14 @@ def test_a_gpu_config_states_its_estimate_and_leaves_room(name, monkeypatch):
     monkeypatch.setattr(ModelSource, "config", lambda self: real_shapes.shape_config(self.name))
     monkeypatch.setattr(ModelSource, "adapter_config", {})
     need = Estimator(config.load(name), "cuda", "bf16-mixed").footprint().total / 1e9
-    assert f"Never run on that card. Estimated before activations: {need:.1f} GB" in shipped_configs()[name].read_text()
-    assert need < 0.75 * int(re.search(r"(\d+)gb", name)[1])
+    text = shipped_configs()[name].read_text()
+    assert f"Never run on that card. Estimated before activations: {need:.1f} GB" in text
+    card_size = int(re.search(r"(\d+)gb", name)[1])
+    assert need < 0.75 * card_size
 
 
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
-@pytest.mark.parametrize("name", toys.FOR_GPUS)
+@pytest.mark.parametrize("name", [*RUN_IN_CI, *ONLY_FOR_RELEASE])
 @pytest.mark.slow
 def test_a_gpu_config_runs_on_a_tiny_model(name, toy, tmp_path):
     overrides = [*toys.tiny_overrides(name, toy, tmp_path), f"output_dir={tmp_path}/run", "train.steps=1"]
@@ -35,23 +51,28 @@ def test_a_gpu_config_runs_on_a_tiny_model(name, toy, tmp_path):
 
 
 @pytest.mark.real_model
-def test_ppo_on_distilgpt2_against_a_classifier_with_another_tokenizer(tmp_path, capsys):
+def test_ppo_on_distilgpt2_against_a_classifier_with_another_tokenizer(tmp_path, capsys, fallback_note):
     overrides = [f"output_dir={tmp_path}", "train.steps=1", "train.batch_size=4", "data.eval_limit=4", "eval.samples=1"]
     run = minirl.run("ppo/sentiment", overrides)
-    assert "using" not in capsys.readouterr().err
+    assert not fallback_note.search(capsys.readouterr().err)
     assert run.metrics["kl"] == pytest.approx(0, abs=1e-3)
-    classify = transformers.pipeline(model=config.load("ppo/sentiment").config.rewards["sentiment"].model, top_k=None)
+
+    classifier = config.load("ppo/sentiment").value("rewards.sentiment.model")
+    classify = transformers.pipeline(model=classifier, top_k=None)
     samples = [json.loads(line) for line in (tmp_path / "samples.jsonl").read_text().splitlines()]
-    odds = [{r["label"]: r["score"] for r in classify([s["prompt"] + s["completion"]])[0]} for s in samples[-4:]]
-    expected = sum(math.log(each["POSITIVE"] / each["NEGATIVE"]) for each in odds) / 4
-    assert run.metrics["eval/reward/sentiment"] == pytest.approx(expected, abs=1e-3)
+    log_odds = []
+    for sample in samples[-4:]:
+        (classes,) = classify([sample["prompt"] + sample["completion"]])
+        scores = {each["label"]: each["score"] for each in classes}
+        log_odds.append(math.log(scores["POSITIVE"] / scores["NEGATIVE"]))
+    assert run.metrics["eval/reward/sentiment"] == pytest.approx(sum(log_odds) / 4, abs=1e-3)
 
 
 @pytest.mark.real_model
-def test_dpo_on_smollm2_under_its_chat_template(tmp_path, capsys):
+def test_dpo_on_smollm2_under_its_chat_template(tmp_path, capsys, fallback_note):
     overrides = ["model.name=HuggingFaceTB/SmolLM2-135M-Instruct", "data.as_chat=true", "model.lora.rank=4"]
     overrides += ["data.limit=2", "data.eval_fraction=0", "train.steps=2", "eval.samples=0", "optimizer.lr=1e-4"]
     overrides.append("dpo.loss=sigmoid")
     first, second = toys.lines(minirl.run("dpo/sentiment", [*overrides, f"output_dir={tmp_path}"]))
-    assert "using" not in capsys.readouterr().err
+    assert not fallback_note.search(capsys.readouterr().err)
     assert second["loss"] < first["loss"] == pytest.approx(math.log(2), abs=1e-4)
