@@ -175,7 +175,7 @@ class Job:
 
     def fixed_settings(self) -> dict[str, Any]:
         """Return the settings that decide the result, by dotted key. A resume may change none."""
-        fixed = {}
+        fixed: dict[str, Any] = {}
         for name, key in schema.fields(Config).items():
             if self.online or name not in ONLINE_SECTIONS:
                 fixed |= schema.fixed_values(getattr(self.config, name), name, key.rule)

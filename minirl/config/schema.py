@@ -175,7 +175,7 @@ def to_tree(settings: Any, leaf: Callable[[Any, Rule], Any], rule: Rule | None =
 
 def fixed_values(settings: Any, key: str, rule: Rule) -> dict[str, Any]:
     """Return the values under `key` that were declared with `maths=True`, by dotted key."""
-    found = {}
+    found: dict[str, Any] = {}
     if is_dataclass(settings):
         for name, inner in fields(type(settings)).items():
             found |= fixed_values(getattr(settings, name), f"{key}.{name}", inner.rule)
