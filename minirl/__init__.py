@@ -16,9 +16,9 @@ __all__ = ["InputError", "MinirlError", "evaluate", "generate", "ops", "run"]
 
 
 def __getattr__(name: str) -> Any:
-    """torch and transformers take seconds to import, which `minirl --help` should not wait for."""
+    """Import a name when it is first used, so that `minirl --help` does not wait for torch."""
     if name == "ops":
         return importlib.import_module("minirl.ops")
-    if home := {"run": "api.run", "evaluate": "api.evaluate", "generate": "api.generate"}.get(name):
-        return getattr(importlib.import_module(f"minirl.{home}"), name)
+    if name in ("run", "evaluate", "generate"):
+        return getattr(importlib.import_module(f"minirl.api.{name}"), name)
     raise AttributeError(f"module 'minirl' has no attribute {name!r}")

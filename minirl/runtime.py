@@ -70,6 +70,15 @@ class Runtime:
             gathered += part
         return gathered
 
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the process that writes to the run's folder and speaks to the user."""
+        return self.rank == 0
+
+    def from_first(self, function: Callable[[], T]) -> T:
+        """Return, in every process, what `function` gives in the first. The others wait for it."""
+        return self.all_gather([function()] if self.is_first else [])[0]
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum `tensor` over the processes in place, and return it."""
         if self.world_size > 1:
@@ -193,6 +202,19 @@ def _leave_processes() -> None:
 
 
 # Memory
+
+
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Turn running out of memory, where no batch size is to blame, into a message with advice."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory(
+            "out of memory for the weights, gradients and optimizer. `minirl tune` says which settings would fit"
+        ) from error
 
 
 class BatchSize:

@@ -9,14 +9,14 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from minirl.api import run as launch
 from minirl.config import load
 from minirl.data.batch import Batch, Example
 from minirl.engine.generator import Engine
 from minirl.files import shipped_configs, shipped_recipes
 from minirl.models.source import without_hub_kernels
 from minirl.runtime import BatchSize
-from minirl.train.trainer import runtime_for
+from minirl.train.setup import Setup
+from minirl.train.trainer import Trainer
 from tests.toy_tokenizers import make_tokenizer
 
 RECIPES = shipped_recipes()
@@ -210,8 +210,7 @@ def tiny_overrides(name, world, folder):
 
 def assemble(world, recipe, output_dir, *overrides):
     """A trainer, as it is before step 1."""
-    job = load(config(world, recipe, output_dir), overrides)
-    return launch.assemble(job, runtime_for(job.config))
+    return Trainer(Setup(load(config(world, recipe, output_dir), overrides)))
 
 
 def engine(policy, batch_size, **options):

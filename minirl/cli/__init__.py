@@ -1,11 +1,11 @@
-"""The command line. A command's file is imported only when it is called, so that the quick ones stay quick."""
+"""The command line. A command is imported only when it is called, so that the quick ones stay quick."""
 
 import argparse
 import contextlib
 import errno
-import importlib
 import io
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -17,8 +17,18 @@ from minirl.errors import InputError, Interrupted, MinirlError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    status = _run(argv)
-    if argv is None and calls.left_running.is_set():  # Python would wait at its exit for threads that never end
+    """Run a command, and return its exit status."""
+    args = _parse(argv)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample may have characters that a terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # Where the output is all that a command makes, there is no reason to go on without a reader.
+    only_prints = args.command == "generate" and not args.out
+    with contextlib.nullcontext() if only_prints else console.unfailing():
+        status = _run(args)
+
+    if argv is None and calls.left_running.is_set():
+        # At its exit, Python would wait for threads that never end.
         sys.stdout.flush()
         timer = threading.Timer(5, os._exit, [status])
         timer.daemon = True
@@ -26,31 +36,33 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _run(argv: Sequence[str] | None) -> int:
-    top = make_parser()
-    args, extra = top.parse_known_args(argv)
-    words = next((getattr(args, name) for name in ("overrides", "words", "prompts") if hasattr(args, name)), None)
-    flagged = any(word.startswith("-") for word in extra) and not hasattr(args, "overrides")  # --key=value is one
-    if extra and (words is None or flagged):
-        top.error(f"unrecognized arguments: {console.escaped(' '.join(extra))}")
-    if words is not None:  # those that follow a flag
-        words.extend(extra)
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a sample must not crash a terminal that lacks its characters
-        sys.stdout.reconfigure(errors="backslashreplace")
-    # Where the output is all that a command makes, there is no reason to go on without a reader.
-    with contextlib.nullcontext() if args.command == "generate" and not args.out else console.unfailing():
-        return _status(args)
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parse the arguments. Unlike argparse alone, this lets a list of words go on after a flag."""
+    parser = make_parser()
+    args, extra = parser.parse_known_args(argv)
+    if not extra:
+        return args
+    has_flags = any(word.startswith("-") for word in extra)
+    if hasattr(args, "overrides"):  # where --key=value is one too
+        args.overrides.extend(extra)
+    elif hasattr(args, "words") and not has_flags:
+        args.words.extend(extra)
+    else:
+        parser.error(f"unrecognized arguments: {console.escaped(' '.join(extra))}")
+    return args
 
 
-def _status(args: argparse.Namespace) -> int:
+def _run(args: argparse.Namespace) -> int:
     try:
-        importlib.import_module(f"minirl.cli.{args.command}").main(args)
+        pkgutil.resolve_name(f"minirl.cli.{args.function}")(args)
+    except Interrupted as error:
+        console.fail(str(error))
+        return error.status
     except MinirlError as error:
-        console.fail(str(error) if isinstance(error, Interrupted) else f"error: {error}")
+        console.fail(f"error: {error}")
         return error.status
     except KeyboardInterrupt:
-        console.fail("stopped" + ". The same command goes on from what is saved" * (args.command == "run"))
+        console.fail("stopped. The same command goes on from what is saved" if args.command == "run" else "stopped")
         return 128 + signal.SIGINT
     except BrokenPipeError:
         console.silence(sys.stdout)

@@ -1,52 +1,43 @@
 """The process in which `minirl tune` measures, so that being killed for memory ends only this one.
 
-Whole steps at every size would take most of an hour on a GPU. So the recipe takes one small update, and each size is
-measured on two micro-batches of that update's loss, or on a few tokens at the end of the longest rollout.
+Whole steps at every size would take most of an hour on a GPU. So the recipe takes one small update,
+and each size is measured on two micro-batches of that update's loss, or on a few tokens at the end
+of the longest rollout.
 
-It reads a request from the file named on its command line, and adds a line to `results.jsonl` beside it per size.
+It reads a request from the file on its command line, and writes a line for each size to
+`results.jsonl` beside that.
 """
 
+import contextlib
 import gc
-import itertools
 import json
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from minirl import config, console
-from minirl.api import run
-from minirl.data.batch import Batch, Example
+from minirl.data.batch import Batch
+from minirl.engine.generator import Sample
+from minirl.engine.sampling import SamplingParams
 from minirl.errors import MinirlError, OutOfMemory
-from minirl.rollout.outcomes import Outcome, OutcomeMaker
+from minirl.metrics import Metrics
+from minirl.rollout.rewards import Reward
+from minirl.rollout.trajectory import Trajectory
 from minirl.runtime import is_out_of_memory, tune_allocators
-from minirl.train.learner import LossFunction, Per
+from minirl.train.learner import Learner, LossFunction, Per
 from minirl.train.memory import HEADROOM
-from minirl.train.trainer import Trainer, runtime_for
+from minirl.train.setup import Setup, runtime_for
+from minirl.train.trainer import Trainer
 
 SECONDS = 45  # for the sizes of one key
-LONGEST_ROWS, USUAL_ROWS = 2, 4
-
-
-def held_bytes(trainer: Trainer) -> int:
-    """The weights, their gradients and the optimizer's state, as they are in memory."""
-    models, optimizer = trainer.models, trainer.optimizer
-    holders: list[Any] = [*models.trained_networks.values(), *models.frozen.values(), *models.rewards.values()]
-    trained = list(optimizer.parameters.values())
-    states = [x for state in optimizer.inner.state.values() for x in state.values() if torch.is_tensor(x)]
-    states = [x for x in states if not getattr(x, "is_paged", False)]  # that is paged out to the host's memory
-    weights = [p for holder in holders for p in holder.model.parameters()]
-    scales = [p.quant_state.absmax for p in weights if getattr(p, "quant_state", None)]  # those of 4-bit weights
-    tensors = [*weights, *scales, *trained, *states]
-    gradients = (max if trainer.config.optimizer.in_backward else sum)(p.nbytes for p in trained)
-    return gradients + sum({x.data_ptr(): x.nbytes for x in tensors}.values())
+LONGEST_ROWS = 2
+USUAL_ROWS = 4
 
 
 @dataclass
@@ -59,144 +50,211 @@ class _Update(Exception):
     early_loss: LossFunction | None
 
 
-class Trial:
-    """A run that has taken one update on its longest rows, at a rate of 0, and so holds the optimizer's state."""
+class _TrialLearner(Learner):
+    """Hands a recipe's update back, so that it can be repeated at other sizes."""
 
-    def __init__(self, trainer: Trainer, scratch: Path) -> None:
-        self.trainer, self.clock = trainer, trainer.runtime.clock
-        step, data = trainer.order[1], trainer.data
-        self.rows, self.completions = len(step), 0
+    def step(self, batch: Batch, loss: LossFunction, *, per: Per, skip: Collection[int] = ()) -> Metrics:
+        raise _Update(batch, loss, per, self.take_early_loss())
+
+    def repeat(self, update: _Update, batch: Batch, *, steps: bool) -> None:
+        """Compute the update's gradient on `batch`, and if it `steps`, apply that."""
+        self.early_loss = update.early_loss
+        action = super().step if steps else self.accumulate
+        action(batch, update.loss, per=update.per)
+        self.take_early_loss()
+
+
+class _LongestReplies:
+    """A generator of the worst case, without the wait: no reply ends early."""
+
+    def __init__(self, vocab: int) -> None:
+        self._vocab = vocab
+        self.replies = 0
+
+    def session(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    async def generate(
+        self, tokens: list[int], params: SamplingParams, draws: np.ndarray, cached: Sample | None = None, **options: Any
+    ) -> Sample:
+        self.replies += 1
+        reply = (draws.astype(float) * (self._vocab - 1)).astype(int).tolist()
+        return Sample(reply, np.zeros((len(reply), 3), np.float32), stopped=True)
+
+    def release(self, sample: Sample) -> None:
+        pass
+
+
+def _unequal_scores(trajectories: list[Trajectory]) -> list[float]:
+    """Stands in for the user's rewards. No group is skipped for having equal ones."""
+    return [float(number) for number in range(len(trajectories))]
+
+
+class Trial:
+    """A run that has taken one update on its longest rows, and so holds the optimizer's state."""
+
+    def __init__(self, setup: Setup, first_micro_batch: int, scratch: Path) -> None:
+        self.learner = setup.learner = _TrialLearner(setup.runtime, setup.config)
+        self.trainer = trainer = Trainer(setup)
+        self.clock = setup.runtime.clock
+        trainer.show_paths()
+        self.learner.size.value = first_micro_batch
+        self.learner.size.group_limit = 0
+        console.note("taking one update on the longest rows")
+
+        data = setup.data.train
+        first_step = trainer.order[1]
+        self.step_rows = len(first_step)
         # `in_backward` cannot split an update, so the whole step decides its memory.
-        longest = np.argsort(-data.lengths)[: self.rows if trainer.config.optimizer.in_backward else LONGEST_ROWS]
-        batches = [Batch(data.take(rows), trainer.runtime.device) for rows in (longest.tolist(), step[:USUAL_ROWS])]
-        for reference in trainer.references:
-            reference.prepare(batches, 2, scratch)  # scores rounded under these sizes must not reach a real run
-        with mock.patch.object(OutcomeMaker, "__call__", self._made_up_outcomes):
-            self.longest, self.usual = map(self._first_update, batches)
-        self.group = self.completions // sum(map(len, batches))
+        count = self.step_rows if setup.config.optimizer.in_backward else LONGEST_ROWS
+        longest_rows = np.argsort(-data.lengths)[:count].tolist()
+        batches = [Batch(data.take(rows), setup.runtime.device) for rows in (longest_rows, first_step[:USUAL_ROWS])]
+        for reference in trainer.run.references:
+            # Scores that are rounded under these sizes must not reach a real run's cache.
+            reference.prepare(batches, len(batches), scratch)
+
+        generator = _LongestReplies(len(setup.chat.tokenizer))
+        for sampler in trainer.run.samplers:
+            rewards = dict.fromkeys(sampler.collector.rewards, Reward(_unequal_scores))
+            sampler.collector = replace(sampler.collector, generator=generator, environments=None, rewards=rewards)
+        self.longest, self.usual = map(self._first_update, batches)
+        self.group_size = generator.replies // sum(map(len, batches))
+
         start = self.clock()
-        self._again(self.longest, trainer.learner.step, self.longest.batch)
+        self.learner.repeat(self.longest, self.longest.batch, steps=True)
         self.update_speed = self.longest.batch.tokens() / (self.clock() - start)
 
-    def _made_up_outcomes(self, examples: list[Example], draws: Tensor, seed: int, entropy: bool) -> list[Outcome]:
-        """The worst case, without the wait and without the user's code: none ends early, and no rewards are equal."""
-        self.completions += len(examples)
-        tokens, count = (draws.double() * (len(self.trainer.tokenizer) - 1)).long().tolist(), draws.shape[1]
-        rewards = len(self.trainer.samplers[0].maker.rewards)
-        return [
-            Outcome(e.prompt, ids, np.ones(count, bool), np.zeros((count, 3)), False, (n,) * rewards, Counter(), {})
-            for n, (e, ids) in enumerate(zip(examples, tokens, strict=True))
-        ]
-
-    def _again(self, update: _Update, action: Callable[..., Any], batch: Batch) -> None:
-        self.trainer.learner.early_loss = update.early_loss
-        action(batch, update.loss, per=update.per)
-        self.trainer.learner.take_early_loss()
-
     def _first_update(self, batch: Batch) -> _Update:
-        def stop(batch: Batch, loss: LossFunction, *, per: Per, skip: object = ()) -> None:
-            raise _Update(batch, loss, per, self.trainer.learner.take_early_loss())
-
-        self.trainer.progress.step = self.trainer.order.steps - 1  # a recipe may train less in its first steps
+        self.trainer.run.step = self.trainer.order.steps - 1  # a recipe may train less at first
         try:
-            with mock.patch.object(self.trainer.learner, "step", stop):
-                self.trainer.step(batch, lr_scale=0.0)
+            self.trainer.step(batch, lr_scale=0.0)
         except _Update as update:
             return update.with_traceback(None)
         raise MinirlError("the recipe took a step without calling the learner, so there is no size to tune")
 
     def micro_batches(self, tokens: int | str) -> tuple[float, bool]:
-        """Tokens per second, and whether a whole step was one piece."""
-        learner = self.trainer.learner
+        """Return the tokens per second at this size, and whether a whole step is then one piece."""
         if isinstance(tokens, str):  # one pass, which was measured at the start
             return self.update_speed, True
-        learner.size.value = tokens
-        for update in self.longest, self.usual:  # the first for memory, the second for speed
-            rows = [row % len(update.batch) for row in range(self.rows)]
-            sizes = itertools.accumulate(
-                update.batch.rows([row]).tokens(padded=self.trainer.models.padded) for row in rows
-            )
-            batch = update.batch.rows(rows[: max(2, sum(size <= 2 * tokens for size in sizes))])
-            start = self.clock()
-            self._again(update, learner.accumulate, batch)
-            speed = batch.tokens() / (self.clock() - start)
-            learner.optimizer.zero_grad()
-            if learner.size.value != tokens:
-                raise OutOfMemory(learner.size.key)
-            if update is self.longest:
-                whole = len(batch) >= self.rows and batch.tokens(padded=self.trainer.models.padded) <= tokens
-        return speed, whole
+        self.learner.size.value = tokens
+        longest, _ = self._two_micro_batches(self.longest, tokens)  # for the peak of memory
+        usual, seconds = self._two_micro_batches(self.usual, tokens)
+        is_whole = len(longest) >= self.step_rows and longest.tokens(padded=self.learner.padded) <= tokens
+        return usual.tokens() / seconds, is_whole
+
+    def _two_micro_batches(self, update: _Update, tokens: int) -> tuple[Batch, float]:
+        """Repeat the update's rows until they fill two micro-batches. Return them, and their seconds."""
+        learner = self.learner
+        rows = [row % len(update.batch) for row in range(self.step_rows)]
+        totals = accumulate(update.batch.rows([row]).tokens(padded=learner.padded) for row in rows)
+        fitting = sum(total <= 2 * tokens for total in totals)
+        batch = update.batch.rows(rows[: max(2, fitting)])
+        start = self.clock()
+        learner.repeat(update, batch, steps=False)
+        seconds = self.clock() - start
+        learner.optimizer.zero_grad()
+        if learner.size.value != tokens:  # it has been halved
+            raise OutOfMemory(learner.size.key)
+        return batch, seconds
 
     def sequences(self, rows: int) -> tuple[float, bool]:
-        """Tokens per second, and whether a whole step was one piece."""
-        completer = self.trainer.samplers[0].maker.completer
-        engine, params = completer.engine, replace(completer.params, stop=(), stop_token_ids=())
-        prompt = self.trainer.data.take([int(self.trainer.data.lengths.argmax())])[0].prompt
-        return engine.decode_speed(prompt, rows, params, self.clock), rows >= self.rows * self.group
+        """Return the tokens per second at this size, and whether a whole step is then one piece."""
+        setup = self.trainer.setup
+        (longest,) = setup.data.train.take([int(setup.data.train.lengths.argmax())])
+        params = replace(self.trainer.run.samplers[0].collector.params(), stop=(), stop_token_ids=())
+        engine = next(iter(setup.engines.values()))
+        speed = engine.decode_speed(longest.prompt, rows, params, self.clock)
+        return speed, rows >= self.step_rows * self.group_size
+
+
+def held_bytes(trainer: Trainer) -> int:
+    """Return the bytes of the weights, their gradients and the optimizer's state, as they are held."""
+    learner = trainer.learner
+    models: list[Any] = [*learner.networks.values(), *learner.frozen.values(), *trainer.setup.classifiers]
+    tensors = []
+    for each in models:
+        for weight in each.model.parameters():
+            tensors.append(weight)
+            if getattr(weight, "quant_state", None):  # the scales of 4-bit weights
+                tensors.append(weight.quant_state.absmax)
+    trained = list(trainer.optimizer.parameters.values())
+    tensors += trained
+    for state in trainer.optimizer.inner.state.values():
+        # A paged tensor is in the host's memory.
+        tensors += [x for x in state.values() if torch.is_tensor(x) and not getattr(x, "is_paged", False)]
+
+    gradient_sizes = [weight.nbytes for weight in trained]
+    gradients = max(gradient_sizes) if trainer.config.optimizer.in_backward else sum(gradient_sizes)
+    by_address = {tensor.data_ptr(): tensor.nbytes for tensor in tensors}
+    return gradients + sum(by_address.values())
 
 
 def _search(
-    trainer: Trainer, work: Callable[[Any], tuple[float, bool]], sizes: list[Any], most: float
+    trainer: Trainer, measure_size: Callable[[Any], tuple[float, bool]], sizes: list[Any], most_bytes: float
 ) -> Iterator[dict[str, Any]]:
-    deadline = trainer.runtime.clock() + SECONDS
+    """Yield a result for each size from the smallest up, and then why there are no more."""
+    clock = trainer.runtime.clock
+    deadline = clock() + SECONDS
     for size in sizes:
-        start = trainer.runtime.clock()
+        start = clock()
         try:
-            speed, whole = work(size)
+            speed, is_whole = measure_size(size)
         except Exception as error:
-            if not isinstance(error, OutOfMemory) and not is_out_of_memory(error):
+            if not _ran_out(error):
                 raise
             yield {"end": "out of memory"}
             return
         peak = trainer.runtime.peak_memory()
         yield {"size": size, "speed": speed, "peak": peak, "held": held_bytes(trainer)}
-        if peak > most:
+        if peak > most_bytes:
             break
-        if whole:
+        if is_whole:
             yield {"end": "the same: a whole step is one piece already"}
             return
-        if (now := trainer.runtime.clock()) + 2 * (now - start) > deadline:
+        now = clock()
+        if now + 2 * (now - start) > deadline:
             yield {"end": "not tried: it would take too long"}
             return
     yield {"end": "not tried"}
 
 
+def _ran_out(error: Exception) -> bool:
+    return isinstance(error, OutOfMemory) or is_out_of_memory(error)
+
+
 def measure(request: dict[str, Any], scratch: Path) -> Iterator[dict[str, Any]]:
-    """For each key of the request's `series`: a result per size, and then why there are no more."""
+    """Yield the results for each key of the request's `series` in turn."""
     job = config.load(request["config"])
     runtime = runtime_for(job.config)
-    if runtime.device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(min(1.0, request["limit"] / torch.cuda.mem_get_info()[1]))
+    on_cuda = runtime.device.type == "cuda"
+    if on_cuda:
+        _, capacity = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, request["limit"] / capacity))
     console.note(f"loading {job.config.model.name}")
-    trainer = run.assemble(job, runtime)
-    run.log_paths(trainer)
-    trainer.learner.size.value, trainer.learner.size.group_limit = request["first_micro_batch"], 0
-    console.note("taking one update on the longest rows")
-    trial = Trial(trainer, scratch)
-    if trial.group > 1 and trial.longest.per != "row":
+    trial = Trial(Setup(job, runtime=runtime), request["first_micro_batch"], scratch)
+    if trial.group_size > 1 and trial.longest.per != "row":
         longest = trial.longest.batch.rows([0]).tokens()
         console.note(f"a size below {longest:,} cuts the longest group. `auto` keeps it whole where memory allows")
-    works: dict[str, Callable] = {
-        trainer.learner.size.key: trial.micro_batches,
-        trainer.rollout_size.key: trial.sequences,
-    }
+
     for key, sizes in request["series"].items():
-        yield from _search(trainer, works[key], sizes, HEADROOM * request["limit"])
-        if runtime.device.type == "cuda":
-            trainer.optimizer.zero_grad()
+        measure_size = trial.micro_batches if key == trial.learner.size.key else trial.sequences
+        yield from _search(trial.trainer, measure_size, sizes, HEADROOM * request["limit"])
+        if on_cuda:
+            trial.learner.optimizer.zero_grad()
             gc.collect()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
 
 
-def main(path: Path) -> None:
+def main(request_file: Path) -> None:
     tune_allocators()
-    with (path.parent / "results.jsonl").open("w") as results:
+    folder = request_file.parent
+    with (folder / "results.jsonl").open("w") as results:
         try:
-            for line in measure(json.loads(path.read_bytes()), path.parent):
-                print(json.dumps(line), file=results, flush=True)
+            for result in measure(json.loads(request_file.read_bytes()), folder):
+                print(json.dumps(result), file=results, flush=True)
         except Exception as error:
-            if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+            if _ran_out(error):
                 print(json.dumps({"end": "out of memory"}), file=results)
             elif isinstance(error, MinirlError):
                 print(json.dumps({"end": "error", "status": error.status, "message": str(error)}), file=results)

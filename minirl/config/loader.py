@@ -5,10 +5,8 @@ validate, and choose the defaults that depend on other keys. The recipe comes ea
 declares a section of its own, and a key's type says how its override is read.
 """
 
-import contextlib
 import dataclasses
 import difflib
-import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,14 +15,14 @@ from types import ModuleType
 from typing import Any, get_args
 
 from minirl import plugins
-from minirl.config import saved, schema, validation
-from minirl.config.job import ONLINE_SECTIONS, Job, SetBy, exists, portable, split_name
+from minirl.config import schema, validation
+from minirl.config.job import ONLINE_SECTIONS, Job, SetBy, exists, split_name
 from minirl.config.overrides import Overrides, Pairs, as_pairs, resolve
 from minirl.config.parsing import MAX_CHARACTERS, NO_PATH, TOO_LONG, can_be_path, nested, parse_yaml
-from minirl.config.schema import KeyPath, Rule
+from minirl.config.schema import KeyPath
 from minirl.config.settings import Config, RowKind
 from minirl.errors import InputError, first_line
-from minirl.files import RUN_FILE, shipped_config, shipped_configs, shipped_recipes
+from minirl.files import shipped_config, shipped_configs, shipped_recipes
 from minirl.text import read_text
 
 LORA_LR_FACTOR = 10  # adapters want a higher learning rate than the recipe's own for all weights
@@ -46,7 +44,7 @@ def load(
         tree = nested(source, "the config")
         name = None
     else:
-        tree, name = _read(os.fspath(source), pairs)
+        tree, name = _read(os.fspath(source))
 
     recipe = _recipe_name(dict(pairs).get("recipe", tree.get("recipe")))
     if name in shipped_configs() and Path(recipe).stem.lower() != tree["recipe"]:
@@ -85,35 +83,16 @@ def read_file(path: str | os.PathLike) -> dict[str, Any]:
     return nested(tree, str(file))
 
 
-def _read(source: str, overrides: Pairs) -> tuple[dict[str, Any], str]:
+def _read(source: str) -> tuple[dict[str, Any], str]:
     """Return the tree of a file or a shipped config, and the name that its run has by default."""
     _require_path(source, "the config's name")
     path = Path(os.path.expanduser(source))  # noqa: PTH111
-    if (of_run := _read_run(path, overrides)) is not None:
-        return of_run, "config"
     if path.is_file():
         return read_file(path), path.stem
     shipped = shipped_config(source)
     if shipped is None:
         raise InputError(f"{source} is neither a file nor a shipped config. {_suggestion(source)}")
     return read_file(shipped), f"{shipped.parent.name}/{shipped.stem}"
-
-
-def _read_run(path: Path, overrides: Pairs) -> dict[str, Any] | None:
-    """Return the config of a run, if `path` is its folder or its config.yaml."""
-    if (path / RUN_FILE).is_file():
-        path /= "config.yaml"
-    folder = path.parent
-    if path.name != "config.yaml" or not path.is_file() or not (folder / RUN_FILE).is_file():
-        return None
-    tree = read_file(path)
-    record = {}
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # the run reports these
-        record = dict(json.loads((folder / RUN_FILE).read_bytes()))
-        tree["output_dir"] = record["config"]["output_dir"]
-    record = saved.opened(record | {"config": tree}, folder)
-    saved.require_files(record, overrides)
-    return record["config"] | {"output_dir": portable(str(folder), Rule())}
 
 
 def _suggestion(source: str) -> str:

@@ -209,9 +209,9 @@ def _object_by_name(value: Any, path: list[str]) -> Any:
     """Return the setting that stands for a function or a class that was passed from Python."""
     key = ".".join(path)
     if path[0] == "rewards" and len(path) == 2:
-        return {"function": plugins.reference(value)}
+        return {"function": plugins.reference_to(value)}
     if _TAKES_OBJECTS.fullmatch(key):
-        return plugins.reference(value)
+        return plugins.reference_to(value)
     raise InputError(f"{key} must be given by name, as in file.py:function, so that the run can be resumed")
 
 

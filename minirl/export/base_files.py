@@ -13,7 +13,7 @@ from typing import Any
 from minirl.errors import InputError
 from minirl.files import run_of
 from minirl.models.source import ModelSource
-from minirl.runs.run_folder import MODELS, read_record
+from minirl.runs.store import MODELS, RunStore
 from minirl.runs.trained_model import start_of
 
 _TOKENIZER = "tokenizer.json", "special_tokens_map.json", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json"
@@ -31,7 +31,7 @@ def _first_model(start: ModelSource) -> ModelSource:
     with contextlib.suppress(InputError, KeyError):
         while start.folder.name.startswith(MODELS) and (run := run_of(start.folder)) and run not in seen:
             seen.add(run)
-            start = start_of(read_record(run), start.trust_remote_code)
+            start = start_of(RunStore.open(run).record, start.trust_remote_code)
     return start
 
 

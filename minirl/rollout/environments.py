@@ -4,81 +4,155 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from minirl import plugins
+from minirl import console, plugins
+from minirl.chat.format import ChatFormat
 from minirl.config.settings import RolloutSettings
 from minirl.data.batch import Example
-from minirl.errors import InputError, first_line
+from minirl.errors import InputError, MinirlError, first_line
+from minirl.rollout.trajectory import Trajectory
 
+T = TypeVar("T")
 KEY = "rollout.environment"
 _NOT_TOOLS = "reset", "get_reward", "close"
+# What Python raises in code that works only on the main thread, or on the one that made its objects.
+_WRONG_THREAD = {
+    "ValueError": "signal only works in main thread",
+    "RuntimeError": "There is no current event loop in thread",
+    "ProgrammingError": "SQLite objects created in a thread can only be used in that same thread",
+}
 
 
-class Contract(NamedTuple):
-    """How an episode acts."""
+class EnvironmentSpec(NamedTuple):
+    """What a class of environment offers."""
 
-    schemas: list[dict[str, Any]]  # of all its tools
-    methods: list[str]  # those of the tools that are the environment's
-    steps: bool  # it has the `step` form
+    schemas: list[dict[str, Any]]  # of all tools: the run's functions, and then its own methods
+    methods: list[str]  # the names of those methods
+    has_step: bool  # it answers each turn by `step(text)`
     gives_reward: bool
 
 
 class Environments:
-    def __init__(self, settings: RolloutSettings) -> None:
-        self.functions = [plugins.attribute(reference, "rollout.tools") for reference in settings.tools]
-        self._schemas = [_schema(function, "rollout.tools") for function in self.functions]
-        self._contracts: dict[type, Contract] = {}
-        self.factories: Mapping[str | None, Callable[[], Any]] = {}
+    """What all of a run's episodes share. With tools alone, an episode's environment is None."""
+
+    def __init__(self, settings: RolloutSettings, chat: ChatFormat, max_length: int, *, truncates: bool) -> None:
+        """If it `truncates`, a prompt that has grown too long loses its oldest turns."""
+        self.settings = settings
+        self.chat = chat
+        self.max_length = max_length
+        self.truncates = truncates
+        self.parallel = settings.parallel_calls
+        # These are known once `try_environments` has begun an episode in each.
+        self.tool_stop_ids: list[int] = []
+        self.first_trajectories: list[Trajectory] = []
+        self.gives_reward = False
+
+        self._functions = [plugins.attribute(each, "rollout.tools") for each in settings.tools]
+        self._schemas = [_schema(function, "rollout.tools") for function in self._functions]
+        self._factories: Mapping[str | None, Callable[[], Any]] = {}
         if settings.environment is not None:
             found = plugins.attribute(settings.environment, KEY, or_mapping=True)
-            self.factories = found if isinstance(found, Mapping) else {None: found}
+            self._factories = found if isinstance(found, Mapping) else {None: found}
+        self._specs: dict[type, EnvironmentSpec] = {}
+        self._warned_of: set[tuple[str, str]] = set()
 
-    def factory(self, example: Example) -> Callable[[], Any] | None:
-        """Where there are several, the row's `environment` column names one."""
-        if not self.factories or None in self.factories:
-            return self.factories.get(None)
-        if not isinstance(name := example.columns.get("environment"), str) or name not in self.factories:
-            raise InputError(f"{KEY} has {', '.join(map(str, self.factories))}, and a row's `environment` is {name!r}")
-        return self.factories[name]
+    @property
+    def are_several(self) -> bool:
+        """Whether each row names its environment, in the column `environment`."""
+        return bool(self._factories) and None not in self._factories
 
-    def reset_arguments(self, environment: Any, example: Example) -> dict[str, Any]:
-        row = example.columns | {"prompt": example.source}
-        if None not in self.factories:
-            del row["environment"]
-        return copy.deepcopy(plugins.accepted(environment.reset, row))
+    def factory(self, row: Example) -> Callable[[], Any] | None:
+        """Return the function that makes a row's environment, if it has one."""
+        if not self.are_several:
+            return self._factories.get(None)
+        name = row.columns.get("environment")
+        if not isinstance(name, str) or name not in self._factories:
+            names = ", ".join(map(str, self._factories))
+            raise InputError(f"{KEY} has {names}, and a row's `environment` is {name!r}")
+        return self._factories[name]
 
-    def contract(self, environment: Any) -> Contract:
-        """`environment` is None where there are only functions."""
-        if (kind := type(environment)) not in self._contracts:
-            if environment is not None and not callable(getattr(environment, "reset", None)):
-                raise InputError(f"{KEY}: {kind.__name__} has no method `reset`")
-            # On the class, since looking at the instance would run its properties.
-            public = [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if not name.startswith("_")]
-            steps = "step" in public and _is_step_form(environment.step)
-            methods = [] if steps else [name for name in public if name not in _NOT_TOOLS]
-            schemas = self._schemas + [_schema(getattr(environment, name), KEY) for name in methods]
-            names = [schema["function"]["name"] for schema in schemas]
-            if twice := [name for name in names if names.count(name) > 1]:
-                raise InputError(f"rollout.tools: two tools are named {twice[0]}")
-            self._contracts[kind] = Contract(schemas, methods, steps, steps or hasattr(kind, "get_reward"))
-        return self._contracts[kind]
+    def reset_arguments(self, environment: Any, row: Example) -> dict[str, Any]:
+        """Return copies of those of the row's columns that the environment's `reset` takes."""
+        columns = row.columns | {"prompt": row.source}
+        if self.are_several:
+            del columns["environment"]
+        return copy.deepcopy(plugins.accepted(environment.reset, columns))
+
+    def spec(self, environment: Any) -> EnvironmentSpec:
+        kind = type(environment)
+        if kind not in self._specs:
+            self._specs[kind] = self._inspect(environment)
+        return self._specs[kind]
+
+    def _inspect(self, environment: Any) -> EnvironmentSpec:
+        kind = type(environment)
+        if environment is not None and not callable(getattr(environment, "reset", None)):
+            raise InputError(f"{KEY}: {kind.__name__} has no method `reset`")
+        # The class is inspected, since looking at the instance would run its properties.
+        functions = inspect.getmembers(kind, inspect.isfunction)
+        public = [name for name, _ in functions if not name.startswith("_")]
+        has_step = "step" in public and _answers_turns(environment.step)
+        methods = [] if has_step else [name for name in public if name not in _NOT_TOOLS]
+        schemas = self._schemas + [_schema(getattr(environment, name), KEY) for name in methods]
+
+        names = [schema["function"]["name"] for schema in schemas]
+        for name in names:
+            if names.count(name) > 1:
+                raise InputError(f"rollout.tools: two tools are named {name}")
+        return EnvironmentSpec(schemas, methods, has_step, has_step or hasattr(kind, "get_reward"))
 
     def tools(self, environment: Any) -> dict[str, Callable[..., Any]]:
-        contract = self.contract(environment)
-        functions = [*self.functions, *(getattr(environment, name) for name in contract.methods)]
-        return {schema["function"]["name"]: tool for schema, tool in zip(contract.schemas, functions, strict=True)}
+        """Return all that the model may call in this environment, by name."""
+        spec = self.spec(environment)
+        names = [schema["function"]["name"] for schema in spec.schemas]
+        methods = [getattr(environment, name) for name in spec.methods]
+        return dict(zip(names, self._functions + methods, strict=True))
+
+    def warn_once(self, what: str, kind: str, text: str) -> None:
+        if (what, kind) not in self._warned_of:
+            self._warned_of.add((what, kind))
+            console.warn(f"{text:.600}. The run goes on, and episodes/{kind} counts these")
+
+    def on_the_right_thread(self, play: Callable[[], T]) -> T:
+        """Return `play()`, which starts again if the user's code turns out to need the main thread."""
+        try:
+            return play()
+        except MinirlError as error:
+            if not self.parallel or not needs_main_thread(error):
+                raise
+            console.warn(
+                f"{error!s:.300}\nThese episodes are played again with one call at a time on the main thread, and so "
+                "are all later ones. rollout.parallel_calls=false does that from the start"
+            )
+        self.parallel = False
+        return play()
 
 
-def _is_step_form(step: Callable[..., Any]) -> bool:
-    """A class written for TRL may have a tool that is named `step`."""
+def needs_main_thread(error: BaseException | None) -> bool:
+    """Return whether this error, or one that led to it, is Python's own complaint of a thread."""
+    for _ in range(12):  # a chain of causes can be a ring
+        if error is None:
+            break
+        complaint = _WRONG_THREAD.get(type(error).__name__)
+        if complaint and plugins.shown(error, str).startswith(complaint):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _answers_turns(step: Callable[..., Any]) -> bool:
+    """Return whether `step` takes the model's text. In a class for TRL, it may be a tool instead."""
     signature = inspect.signature(step)
-    returns, parameters = signature.return_annotation, list(signature.parameters.values())
-    if not parameters or any(each.default is each.empty and "VAR" not in each.kind.name for each in parameters[1:]):
+    names = list(signature.parameters)
+    if not names or plugins.missing_argument(step, names[:1]):
         return False
+    returns = signature.return_annotation
     if returns in (signature.empty, Any, "Any"):
-        return parameters[0].name == "text" or "Args:" not in (step.__doc__ or "")
-    return issubclass(returns, tuple) if type(returns) is type else bool(re.match(r"(\w+\.)?[tT]uple", str(returns)))
+        return names[0] == "text" or "Args:" not in (step.__doc__ or "")
+    if type(returns) is type:
+        return issubclass(returns, tuple)
+    return bool(re.match(r"(\w+\.)?[tT]uple", str(returns)))
 
 
 def _schema(tool: Callable[..., Any], key: str) -> dict[str, Any]:
@@ -87,7 +161,7 @@ def _schema(tool: Callable[..., Any], key: str) -> dict[str, Any]:
     try:
         return get_json_schema(tool)
     except Exception as error:
-        advice = ". A method whose name starts with _ is no tool" * (key == KEY)
+        advice = ". A method whose name starts with _ is no tool" if key == KEY else ""
         raise InputError(
             f"{key}: a tool needs type hints, and a docstring whose `Args:` describe each argument. "
             f"{getattr(tool, '__name__', tool)}: {first_line(error).rstrip('.')}{advice}"

@@ -1,259 +1,431 @@
-"""One episode, written as generators. They yield what they wait for: a call of the user's code, or the model's turn."""
+"""An episode: the model takes turns with its tools or its environment, and a trajectory grows.
 
+Episodes are coroutines, so decoding goes on for some while others wait for the user's code. A plain
+completion is the shortest episode, of one turn.
+"""
+
+import asyncio
+import contextlib
 import copy
+import inspect
 import math
-from collections import Counter
-from collections.abc import Callable, Generator
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from minirl import console, plugins
-from minirl.calls import Call, Result, TimedOut
+from minirl import calls, plugins, seeds
+from minirl.calls import Caller, CallFailed
 from minirl.chat.format import ChatFormat
 from minirl.chat.messages import Message, calls_of, is_prefill, text_parts, turn
 from minirl.chat.tool_calls import MalformedCall
-from minirl.config.settings import RolloutSettings
 from minirl.data.batch import Example
 from minirl.data.prepare import without_old_turns
-from minirl.engine.scheduler import Sequence as Request
-from minirl.errors import InputError
-from minirl.rollout.completer import Completer, Completion
-from minirl.rollout.environments import Environments
-from minirl.seeds import seed_globals
+from minirl.data.splits import Splits
+from minirl.engine.generator import Generator, Sample
+from minirl.engine.sampling import SamplingParams
+from minirl.errors import InputError, MinirlError
+from minirl.rollout.environments import KEY, Environments, EnvironmentSpec, needs_main_thread
+from minirl.rollout.trajectory import Ending, Trajectory
 
+# What is counted in each episode, and logged as `episodes/NAME`.
 COUNTS = "tool_calls", "malformed_calls", "unknown_tools", "errors", "timeouts", "failed", "overlong", "out_of_turns"
-_UNKNOWN = "unknown"  # the name under which a call that reached no tool is answered
-
-# A call is answered by its `Result`. Tokens are to be appended, and are answered when the next turn has been sampled.
-Waiting = Generator[Call | list[int], Any, Any]
+_UNKNOWN_TOOL = "unknown"  # the name under which a call that reached no tool is answered
+_TRIED_ROWS = 8  # at the start of a run, until the episode of one begins
 
 
-@dataclass
-class Rules:
-    """What all of a run's episodes share."""
-
-    settings: RolloutSettings
-    environments: Environments
-    renderer: ChatFormat
-    max_length: int
-    truncates: bool  # a prompt that has grown too long may lose its oldest turns
-    tool_stop_ids: list[int] | None = None  # once an episode has tools
-    _said: set[tuple[str, str]] = field(default_factory=set)
-
-    def warn_once(self, what: str, kind: str, text: str) -> None:
-        if (what, kind) not in self._said:
-            self._said.add((what, kind))
-            console.warn(f"{text:.600}. The run goes on, and episodes/{kind} counts these")
-
-
-class _Broken(Exception):
-    """The environment has failed, so the episode ends, and says nothing about the policy."""
+class _EnvironmentFailed(Exception):
+    """The episode cannot go on, and says nothing about the policy."""
 
 
 class Episode:
-    def __init__(self, rules: Rules, example: Example, draws: np.ndarray, *, quiet: bool = False) -> None:
-        self.rules, self.example, self._draws, self._quiet = rules, example, draws, quiet
-        self.environment: Any = None
-        self.request: Request | None = None  # once it is open
-        self.turns: list[Message] = []
-        self.text = ""  # of the last turn
-        self.still_thinking = False
-        self.reward: float | None = None  # the environment's
-        self.cut = False  # it ran out of tokens
-        self.failure: str | None = None  # why the environment gives no verdict on it
-        self.counts: Counter[str] = Counter()
+    """`draws` has a random number for each token that may follow the prompt."""
 
-    def completion(self) -> Completion:
-        ids = self.request.tokens if self.request else []
-        return Completion(self.example, ids, self.text, self.turns, self.environment, self.reward, self.still_thinking)
+    def __init__(
+        self,
+        row: Example,
+        draws: np.ndarray,
+        chat: ChatFormat,
+        environments: Environments | None,
+        *,
+        quiet: bool = False,
+    ) -> None:
+        self.trajectory = Trajectory(row, row.prompt, row.source)
+        self.failure: str | None = None
+        self._draws = draws
+        self._chat = chat
+        self._quiet = quiet
+        self._template_options = row.chat_template_kwargs
+        self.is_interactive = environments is not None
+        if environments is not None:
+            self._environments = environments
+            self._caller = Caller(environments.settings.timeout, parallel=environments.parallel)
+            self.trajectory.turns = []
 
-    def _fault(self, what: str, kind: str, text: str) -> str:
-        self.counts[kind] += 1
-        if not self._quiet:
-            self.rules.warn_once(what, kind, text)
-        return text
+    @property
+    def environment(self) -> Any:
+        return self.trajectory.environment
 
-    def _error(self, what: str, error: BaseException) -> str:
-        if isinstance(error, TimedOut):
-            return self._fault(what, "timeouts", f"{what} gave {error}")
-        return self._fault(what, "errors", f"{what} raised {plugins.describe(error)}")
-
-    def _ask(
-        self, method: str, function: Callable[[], Any], read: Callable[[Any], Any] = lambda x: x, discard: Any = None
-    ) -> Waiting:
-        """A call to the environment that the episode cannot do without."""
-        what = f"the environment's {method}"
-        value, error = yield Call(what, function, discard)
-        if error is not None:
-            raise _Broken(self._error(what, error))
-        try:
-            return read(value)
-        except Exception as wrong:
-            raise _Broken(
-                self._fault(what, "errors", f"{what} returned {plugins.shown(value):.200}: {wrong}")
-            ) from None
-
-    def guarded(self, work: Waiting) -> Waiting:
-        try:
-            yield from work
-        except _Broken as failure:
-            self.failure, self.reward, self.counts["failed"] = str(failure), None, 1
-
-    def make(self) -> Waiting:
-        # Its own numbers, whatever was made before it and in whichever process.
-        seed_globals(torch.device("cpu"), *(self._draws[:4] * 2**24).astype(int).tolist())
-        if (factory := self.rules.environments.factory(self.example)) is not None:
-            self.environment = yield from self._ask("constructor", factory, discard=lambda late: late.close())
-
-    def reset(self) -> Waiting:
-        """Renders the prompt, with the tools and with what the environment adds to it."""
-        rules, environment, example = self.rules, self.environment, self.example
-        schemas, added = rules.environments.contract(environment).schemas, ""
-        self._options = example.chat_template_kwargs | ({"tools": schemas} if schemas else {})
-        if schemas and rules.tool_stop_ids is None:
-            rules.tool_stop_ids = rules.renderer.tool_stop_ids(example.chat_template_kwargs)
-        if environment is not None:
-            reset = partial(environment.reset, **rules.environments.reset_arguments(environment, example))
-            added = yield from self._ask("reset", reset, _addition)
-
-        def with_text(text: str) -> list[Message]:
-            prompt: Any = copy.deepcopy(example.source)
-            prompt[-2 if is_prefill(prompt) and prompt[1:] else -1]["content"] += text
-            return prompt
-
-        def tokens(prompt: list[Message]) -> list[int]:
-            return rules.renderer.prompt(prompt, **self._options)
-
-        room, ids = rules.max_length - len(self._draws), None
-        if len(added) < rules.max_length * rules.renderer.longest_token:
-            prompt = with_text(rules.renderer.as_text(added))
-            ids = tokens(without_old_turns(prompt, lambda x: len(tokens(x)), room) if rules.truncates else prompt)
-        if ids is None or len(ids) >= rules.max_length:
-            text = f"a prompt fills data.max_length={rules.max_length} once it has its tools and the text from reset"
-            raise _Broken(self._fault("prompt", "overlong", text))
-        self.example = replace(example, prompt=ids, source=with_text(added))
-        self.request = Request(ids, self._draws[: rules.max_length - len(ids)], keep=True)
-
-    def play(self, completer: Completer) -> Waiting:
-        rules, request, following = self.rules, self.request, list[int]()
-        assert request is not None
-        for number in range(1, rules.settings.max_turns + 1):
-            yield following
-            self.counts["turns"] = number
-            self.cut = not request.stopped
-            observations = yield from self._act(request, completer)
-            if not observations:
-                break
-            if number == rules.settings.max_turns:
-                self.counts["out_of_turns"] += 1
-                break
-            if (following := self._following(request, observations, completer.end_ids)) == []:
-                self.cut = True
-                self._fault("observation", "overlong", "an observation leaves no room within rollout.max_new_tokens")
-                break
-            self.turns += observations
-        if hasattr(self.environment, "get_reward"):
-            self._add((yield from self._ask("get_reward", self.environment.get_reward, _reward)))
-
-    def _act(self, request: Request, completer: Completer) -> Waiting:
-        """Reads the model's turn, and gives the turns that answer it. With none, the episode is over."""
-        contract, ids = self.rules.environments.contract(self.environment), request.tokens[request.turn :]
-        self.text = completer.text(self.example, ids)
-        self.still_thinking = completer.still_thinking(self.example, request, self.text)
-        self.turns.append(turn("assistant", self.text))
-        self._add(0.0 if contract.steps else None)
-        if contract.schemas:
-            context = request.prompt + request.tokens[: request.turn]
+    async def play(self, generator: Generator, params: SamplingParams, end_ids: list[int]) -> None:
+        """Fill the trajectory, turn by turn. `end_ids` are the stops that are no part of a text."""
+        trajectory = self.trajectory
+        if self.failure is not None:
+            return
+        sample = None
+        with self._until_failure():
             try:
-                self.turns[-1] = self.rules.renderer.parse(ids, self.text, context, contract.schemas)
+                while True:
+                    context = trajectory.prompt + trajectory.tokens
+                    draws = self._draws[len(trajectory.tokens) :]
+                    sample = await generator.generate(context, params, draws, sample, keep=self.is_interactive)
+                    self._add_turn(sample, context, end_ids)
+                    observations = await self._respond(sample, context) if self.is_interactive else []
+                    if not observations or not self._observe(observations, end_ids):
+                        break
+            finally:
+                if sample is not None:
+                    generator.release(sample)
+            if hasattr(self.environment, "get_reward"):
+                self._add_reward(await self._ask("get_reward", self.environment.get_reward, _read_reward))
+            trajectory.ended = self._ending(end_ids)
+
+    def _add_turn(self, sample: Sample, context: list[int], end_ids: list[int]) -> None:
+        trajectory = self.trajectory
+        source = trajectory.source
+        prefill = None
+        if isinstance(source, list) and is_prefill(source) and not trajectory.tokens:
+            prefill = source[-1]["content"]
+        trajectory.add_sample(sample)
+        trajectory.cut = not sample.stopped
+        trajectory.counts["turns"] += 1
+        # Plain text is decoded after its prompt, since some tokenizers would drop a first space.
+        trajectory.text = self._chat.decode(sample.tokens, end_ids, context if isinstance(source, str) else ())
+        trajectory.still_thinking = self._chat.ends_in_thought(trajectory.text, context, prefill)
+
+    def _ending(self, end_ids: list[int]) -> Ending:
+        trajectory = self.trajectory
+        if trajectory.counts["overlong"]:
+            return "overlong"
+        if trajectory.counts["out_of_turns"]:
+            return "out_of_turns"
+        if trajectory.cut:
+            return "max_new_tokens"
+        if self.is_interactive:
+            return "done"
+        return "end_token" if trajectory.tokens[-1] in end_ids else "stop"
+
+    async def _respond(self, sample: Sample, context: list[int]) -> list[Message]:
+        """Read the model's turn, and return the turns that answer it. With none, the episode is over."""
+        trajectory = self.trajectory
+        spec = self._environments.spec(self.environment)
+        assert trajectory.turns is not None
+        trajectory.turns.append(turn("assistant", trajectory.text))
+        if spec.has_step:
+            self._add_reward(0.0)
+        if spec.schemas:
+            try:
+                trajectory.turns[-1] = self._chat.parse(sample.tokens, trajectory.text, context, spec.schemas)
             except MalformedCall as error:
-                if not self.cut:
-                    self.counts["malformed_calls"] += 1
-                    return [_tool_turn(_UNKNOWN, {"error": f"The tool call could not be parsed: {error}"})]
-        if self.cut:
+                if not trajectory.cut:
+                    trajectory.counts["malformed_calls"] += 1
+                    return [_tool_error(_UNKNOWN_TOOL, f"The tool call could not be parsed: {error}")]
+        if trajectory.cut:
             return []
-        if calls := calls_of(self.turns[-1]):
-            return (yield from self._use_tools(calls))
-        if not contract.steps:
+
+        tool_calls = calls_of(trajectory.turns[-1])
+        if tool_calls:
+            return await self._use_tools(tool_calls)
+        if not spec.has_step:
             return []
-        observation, reward, done = yield from self._ask("step", partial(self.environment.step, self.text), _step)
-        self._add(reward)
+        step = partial(self.environment.step, trajectory.text)
+        observation, reward, done = await self._ask("step", step, _read_step)
+        self._add_reward(reward)
         return [] if done else [turn("user", observation)]
 
-    def _use_tools(self, calls: list[dict[str, Any]]) -> Waiting:
-        """One after another, since a call may rest on the one before."""
-        tools, results = self.rules.environments.tools(self.environment), []
-        for call in calls:
-            self.counts["tool_calls"] += 1
-            if (name := call["name"]) not in tools:
-                self.counts["unknown_tools"] += 1
-                results.append(_tool_turn(_UNKNOWN, {"error": f"Tool {name} not found."}))
+    async def _use_tools(self, tool_calls: list[dict[str, Any]]) -> list[Message]:
+        """Return the calls' results. They are made in order, since one may rest on the one before."""
+        tools = self._environments.tools(self.environment)
+        counts = self.trajectory.counts
+        results = []
+        for call in tool_calls:
+            name = call["name"]
+            counts["tool_calls"] += 1
+            if name not in tools:
+                counts["unknown_tools"] += 1
+                results.append(_tool_error(_UNKNOWN_TOOL, f"Tool {name} not found."))
                 continue
-            result: Result = yield Call(f"the tool {name}", partial(tools[name], **copy.deepcopy(call["arguments"])))
-            try:
-                if result.error is not None:
-                    raise result.error
-                results.append(_tool_turn(name, result.value))
-            except BaseException as error:
-                self._error(f"the tool {name}", error)
-                cause = "Timed out." if type(error) is TimedOut else plugins.shown(error, str)
-                results.append(_tool_turn(name, {"error": cause}))
-            if self.environment is not None and (yield from self._ask("done", partial(_is_done, self.environment))):
+            results.append(await self._use_tool(name, tools[name], copy.deepcopy(call["arguments"])))
+            if self.environment is not None and await self._ask("done", partial(_is_done, self.environment)):
                 return []
         return results
 
-    def _following(self, request: Request, observations: list[Message], ends: list[int]) -> list[int]:
-        """The observations' tokens, or none if they would leave no room to sample."""
-        renderer, room = self.rules.renderer, len(request.draws) - len(request.tokens)
-        texts, tools = [each["content"] for each in observations], [e["name"] for e in observations if "name" in e]
-        if sum(map(len, texts)) >= room * renderer.longest_token:
-            return []
+    async def _use_tool(self, name: str, tool: Callable[..., Any], arguments: dict[str, Any]) -> Message:
+        """Return the tool's result as a turn. If it fails, the model is told so, and goes on."""
+        what = f"the tool {name}"
         try:
-            tokens = renderer.observation(request.tokens[-1], ends, tools, texts, self._options)
-        except InputError as error:  # as for several calls at once, under a template that takes one
-            raise _Broken(self._fault("template", "errors", str(error))) from None
-        return tokens if len(tokens) < room else []
+            result = await self._call(what, partial(tool, **arguments))
+            try:
+                return _tool_turn(name, result)
+            except Exception as error:  # the result cannot be written out
+                raise CallFailed(what, error) from error
+        except CallFailed as failure:
+            self._count_failure(what, failure)
+            cause = "Timed out." if failure.timed_out else plugins.shown(failure.error, str)
+            return _tool_error(name, cause)
 
-    def _add(self, reward: float | None) -> None:
-        self.reward = self.reward if reward is None else (self.reward or 0.0) + reward
+    def _observe(self, observations: list[Message], end_ids: list[int]) -> bool:
+        """Add the observations to the trajectory, and return whether the model gets another turn."""
+        trajectory = self.trajectory
+        if trajectory.counts["turns"] == self._environments.settings.max_turns:
+            trajectory.counts["out_of_turns"] += 1
+            return False
 
-    def close(self) -> Waiting:
-        if hasattr(self.environment, "close"):
-            _, error = yield Call(what := "the environment's close", self.environment.close)
-            if error is not None:
-                self._error(what, error)
+        room = len(self._draws) - len(trajectory.tokens)
+        texts = [each["content"] for each in observations]
+        tool_names = [each["name"] for each in observations if "name" in each]
+        tokens = None
+        if sum(map(len, texts)) < room * self._chat.longest_token:  # or it is not worth tokenising
+            last = trajectory.tokens[-1]
+            try:
+                tokens = self._chat.observation(last, end_ids, tool_names, texts, self._template_options)
+            except InputError as error:  # as for several calls, under a template that takes one
+                self._fail("template", "errors", str(error))
+        if not tokens or len(tokens) >= room:
+            trajectory.cut = True
+            self._count("observation", "overlong", "an observation leaves no room within rollout.max_new_tokens")
+            return False
+
+        assert trajectory.turns is not None
+        trajectory.turns += observations
+        trajectory.add_observation(tokens)
+        return True
+
+    def _add_reward(self, reward: float | None) -> None:
+        if reward is not None:
+            self.trajectory.environment_reward = (self.trajectory.environment_reward or 0.0) + reward
+
+    # Before and after play.
+
+    async def make_environment(self) -> None:
+        # The user's code gets the episode's own random numbers, whatever was made before it.
+        seed = (self._draws[:4] * 2**24).astype(int).tolist()
+        seeds.seed_globals(torch.device("cpu"), *seed)
+        factory = self._environments.factory(self.trajectory.row)
+        if factory is not None:
+            with self._until_failure():
+                made = await self._ask("constructor", factory, discard=lambda late: late.close())
+                self.trajectory.environment = made
+
+    async def reset(self) -> None:
+        """Reset the environment, and render the prompt with the tools and with what `reset` gave."""
+        environments = self._environments
+        row = self.trajectory.row
+        schemas = environments.spec(self.environment).schemas
+        if schemas:
+            self._template_options = row.chat_template_kwargs | {"tools": schemas}
+            environments.tool_stop_ids = self._chat.tool_stop_ids(row.chat_template_kwargs)
+        with self._until_failure():
+            addition = ""
+            if self.environment is not None:
+                arguments = environments.reset_arguments(self.environment, row)
+                addition = await self._ask("reset", partial(self.environment.reset, **arguments), _read_reset)
+            self._render_prompt(addition)
+
+    def _render_prompt(self, addition: str) -> None:
+        trajectory = self.trajectory
+        max_length = self._environments.max_length
+
+        def render(messages: list[Message]) -> list[int]:
+            return self._chat.prompt(messages, **self._template_options)
+
+        prompt = None
+        if len(addition) < max_length * self._chat.longest_token:  # or it is not worth tokenising
+            messages = _with_addition(trajectory.row.source, self._chat.as_text(addition))
+            if self._environments.truncates:
+                room = max_length - len(self._draws)
+                messages = without_old_turns(messages, lambda turns: len(render(turns)), room)
+            prompt = render(messages)
+        if prompt is None or len(prompt) >= max_length:
+            text = f"a prompt fills data.max_length={max_length} once it has its tools and the text from reset"
+            self._fail("prompt", "overlong", text)
+        trajectory.prompt = prompt
+        trajectory.source = _with_addition(trajectory.row.source, addition)
+        self._draws = self._draws[: max_length - len(prompt)]
+
+    async def close(self) -> None:
+        what = "the environment's close"
+        try:
+            if hasattr(self.environment, "close"):
+                await self._caller.call(what, self.environment.close)
+        except CallFailed as failure:
+            self._count_failure(what, failure)
+        finally:
+            self._caller.close()
+            self.trajectory.environment = None
+
+    # Calling the user's code, and what its faults lead to.
+
+    async def _call(self, what: str, function: Callable[[], Any], discard: Any = None) -> Any:
+        try:
+            return await self._caller.call(what, function, discard)
+        except CallFailed as failure:
+            if self._caller.parallel and needs_main_thread(failure.error):
+                cause = plugins.describe(failure.error)
+                raise MinirlError(f"a tool or an environment needs the main thread: {cause}") from failure.error
+            raise
+
+    async def _ask(
+        self, method: str, function: Callable[[], Any], read: Callable[[Any], Any] = lambda x: x, discard: Any = None
+    ) -> Any:
+        """Return what `read` makes of a call to the environment that the episode cannot do without."""
+        what = f"the environment's {method}"
+        try:
+            value = await self._call(what, function, discard)
+        except CallFailed as failure:
+            self._count_failure(what, failure)
+            raise _EnvironmentFailed(str(failure)) from None
+        try:
+            return read(value)
+        except Exception as error:
+            self._fail(what, "errors", f"{what} returned {plugins.shown(value):.200}: {error}")
+
+    def _count(self, what: str, kind: str, text: str) -> None:
+        self.trajectory.counts[kind] += 1
+        if not self._quiet:
+            self._environments.warn_once(what, kind, text)
+
+    def _count_failure(self, what: str, failure: CallFailed) -> None:
+        self._count(what, "timeouts" if failure.timed_out else "errors", str(failure))
+
+    def _fail(self, what: str, kind: str, text: str) -> NoReturn:
+        self._count(what, kind, text)
+        raise _EnvironmentFailed(text) from None
+
+    @contextlib.contextmanager
+    def _until_failure(self) -> Iterator[None]:
+        """End the episode without a reward if its environment fails inside."""
+        try:
+            yield
+        except _EnvironmentFailed as failure:
+            self.failure = str(failure)
+            self.trajectory.environment_reward = None
+            self.trajectory.counts["failed"] = 1
 
 
-def _text(value: Any) -> str:
-    """A list of text parts is joined, as a template would. Half of a character could not be tokenised."""
+@contextlib.contextmanager
+def opened(episodes: list[Episode]) -> Iterator[None]:
+    """Make and reset the episodes' environments, and close them afterwards whatever has happened."""
+    interactive = [episode for episode in episodes if episode.is_interactive]
+    if not interactive:
+        yield
+        return
+    with calls.preserved_process():
+        try:
+            calls.run(_open(interactive))
+            yield
+        finally:
+            calls.run_all(episode.close() for episode in interactive)
+
+
+async def _open(episodes: list[Episode]) -> None:
+    """Resets that are not async are made in order, so that they may draw global random numbers."""
+    async_resets = []
+    for episode in episodes:
+        await episode.make_environment()
+        if inspect.iscoroutinefunction(getattr(episode.environment, "reset", None)):
+            async_resets.append(episode)
+        elif episode.failure is None:
+            await episode.reset()
+    await asyncio.gather(*(episode.reset() for episode in async_resets))
+
+
+def try_environments(environments: Environments, data: Splits) -> None:
+    """Begin an episode in each environment, so that what is wrong shows before the weights load.
+
+    This also tells `environments` how their episodes begin, and whether any gives a reward.
+    """
+    if not all(part.chat for part in data.parts):
+        raise InputError("rollout: tools and environments need conversations. Set data.as_chat=true")
+    rows: Iterable[Example] = islice(data.train, _TRIED_ROWS)
+    if environments.are_several:
+        rows = chain(data.train, data.eval or ())
+    by_factory: dict[int, list[Example]] = defaultdict(list)
+    for row in rows:
+        own_rows = by_factory[id(environments.factory(row))]
+        if len(own_rows) < _TRIED_ROWS:
+            own_rows.append(row)
+
+    for own_rows in by_factory.values():
+        trajectory, spec = environments.on_the_right_thread(partial(_first_to_begin, environments, own_rows))
+        environments.first_trajectories.append(trajectory)
+        environments.gives_reward |= spec.gives_reward
+
+
+def _first_to_begin(environments: Environments, rows: list[Example]) -> tuple[Trajectory, EnvironmentSpec]:
+    chat = environments.chat
+    failures = []
+    for row in rows:
+        draws = np.zeros(environments.settings.max_new_tokens)
+        episode = Episode(row, draws, chat, environments, quiet=True)
+        with opened([episode]):
+            if episode.failure is not None:
+                failures.append(episode.failure)
+                continue
+            spec = environments.spec(episode.environment)
+            if spec.has_step:  # this raises if the template cannot show a user's turn after the model's
+                chat.observation(0, (), [], ["Hello"], row.chat_template_kwargs)
+            return episode.trajectory, spec
+    key = KEY if environments.settings.environment else "rollout.tools"
+    raise InputError(f"{key}: {failures[0]}")
+
+
+def _with_addition(source: Any, text: str) -> list[Message]:
+    """Return a copy of a conversation whose last turn, other than a prefill, ends in `text`."""
+    messages = copy.deepcopy(source)
+    place = -2 if is_prefill(messages) and len(messages) > 1 else -1
+    messages[place]["content"] += text
+    return messages
+
+
+def _as_text(value: Any) -> str:
+    """Return a result as text that can be tokenised. Text parts are joined, as a template would."""
     parts = text_parts(value) if isinstance(value, list) and value else None
-    return (str(value) if parts is None else parts).encode(errors="replace").decode()
+    text = str(value) if parts is None else parts
+    return text.encode(errors="replace").decode()
 
 
 def _tool_turn(name: str, result: Any) -> Message:
-    return {"role": "tool", "name": name, "content": _text(result)}
+    return {"role": "tool", "name": name, "content": _as_text(result)}
 
 
-def _addition(value: Any) -> str:
-    if value is not None and not isinstance(value, str) and (not isinstance(value, list) or text_parts(value) is None):
+def _tool_error(name: str, message: str) -> Message:
+    return _tool_turn(name, {"error": message})
+
+
+def _read_reset(value: Any) -> str:
+    is_parts = isinstance(value, list) and text_parts(value) is not None
+    if value is not None and not isinstance(value, str) and not is_parts:
         raise TypeError("it must return text or None")
-    return _text(value or "")
+    return _as_text(value or "")
 
 
-def _reward(value: Any) -> float | None:
-    if value is not None and not math.isfinite(value := float(value)):
+def _read_reward(value: Any) -> float | None:
+    if value is None:
+        return None
+    if not math.isfinite(float(value)):
         raise ValueError("a reward must be a finite number or None")
-    return value
+    return float(value)
 
 
-def _step(value: Any) -> tuple[str, float | None, bool]:
+def _read_step(value: Any) -> tuple[str, float | None, bool]:
     if not isinstance(value, tuple | list) or len(value) != 3:
         raise TypeError("it must return (observation, reward, done)")
-    return _text("" if value[0] is None else value[0]), _reward(value[1]), bool(value[2])
+    observation, reward, done = value
+    return _as_text("" if observation is None else observation), _read_reward(reward), bool(done)
 
 
 def _is_done(environment: Any) -> bool:

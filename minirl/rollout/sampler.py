@@ -1,7 +1,7 @@
-"""Rollouts: a batch of prompts, completed and rewarded."""
+"""Sampling as a recipe sees it: a batch of prompts in, and tensors to train on out."""
 
-import re
-from collections import defaultdict
+import contextlib
+import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,26 +11,24 @@ import torch
 from torch import Tensor
 
 from minirl import console, ops, seeds
-from minirl.config.settings import Config
+from minirl.config import Job
 from minirl.data.batch import Batch, Example
 from minirl.data.cache import Rows
 from minirl.engine.sampling import kept_mass
 from minirl.errors import MinirlError
-from minirl.metrics import Mean, Metrics
+from minirl.metrics import Mean, Metrics, is_standard
+from minirl.models.policy import Policy
+from minirl.rollout.collect import Collector
 from minirl.rollout.episode import COUNTS
-from minirl.rollout.groups import Group, sample_groups, samples, totals, varying_share
-from minirl.rollout.outcomes import OutcomeMaker
+from minirl.rollout.rewards import add_up_rewards
+from minirl.rollout.trajectory import Group, Trajectory, flattened, has_signal, to_example, to_records, varying_share
 
-LOGGED_GROUPS, LOGGED_SAMPLES = 2, 4  # the least that a step logs of each
+# The least that a step logs of each.
+LOGGED_GROUPS = 2
+LOGGED_SAMPLES = 4
 MAX_FAILED_ROLLOUTS = 10  # in a row, with nothing to learn from
-# The names that the loop and the recipes give to metrics. One that a reward logs must not take such a place.
-_TAKEN = re.compile(
-    r"step|lr|loss|grad_norm|kl|entropy|ratio|skipped|sampler_gap|(eval|time|reward_varies)/.*"
-    r"|resampled_groups|loss_scale|teacher_kl"
-    r"|(policy|value)_loss|(clip|equal_group|unrated)_fraction|kl_coef|step_seconds|tokens_per_second|peak_memory_gb"
-)
 
-Score = Callable[[Batch, Callable[[Batch], Tensor]], Tensor]  # a function of a batch, in micro-batches
+Score = Callable[[Batch, Callable[[Batch], Tensor]], Tensor]  # `Learner.score`
 
 
 class Rollout(NamedTuple):
@@ -47,43 +45,43 @@ class Rollout(NamedTuple):
 
 
 class Sampler:
-    def __init__(
-        self, maker: OutcomeMaker, config: Config, data: Rows, score: Score, *, steps: int, needs_rewards: bool
-    ) -> None:
-        self._filters = config.rollout.top_k is not None or config.rollout.top_p < 1
-        if self._filters:
+    def __init__(self, collector: Collector, policy: Policy, job: Job, data: Rows, score: Score, steps: int) -> None:
+        self.collector = collector
+        self._policy = policy
+        self._config = job.config
+        self._uses = job.uses
+        self._data = data
+        self._score = score
+        self._failed_rollouts = 0
+        self._patience = min(MAX_FAILED_ROLLOUTS, max(steps, 2))
+        self._evaluated: list[Group] | None = None  # inside `evaluating`
+
+        settings = collector.settings
+        self._filters_tokens = settings.top_k is not None or settings.top_p < 1
+        if self._filters_tokens:
             console.warn(
                 "rollout.top_k and rollout.top_p leave tokens out, which biases the KL and hides their rewards"
             )
-        self.maker, self._seed, self._data, self._score = maker, config.seed, data, score
-        self._failed, self._evaluation_maker = 0, maker.at(config.eval.temperature)
-        self._patience = min(MAX_FAILED_ROLLOUTS, max(steps, 2))
-        self._needs_rewards = needs_rewards
         self.begin(0)
 
     def begin(self, step: int) -> None:
-        """The same step always draws the same random numbers. Each of its rollouts takes the next ones."""
-        self._generator = seeds.generator(self._seed, step, seeds.Stream.ROLLOUT)
-        self._evaluating = False
-        self._samples: list[dict[str, Any]] = []
+        """Begin a step, whose rollouts draw from random numbers that follow from its number alone."""
+        self._rng = seeds.generator(self._config.seed, step, seeds.Stream.ROLLOUT)
         self._rollouts = 0
-        self.evaluated: list[Group] = []  # what an evaluation has sampled, until the next step begins
+        self.samples: list[dict[str, Any]] = []  # a few groups of the step's first rollout, to log
 
-    def begin_evaluation(self) -> None:
-        """Every evaluation draws the same random numbers, and samples at `eval.temperature`."""
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[list[Group]]:
+        """Sample at `eval.temperature` inside, and always with the same random numbers.
+
+        The list that it gives gets the groups that are sampled meanwhile.
+        """
         self.begin(0)
-        self._evaluating = True
-
-    def take_samples(self) -> list[dict[str, Any]]:
-        """A few whole groups of the step's first rollout, to log once."""
-        logged, self._samples = self._samples, []
-        return logged
-
-    def log_advantages(self, advantages: Tensor) -> None:
-        """Show `advantages`, one for each completion of the latest rollout, beside the samples that are logged."""
-        if self._rollouts == 1:
-            for sample, advantage in zip(self._samples, advantages.flatten().tolist(), strict=False):
-                sample["advantage"] = advantage
+        self._evaluated = []
+        try:
+            yield self._evaluated
+        finally:
+            self._evaluated = None
 
     def rollout(
         self,
@@ -95,133 +93,176 @@ class Sampler:
         mask_truncated: bool = False,
         mask_unrated: bool = False,
     ) -> Rollout:
-        """`group_size` completions for each prompt. With `entropy`, the metrics have its mean over their tokens.
+        """Return `group_size` rewarded completions of each prompt.
 
-        For up to `resample` rounds, other rows of the data take the places of groups whose rewards are all equal.
-        With `mask_truncated`, no token of a completion that was cut off is inside the batch's mask, and with
-        `mask_unrated`, none of one that no reward has scored.
+        With `entropy`, the metrics have its mean over their tokens. For up to `resample` rounds,
+        other rows of the data take the places of groups whose rewards are all equal. With
+        `mask_truncated`, no token of a completion that was cut off is inside the batch's mask, and
+        with `mask_unrated`, none of one that no reward has scored.
         """
-        self.maker.context.metrics.clear()
-        groups = self._groups(prompts.examples, group_size, entropy)
-        sampled, spare = list(groups), self._other_rows(prompts.examples)
+        groups = self._collect(prompts.examples, group_size, entropy)
+        sampled = list(groups)  # with those that get replaced
+        spare_rows = self._other_rows(prompts.examples)
         for _ in range(resample):
-            if not (places := [place for place, group in enumerate(groups) if not group.teaches]):
+            places = [place for place, group in enumerate(groups) if not has_signal(group)]
+            if not places:
                 break
-            sampled += self._groups(list(islice(spare, len(places))), group_size, entropy)
-            for place, group in zip(places, sampled[-len(places) :], strict=True):
+            replacements = self._collect(list(islice(spare_rows, len(places))), group_size, entropy)
+            sampled += replacements
+            for place, group in zip(places, replacements, strict=True):
                 groups[place] = group
-        if not self._evaluating:
-            self._require_signal(groups)
-        if group_size == 1 and not self._evaluating:  # a completion is then compared with the whole batch
-            sums = totals([outcome for group in groups for outcome in group.outcomes], self.maker)
-            groups = [
-                group._replace(rewards=total - group.penalties) for group, total in zip(groups, sums, strict=True)
-            ]
+
         metrics = self._metrics(sampled)
-        metrics |= {"resampled_groups": float(len(sampled) - len(groups))} if resample else {}
+        if resample:
+            metrics["resampled_groups"] = float(len(sampled) - len(groups))
+        trajectories = flattened(groups)
+        if self._evaluated is not None:
+            self._evaluated += sampled[: len(groups)]
+        else:
+            self._require_scores(trajectories)
+            if group_size == 1:  # a completion is then compared with the whole batch
+                add_up_rewards(trajectories, self.collector.rewards)
         self._rollouts += 1
         if self._rollouts == 1:
-            self._samples = samples(groups[: max(LOGGED_GROUPS, LOGGED_SAMPLES // group_size)], self.maker.rewards)
-        if self._evaluating:
-            self.evaluated += sampled[: len(groups)]
+            self.samples = to_records(groups[: max(LOGGED_GROUPS, LOGGED_SAMPLES // group_size)])
 
-        batch, scores = self._scored(groups, prompts.device)
-        if entropy and (tokens := sum(each.sampled.sum() for group in groups for each in group.outcomes)):
+        batch = Batch([to_example(group) for group in groups], prompts.device)
+        scores = self._token_scores(batch, trajectories)
+        tokens = sum(trajectory.length for trajectory in trajectories)
+        if entropy and tokens:
             metrics["entropy"] = Mean(scores[..., 2].sum(dtype=float) / tokens, tokens)
-        given = np.concatenate([group.rewards for group in groups])
-        cut = np.array([each.cut for group in groups for each in group.outcomes])
-        if (masked := (cut & mask_truncated) | (np.isnan(given) & mask_unrated)).any():
-            examples = [group.as_example(without_cut=mask_truncated, without_unrated=mask_unrated) for group in groups]
-            batch = Batch(examples, batch.device)
+
+        def counts(trajectory: Trajectory) -> bool:
+            is_unrated = math.isnan(trajectory.reward)
+            return not (mask_truncated and trajectory.cut) and not (mask_unrated and is_unrated)
+
+        masked = [not counts(trajectory) for trajectory in trajectories]
+        if any(masked):
+            batch = Batch([to_example(group, counts) for group in groups], batch.device)
             scores[masked] = 0
-        values = None if self.maker.completer.engine.policy.value_head is None else batch.tensor(scores[..., 1])
-        return Rollout(batch, batch.tensor(scores[..., 0]), values, batch.tensor(given), metrics)
+        values = None if self._policy.value_head is None else batch.tensor(scores[..., 1])
+        rewards = batch.tensor([trajectory.reward for trajectory in trajectories])
+        return Rollout(batch, batch.tensor(scores[..., 0]), values, rewards, metrics)
 
     def correction(self, rollout: Rollout) -> Callable[[Batch, Tensor], Tensor]:
-        """Return a function that gives the importance weights of a part's tokens, by which to multiply their losses.
+        """Return a function that gives the importance weights of a part's tokens.
 
-        It takes the part and its log-probs under the policy before the first update. Call this before that update.
+        It takes the part and its log-probs under the policy before the first update, and its result
+        multiplies their losses. Call this before that update.
         """
-        completer = self.maker.completer
-        policy = completer.engine.policy
-        if completer.settings.correction == "none" or not (self._filters or policy.is_half()):
+        sampler_differs = self._filters_tokens or self._policy.is_half()
+        if self.collector.settings.correction == "none" or not sampler_differs:
             return lambda part, logps: torch.ones_like(logps)
+        params = self.collector.params()
 
         def log_kept_mass(part: Batch) -> Tensor:
-            return policy.map_probabilities(part, lambda probs: kept_mass(probs, completer.params).log())
+            return self._policy.map_probabilities(part, lambda probs: kept_mass(probs, params).log())
 
-        drawn = rollout.logps
-        if self._filters:  # the tokens that are kept share the probability of those that are not
-            drawn = drawn - self._score(rollout.batch, log_kept_mass)
-        return lambda part, logps: ops.importance_weights(logps, drawn[part.index])
+        drawn_logps = rollout.logps
+        if self._filters_tokens:  # the tokens that are kept share the probability of the others
+            drawn_logps = drawn_logps - self._score(rollout.batch, log_kept_mass)
+        return lambda part, logps: ops.importance_weights(logps, drawn_logps[part.index])
+
+    def log_advantages(self, advantages: Tensor) -> None:
+        """Show an advantage for each completion of the latest rollout beside its logged samples."""
+        if self._rollouts == 1:
+            for sample, advantage in zip(self.samples, advantages.flatten().tolist(), strict=False):
+                sample["advantage"] = advantage
+
+    @property
+    def _temperature(self) -> float | None:
+        """The temperature that takes the place of the rollout's just now, if any."""
+        return None if self._evaluated is None else self._config.eval.temperature
+
+    def _collect(self, rows: list[Example], n: int, entropy: bool) -> list[Group]:
+        return self.collector.at(self._temperature).collect(rows, n, self._rng, entropy=entropy)
 
     def _other_rows(self, taken: list[Example]) -> Iterator[Example]:
-        """Training rows in a random order, first those that the rollout has not had."""
+        """Yield training rows in a random order without end, first those that are not `taken`."""
         while True:
-            for row in self._generator.permutation(len(self._data)):
-                if (example := self._data.take([row])[0]) not in taken:
-                    yield example
+            for number in self._rng.permutation(len(self._data)):
+                (row,) = self._data.take([number])
+                if row not in taken:
+                    yield row
             taken = []
 
-    def _groups(self, examples: list[Example], size: int, entropy: bool) -> list[Group]:
-        maker = self._evaluation_maker if self._evaluating else self.maker
-        return sample_groups(maker, examples, size, self._generator, entropy=entropy)
+    def _token_scores(self, batch: Batch, trajectories: list[Trajectory]) -> np.ndarray:
+        """Return [N, T, 3]: each token's log-prob, a shared critic's value, and the entropy."""
+        settings = self.collector.settings
+        is_tempered = settings.at(self._temperature).temperature != settings.temperature
+        # In episodes, the sampler's last digits depend on which were decoded together, and so on
+        # the timing of their calls. Where a run can be exact, a pass of its own makes it so.
+        is_timing_dependent = self.collector.environments is not None and self._policy.is_exact()
+        if is_tempered or is_timing_dependent:
+            return self._score(batch, self._outputs).cpu().numpy()
 
-    def _require_signal(self, groups: list[Group]) -> None:
+        scores = np.zeros((len(trajectories), batch.width, 3), np.float32)
+        ends = [len(completion) for row in batch.examples for completion in row.completions]
+        for number, (trajectory, end) in enumerate(zip(trajectories, ends, strict=True)):
+            scores[number, end - len(trajectory.tokens) : end] = trajectory.scores
+        return scores
+
+    def _outputs(self, part: Batch) -> Tensor:
+        logps, entropy, values = self._policy.outputs(part)
+        return torch.stack([logps, logps if values is None else values, entropy], 2)
+
+    def _require_scores(self, trajectories: list[Trajectory]) -> None:
         """Stop a run whose rollouts have given nothing to learn from for too long."""
-        if all(outcome.counts.get("failed") for group in groups for outcome in group.outcomes):
-            cause, advice = "rollout.environment has failed in every episode", "The first warnings have the cause"
-        elif self._needs_rewards and all(np.isnan(group.rewards).all() for group in groups):
-            cause, advice = "rewards: none has scored any completion", "Read samples.jsonl"
+        if all(trajectory.ended == "failed" for trajectory in trajectories):
+            cause = "rollout.environment has failed in every episode"
+            advice = "The first warnings have the cause"
+        elif self._uses.rewards and all(math.isnan(each.reward) for each in trajectories):
+            cause = "rewards: none has scored any completion"
+            advice = "Read samples.jsonl"
         else:
-            self._failed = 0
+            self._failed_rollouts = 0
             return
-        self._failed += 1
-        if self._failed >= self._patience:
+        self._failed_rollouts += 1
+        if self._failed_rollouts >= self._patience:
             raise MinirlError(
-                f"{cause} of the last {self._failed} rollouts, so there is nothing to learn from. {advice}"
+                f"{cause} of the last {self._failed_rollouts} rollouts, so there is nothing to learn from. {advice}"
             )
-        if self._failed == 1:
+        if self._failed_rollouts == 1:
             console.warn(f"{cause} of this rollout. After {self._patience} such in a row, the run stops")
 
     def _metrics(self, groups: list[Group]) -> Metrics:
-        outcomes, total = [o for group in groups for o in group.outcomes], np.concatenate([g.rewards for g in groups])
-        logged: dict[str, Any] = {"reward": total}
-        logged |= {f"reward/{name}": [o.rewards[i] for o in outcomes] for i, name in enumerate(self.maker.rewards)}
-        logged |= {"completion_length": [o.sampled.sum() for o in outcomes], "cut_fraction": [o.cut for o in outcomes]}
-        if self.maker.player:
-            logged["turns"] = [o.counts["turns"] for o in outcomes]
-            logged |= {f"episodes/{name}": [o.counts[name] for o in outcomes] for name in COUNTS}
-        theirs = defaultdict(list)
-        for name, value in self.maker.runtime.all_gather(self.maker.context.metrics):
-            theirs[f"logged/{name}" if name in logged or _TAKEN.fullmatch(name) else name].append(value)
-        metrics: Metrics = {
-            name: Mean(np.nanmean(x, dtype=float), count)
-            for name, x in (logged | theirs).items()
-            if (count := np.isfinite(x).sum())
-        }
-        if self.maker.rewards and np.isnan(total).any():  # where an evaluation's chunk lacks a number, it counts as 0
-            metrics["unrated_fraction"] = float(np.isnan(total).mean())
-        for column, (name, (_, weight)) in enumerate(() if self._evaluating else self.maker.rewards.items()):
-            if weight and (share := varying_share(groups, column)) is not None:
-                metrics[f"reward_varies/{name}"] = share
+        metrics: Metrics = {}
+        for name, values in self._logged_values(flattened(groups)).items():
+            count = np.isfinite(values).sum()
+            if count:
+                metrics[name] = Mean(np.nanmean(values, dtype=float), count)
+
+        rewards = np.array([[trajectory.reward for trajectory in group] for group in groups])
+        if isinstance(metrics.get("reward"), Mean):
+            rows = [(np.nansum(group), np.isfinite(group).sum()) for group in rewards]
+            metrics["reward"] = Mean(metrics["reward"], np.isfinite(rewards).sum(), rows)
+        # This is a plain number, so it counts as 0 in a chunk of an evaluation that lacks it.
+        if self.collector.rewards and np.isnan(rewards).any():
+            metrics["unrated_fraction"] = float(np.isnan(rewards).mean())
+
+        if self._evaluated is None:
+            for name, reward in self.collector.rewards.items():
+                share = varying_share(groups, name)
+                if reward.weight and share is not None:
+                    metrics[f"reward_varies/{name}"] = share
         return metrics
 
-    def _scored(self, groups: list[Group], device: torch.device) -> tuple[Batch, np.ndarray]:
-        """The batch, and [N, T, 3]: each token's log-prob, value and entropy."""
-        batch, policy = Batch([g.as_example() for g in groups], device), self.maker.completer.engine.policy
-        tempered = self._evaluation_maker.completer.settings.temperature != self.maker.completer.settings.temperature
-        # In episodes, the sampler's last digits depend on which were decoded together, and so on the calls' timing.
-        if (self._evaluating and tempered) or (self.maker.player and policy.is_exact()):
+    def _logged_values(self, trajectories: list[Trajectory]) -> dict[str, list[Any]]:
+        """Return the values whose means are logged, by the name of their metric."""
+        values: dict[str, list[Any]] = {"reward": [each.reward for each in trajectories]}
+        for name in self.collector.rewards:
+            values[f"reward/{name}"] = [each.rewards[name] for each in trajectories]
+        values["completion_length"] = [each.length for each in trajectories]
+        values["cut_fraction"] = [each.cut for each in trajectories]
+        if self.collector.environments:
+            values["turns"] = [each.counts["turns"] for each in trajectories]
+            for name in COUNTS:
+                values[f"episodes/{name}"] = [each.counts[name] for each in trajectories]
 
-            def outputs(part: Batch) -> Tensor:
-                logps, entropy, values = policy.outputs(part)
-                return torch.stack([logps, logps if values is None else values, entropy], 2)
-
-            return batch, self._score(batch, outputs).cpu().numpy()
-        outcomes = [outcome for group in groups for outcome in group.outcomes]
-        stops = [len(completion) for example in batch.examples for completion in example.completions]
-        scores = np.zeros((len(outcomes), batch.width, 3), np.float32)
-        for row, outcome, stop in zip(scores, outcomes, stops, strict=True):
-            row[stop - len(outcome.ids) : stop] = outcome.scores
-        return batch, scores
+        # What a reward function logs must not take the place of another metric.
+        taken = {*values, *self._uses.metrics}
+        for trajectory in trajectories:
+            for name, value in trajectory.logged:
+                free_name = f"logged/{name}" if name in taken or is_standard(name) else name
+                values.setdefault(free_name, []).append(value)
+        return values

@@ -90,7 +90,7 @@ def _public(value: Any, key: str = "") -> Any:
         return [_public(item, key) for item in value]
     if not isinstance(value, str):
         return value
-    if value.startswith(plugins.PREFIX):  # a Python object, of which only the name means anything
+    if value.startswith(plugins.OBJECT_PREFIX):  # a Python object, of which only the name means anything
         return value.rpartition(":")[2]
     path = PurePath(value)
     return path.name if path.is_absolute() else value

@@ -13,16 +13,6 @@ from minirl.models import families, lora, vocabulary
 from minirl.models.families import BACKBONE, CAUSAL, IMAGE_TEXT
 from minirl.models.source import GENERATION_CONFIG, PROCESSOR_TEMPLATE, ModelSource, Role
 from minirl.models.vocabulary import TokenUse
-from minirl.pins import Pins
-
-
-def source_class(pins: Pins) -> type[ModelSource]:
-    """Return the class of sources that loads models as the run with these pins began."""
-    if pins.format_1:
-        return Format1Source
-    if pins.format_2:
-        return Format2Source
-    return ModelSource
 
 
 class Format2Adapter(lora.SavedAdapter):

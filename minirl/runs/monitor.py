@@ -1,56 +1,62 @@
-"""Where each line of metrics goes: the run's logs, wandb, the terminal and the health checks."""
+"""Where each line of metrics goes: the run's logs, the trackers, the terminal and the health checks."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from minirl import console
+from minirl.config import Job
+from minirl.metrics import Metrics
 from minirl.runs.health import Health
-from minirl.runs.run_folder import METRICS, SAMPLES, RunFolder, is_evaluation, read_lines
+from minirl.runs.store import METRICS, SAMPLES, RunStore, is_evaluation
 from minirl.runs.trackers import Tracker
 
 _SHOWN = "loss", "reward", "kl", "rewards/accuracies", "rewards/margins", "perplexity"
 
 
-def summary(line: dict[str, Any], prefix: str = "") -> str:
-    return "  ".join(
-        f"{prefix}{name} {line[prefix + name]:.4g}" for name in _SHOWN if line.get(prefix + name) is not None
-    )
-
-
 class Monitor:
-    def __init__(self, folder: RunFolder, tracker: Tracker, name: str, step: int, steps: int) -> None:
-        self.folder, self.tracker, self.steps = folder, tracker, steps
-        self.health = Health()
-        for line in read_lines(folder.path / METRICS):
-            self.health.observe(line)
-        self.bar = console.progress()
-        self.task = self.bar.add_task(name, total=steps, completed=step, status="")
+    """As a context, it shows a progress bar, and closes the trackers at the end."""
 
-    @contextlib.contextmanager
-    def showing(self) -> Iterator[None]:
-        failed = True
+    def __init__(self, store: RunStore, job: Job, step: int, steps: int) -> None:
+        self.tracker = Tracker(job.config, job.tree(), store.path, store.record["id"], step)
+        self._store = store
+        self._steps = steps
+        self._health = Health()
+        for line in store.lines(METRICS):  # so that no warning comes twice
+            self._health.observe(line)
+        self._bar = console.progress()
+        self._task = self._bar.add_task(job.name, total=steps, completed=step, status="")
+
+    def __enter__(self) -> "Monitor":
+        self._bar.__enter__()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         try:
-            with self.bar:
-                yield
-            failed = False
-            for warning in self.health.conclude():
-                console.warn(warning)
+            self._bar.__exit__(kind, error, traceback)
+            if error is None:
+                for warning in self._health.conclude():
+                    console.warn(warning)
         finally:
-            self.tracker.close(failed=failed)
+            self.tracker.close(failed=error is not None)
 
-    def log(self, line: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-        step, evaluation = line["step"], is_evaluation(line)
+    def log(self, step: int, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
+        line = {"step": step, **metrics}
+        split = "eval" if is_evaluation(line) else "train"
         if samples:
-            split = "eval" if evaluation else "train"
-            self.folder.append(SAMPLES, [{"step": step, "split": split, **sample} for sample in samples])
-        self.folder.append(METRICS, [line])
+            self._store.log(SAMPLES, [{"step": step, "split": split, **sample} for sample in samples])
+        self._store.log(METRICS, [line])
         self.tracker.log(line)
-        if evaluation:
-            console.note(f"step {step}/{self.steps}  {summary(line, 'eval/')}")
-        elif self.bar.disable:
-            console.note(f"step {step}/{self.steps}  {summary(line)}  {line['step_seconds']:.2f} s")
+
+        progress = f"step {step}/{self._steps}"
+        if split == "eval":
+            console.note(f"{progress}  {_summary(metrics, 'eval/')}")
+        elif self._bar.disable:
+            console.note(f"{progress}  {_summary(metrics)}  {metrics['step_seconds']:.2f} s")
         else:
-            self.bar.update(self.task, completed=step, status=summary(line))
-        for warning in self.health.observe(line):
+            self._bar.update(self._task, completed=step, status=_summary(metrics))
+        for warning in self._health.observe(line):
             console.warn(warning)
+
+
+def _summary(metrics: Metrics, prefix: str = "") -> str:
+    names = [prefix + name for name in _SHOWN]
+    return "  ".join(f"{name} {metrics[name]:.4g}" for name in names if name in metrics)

@@ -19,8 +19,8 @@ from minirl.config import schema
 from minirl.config.secrets import shareable
 from minirl.errors import InputError
 from minirl.eval import tables
-from minirl.runs import run_folder
 from minirl.runs.health import Health
+from minirl.runs.store import COMPARISON, EVALUATION, METRICS, SAMPLES, RunStore, is_evaluation
 
 Line = dict[str, Any]  # of metrics.jsonl
 Sample = dict[str, Any]  # of samples.jsonl or comparison.json
@@ -137,17 +137,17 @@ def write_report(paths: list[Path], out: Path) -> None:
 
 def _read_run(path: Path, name: str, colour: str) -> LoggedRun:
     """Return what the page shows of the run in `path`. Nothing else here reads a run's files."""
-    record = run_folder.read_record(path)
-    lines = list(run_folder.read_lines(path / run_folder.METRICS))
-    table = run_folder.read_list(path / run_folder.EVALUATION)
-    comparison = run_folder.read_list(path / run_folder.COMPARISON)
-    samples = run_folder.read_lines(path / run_folder.SAMPLES)  # streamed, since it can be large
-    training_steps = [line["step"] for line in lines if not run_folder.is_evaluation(line)]
-    training_samples = (sample for sample in samples if not run_folder.is_evaluation(sample))
+    store = RunStore.open(path)
+    lines = list(store.lines(METRICS))
+    table = store.results(EVALUATION)
+    comparison = store.results(COMPARISON)
+    samples = store.lines(SAMPLES)  # streamed, since it can be large
+    training_steps = [line["step"] for line in lines if not is_evaluation(line)]
+    training_samples = (sample for sample in samples if not is_evaluation(sample))
 
     groups = _example_groups(training_samples, training_steps)
     comparison = [_as_text(sample) for sample in comparison]
-    return LoggedRun(name, colour, record, lines, tables.shown(table), groups, comparison)
+    return LoggedRun(name, colour, store.record, lines, tables.shown(table), groups, comparison)
 
 
 def _example_groups(samples: Iterable[Sample], steps: list[int]) -> dict[int, list[list[Sample]]]:

@@ -1,4 +1,4 @@
-"""Finding a run's model in order to read it, while the run may be training and pruning its checkpoints."""
+"""Finding a run's trained model and its starting one, while the run may be training and pruning."""
 
 import contextlib
 import json
@@ -6,32 +6,29 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from minirl import console, files
 from minirl.config.overrides import literal
 from minirl.errors import InputError
-from minirl.files import cache_dir
 from minirl.models.source import ModelSource
-from minirl.pins import Pins
-from minirl.runs import checkpoints
-from minirl.runs.checkpoints import Checkpoints
-from minirl.runs.former_models import source_class
-from minirl.runs.run_folder import read_record
+from minirl.runs.checkpoints import is_checkpoint, read_checkpoint
+from minirl.runs.record import Record
+from minirl.runs.store import RunStore, origin_of
 
 
-def trained_model(path: Path, reading: contextlib.ExitStack) -> tuple[Path, dict[str, Any]]:
-    """Return a run's or a checkpoint's model, and what is known of it. An unfinished run's is its latest.
+def trained_model(path: Path, reading: contextlib.ExitStack) -> tuple[Path, Record]:
+    """Return the folder of a run's or a checkpoint's model, and its record.
 
-    The model's files last until `reading` is closed.
+    An unfinished run's model is its latest. The model's files last until `reading` is closed.
     """
-    while True:
+    while True:  # until what was found is not pruned before it is held
         home, record = _locate(path)
         try:
-            if (home / checkpoints.STATE).is_file():
+            if is_checkpoint(home):
                 return _held(home, reading), record | {"chosen": None}
-            if name := next((name for name in ("policy", "reward") if (home / name).is_dir()), None):
-                return home / name, record
+            for name in "policy", "reward":
+                if (home / name).is_dir():
+                    return home / name, record
         except FileNotFoundError:
             if home.exists():
                 raise
@@ -39,58 +36,67 @@ def trained_model(path: Path, reading: contextlib.ExitStack) -> tuple[Path, dict
             raise InputError(f"{path} has no model yet")
 
 
-def start_of(record: dict[str, Any], trust_remote_code: bool, moved_to: str | None = None) -> ModelSource:
-    """Return the model that a saved run started from. Other weights are refused."""
-    model = record["config"]["model"]
-    pins = Pins.of(record)
-    make_source = source_class(pins)
-    if moved_to is None:
-        name = literal(model["name"])
-        revision = model.get("revision")
-        named = make_source(name, "the run's model.name", trust_remote_code, revision, pins)
-    else:
-        named = make_source(moved_to, "--base", trust_remote_code, pins=pins)
-    is_pinned = f"{named.name}@{named.revision or 'main'}" in pins.commits
-    if is_pinned and not os.path.isdir(named.name):  # noqa: PTH112
-        return named  # a commit cannot change
-    found = named.having(record["identity"]["model.name"])
-    if found:
-        return found
-    try:
-        cause = f"{named.key}: {named.location} has changed since the run started from it"
-    except InputError as error:
-        cause = str(error)
-    raise InputError(f"{cause}. Say where the starting model is now with --base PATH")
-
-
-def _locate(path: Path) -> tuple[Path, dict[str, Any]]:
-    if (path / checkpoints.STATE).is_file():
+def _locate(path: Path) -> tuple[Path, Record]:
+    """Return the run's folder or the checkpoint that has the model, and its record."""
+    if is_checkpoint(path):
         try:
-            return path, checkpoints.read(path)
+            return path, read_checkpoint(path)
         except files.Damaged as error:
             raise InputError(f"{path} is damaged: {error}" if path.exists() else f"{path} has been pruned") from error
-    record = read_record(path)
-    saved = Checkpoints(path / "checkpoints")
-    if saved.steps()[-1:] not in ([], [record.get("published")]) and (newest := saved.newest()):
-        console.note(f"{path} has not finished: using {newest[0].name}")
-        return newest[0], record
-    return path, record
+    store = RunStore.open(path)
+    steps = store.checkpoints.steps()
+    if not steps or steps[-1] == store.record.get("published"):
+        return path, store.record
+    newest = store.checkpoints.newest()
+    if newest is None:
+        return path, store.record
+    checkpoint, _ = newest
+    console.note(f"{path} has not finished: using {checkpoint.name}")
+    return checkpoint, store.record
 
 
 def _held(checkpoint: Path, reading: contextlib.ExitStack) -> Path:
-    """Return the checkpoint's model as links to its files, or as copies where the cache is on another disk."""
+    """Return the checkpoint's model as links to its files, or as copies from another disk."""
     names = list(json.loads((checkpoint / files.MANIFEST).read_bytes()))
     model = "policy" if any(name.startswith("policy/") for name in names) else "reward"
     try:
-        folder = Path(reading.enter_context(tempfile.TemporaryDirectory(dir=cache_dir("reading")))) / checkpoint.name
-        for name in (name for name in names if name.startswith(f"{model}/")):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(checkpoint / name, folder / name)
-            except OSError:
-                shutil.copyfile(checkpoint / name, folder / name)
+        scratch = reading.enter_context(tempfile.TemporaryDirectory(dir=files.cache_dir("reading")))
+        folder = Path(scratch) / checkpoint.name
+        for name in names:
+            if name.startswith(f"{model}/"):
+                _link_or_copy(checkpoint / name, folder / name)
     except FileNotFoundError:
         raise
     except OSError:  # with no room for a copy, it is read where it lies
         return checkpoint / model
     return folder / model
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copyfile(source, destination)
+
+
+def start_of(record: Record, trust_remote_code: bool, moved_to: str | None = None) -> ModelSource:
+    """Return the model that a saved run started from. Other weights under its name are refused."""
+    origin = origin_of(record)
+    model = record["config"]["model"]
+    if moved_to is None:
+        source = origin.source(literal(model["name"]), "the run's model.name", trust_remote_code, model.get("revision"))
+    else:
+        source = origin.source(moved_to, "--base", trust_remote_code)
+    is_pinned = f"{source.name}@{source.revision or 'main'}" in origin.pins.commits
+    if is_pinned and not os.path.isdir(source.name):  # noqa: PTH112
+        return source  # a commit on the hub cannot change
+
+    found = source.having(record["identity"]["model.name"])
+    if found:
+        return found
+    try:
+        cause = f"{source.key}: {source.location} has changed since the run started from it"
+    except InputError as error:
+        cause = str(error)
+    raise InputError(f"{cause}. Say where the starting model is now with --base PATH")

@@ -1,12 +1,12 @@
-"""The only code that splits a step into micro-batches, normalises its loss, runs backward, clips and steps."""
+"""The learner: the only code that makes micro-batches, normalises a loss, runs backward and steps."""
 
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,271 +14,382 @@ from torch import Tensor, nn
 from minirl import console
 from minirl.config.settings import Config
 from minirl.data.batch import Batch
-from minirl.errors import Diverged, MinirlError, OutOfMemory
+from minirl.errors import Diverged, InputError, MinirlError, OutOfMemory
 from minirl.metrics import Mean, Metrics
-from minirl.models.sharding import is_sharded, local
+from minirl.models.network import Network, layers
+from minirl.models.policy import Policy
+from minirl.models.scorer import ScalarHead
+from minirl.models.sharding import is_sharded, local, shard
 from minirl.ops.cpu import accumulating_in_place
 from minirl.runtime import BatchSize, Runtime, is_out_of_memory
 from minirl.train import memory
-from minirl.train.optimizer import Optimizer
-from minirl.train.registry import ModelRegistry
+from minirl.train.optimizer import Optimizer, ParameterGroup
 
-GROWTH_INTERVAL = 200  # updates without an overflow, after which the scale doubles
-LARGEST = 2.0**24
+T = TypeVar("T")
+# Gives a micro-batch's unreduced losses, and values to average and log. Per-token tensors count
+# only inside the mask.
+LossFunction = Callable[[Batch], tuple[Tensor, dict[str, Tensor]]]
+Per = Literal["row", "completion", "token"]
+# Micro-batches, each with whether it counts. One that does not is there to keep processes in step.
+Parts = list[tuple[Batch, bool]]
+
+MAX_SKIPS = 3  # updates in a row
+GROWTH_INTERVAL = 200  # updates without an overflow, after which the loss scale doubles
+LARGEST_SCALE = 2.0**24
 
 
 @dataclass
 class LossScale:
-    """A power of two, so that scaling itself rounds nothing."""
+    """Keeps small gradients from vanishing in fp16 (Micikevicius et al. 2018)."""
 
-    value: float = 2.0**16
+    value: float = 2.0**16  # a power of two, so that scaling itself rounds nothing
     clean_updates: int = 0
 
     def lower(self) -> bool:
-        """After an overflow. False if the scale is 1 already, and so was not the cause."""
+        """Halve it after an overflow. Return False if it is 1 already, and so was not the cause."""
         if self.value <= 1:
             return False
-        self.value, self.clean_updates = self.value / 2, 0
+        self.value /= 2
+        self.clean_updates = 0
         return True
 
     def count_update(self) -> None:
         self.clean_updates += 1
         if self.clean_updates >= GROWTH_INTERVAL:
-            self.value, self.clean_updates = min(2 * self.value, LARGEST), 0
-
-
-T = TypeVar("T")
-# A micro-batch's unreduced losses, and values to average and log. Per-token tensors count only inside the mask.
-LossFunction = Callable[[Batch], tuple[Tensor, dict[str, Tensor]]]
-Per = Literal["row", "completion", "token"]
-Parts = list[tuple[Batch, bool]]  # micro-batches, each with whether it counts
-
-MAX_SKIPS = 3  # updates in a row
+            self.value = min(2 * self.value, LARGEST_SCALE)
+            self.clean_updates = 0
 
 
 class Learner:
-    """Every process holds the whole step's batch, works on a share of its rows, and gets the whole result."""
+    """Holds a run's models, and updates those that train.
 
-    def __init__(self, runtime: Runtime, config: Config, models: ModelRegistry) -> None:
-        self.runtime, self.settings, self.sharded = runtime, config.optimizer, config.model.shard
-        self._config, self._models = config, models
+    Every process has the whole step's batch, works on a share of its rows, and gets the whole result.
+    """
+
+    def __init__(self, runtime: Runtime, config: Config) -> None:
+        self.runtime = runtime
+        self.trained: dict[str, Network | ScalarHead] = {}  # by the folder that each is saved to
+        self.frozen: dict[str, Network] = {}
         self.size = BatchSize(
             "train.micro_batch_tokens",
             config.train.micro_batch_tokens,
             runtime.device,
-            lambda: memory.auto_micro_batch_tokens(list(models.trained_networks.values()), config, runtime),
-            lambda: memory.tokens_that_fit(list(models.trained_networks.values()), config, runtime),
+            lambda: memory.auto_micro_batch_tokens(list(self.networks.values()), config, runtime),
+            lambda: memory.tokens_that_fit(list(self.networks.values()), config, runtime),
         )
-        self.skips = 0
         self.scale = LossScale() if runtime.precision == "fp16-mixed" else None
+        self.skips = 0  # updates in a row that were not finite
         self.tokens = 0  # trained on so far
-        self.evaluated: list[list[float]] = []  # the total and the count of each loss that `evaluate` has met
         self.early_loss: LossFunction | None = None  # a further loss of the next step
-        self._early_loss_done = False  # its gradient is all that the weights' `grad` hold
+
+        self._config = config
+        self._rates: dict[str, float] = {}
+        self._has_begun = False
+        self._has_early_gradient = False  # the weights' `grad` holds that of `early_loss`, and no more
+
+    # The models.
+
+    def add_trained(self, name: str, model: Network | ScalarHead, lr: float | None = None) -> None:
+        self.require_not_begun(name)
+        if name in self.trained:
+            raise InputError(f"recipe: a run has one {name} model")
+        if isinstance(model, Network):
+            self._wrap_layers(model, checkpointed=self._config.model.activation_checkpointing)
+        self._rates[name] = self._config.optimizer.lr if lr is None else lr
+        # They are sorted, so that the order in which a recipe asks for them changes no sum.
+        self.trained = dict(sorted((self.trained | {name: model}).items()))
+
+    def add_frozen(self, name: str, network: Network) -> None:
+        self._wrap_layers(network, checkpointed=False)
+        self.frozen[name] = network
+
+    def _wrap_layers(self, network: Network, *, checkpointed: bool) -> None:
+        compiled = self._config.model.compile
+        if compiled and not self.trained:
+            console.note("compiling and checking the layers, which can take a minute or two")
+        network.wrap_layers(checkpointed=checkpointed, compiled=compiled)
+
+    def require_not_begun(self, name: str) -> None:
+        """Refuse a further model once the optimizer exists, and the starting weights may be gone."""
+        if self._has_begun:
+            raise InputError(f"recipe: it asks for a {name} model after training has begun. Ask for it in __init__")
+
+    @property
+    def networks(self) -> dict[str, Network]:
+        """The models that train, without a shared critic, which is only a head."""
+        return {name: model for name, model in self.trained.items() if isinstance(model, Network)}
+
+    @property
+    def policy(self) -> Policy | None:
+        policy = self.trained.get("policy")
+        return policy if isinstance(policy, Policy) else None
+
+    @property
+    def padded(self) -> bool:
+        return any(network.layout.padded for network in self.networks.values())
 
     @cached_property
     def optimizer(self) -> Optimizer:
-        """A recipe gets the learner before it has asked for its models, so this is made when it is first needed."""
-        return Optimizer(self.settings, self._models.close(), self._config.seed)
+        """It is made when it is first needed, by which time the recipe has asked for its models."""
+        if not self.networks:
+            raise InputError("recipe: it has nothing to train. Call run.policy() or run.reward_model() in __init__")
+        self._has_begun = True
+        if self._config.model.shard:  # only now, since a sharded model cannot be copied
+            for network in (self.networks | self.frozen).values():
+                shard(network.model, layers(network.model, "model.shard"))
+        groups = []
+        for name, model in self.trained.items():
+            parameters = {f"{name}.{key}": weight for key, weight in model.named_parameters().items()}
+            groups.append(ParameterGroup(parameters, self._rates[name]))
+        return Optimizer(self._config.optimizer, groups, self._config.seed)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"skips": self.skips, "loss_scale": self.scale and asdict(self.scale)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.skips = state["skips"]
-        if self.scale and state.get("loss_scale"):  # `auto` can mean another precision on another card
-            self.scale = LossScale(**state["loss_scale"])
+    # What recipes call.
 
     def step(self, batch: Batch, loss: LossFunction, *, per: Per, skip: Collection[int] = ()) -> Metrics:
-        """One update on the mean of `loss` over the whole batch's rows, completions or tokens.
+        """Make one update on the mean of `loss` over the whole batch, and return the mean metrics.
 
-        With `per="row"` a row's completions stay in one micro-batch. `skip` has the rows whose loss is known to be 0
-        with no gradient. They count in the loss's mean, are not fed, and are left out of the other metrics.
+        The mean is `per` row, completion or token. Only with "row" do a row's completions stay in one
+        micro-batch. `skip` has the rows whose loss is known to be 0 with no gradient. They count in
+        the loss's mean, are not fed, and are left out of the other metrics.
         """
         fed = _without(batch, skip, per)
         with self.runtime.phase("update"):
-            if self.settings.in_backward:
+            if self._config.optimizer.in_backward:
                 metrics, norm = self._step_in_backward(batch, fed, loss, per)
             else:
-                metrics, norm = self._scaled_gradients(batch, fed, loss, per)
+                metrics, norm = self._gradients_without_overflow(batch, fed, loss, per)
                 self._clip_and_step(metrics["loss"], norm)
         self.optimizer.end_update()
-        self.tokens, self.early_loss = self.tokens + fed.tokens(), None
-        if skip:
-            metrics["loss"] *= metrics["loss"].count / float(_count(batch, per))  # type: ignore[attr-defined]
-        return metrics | {"grad_norm": norm} | ({"skipped": 1.0} if self.skips else {})
+        self.tokens += fed.tokens()
+        self.early_loss = None
 
-    def accumulate(self, batch: Batch, loss: LossFunction, *, per: Per, fed: Batch | None = None) -> Metrics:
-        """The passes of a `step`, which leave this process's gradients in the weights' `grad`."""
-        sums = self._on_micro_batches(fed or batch, per, lambda parts: self._backward(batch, parts, loss, per))
-        return self._average(sums)
+        if skip:
+            fed_share = cast(Mean, metrics["loss"]).count / float(_count(batch, per))
+            metrics["loss"] *= fed_share
+        metrics["grad_norm"] = norm
+        if self.skips:
+            metrics["skipped"] = 1.0
+        return metrics
 
     @torch.no_grad()
     def evaluate(self, batch: Batch, loss: LossFunction, *, per: Per) -> Metrics:
-        """What `step` would report, with no update."""
-        each: list[Tensor] = []
+        """Return the metrics that `step` would, without an update."""
 
-        def work(parts: Parts) -> dict[str, Tensor]:
-            each.clear()
-            return self._run(batch, parts, loss, per, each)
+        def work(parts: Parts) -> tuple[dict[str, Tensor], list[Tensor]]:
+            rows: list[Tensor] = []
+            return self._run(batch, parts, loss, per, rows), rows
 
-        sums = self._on_micro_batches(batch, per, work)
-        self.evaluated += self.runtime.all_gather(torch.cat(each).tolist() if each else [])
-        return self._average(sums)
+        sums, own_rows = self._on_micro_batches(batch, per, work)
+        rows = self.runtime.all_gather(torch.cat(own_rows).tolist() if own_rows else [])
+        metrics = self._means(sums)
+        cast(Mean, metrics["loss"]).rows = rows
+        return metrics
 
     @torch.no_grad()
     def score(self, batch: Batch, function: Callable[[Batch], Tensor], *, per: Per = "completion") -> Tensor:
-        """`function(batch)`, a tensor with one entry per completion, computed in micro-batches with no gradient."""
+        """Return `function(batch)`, which has an entry for each completion, without a gradient."""
 
         def work(parts: Parts) -> list[tuple[Tensor, Tensor]]:
-            results = [(part.index, function(part), counted) for part, counted in parts]
-            return [(index, result) for index, result, counted in results if counted]
+            results = []
+            for part, counts in parts:
+                result = function(part)
+                if counts:
+                    results.append((part.index, result))
+            return results
 
-        # It keeps no activations, so a CPU can take larger parts. In half precision they would round differently.
-        larger = self.runtime.device.type == "cpu" and self.runtime.precision == "fp32"
+        # No activations are kept, so a CPU can take larger parts. In half precision they would
+        # round differently.
+        takes_larger = self.runtime.device.type == "cpu" and self.runtime.precision == "fp32"
         with self.runtime.phase("score"):
-            return self._in_order(batch, self._on_micro_batches(batch, per, work, 3 if larger else 1))
+            results = self._on_micro_batches(batch, per, work, scale=3 if takes_larger else 1)
+            return self._in_order(batch, results)
 
     def score_and_learn(
         self, batch: Batch, function: Callable[[Batch], Tensor], loss: Callable[[Batch, Tensor], Tensor], *, per: Per
     ) -> Tensor:
-        """As `score`, in a pass that also serves the next `step`, which must be on the same rows.
+        """Return what `score` does, from a pass that also serves the next `step`.
 
-        That step's gradient gains that of the mean of `loss(part, function(part))`.
+        That step must be on the same rows. Its gradient gains that of `loss(part, function(part))`.
         """
-        results: list[tuple[Tensor, Tensor]] = []
-
-        def noting(part: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-            result = function(part)
-            results.append((part.index, result.detach()))
-            return loss(part, result), {}
 
         def work(parts: Parts) -> list[tuple[Tensor, Tensor]]:
-            results.clear()
-            self._backward(batch, parts, noting, per)
-            return [result for result, (_, counted) in zip(results, parts, strict=True) if counted]
+            results = []
+
+            def noting_loss(part: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+                result = function(part)
+                results.append((part.index, result.detach()))
+                return loss(part, result), {}
+
+            self._backward(batch, parts, noting_loss, per)
+            return [result for result, (_, counts) in zip(results, parts, strict=True) if counts]
 
         self.take_early_loss()
-        if self.settings.in_backward:  # a backward pass would change the weights
+        if self._config.optimizer.in_backward:  # a backward pass would change the weights
             scores = self.score(batch, function, per=per)
         else:
             with self.runtime.phase("update"):
                 scores = self._in_order(batch, self._on_micro_batches(batch, per, work))
-            self._early_loss_done = True
+            self._has_early_gradient = True
+        # If that gradient is lost, as after running out of memory, the step computes it again.
         self.early_loss = lambda part: (loss(part, function(part)), {})
         return scores
 
     def take_early_loss(self) -> LossFunction | None:
-        """Forgets `score_and_learn`, and gives the loss that would make up for that as `early_loss`."""
-        loss, self.early_loss, self._early_loss_done = self.early_loss, None, False
+        """Forget `score_and_learn`, and return the `early_loss` that would make up for it."""
+        loss = self.early_loss
+        self.early_loss = None
+        self._has_early_gradient = False
         return loss
 
-    def _in_order(self, batch: Batch, pieces: list[tuple[Tensor, Tensor]]) -> Tensor:
-        """One tensor, from every process's numbers of completions and results for them."""
-        if self.runtime.world_size > 1:
-            pieces = self.runtime.all_gather([(index.cpu(), result.cpu()) for index, result in pieces])
-        index, result = (torch.cat(column).to(batch.device) for column in zip(*pieces, strict=True))
-        return result[index.argsort()[batch.index.argsort().argsort()]]
+    # Micro-batches.
 
     def _on_micro_batches(self, batch: Batch, per: Per, work: Callable[[Parts], T], scale: int = 1) -> T:
-        """`work` on this process's micro-batches, which `auto` makes `scale` times as large where memory allows."""
-        by_size = sorted(range(len(batch)), key=lambda row: -batch.rows([row]).tokens())
-        share = batch.rows(by_size[self.runtime.rank :: self.runtime.world_size])
+        """Return `work` of this process's micro-batches, which shrink if memory runs out.
 
-        size, padded = self.size, self._models.padded
+        Where their size is `auto` and memory allows, they are `scale` times as large.
+        """
+        size = self.size
+        padded = self.padded
+        longest_first = sorted(range(len(batch)), key=lambda row: -batch.rows([row]).tokens())
+        share = batch.rows(longest_first[self.runtime.rank :: self.runtime.world_size])
 
-        def split(tokens: int, group_limit: int) -> list[Batch]:
+        def split(tokens: int, group_limit: int) -> Parts:
             tokens = max(tokens, min(tokens * scale, group_limit))
-            return share.split(tokens, whole_rows=per == "row", padded=padded, group_limit=0 if padded else group_limit)
+            group_limit = 0 if padded else group_limit
+            parts = share.split(tokens, whole_rows=per == "row", padded=padded, group_limit=group_limit)
+            return [(part, True) for part in parts]
 
-        if self.sharded:
-            # Sharded layers are gathered in each pass, so all processes must make as many, and none can start again.
+        if self._config.model.shard:
+            # Sharded layers are gathered in each pass. All processes must therefore make equally
+            # many passes, and none can start again.
             parts = split(size.value, 0)
             dummies = max(self.runtime.all_gather([len(parts)])) - len(parts)
-            return work([(part, True) for part in parts] + [(batch.rows(by_size[-1:]), False)] * dummies)
+            shortest_row = batch.rows(longest_first[-1:])
+            return work(parts + [(shortest_row, False)] * dummies)
+
+        longest_uncuttable = max((part.tokens(padded=padded) for part, _ in split(1, 0)), default=1)
+        longest_row = share.rows([0]).tokens() if share and not padded else 0
+        scaled = min(size.value * scale, share.tokens())
         return size.retry_on_oom(
-            lambda: work([(part, True) for part in split(size.value, size.group_limit)]),
+            lambda: work(split(size.value, size.group_limit)),
             share.tokens(padded=padded),
-            max((part.tokens(padded=padded) for part in split(1, 0)), default=1),
-            max(0 if padded else share.rows(range(len(share))[:1]).tokens(), min(size.value * scale, share.tokens())),
+            longest_uncuttable,
+            max(longest_row, scaled),
         )
 
-    def _backward(self, batch: Batch, parts: Parts, loss: LossFunction, per: Per) -> dict:
-        done, self._early_loss_done = self._early_loss_done and self.early_loss is not None, False
-        with torch.enable_grad():
-            if not done:
-                self.optimizer.zero_grad()
-                if self.early_loss is not None:
-                    self._run(batch, parts, self.early_loss, per)
-            return self._run(batch, parts, loss, per)
+    def _in_order(self, batch: Batch, pieces: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """Return all processes' results in the batch's order. A piece is (`part.index`, result)."""
+        if self.runtime.world_size > 1:
+            pieces = self.runtime.all_gather([(index.cpu(), result.cpu()) for index, result in pieces])
+        numbers = torch.cat([index for index, _ in pieces]).to(batch.device)
+        results = torch.cat([result for _, result in pieces]).to(batch.device)
+        # The batch may be a part itself, whose numbers have gaps and need not rise.
+        ranks = batch.index.argsort().argsort()
+        place_of_rank = numbers.argsort()
+        return results[place_of_rank[ranks]]
 
     def _run(
-        self, batch: Batch, parts: Parts, loss: LossFunction, per: Per, each: list[Tensor] | None = None
+        self, batch: Batch, parts: Parts, loss: LossFunction, per: Per, rows: list[Tensor] | None = None
     ) -> dict[str, Tensor]:
-        """For the loss and each metric: its sum and its count. `each` gets those of the loss row by row."""
+        """Return the sum and the count of the loss and of each metric, and run backward if it is on.
+
+        `rows` gets the sum and the count of the loss for each row or completion.
+        """
+        # Each part is divided by the whole step's count, so its size does not change the gradient.
         count = _count(batch, per)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
-        for part, counted in parts:
+        for part, counts in parts:
             losses, metrics = loss(part)
-            shape = {"row": (len(part),), "completion": part.index.shape, "token": part.mask.shape}[per]
-            if losses.shape != shape:
-                raise MinirlError(f"a loss per {per} must have shape {tuple(shape)}, not {tuple(losses.shape)}")
+            _check_shape(losses, part, per)
             if torch.is_grad_enabled():
-                with accumulating_in_place(() if self.sharded else self.optimizer.parameters.values()):
-                    (_total(losses, part)[0] * (counted * self._scale) / count).backward()
-            if each is not None and counted:
-                totals = torch.where(part.mask, losses.float(), 0).sum(1) if per == "token" else losses.float()
-                each.append(torch.stack([totals, part.lengths if per == "token" else torch.ones_like(totals)], 1))
+                weights = () if self._config.model.shard else self.optimizer.parameters.values()
+                factor = self._scale if counts else 0.0
+                with accumulating_in_place(weights):
+                    (_sum_and_count(losses, part)[0] * factor / count).backward()
+            if rows is not None and counts:
+                rows.append(_sums_and_counts_by_row(losses, part))
             for name, values in ({"loss": losses} | metrics).items():
-                sums[name] += _total(values.detach(), part) * counted
+                sums[name] += _sum_and_count(values.detach(), part) * counts
         return sums
 
-    def _average(self, sums: dict[str, Tensor]) -> Metrics:
-        """A metric with no values, such as that of a class that is absent, is left out. A loss with none is 0."""
-        own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)) if sums else {}
-        totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for name, (total, count) in self.runtime.all_gather(list(own.items())):
-            totals[name][0] += total
-            totals[name][1] += count
-        means: Metrics = {name: Mean(total / count, count) for name, (total, count) in totals.items() if count}
-        return {"loss": Mean(0.0, 0)} | means
+    def _means(self, sums: dict[str, Tensor]) -> Metrics:
+        """Return the means over all processes. A metric with no values is left out, but for the loss."""
+        own = []
+        if sums:  # they come to the host in one copy
+            own = list(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
+        totals: dict[str, float] = defaultdict(float)
+        counts: dict[str, float] = defaultdict(float)
+        for name, (total, count) in self.runtime.all_gather(own):
+            totals[name] += total
+            counts[name] += count
+        means: Metrics = {"loss": Mean(0.0, 0)}
+        for name, count in counts.items():
+            if count:
+                means[name] = Mean(totals[name] / count, count)
+        return means
+
+    # Gradients and the update.
 
     @property
     def _scale(self) -> float:
         return 1.0 if self.scale is None else self.scale.value
 
-    def _scaled_gradients(self, batch: Batch, fed: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
-        """Where fp16 overflows, the passes are made again at a lower scale, so that no update is lost to it."""
-        before = copy.copy(self.scale)
+    def accumulate(self, batch: Batch, loss: LossFunction, *, per: Per, fed: Batch | None = None) -> Metrics:
+        """Make the passes of a `step`, which leave this process's gradients in the weights' `grad`."""
+        sums = self._on_micro_batches(fed or batch, per, lambda parts: self._backward(batch, parts, loss, per))
+        return self._means(sums)
+
+    def _backward(self, batch: Batch, parts: Parts, loss: LossFunction, per: Per) -> dict[str, Tensor]:
+        keeps_gradient = self._has_early_gradient and self.early_loss is not None
+        self._has_early_gradient = False
+        with torch.enable_grad():
+            if not keeps_gradient:
+                self.optimizer.zero_grad()
+                if self.early_loss is not None:
+                    self._run(batch, parts, self.early_loss, per)
+            return self._run(batch, parts, loss, per)
+
+    def _gradients_without_overflow(
+        self, batch: Batch, fed: Batch, loss: LossFunction, per: Per
+    ) -> tuple[Metrics, float]:
+        """Return the metrics and the gradient's norm.
+
+        Where fp16 overflows, the passes are made again at a lower scale, so no update is lost to it.
+        """
+        scale_before = copy.copy(self.scale)
         while True:
-            metrics, norm = self.accumulate(batch, loss, per=per, fed=fed), self._norm() / self._scale
+            metrics = self.accumulate(batch, loss, per=per, fed=fed)
+            norm = self._gradient_norm() / self._scale
             if self.scale is None:
                 return metrics, norm
-            if math.isfinite(norm) or not math.isfinite(metrics["loss"]) or not self.scale.lower():
-                metrics["loss_scale"] = self.scale.value
-                self.scale = self.scale if math.isfinite(norm) else before  # the scale was not the cause
-                return metrics, norm
+            overflowed = math.isfinite(metrics["loss"]) and not math.isfinite(norm)
+            if overflowed and self.scale.lower():
+                continue
+            metrics["loss_scale"] = self.scale.value
+            if not math.isfinite(norm):  # the scale was not the cause
+                self.scale = scale_before
+            return metrics, norm
 
-    def _gradients(self) -> Iterator[Tensor]:
-        """Summed over the processes."""
+    def _gradient_norm(self) -> float:
+        """Add up the processes' gradients, and return the norm of their sum."""
+        runtime = self.runtime
         parameters = list(self.optimizer.parameters.values())
-        used = {i for i, p in enumerate(parameters) if p.grad is not None}
-        for parameter in (parameters[i] for i in sorted(set(self.runtime.all_gather(list(used))))):
-            if is_sharded(parameter):
-                assert parameter.grad is not None
-                yield parameter.grad.mul_(self.runtime.world_size)  # FSDP has averaged it
-            else:
-                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = self.runtime.all_reduce(own)
-                yield parameter.grad
+        used_here = [number for number, weight in enumerate(parameters) if weight.grad is not None]
+        whole = []
+        shards = []
+        for number in sorted(set(runtime.all_gather(used_here))):
+            weight = parameters[number]
+            if is_sharded(weight):
+                assert weight.grad is not None
+                shards.append(local(weight.grad.mul_(runtime.world_size)))  # FSDP has averaged it
+                continue
+            if weight.grad is None:  # as for an expert that only another process has used
+                weight.grad = torch.zeros_like(weight)
+            whole.append(runtime.all_reduce(weight.grad))
 
-    def _norm(self) -> float:
-        gradients, device = list(self._gradients()), self.runtime.device
-        squares = _squares([grad for grad in gradients if not is_sharded(grad)], device)
-        if self.sharded:
-            squares += self.runtime.all_reduce(
-                _squares([local(grad) for grad in gradients if is_sharded(grad)], device)
-            )
+        squares = _sum_of_squares(whole, runtime.device)
+        if self._config.model.shard:
+            squares += runtime.all_reduce(_sum_of_squares(shards, runtime.device))
         return math.sqrt(squares)
 
     def _clip_and_step(self, loss: float, norm: float) -> None:
@@ -289,22 +400,28 @@ class Learner:
                 raise Diverged(f"the loss or the gradient was not finite {self.skips} times in a row")
             console.warn("the loss or the gradient is not finite: this update is skipped")
             return
-        self.skips, limit = 0, self.settings.max_grad_norm
-        factor = (limit / (norm + 1e-6) if limit is not None and norm > limit else 1.0) / self._scale
-        self.optimizer.step(grad_scale=factor)
+        self.skips = 0
+        limit = self._config.optimizer.max_grad_norm
+        clipping = 1.0
+        if limit is not None and norm > limit:
+            clipping = limit / (norm + 1e-6)
+        self.optimizer.step(grad_scale=clipping / self._scale)
         if self.scale is not None:
             self.scale.count_update()
 
     def _step_in_backward(self, batch: Batch, fed: Batch, loss: LossFunction, per: Per) -> tuple[Metrics, float]:
-        """Only one weight's gradient is alive at a time. The price: one micro-batch, and no second try."""
+        """Update each weight as soon as it has its gradient, and return the metrics and the norm.
+
+        Only one gradient is then alive at a time. The price is one micro-batch, and no second try.
+        """
         squares = torch.zeros((), device=self.runtime.device)
 
-        def update(parameter: nn.Parameter) -> None:
-            assert parameter.grad is not None
-            squares.add_(_squares([parameter.grad], squares.device))
-            self.optimizer.step([parameter])
+        def update(weight: nn.Parameter) -> None:
+            assert weight.grad is not None
+            squares.add_(_sum_of_squares([weight.grad], squares.device))
+            self.optimizer.step([weight])
 
-        hooks = [p.register_post_accumulate_grad_hook(update) for p in self.optimizer.parameters.values()]
+        hooks = [weight.register_post_accumulate_grad_hook(update) for weight in self.optimizer.parameters.values()]
         try:
             sums = self._backward(batch, [(fed, True)], loss, per)
         except Exception as error:
@@ -317,33 +434,69 @@ class Learner:
         finally:
             for hook in hooks:
                 hook.remove()
-        if not math.isfinite(norm := math.sqrt(squares)):
+        norm = math.sqrt(squares)
+        if not math.isfinite(norm):
             raise Diverged("a gradient is not finite, and optimizer.in_backward cannot take back an update")
-        return self._average(sums), norm
+        return self._means(sums), norm
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skips": self.skips, "loss_scale": asdict(self.scale) if self.scale else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.skips = state["skips"]
+        if self.scale and state["loss_scale"]:  # `auto` can mean another precision on another card
+            self.scale = LossScale(**state["loss_scale"])
 
 
-def _without(batch: Batch, rows: Collection[int], per: Per) -> Batch:
-    """Never empty: one short completion gives the weights a gradient of 0, on which momentum and decay still act."""
-    if kept := [row for row in range(len(batch)) if row not in rows]:
-        return batch.rows(kept) if rows else batch
+def _without(batch: Batch, skipped: Collection[int], per: Per) -> Batch:
+    """Return the rows that are to be fed.
+
+    If all are skipped, it is one short completion. That gives the weights a gradient of 0, on which
+    momentum and weight decay still act.
+    """
+    if not skipped:
+        return batch
+    kept = [row for row in range(len(batch)) if row not in skipped]
+    if kept:
+        return batch.rows(kept)
     return batch.split(1, whole_rows=per == "row", padded=False)[-1]
 
 
-def _count(batch: Batch, per: Per) -> Any:
-    return batch.lengths.sum().clamp(min=1) if per == "token" else len(batch) if per == "row" else len(batch.index)
+def _count(batch: Batch, per: Per) -> Tensor | int:
+    """Return the number by which the sum of a step's losses is divided."""
+    if per == "token":
+        return batch.lengths.sum().clamp(min=1)
+    return len(batch) if per == "row" else len(batch.index)
 
 
-def _total(values: Tensor, part: Batch) -> Tensor:
-    """Their sum and their count."""
+def _check_shape(losses: Tensor, part: Batch, per: Per) -> None:
+    shape = {"row": (len(part),), "completion": part.index.shape, "token": part.mask.shape}[per]
+    if losses.shape != shape:
+        raise MinirlError(f"a loss per {per} must have shape {tuple(shape)}, not {tuple(losses.shape)}")
+
+
+def _sum_and_count(values: Tensor, part: Batch) -> Tensor:
+    """Return the sum of `values` and the number of entries in it. Per-token ones are masked."""
     if values.dim() == 2:
-        return torch.stack([torch.where(part.mask, values.float(), 0).sum(), part.lengths.sum()])
-    return torch.stack([values.float().sum(), values.new_full((), values.numel(), dtype=torch.float32)])
+        total = torch.where(part.mask, values.float(), 0).sum()
+        return torch.stack([total, part.lengths.sum()])
+    count = values.new_full((), values.numel(), dtype=torch.float32)
+    return torch.stack([values.float().sum(), count])
 
 
-def _squares(gradients: list[Tensor], device: torch.device) -> Tensor:
-    """The sum of their entries' squares."""
+def _sums_and_counts_by_row(losses: Tensor, part: Batch) -> Tensor:
+    """Return [n, 2]: the sum and the count of the losses of each row or completion."""
+    if losses.dim() == 2:
+        totals = torch.where(part.mask, losses.float(), 0).sum(1)
+        return torch.stack([totals, part.lengths], 1)
+    return torch.stack([losses.float(), torch.ones_like(losses, dtype=torch.float32)], 1)
+
+
+def _sum_of_squares(gradients: list[Tensor], device: torch.device) -> Tensor:
     if gradients and device.type == "cuda":
         return torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).square().sum()
-    # By rows: in a CPU's float32 reduction over millions of entries, the small ones would be lost.
-    norms = (torch.linalg.vector_norm(grad, dim=-1, dtype=torch.float32) for grad in gradients)
-    return sum((norm.square().sum() for norm in norms), torch.zeros((), device=device))
+    total = torch.zeros((), device=device)
+    for gradient in gradients:
+        # By rows, since a CPU's float32 sum over millions of entries would lose the small ones.
+        total = total + torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32).square().sum()
+    return total

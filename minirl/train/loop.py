@@ -5,139 +5,181 @@ import math
 import shlex
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
 
 from minirl import calls, console
 from minirl.engine.weights import finish_restoring
 from minirl.errors import Diverged, Interrupted
+from minirl.eval.evaluator import Evaluation, Evaluator
 from minirl.metrics import Metrics
 from minirl.runs.monitor import Monitor
-from minirl.runs.run_folder import RunFolder
+from minirl.runs.store import RunStore
 from minirl.train import signals
-from minirl.train.profiling import profiled
 from minirl.train.trainer import Trainer
 
 
-class _WholeStep(NamedTuple):
-    """It can be saved for as long as the optimizer is at this `version`."""
-
-    state: dict[str, Any]
-    version: int
-
-
 class Loop:
-    def __init__(self, trainer: Trainer, folder: RunFolder, monitor: Monitor | None, saved_step: int) -> None:
-        """Only the first process has a `monitor`. `saved_step` is that of the folder's newest checkpoint."""
-        self.trainer, self.folder, self.monitor, self.saved_step = trainer, folder, monitor, saved_step
-        self.config, self.is_main = trainer.config, trainer.runtime.rank == 0
-        self.description = trainer.description()
-        self._stop, self._saving = signals.Stop(), False
-        self._saved_at = time.monotonic()
-        self._mark(evaluation_due=False)
+    def __init__(self, trainer: Trainer, evaluator: Evaluator, store: RunStore, monitor: Monitor | None) -> None:
+        """Only the first process has a `monitor`."""
+        self.trainer = trainer
+        self.evaluator = evaluator
+        self.store = store
+        self.monitor = monitor
+        self.config = trainer.config
+        self.runtime = trainer.runtime
+        self.evaluation: Evaluation | None = None  # of the present weights, if they have had one
 
-    def train(self, *, evaluation_due: bool) -> None:
-        """To the last step, or until `eval.patience` runs out. However it ends, the last whole step is saved."""
-        trainer, config = self.trainer, self.config
-        progress, steps, stopping = trainer.progress, trainer.order.steps, trainer.early_stopping
-        first = progress.step
-        with self._stop.deferring(), self._saving_at_the_end():
-            self._mark(evaluation_due=evaluation_due)
+        self._description = trainer.description()
+        self._stop = signals.Stop()
+        self._saved_step = 0
+        self._saved_at = time.monotonic()
+        self._is_saving = False
+        # The state after the last whole step. It can be saved while the optimizer is at that version.
+        self._whole_state: dict[str, Any] = {}
+        self._whole_version = 0
+
+    def train(self, *, saved_step: int, evaluation_due: bool) -> None:
+        """Train to the last step, or until `eval.patience` runs out.
+
+        However it ends, the last whole step is saved. `saved_step` is that of the newest checkpoint
+        in the run's folder, and `evaluation_due` says that the present step lacks its evaluation.
+        """
+        trainer = self.trainer
+        config = self.config
+        first_step = trainer.run.step
+        last_step = trainer.order.steps
+        self._saved_step = saved_step
+        self._mark_whole_step(evaluation_due=evaluation_due)
+
+        with self._stop.deferring(), self._saving_after_a_failure():
             self._evaluate_if_due()
             self._prune()
-            while (step := progress.step + 1) <= steps and not stopping.out_of_patience:
+            for step in range(first_step + 1, last_step + 1):
+                if trainer.early_stopping.out_of_patience:
+                    break
                 self._stop_if_asked()
-                with (
-                    profiled(config.profile, step - first, step, self.folder.path, self.is_main),
-                    self._stop.abandonable(self._can_save_alone),
-                ):
+                with self._profiled(step, step - first_step), self._stop.abandonable(self._can_save_alone):
                     metrics = trainer.step()
-                self.log(metrics)
-                self._mark(evaluation_due=step % config.eval.every == 0 or step == steps)
-                if step % config.checkpoint.every == 0 or step == steps or self._save_is_overdue():
+                self.evaluation = None
+                samples = [sample for sampler in trainer.run.samplers for sample in sampler.samples]
+                self._log(metrics, samples)
+
+                is_last = step == last_step
+                self._mark_whole_step(evaluation_due=is_last or step % config.eval.every == 0)
+                if is_last or step % config.checkpoint.every == 0 or self._save_is_overdue():
                     self._save()
                 self._evaluate_if_due()
             self._save()
             self._prune()
             self._stop_if_asked()
-        if progress.step < steps:
+        if trainer.run.step < last_step:
             console.note(f"stopped early: {config.eval.patience} evaluations brought no better {config.eval.best}")
 
-    def log(self, metrics: Metrics) -> None:
+    def _log(self, metrics: Metrics, samples: list[dict[str, Any]]) -> None:
         if self.monitor and metrics:
-            samples = [sample for sampler in self.trainer.samplers for sample in sampler.take_samples()]
-            self.monitor.log({"step": self.trainer.progress.step} | metrics, samples)
+            self.monitor.log(self.trainer.run.step, metrics, samples)
 
-    def _mark(self, *, evaluation_due: bool) -> None:
+    def _mark_whole_step(self, *, evaluation_due: bool) -> None:
         """A checkpoint is saved before its step's evaluation, which a resume then makes again."""
-        due = {"evaluation_due": evaluation_due and self.trainer.eval_data is not None}
-        self._whole = _WholeStep(self.trainer.state_dict() | due, self.trainer.optimizer.version)
+        self._whole_state = self.trainer.state_dict()
+        self._whole_state["evaluation_due"] = evaluation_due and self.trainer.setup.held_out is not None
+        self._whole_version = self.trainer.optimizer.version
 
     def _evaluate_if_due(self) -> None:
-        if not self._whole.state["evaluation_due"]:
+        if not self._whole_state["evaluation_due"]:
             return
-        trainer, step = self.trainer, self.trainer.progress.step
+        trainer = self.trainer
         self._stop_if_asked()
         with self._stop.abandonable(self._can_save_alone):
-            metrics = trainer.evaluate()
-        trainer.observe(metrics)
-        self.log(metrics)
-        self._mark(evaluation_due=False)
-        if step == trainer.early_stopping.best_step:
+            self.evaluation = self.evaluator.evaluate()
+        self._log(self.evaluation.metrics, self.evaluation.samples)
+        self._mark_whole_step(evaluation_due=False)
+        if trainer.run.step == trainer.early_stopping.best_step:
             self._save()
 
+    # Saving.
+
     def _save_is_overdue(self) -> bool:
-        """By any process's clock, since all must save together."""
+        """Return whether it is by any process's clock, since all must save together."""
         minutes = (time.monotonic() - self._saved_at) / 60
-        return any(self.trainer.runtime.all_gather([minutes >= (self.config.checkpoint.minutes or math.inf)]))
+        limit = self.config.checkpoint.minutes or math.inf
+        return any(self.runtime.all_gather([minutes >= limit]))
 
     def _can_save_alone(self) -> bool:
-        """No weight has moved since the last whole step, and no other process is needed to gather them."""
-        return self.trainer.optimizer.version == self._whole.version and not self.config.model.shard
+        """Return whether the weights are the last whole step's, and need no other process to gather."""
+        return self.trainer.optimizer.version == self._whole_version and not self.config.model.shard
 
     def _save(self) -> None:
-        if (step := self._whole.state["step"]) <= self.saved_step:
+        step = self._whole_state["step"]
+        if step <= self._saved_step:
             return
-        self._saving = True
+        self._is_saving = True
         finish_restoring()
-        finite = self.trainer.optimizer.weights_are_finite()
-        if not all(self.trainer.runtime.all_gather([finite]) if self.config.model.shard else [finite]):
+        is_finite = self.trainer.optimizer.weights_are_finite()
+        if self.config.model.shard:
+            is_finite = all(self.runtime.all_gather([is_finite]))
+        if not is_finite:
             raise Diverged(f"the weights are not finite after step {step}")
-        if self.is_main:
-            self.folder.sync_logs()
-        self.folder.checkpoints.save(
-            step, self.trainer.tensor_parts(), self.description | self._whole.state, is_main=self.is_main
-        )
-        self.saved_step = step
+        state = self._description | self._whole_state
+        self.store.save(self.trainer.tensor_parts(), state, writes=self.runtime.is_first)
+        self._saved_step = step
         self._saved_at = time.monotonic()
         self._prune()
-        self._saving = False
+        self._is_saving = False
 
     def _prune(self) -> None:
-        if self.is_main:
-            self.folder.checkpoints.prune(self.config.checkpoint.keep, self.trainer.early_stopping.best_step)
+        if self.runtime.is_first:
+            self.store.checkpoints.prune(self.config.checkpoint.keep, self.trainer.early_stopping.best_step)
+
+    # Stopping.
 
     @contextlib.contextmanager
-    def _saving_at_the_end(self) -> Iterator[None]:
-        """If anything fails before a weight has moved, as when a reward function raises, the steps so far are saved."""
+    def _saving_after_a_failure(self) -> Iterator[None]:
+        """Save the steps so far if something fails before a weight has moved, as a reward may."""
         try:
             yield
         except BaseException as error:
-            if self._saving or isinstance(error, Diverged | Interrupted) or not self._can_save_alone():
+            if self._is_saving or isinstance(error, Diverged | Interrupted) or not self._can_save_alone():
                 raise
-            before = self.saved_step
+            saved_before = self._saved_step
             self._save()
-            if self._stop.signal is not None:  # a reward's worker or another process may have died of the same signal
+            if self._stop.signal is not None:
+                # A reward's worker, or another process, may have died of the same signal.
                 calls.left_running.set()
                 raise self._interrupted(self._stop.signal) from error
-            if self.saved_step > before:
-                console.note(f"step {self.saved_step} is saved, and the same command continues from it")
+            if self._saved_step > saved_before:
+                console.note(f"step {self._saved_step} is saved, and the same command continues from it")
             raise
 
     def _stop_if_asked(self) -> None:
-        if number := max(self.trainer.runtime.all_gather([self._stop.signal or 0])):
+        number = max(self.runtime.all_gather([self._stop.signal or 0]))
+        if number:
             self._save()
             raise self._interrupted(number)
 
     def _interrupted(self, number: int) -> Interrupted:
-        again = shlex.quote(str(self.folder.path / "config.yaml"))
-        return Interrupted(f"stopped after step {self.saved_step}. To continue: minirl run {again}", number)
+        config = shlex.quote(str(self.store.path / "config.yaml"))
+        return Interrupted(f"stopped after step {self._saved_step}. To continue: minirl run {config}", number)
+
+    @contextlib.contextmanager
+    def _profiled(self, step: int, nth: int) -> Iterator[None]:
+        """Record `step`, the `nth` since this start, as a trace and a table if the config asks."""
+        settings = self.config.profile
+        if not self.runtime.is_first or not settings.skip < nth <= settings.skip + settings.steps:
+            yield
+            return
+        activities = [ProfilerActivity.CPU]
+        order = "self_cpu_time_total"
+        if torch.cuda.is_initialized():
+            activities.append(ProfilerActivity.CUDA)
+            order = "self_device_time_total"
+        with torch.profiler.profile(activities=activities, profile_memory=settings.memory, acc_events=True) as profile:
+            yield
+        path = self.store.path / "profile" / f"step-{step:06d}"
+        path.parent.mkdir(exist_ok=True)
+        profile.export_chrome_trace(f"{path}.json")
+        path.with_suffix(".txt").write_text(profile.key_averages().table(sort_by=order, row_limit=40))
+        console.note(f"profile: {path}.txt, and {path}.json for Perfetto")

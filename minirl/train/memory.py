@@ -1,21 +1,29 @@
-"""The memory model: what a run needs before activations, and the sizes that `auto` picks."""
+"""What a run needs of memory: an estimate before anything is loaded, and the sizes that `auto` picks."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from minirl.config.settings import Config, OptimizerSettings
+import torch
+
+from minirl.config import Job, schema
+from minirl.config.settings import Config, LoraSettings, OptimizerSettings
+from minirl.models.families import BACKBONE, CLASSIFIER, text_modules
+from minirl.models.load import frozen_dtype, skeleton
 from minirl.models.network import Network
 from minirl.models.policy import Policy
 from minirl.models.sharding import is_sharded
+from minirl.models.source import ModelSource
 from minirl.runtime import Runtime
 
 GB = 1e9
 HEADROOM = 0.85  # the share of a limit that `minirl tune` lets a size use
+NF4_BYTES = 0.5 + 4 / 64  # four bits, and a float32 scale for each block of 64
 
 
 class Footprint(NamedTuple):
-    """Bytes held before any activation."""
+    """The bytes that are held before any activation."""
 
     weights: float
     gradients: float
@@ -29,11 +37,20 @@ class Footprint(NamedTuple):
 def trained_footprint(
     count: float, largest: float, itemsize: int, settings: OptimizerSettings, device: str
 ) -> Footprint:
-    """For `count` trained numbers of `itemsize` bytes, of which `largest` are in one tensor."""
-    state = 2 + 8 / 256 if "8bit" in settings.name.lower() else 2 * itemsize if settings.name == "adamw" else 8
+    """Return that of `count` trained numbers of `itemsize` bytes, with `largest` in one tensor."""
     if settings.name.startswith("paged_") and device == "cuda":
-        state = 0  # it is paged out to the host's memory
-    return Footprint(count * itemsize, (largest if settings.in_backward else count) * itemsize, count * state)
+        state_bytes = 0.0  # it is paged out to the host's memory
+    elif "8bit" in settings.name.lower():
+        state_bytes = 2 + 8 / 256
+    elif settings.name == "adamw":
+        state_bytes = 2 * itemsize
+    else:
+        state_bytes = 8
+    gradients = largest if settings.in_backward else count
+    return Footprint(count * itemsize, gradients * itemsize, count * state_bytes)
+
+
+# The sizes that `auto` picks, once the models are loaded.
 
 
 class ModelShape(NamedTuple):
@@ -53,50 +70,180 @@ class ModelShape(NamedTuple):
             value = getattr(config, name, None)
             return value if isinstance(value, int) and value > 0 else default
 
-        hidden, heads = get("hidden_size", 4096), get("num_attention_heads", 1)
-        inner = get("moe_intermediate_size", get("intermediate_size", 4 * hidden)) * get("num_experts_per_tok", 1)
+        hidden = get("hidden_size", 4096)
+        heads = get("num_attention_heads", 1)
+        mlp_size = get("moe_intermediate_size", get("intermediate_size", 4 * hidden))
+        intermediate = mlp_size * get("num_experts_per_tok", 1)
         kv = get("num_key_value_heads", heads) * get("head_dim", hidden // heads)
-        return cls(get("num_hidden_layers", 32), hidden, inner, kv, get("vocab_size", 0))
+        return cls(get("num_hidden_layers", 32), hidden, intermediate, kv, get("vocab_size", 0))
 
 
-def _power_of_two(room: float, each: float, most: int) -> int:
-    return min(most, 2 ** int(math.log2(max(room / each, 1))))
+def auto_micro_batch_tokens(networks: Sequence[Network], config: Config, runtime: Runtime) -> int:
+    """Return as many tokens as fit, up to where the matrix products stop getting faster."""
+    most = 16384
+    if runtime.device.type == "cpu":
+        # A CPU gains a tenth from 512 tokens to 1,024. A policy and a critic that take turns have
+        # the memory for that.
+        most = 1024 if len(networks) > 1 else 512
+    return min(tokens_that_fit(networks, config, runtime), most)
+
+
+def tokens_that_fit(networks: Sequence[Network], config: Config, runtime: Runtime) -> int:
+    bytes_per_token = 1
+    for network in networks:
+        shape = ModelShape.of(network.model.config)
+        per_layer = 12 * shape.hidden + 4 * shape.intermediate  # what a gated layer keeps for backward
+        kept = shape.layers * per_layer
+        if config.model.activation_checkpointing:
+            kept = shape.layers * shape.hidden + 2 * per_layer
+        bytes_per_token += _activation_bytes(runtime) * kept
+        if isinstance(network, Policy) and network.logit_transform is None:  # it has all its logits
+            bytes_per_token += 16 * shape.vocab
+    return _power_of_two(_room(networks, config, runtime) / bytes_per_token, most=2**20)
+
+
+def auto_rollout_batch_size(policy: Policy, config: Config, runtime: Runtime, length: int) -> int:
+    """Return how many sequences of `length` tokens to decode at once."""
+    shape = ModelShape.of(policy.model.config)
+    length += 64  # a row's last block of the cache is half empty on average
+    cache_bytes = 2 * shape.layers * shape.kv * length * _activation_bytes(runtime)
+    bytes_per_row = cache_bytes + 16 * shape.vocab
+    most = 128 if runtime.device.type == "cpu" else 512
+    return _power_of_two(_room([policy], config, runtime) / bytes_per_row, most)
+
+
+def _activation_bytes(runtime: Runtime) -> int:
+    return 4 if runtime.precision == "fp32" else 2
+
+
+def _power_of_two(fitting: float, most: int) -> int:
+    return min(most, 2 ** int(math.log2(max(fitting, 1))))
 
 
 def _room(networks: Sequence[Network], config: Config, runtime: Runtime) -> float:
-    """Half of what gradients and the optimizer's state will leave. If that is too much, running out halves it."""
-    weights = [p for network in networks for p in network.named_parameters().values()]
-    counts = [p.numel() / (runtime.world_size if is_sharded(p) else 1) for p in weights]
-    itemsize = max((p.element_size() for p in weights), default=0)
+    """Return half of the bytes that the gradients and the optimizer's state will leave.
+
+    If that is too much after all, running out of memory halves the size.
+    """
+    weights = [weight for network in networks for weight in network.named_parameters().values()]
+    counts = [weight.numel() / (runtime.world_size if is_sharded(weight) else 1) for weight in weights]
+    itemsize = max((weight.element_size() for weight in weights), default=0)
     coming = trained_footprint(sum(counts), max(counts, default=0), itemsize, config.optimizer, runtime.device.type)
     free = runtime.free_memory()
     return max(free - coming.gradients - coming.optimizer, free / 8) / 2
 
 
-def auto_micro_batch_tokens(networks: Sequence[Network], config: Config, runtime: Runtime) -> int:
-    """As many as fit, up to where the matrix products stop getting faster.
-
-    A CPU still gains a tenth from 512 tokens to 1,024. A policy and a critic that take turns have the memory for that.
-    """
-    most = 16384 if runtime.device.type != "cpu" else 1024 if len(networks) > 1 else 512
-    return min(tokens_that_fit(networks, config, runtime), most)
+# The estimate of `minirl tune`, from the models' configs alone.
 
 
-def tokens_that_fit(networks: Sequence[Network], config: Config, runtime: Runtime) -> int:
-    itemsize, per_token = 4 if runtime.precision == "fp32" else 2, 1
-    for network in networks:
-        shape = ModelShape.of(network.model.config)
-        layer = 12 * shape.hidden + 4 * shape.intermediate  # what a gated transformer layer keeps for backward
-        kept = (
-            shape.layers * shape.hidden + 2 * layer if config.model.activation_checkpointing else shape.layers * layer
-        )
-        own_logits = isinstance(network, Policy) and network.logit_transform is None
-        per_token += itemsize * kept + 16 * shape.vocab * own_logits
-    return _power_of_two(_room(networks, config, runtime), per_token, 2**20)
+class ParameterCount(NamedTuple):
+    """A model's parameters, counted on the meta device."""
+
+    size: int
+    head: int  # in an output head that is not tied to the embedding
+    largest: int  # in one tensor
+    linears: dict[str, tuple[int, ...]]  # the shapes of the layers that LoRA can adapt, by name
+
+    @classmethod
+    def of(cls, source: ModelSource, auto_class: str) -> "ParameterCount":
+        from transformers.pytorch_utils import Conv1D
+
+        model = skeleton(source, auto_class)
+        sizes = [weight.numel() for weight in model.parameters()]
+        backbone = sum(weight.numel() for weight in model.base_model.parameters())
+        linears = {}
+        for name, module in text_modules(model).items():
+            if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings():
+                linears[name] = tuple(module.weight.shape)
+        return cls(sum(sizes), sum(sizes) - backbone, max(sizes), linears)
+
+    def in_linears(self) -> int:
+        return sum(rows * columns for rows, columns in self.linears.values())
+
+    def in_adapters(self, lora: LoraSettings) -> int:
+        endings = tuple(f".{target}" for target in lora.targets)
+        total = 0
+        for name, (rows, columns) in self.linears.items():
+            if not endings or f".{name}".endswith(endings):
+                total += lora.rank * (rows + columns)
+        return total
 
 
-def auto_rollout_batch_size(policy: Policy, config: Config, runtime: Runtime, length: int) -> int:
-    shape = ModelShape.of(policy.model.config)
-    length += 64  # a row's last block of the cache is half empty on average
-    per_row = 2 * shape.layers * shape.kv * length * (4 if runtime.precision == "fp32" else 2) + 16 * shape.vocab
-    return _power_of_two(_room([policy], config, runtime), per_row, 128 if runtime.device.type == "cpu" else 512)
+class Estimator:
+    """Counts the models that the recipe declares in `uses`, and the reward models."""
+
+    def __init__(self, job: Job, start: ModelSource, device: str, precision: str) -> None:
+        self._config = job.config
+        self._uses = uses = job.uses
+        self._device = device
+        self._precision = precision
+
+        def count(name: str, key: str, auto_class: str | None = None) -> ParameterCount:
+            source = start.other(name, key)
+            return ParameterCount.of(source, auto_class or source.auto_class("teacher"))
+
+        self._start = ParameterCount.of(start, CLASSIFIER if start.is_classifier() else start.auto_class("policy"))
+        backbone = self._start._replace(size=self._start.size - self._start.head)
+        self._loaded = []  # the models that train, and have weights of their own even under LoRA
+        if uses.policy:
+            self._loaded.append(self._start)
+        if uses.reward_model:
+            self._loaded.append(backbone)
+        if isinstance(uses.critic, str):
+            self._loaded.append(count(uses.critic, "the critic", BACKBONE))
+        self._trained = list(self._loaded)
+        if uses.critic is True:  # a copy of the policy's backbone
+            self._trained.append(backbone)
+
+        self._frozen = []
+        for name, reward in job.config.rewards.items():
+            if reward.model:
+                self._frozen.append(count(reward.model, f"rewards.{name}.model", CLASSIFIER))
+        for key, name in uses.frozen_models.items():
+            self._frozen.append(count(name, key))
+
+    def footprint(self, config: Config | None = None) -> Footprint:
+        config = config or self._config
+        model = config.model
+        precision = self._precision if model.precision == "auto" else model.precision
+        frozen_itemsize = frozen_dtype(model, precision).itemsize
+        frozen_bytes: float = sum(each.size for each in self._frozen) * frozen_itemsize
+
+        if model.lora.rank:
+            adapters = [each.in_adapters(model.lora) for each in self._trained]
+            trained = trained_footprint(sum(adapters), 0, 4, config.optimizer, self._device)
+            frozen_bytes += sum(each.size for each in self._loaded) * frozen_itemsize
+            if model.quantize == "nf4":
+                frozen_bytes -= sum(each.in_linears() for each in self._loaded) * (frozen_itemsize - NF4_BYTES)
+            copy_bytes = adapters[0] * 4
+        else:
+            count = sum(each.size for each in self._trained)
+            largest = max(each.largest for each in self._trained)
+            itemsize = 2 if precision == "bf16" else 4
+            trained = trained_footprint(count, largest, itemsize, config.optimizer, self._device)
+            copy_bytes = self._start.size * frozen_dtype(model, precision, reference=True).itemsize
+        if self._uses.frozen_copy:
+            frozen_bytes += copy_bytes
+        return trained._replace(weights=trained.weights + frozen_bytes)
+
+    def remedies(self) -> Iterator[tuple[list[str], Footprint]]:
+        """Yield overrides that need less memory, from the mildest on, each with its footprint."""
+        bf16 = {"model.precision": "bf16"}
+        eight_bits = {"optimizer.name": "adamw_8bit"}
+        in_backward = {"optimizer.in_backward": True, "optimizer.max_grad_norm": None}
+        lora = {"model.lora.rank": self._config.model.lora.rank or 16, "model.frozen_precision": "bf16"}
+        remedies: list[dict[str, Any]] = [
+            eight_bits,
+            bf16,
+            bf16 | eight_bits,
+            bf16 | eight_bits | in_backward,
+            lora,
+            lora | {"model.quantize": "nf4"},
+        ]
+        for remedy in remedies:
+            config = self._config
+            overrides = []
+            for key, value in remedy.items():
+                config = schema.replaced(config, key.split("."), value)
+                overrides.append(f"{key}={value if isinstance(value, str) else json.dumps(value)}")
+            yield overrides, self.footprint(config)
