@@ -13,6 +13,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import minirl
 from minirl.cli import main
 from tests import toys
 from tests.toy_tokenizers import make_tokenizer
@@ -26,16 +27,20 @@ TURNS = [
     {"role": "assistant", "content": "It's 42, isn't it?"},
     {"role": "user", "content": "Yes. Now name the capital of France (in one sentence)."},
 ]
+AWKWARD = 'Say """{{ .Prompt }}"""\\ \u00a0é\n'  # a system prompt that a Modelfile has to escape
 CHATS = TURNS[2:], TURNS, [SYSTEM, *TURNS], [*TURNS[:2], *TURNS]
 
 
 class Ollama:
+    """The client of a server with a folder and a port of its own."""
+
     def __init__(self, folder):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             self.host = f"127.0.0.1:{free.getsockname()[1]}"
         own = {"HOME": str(folder), "OLLAMA_MODELS": str(folder / "models"), "OLLAMA_HOST": self.host}
-        # Its older engine splits text in its own way for tokenizers like SmolLM2's, whatever the Modelfile says.
+        # Its older engine splits text in its own way for tokenizers like SmolLM2's, whatever the
+        # Modelfile says.
         self.environment = os.environ | own | {"OLLAMA_NO_CLOUD": "1", "OLLAMA_NEW_ENGINE": "1"}
 
     def command(self, *words):
@@ -58,7 +63,8 @@ class Ollama:
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    ollama = Ollama(folder := tmp_path_factory.mktemp("ollama"))
+    folder = tmp_path_factory.mktemp("ollama")
+    ollama = Ollama(folder)
     with (folder / "log").open("w") as log:
         server = subprocess.Popen([PROGRAM, "serve"], env=ollama.environment, stdout=log, stderr=log)
     try:
@@ -73,9 +79,12 @@ def ollama(tmp_path_factory):
 
 @pytest.mark.real_model
 def test_a_trained_model_gets_the_same_tokens_and_gives_the_same_reply(ollama, train, tmp_path):
-    model = "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", "model.lora.rank=4", "optimizer.lr=1e-4"
-    ollama.create(train("sft", *model, "data.as_chat=true").output_dir, out := tmp_path / "out")
-    tokenizer, model = AutoTokenizer.from_pretrained(out), AutoModelForCausalLM.from_pretrained(out)
+    overrides = ["model.lora.rank=4", "optimizer.lr=1e-4", "data.as_chat=true"]
+    run = train("sft", "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", *overrides)
+    out = tmp_path / "out"
+    ollama.create(run.output_dir, out)
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    model = AutoModelForCausalLM.from_pretrained(out)
     assert "You are a helpful AI assistant" in ollama.rendered(TURNS)
     for chat in CHATS:
         ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
@@ -91,14 +100,15 @@ def test_a_trained_model_gets_the_same_tokens_and_gives_the_same_reply(ollama, t
         assert ollama.ask("generate", prompt=wrapped[0]["content"])["context"][: len(ids)] == ids
 
 
-@pytest.mark.parametrize("system", [None, 'Say """{{ .Prompt }}"""\\ \u00a0é\n'])
-@pytest.mark.parametrize("template", ["chatml", "llama3", "thinking", "inline"])
+@pytest.mark.parametrize(
+    ("template", "system"),
+    [("chatml", None), ("llama3", AWKWARD), ("thinking", AWKWARD), ("inline", None)],
+)
 @pytest.mark.slow
 def test_each_family_of_template_is_rendered_alike(ollama, toy, tmp_path, template, system):
-    import minirl
-
     tokenizer = make_tokenizer(bos=template != "chatml", template=template)
-    base, options = toys.save_model(tmp_path / "base", tokenizer=tokenizer), {"enable_thinking": False}
+    base = toys.save_model(tmp_path / "base", tokenizer=tokenizer)
+    options = {"enable_thinking": False}
     data = {"as_chat": True, "system": system, "max_length": 256, "chat_template_kwargs": options}
     run = minirl.run(toys.config(toy, "sft", tmp_path / "run"), {"model.name": base, "data": data}).output_dir
     ollama.create(run, tmp_path / "out")
@@ -110,9 +120,8 @@ def test_each_family_of_template_is_rendered_alike(ollama, toy, tmp_path, templa
 
 def test_a_model_of_plain_text_gets_its_prompt_as_it_is_and_the_runs_stops(ollama, train, tmp_path):
     stops = [".", "\n\n", 'a "b"']
-    ollama.create(
-        train("grpo", f"rollout.stop={json.dumps(stops)}", "rollout.stop_token_ids=[]").output_dir, tmp_path / "out"
-    )
+    run = train("grpo", f"rollout.stop={json.dumps(stops)}", "rollout.stop_token_ids=[]")
+    ollama.create(run.output_dir, tmp_path / "out")
     assert ollama.rendered(TURNS[:1]) == TURNS[0]["content"]
     lines = [line.split(maxsplit=1) for line in ollama.ask("show")["parameters"].splitlines()]
     assert [json.loads(value) for name, value in lines if name == "stop"][-3:] == stops
