@@ -1,1 +1,1 @@
-"""A run's model as a folder for other tools: writing it, proving it, and uploading it."""
+"""A run's model as a folder for other tools: writing it, checking it, and uploading it."""

@@ -1,4 +1,4 @@
-"""An export, loaded again by transformers alone and compared with the model that was trained."""
+"""Check an export: load it with transformers alone, and compare it with the trained model."""
 
 import gc
 from pathlib import Path
@@ -19,8 +19,10 @@ from minirl.models.source import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
 from minirl.runtime import Runtime
 
-EXACT = 0.01  # the mean gap in nats beyond which an export that rounds nothing is refused
-ROUNDED = 0.05  # and beyond which one that does is warned of
+# Limits on the mean gap between the two models' log-probs, in nats.
+MAX_EXACT_GAP = 0.01  # beyond it, an export that rounds nothing is refused
+MAX_ROUNDED_GAP = 0.05  # beyond it, any other is warned of
+
 _CHAT = [
     turn("system", "Answer in one sentence."),
     turn("user", "A train covers 132 km in 1.5 hours. How fast is it?"),
@@ -30,74 +32,131 @@ _CHAT = [
 
 
 def prove(
-    source: ModelSource, trained: dict[str, Any], options: dict[str, Any], folder: Path, *, rounded: bool
+    source: ModelSource,
+    trained: dict[str, Any],
+    options: dict[str, Any],
+    folder: Path,
+    *,
+    rounded: bool,
 ) -> list[str]:
-    """What was found, to be shown. `trained` is the run's `model` section, and `options` are its chat template's.
+    """Return lines that say how closely the export in `folder` matches `source`, or raise.
 
-    One model is in memory at a time.
+    `trained` is the run's `model` section, and `options` are its chat template's. `rounded` says
+    that the weights were cast to 16 bits.
     """
-    exported = ModelSource(str(folder), "DEST", source.trust_remote_code)
-    with exported.reading("the export"):
-        reloaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-    texts = _renderings(tokenizer := source.tokenizer(), options)
-    if texts != _renderings(reloaded, {}):
-        raise MinirlError(
-            "the export's tokenizer renders or splits a text otherwise than the run's. Nothing was written"
-        )
-    classifier = exported.is_classifier()
-    ids, expected = _trained(source, trained, texts[-1][: context_length(source.config())], tokenizer, classifier)
+    export = ModelSource(str(folder), "DEST", source.trust_remote_code)
+    tokenizer = source.tokenizer()
+    samples = _tokenised_samples(tokenizer, options)
+    _check_tokenizer(export, samples)
+
+    # One model is in memory at a time.
+    ids = samples[-1][: context_length(source.config())]
+    is_classifier = export.is_classifier()
+    if is_classifier:
+        ids, expected = _trained_score(source, ids)
+    else:
+        ids, expected = _trained_logprobs(source, trained, tokenizer, ids)
     gc.collect()
-    gaps = (_stock(exported, ids, classifier) - expected).abs()
-    mean, what = gaps.mean().item(), "score" if classifier else "log-probs"
-    gap = f"a mean of {mean:.2g} and at most {gaps.max():.2g}, over {len(ids) - 1} tokens"
-    gap = f"{mean:.2g}" if classifier else gap
-    if not rounded and trained["quantize"] == "none" and not mean <= EXACT:
-        raise MinirlError(
-            f"the export does not reload as the trained model: the gap in {what} is {gap}. Nothing was written"
-        )
-    if not mean <= ROUNDED:
-        cause = "The adapters were trained on a 4-bit base" if trained["quantize"] != "none" else "Try --dtype fp32"
-        console.warn(f"the export is noticeably another model than the one that was trained. {cause}")
-    same = f"the same tokens for {len(texts) - 1} conversations" if len(texts) > 1 else "there is no chat template"
+    gaps = (_exported_outputs(export, ids, is_classifier) - expected).abs()
+
+    mean_gap = gaps.mean().item()
+    if is_classifier:
+        what = "score"
+        gap = f"{mean_gap:.2g}"
+    else:
+        what = "log-probs"
+        gap = f"a mean of {mean_gap:.2g} and at most {gaps.max():.2g}, over {len(ids) - 1} tokens"
+
+    # The comparisons are written so that a gap of NaN fails them.
+    quantised = trained["quantize"] != "none"
+    if not rounded and not quantised and not mean_gap <= MAX_EXACT_GAP:
+        problem = f"the export does not reload as the trained model: the gap in {what} is {gap}"
+        raise MinirlError(f"{problem}. Nothing was written")
+    if not mean_gap <= MAX_ROUNDED_GAP:
+        problem = "the export is noticeably another model than the one that was trained"
+        cause = "The adapters were trained on a 4-bit base" if quantised else "Try --dtype fp32"
+        console.warn(f"{problem}. {cause}")
+
+    chats = len(samples) - 1
+    same = f"the same tokens for {chats} conversations" if chats else "there is no chat template"
     return [f"gap in {what} to the trained model: {gap}", f"chat rendering: {same}"]
 
 
-def _renderings(tokenizer: Any, options: dict[str, Any]) -> list[list[int]]:
-    """The tokens of a plain text, and then of each conversation that the template takes."""
-    found = [tokenizer(as_text(_CHAT))["input_ids"]]
-    for chat in (_CHAT[1:2], _CHAT[1:], _CHAT) if tokenizer.chat_template else ():
+def _tokenised_samples(tokenizer: Any, options: dict[str, Any]) -> list[list[int]]:
+    """Return the ids of a plain text, and then of each conversation that the template takes.
+
+    They come from transformers and not from `ChatFormat`, since other tools will get them that way.
+    """
+    samples = [tokenizer(as_text(_CHAT))["input_ids"]]
+    if not tokenizer.chat_template:
+        return samples
+    for chat in (_CHAT[1:2], _CHAT[1:], _CHAT):
         try:
-            found.append(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False, **options))
+            ids = tokenizer.apply_chat_template(
+                chat,
+                add_generation_prompt=True,
+                return_dict=False,
+                **options,
+            )
         except jinja2.TemplateError:  # some take no system turn
             continue
-    return found
+        samples.append(ids)
+    return samples
+
+
+def _check_tokenizer(export: ModelSource, expected: list[list[int]]) -> None:
+    """Require the same ids from the export without options, which are its defaults by now."""
+    trust = export.trust_remote_code
+    with export.reading("the export"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(export.name, trust_remote_code=trust)
+    if _tokenised_samples(tokenizer, {}) != expected:
+        problem = "the export's tokenizer renders or splits a text otherwise than the run's"
+        raise MinirlError(f"{problem}. Nothing was written")
 
 
 @torch.no_grad()
-def _trained(
-    source: ModelSource, trained: dict[str, Any], ids: list[int], tokenizer: Any, classifier: bool
+def _trained_score(source: ModelSource, ids: list[int]) -> tuple[list[int], Tensor]:
+    """Return the ids that a trained reward model can read, and its score for them."""
+    model, _, _ = load.stock_model(source, "classifier", torch.float32, torch.device("cpu"))
+    ids = _with_embeddings(model, ids)
+    return ids, model(torch.tensor([ids])).logits[0]
+
+
+@torch.no_grad()
+def _trained_logprobs(
+    source: ModelSource,
+    trained: dict[str, Any],
+    tokenizer: Any,
+    ids: list[int],
 ) -> tuple[list[int], Tensor]:
-    """As training computes it: with its adapters unmerged, and on a 4-bit base if it had one."""
+    """Return the ids that a trained policy can read, and their log-probs as training computes them.
+
+    That is with its adapters unmerged, and on a 4-bit base if it had one.
+    """
+    lora = LoraSettings(rank=trained["lora"]["rank"] if source.base else 0)
+    settings = ModelSettings(name=source.name, quantize=trained["quantize"], lora=lora)
     runtime = Runtime("cpu", "fp32")
-    if classifier:
-        model = load.stock_model(source, "classifier", torch.float32, runtime.device)[0]
-    else:
-        lora = LoraSettings(rank=trained["lora"]["rank"] if source.base else 0)
-        settings = ModelSettings(name=source.name, quantize=trained["quantize"], lora=lora)
-        policy = load.load_model(
-            source, "policy", runtime, settings, tokenizer=tokenizer, tokens=TokenUse(0, len(tokenizer))
-        )
-        model = policy.model
-    ids = [id for id in ids if id < model.get_input_embeddings().weight.shape[0]]
-    if classifier:
-        return ids, model(torch.tensor([ids])).logits[0]
+    tokens = TokenUse(0, len(tokenizer))
+    policy = load.load_model(source, "policy", runtime, settings, tokenizer=tokenizer, tokens=tokens)
+    ids = _with_embeddings(policy.model, ids)
     return ids, policy.logprobs(Batch([Example(ids[:1], [ids[1:]])]))[0]
 
 
+def _with_embeddings(model: Any, ids: list[int]) -> list[int]:
+    """Return the ids for which the model has an embedding. A tokenizer may know more."""
+    size = model.get_input_embeddings().weight.shape[0]
+    return [id for id in ids if id < size]
+
+
 @torch.no_grad()
-def _stock(exported: ModelSource, ids: list[int], classifier: bool) -> Tensor:
-    loader = getattr(transformers, exported.auto_class("reward" if classifier else "policy"))
-    with exported.reading("the export"):
-        model = loader.from_pretrained(exported.name, dtype=torch.float32, trust_remote_code=exported.trust_remote_code)
+def _exported_outputs(export: ModelSource, ids: list[int], is_classifier: bool) -> Tensor:
+    """Return the export's score for the ids, or their log-probs, from stock transformers."""
+    loader = getattr(transformers, export.auto_class("reward" if is_classifier else "policy"))
+    trust = export.trust_remote_code
+    with export.reading("the export"):
+        model = loader.from_pretrained(export.name, dtype=torch.float32, trust_remote_code=trust)
         logits = model(torch.tensor([ids])).logits[0]
-    return logits if classifier else logits[:-1].log_softmax(1)[range(len(ids) - 1), ids[1:]]
+    if is_classifier:
+        return logits
+    logprobs = logits[:-1].log_softmax(1)
+    return logprobs[range(len(ids) - 1), ids[1:]]

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import minirl
-from minirl.export.base_files import add_older_keys
+from minirl.export.folder import add_older_keys
 from tests import toys
 from tests.toy_tokenizers import TEMPLATES
 
