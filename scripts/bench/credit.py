@@ -21,6 +21,7 @@ from results import measured_once, spread, write_rows
 from tokenizers import Tokenizer, decoders, models
 
 from minirl import config
+from minirl.api.run import assemble
 from minirl.data.batch import Batch
 from minirl.runtime import tune_allocators
 from minirl.train.trainer import runtime_for
@@ -124,7 +125,7 @@ def measure(task: str, run: list[str], seed: int) -> dict[str, float]:
         settings = story_config(seed, Path(folder)) if task == "story" else toy_config(task, seed, Path(folder))
         job = config.load(settings | {"recipe": recipe, "seed": seed, "device": "cpu"}, overrides)
         job = job.changed({"train.batch_size": SAMPLES.get(task, 32) // job.settings.group_size})
-        trainer = run.assemble(job, runtime_for(job.config))
+        trainer = assemble(job, runtime_for(job.config))
         if task.isdigit():  # every completion has the task's length
             completer = trainer.recipe.sampler.maker.completer
             completer.params = replace(completer.params, stop_token_ids=())

@@ -1,9 +1,9 @@
 import pytest
 import trl
 
-from minirl.rollout.sampler import Sampler
 from tests import toys
 from tests.parity.oracle import Sides
+from tests.recipes.observing import on_each_rollout
 from tests.toy_tokenizers import make_tokenizer
 
 # TRL has dropped PPO and BCO, so test_old_trl.py runs their tests with the last version that has them.
@@ -30,12 +30,10 @@ def sides(models, tmp_path):
 @pytest.fixture
 def sampled(monkeypatch):
     """The completions of each of minirl's rollouts."""
-    rollouts, rollout = [], Sampler.rollout
+    rollouts = []
 
-    def recorded(*args, **options):
-        made = rollout(*args, **options)
-        rollouts.append([ids for example in made.batch.examples for ids in example.completions])
-        return made
+    def record(rollout):
+        rollouts.append([ids for example in rollout.batch.examples for ids in example.completions])
 
-    monkeypatch.setattr(Sampler, "rollout", recorded)
+    on_each_rollout(monkeypatch, record)
     return rollouts

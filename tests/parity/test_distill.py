@@ -10,7 +10,9 @@ from tests.parity.oracle import PROMPTS, STOPS, assert_close, assert_same_curves
 BETAS = [0.0, 0.3, 1.0]
 
 
-@pytest.mark.parametrize("beta", BETAS)
+@pytest.mark.parametrize(
+    "beta", [pytest.param(0.0, marks=pytest.mark.release), 0.3, pytest.param(1.0, marks=pytest.mark.release)]
+)
 def test_curves(sides, sampled, beta):
     teacher = str(sides.models / "teacher")
     rollout = {"max_new_tokens": 8, "temperature": 0.8, "stop_token_ids": STOPS}

@@ -15,33 +15,43 @@ def mean_id(completion_ids, **_):
     return [sum(ids) / len(ids) / 100 for ids in completion_ids]
 
 
+# Our settings, and TRL's options for the same.
+CASES = {
+    "token": ({}, {}),
+    "sequence": ({"normalize": "sequence", "advantage": "mean"}, {"loss_type": "grpo", "scale_rewards": "none"}),
+    "asymmetric_clip": (
+        {"epochs": 2, "clip": 0.1, "clip_high": 0.28},
+        {"num_iterations": 2, "epsilon": 0.1, "epsilon_high": 0.28},
+    ),
+    "kl": ({"kl_coef": 0.5}, {"beta": 0.5, "use_bias_correction_kl": True}),
+    "forward_kl": ({"kl_coef": 0.5, "kl": "forward"}, {"beta": 0.5, "use_bias_correction_kl": False}),
+    "dr_grpo": (
+        {"normalize": "constant", "advantage": "batch_normalized"},
+        {"loss_type": "dr_grpo", "scale_rewards": "batch", "max_completion_length": 8},
+    ),
+    "cispo": (
+        {"epochs": 2, "loss": "cispo", "clip_high": 0.1},
+        {"num_iterations": 2, "loss_type": "cispo", "epsilon_high": 1.1},  # TRL's is the limit itself
+    ),
+    "gspo": (
+        {"epochs": 2, "ratio": "sequence", "normalize": "sequence", "clip": 0.05},
+        {"num_iterations": 2, "importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 0.05},
+    ),
+    "masked": ({"mask_truncated": True}, {"mask_truncated_completions": True}),
+    "masked_sequence": (
+        {"mask_truncated": True, "normalize": "sequence"},
+        {"mask_truncated_completions": True, "loss_type": "grpo"},
+    ),
+}
+# The other cases, or the formulas in tests/recipes, cover the settings of these.
+BEFORE_A_RELEASE = "token", "sequence", "kl", "masked"
+
+
 @pytest.mark.parametrize(
-    ("settings", "options"),
-    [
-        ({}, {}),
-        ({"normalize": "sequence", "advantage": "mean"}, {"loss_type": "grpo", "scale_rewards": "none"}),
-        ({"epochs": 2, "clip": 0.1, "clip_high": 0.28}, {"num_iterations": 2, "epsilon": 0.1, "epsilon_high": 0.28}),
-        ({"kl_coef": 0.5}, {"beta": 0.5, "use_bias_correction_kl": True}),
-        ({"kl_coef": 0.5, "kl": "forward"}, {"beta": 0.5, "use_bias_correction_kl": False}),
-        (
-            {"normalize": "constant", "advantage": "batch_normalized"},
-            {"loss_type": "dr_grpo", "scale_rewards": "batch", "max_completion_length": 8},
-        ),
-        # TRL's epsilon_high is CISPO's limit itself.
-        (
-            {"epochs": 2, "loss": "cispo", "clip_high": 0.1},
-            {"num_iterations": 2, "loss_type": "cispo", "epsilon_high": 1.1},
-        ),
-        (
-            {"epochs": 2, "ratio": "sequence", "normalize": "sequence", "clip": 0.05},
-            {"num_iterations": 2, "importance_sampling_level": "sequence", "loss_type": "grpo", "epsilon": 0.05},
-        ),
-        ({"mask_truncated": True}, {"mask_truncated_completions": True}),
-        ({"mask_truncated": True, "normalize": "sequence"}, {"mask_truncated_completions": True, "loss_type": "grpo"}),
-    ],
-    ids=["token", "sequence", "asymmetric_clip", "kl", "forward_kl", "dr_grpo", "cispo", "gspo", "masked", "both"],
+    "case", [pytest.param(case, marks=pytest.mark.release) if case in BEFORE_A_RELEASE else case for case in CASES]
 )
-def test_curves(sides, sampled, settings, options):
+def test_curves(sides, sampled, case):
+    settings, options = CASES[case]
     rollouts, epochs = sampled, settings.get("epochs", 1)
     ours = sides.ours(
         "grpo",

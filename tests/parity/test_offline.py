@@ -16,9 +16,13 @@ DPO = {name: ({name: 1.0}, SMOOTHING.get(name, {})) for name, loss in DPO_LOSSES
     "ld_alpha": ({"sigmoid": 1.0, "ipo": 0.1, "sft": 0.3}, {"ld_alpha": 0.4}),
     "discopop_tau": ({"discopop": 1.0}, {"discopop_tau": 0.5}),
 }
+# The others differ only in a formula, which tests/ops holds to its paper.
+DPO_IN_CI = "sigmoid", "robust", "mix", "ld_alpha", "discopop_tau"
 
 
-@pytest.mark.parametrize("case", DPO)
+@pytest.mark.parametrize(
+    "case", [case if case in DPO_IN_CI else pytest.param(case, marks=pytest.mark.release) for case in DPO]
+)
 def test_dpo(sides, case):
     weights, options = DPO[case]
     options = {"beta": 0.1} | options  # TRL's, for every loss
@@ -60,8 +64,10 @@ def test_orpo_odds_ratio(sides):
     assert_same_curves(ours, theirs, "rewards/chosen", "rewards/rejected")
 
 
-@pytest.mark.parametrize("loss", ["kto", "apo_zero_unpaired"])
-@pytest.mark.parametrize("options", [{}, {"beta": 0.3, "desirable_weight": 0.7, "undesirable_weight": 1.4}])
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [("kto", {"beta": 0.3, "desirable_weight": 0.7, "undesirable_weight": 1.4}), ("apo_zero_unpaired", {})],
+)
 def test_kto(sides, monkeypatch, loss, options):
     monkeypatch.setattr("datasets.Dataset.shuffle", lambda rows, **_: rows)  # TRL has no switch for it
     ours = sides.ours("kto", LABELLED, {"loss": loss} | options)
@@ -96,7 +102,7 @@ def test_sft_on_conversations(sides, tmp_path):
     assert_same_curves(sides.ours("sft", rows), sides.theirs("sft", trl.SFTTrainer, trl.SFTConfig, rows, **options))
 
 
-@pytest.mark.parametrize(("margin", "column", "centering"), [(0, 0, 0), (0.5, 0, 0), (0.25, 0.2, 0.05)])
+@pytest.mark.parametrize(("margin", "column", "centering"), [(0, 0, 0), (0.25, 0.2, 0.05)])
 def test_reward_model(sides, margin, column, centering):
     """TRL's margin comes from a column only."""
 

@@ -1,6 +1,7 @@
 import ast
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -32,8 +33,7 @@ def test_the_manuals_recipe_learns_and_resumes_with_its_state(toy, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", toys.RECIPES)
-@pytest.mark.slow
-def test_a_copy_of_a_shipped_recipe_is_the_same_recipe_under_another_name(train, toy, tmp_path, recipe):
+def test_a_shipped_recipe_uses_only_public_names(recipe):
     source = (DOCS.parent / f"recipes/{recipe}.py").read_text()
     imports = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
     names = {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for node in imports for alias in node.names}
@@ -42,7 +42,13 @@ def test_a_copy_of_a_shipped_recipe_is_the_same_recipe_under_another_name(train,
     assert set(re.findall(r"\bops\.(\w+)", source)) <= set(minirl.ops.__all__)
     assert not re.search(r"\._[a-z]", source)
 
-    (tmp_path / "mine.py").write_text(source)
+
+@pytest.mark.parametrize(
+    "recipe",
+    [name if name in ("ppo", "distill") else pytest.param(name, marks=pytest.mark.release) for name in toys.RECIPES],
+)
+def test_a_copy_of_a_shipped_recipe_is_the_same_recipe_under_another_name(train, toy, tmp_path, recipe):
+    shutil.copy(DOCS.parent / f"recipes/{recipe}.py", tmp_path / "mine.py")
     tree = toys.config(toy, recipe, tmp_path / "copy")
     tree = {"mine" if key == recipe else key: value for key, value in tree.items()} | {"recipe": f"{tmp_path}/mine.py"}
     minirl.run(tree, ["train.steps=1"])
@@ -78,7 +84,7 @@ def test_the_order_in_which_a_recipe_asks_does_not_matter(toy, tmp_path, fresh_c
 
 
 @pytest.mark.parametrize("ask", ["policy", "reward_model"])
-def test_asking_for_a_model_does_not_start_the_recipes_random_numbers_again(assemble, tmp_path, ask):
+def test_asking_for_a_model_does_not_start_the_recipes_random_numbers_again(train, tmp_path, ask):
     (tmp_path / "mine.py").write_text(f"""
 import dataclasses, random, torch
 ROWS, uses = "pairs", ["a name of the recipe's own"]
@@ -88,15 +94,22 @@ class Recipe:
         self.draws = [random.random(), torch.rand(1).item()]
         run.{ask}()
         self.draws += [random.random(), torch.rand(1).item()]
+    def step(self, batch):
+        return dict(loss=0.0, different_draws=len(set(self.draws)))
 """)
-    assert len(set(assemble("sft", f"recipe={tmp_path}/mine.py", "sft=null").recipe.draws)) == 4
+    run = train("sft", f"recipe={tmp_path}/mine.py", "sft=null", "train.steps=1")
+    assert run.metrics["different_draws"] == 4
 
 
-@pytest.mark.parametrize("ask", ["critic", "frozen_copy", "reference"])
-def test_a_model_that_is_asked_for_after_training_has_begun_is_refused(assemble, ask):
-    recipe = assemble("kto").recipe
-    with pytest.raises(minirl.InputError, match="model after training has begun"):
-        getattr(recipe.run, ask)(recipe.policy, *["separate"] * (ask == "critic"))
+def test_a_model_that_is_asked_for_after_training_has_begun_is_refused(train, before_each_step):
+    def ask_late(recipe):
+        for ask, arguments in ("critic", ["separate"]), ("frozen_copy", []), ("reference", []):
+            with pytest.raises(minirl.InputError, match="model after training has begun"):
+                getattr(recipe.run, ask)(recipe.policy, *arguments)
+
+    steps = before_each_step("kto", ask_late)
+    train("kto", "train.steps=1")
+    assert len(steps) == 1
 
 
 @pytest.mark.parametrize(

@@ -18,15 +18,18 @@ def adapter_alpha(run):
     [("sigmoid", 0.1), ("sigmoid_norm", 5), ("{sigmoid_norm: 1, sft: 1}", 5), ("{sigmoid_norm: 1, sigmoid: 1}", 0.1)],
 )
 def test_dpos_beta_suits_its_loss(train, loss, beta):
-    chosen = train("dpo", f"dpo.loss={loss}", out="chosen")
-    toys.assert_same_curve(chosen, train("dpo", f"dpo.loss={loss}", f"dpo.beta={beta}", out="given"))
+    """A reward is beta times a log-ratio, and both are logged."""
+    metrics = train("dpo", f"dpo.loss={loss}", "optimizer.lr=0.01").metrics
+    log_ratio = metrics["logps/chosen"] - metrics["reference_logps/chosen"]
+    assert abs(log_ratio) > 0.1
+    assert metrics["rewards/chosen"] == pytest.approx(beta * log_ratio, rel=1e-4)
 
 
 @pytest.mark.parametrize(("alpha", "expected"), [("auto", 32), ("null", 6), (5, 5)])
 def test_a_new_adapter_gets_its_alpha_and_a_continued_one_keeps_it(train, alpha, expected):
-    first = train("sft", "model.lora.rank=3", f"model.lora.alpha={alpha}")
+    first = train("sft", "model.lora.rank=3", f"model.lora.alpha={alpha}", "train.steps=1")
     adapter = f"model.name={first.output_dir}/policy"
-    second = train("sft", "model.lora.rank=3", "model.lora.alpha=auto", adapter, out="second")
+    second = train("sft", "model.lora.rank=3", "model.lora.alpha=auto", adapter, "train.steps=1", out="second")
     assert adapter_alpha(first) == adapter_alpha(second) == expected
 
 

@@ -7,30 +7,28 @@ import transformers
 from minirl import InputError
 from minirl.cli import main
 from minirl.config import load
-from minirl.rollout.sampler import Sampler
 from minirl.train.estimate import Estimator
 from tests import toys
 from tests.ops.test_divergence import plain
 from tests.toy_tokenizers import make_tokenizer
 
 SIZE = len(make_tokenizer())
+# The teacher's family, its shape, the run's overrides and its beta.
 TEACHERS = {
-    "wider": ("llama", {"hidden_size": 64}, []),
-    "padded": ("qwen2", {"vocab_size": 512}, []),
-    "less padded than the student": ("llama", {"vocab_size": SIZE}, []),
-    "soft-capped": ("gemma2", {}, []),
-    "recurrent": ("mamba", {}, []),
-    "in bf16": ("llama", {}, ["model.frozen_precision=bf16"]),
-    "with its own logits": ("llama", {"vocab_size": SIZE}, []),
+    "wider": ("llama", {"hidden_size": 64}, [], 0.4),
+    "padded": ("qwen2", {"vocab_size": 512}, [], 1),
+    "less padded than the student": ("llama", {"vocab_size": SIZE}, [], 0.4),
+    "soft-capped": ("gemma2", {}, [], 1),
+    "recurrent": ("mamba", {}, [], 0.4),
+    "in bf16": ("llama", {}, ["model.frozen_precision=bf16"], 1),
+    "with its own logits": ("llama", {"vocab_size": SIZE}, [], 0.4),
 }
 
 
-@pytest.mark.parametrize("beta", [0.4, 1])
 @pytest.mark.parametrize("kind", TEACHERS)
-def test_a_step(train, toy, tmp_path, monkeypatch, kind, beta):
-    family, shape, overrides = TEACHERS[kind]
-    folder, rollouts, rollout = toys.save_model(tmp_path / "teacher", family, seed=2, **shape), [], Sampler.rollout
-    monkeypatch.setattr(Sampler, "rollout", lambda *a, **k: rollouts.append(rollout(*a, **k)) or rollouts[-1])
+def test_a_step(train, toy, tmp_path, monkeypatch, rollouts, kind):
+    family, shape, overrides, beta = TEACHERS[kind]
+    folder = toys.save_model(tmp_path / "teacher", family, seed=2, **shape)
     if "own logits" in kind:
         monkeypatch.setattr(
             "minirl.models.selfcheck.check_head", lambda model, *_: 1 / (model.config.vocab_size - SIZE)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -20,14 +21,23 @@ BUSY = {
 }
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_micro_batch_size_changes_nothing(train, recipe):
+def sweep(cases, in_ci):
+    """Return the tuples `cases` as parameters, of which only those `in_ci` run before every merge."""
+    assert set(in_ci) <= set(cases)
+    return [pytest.param(*case, marks=() if case in in_ci else pytest.mark.release) for case in cases]
+
+
+# A micro-batch of 1 token holds one row or completion, and one of 60 holds a few.
+SPLITS = [("sft", 1), ("dpo", 1), ("kto", 1), ("grpo", 1), ("bco", 60), ("reward", 60), ("ppo", 60), ("distill", 60)]
+
+
+@pytest.mark.parametrize(("recipe", "tokens"), sweep(list(product(RECIPES, [1, 60])), SPLITS))
+def test_micro_batch_size_changes_nothing(train, recipe, tokens):
     common = ["train.steps=4", "data.eval_fraction=0.3", *BUSY.get(recipe, [])]
     whole = train(recipe, *common, "train.micro_batch_tokens=10000", out="whole")
-    for tokens in 1, 60:
-        split = train(recipe, *common, f"train.micro_batch_tokens={tokens}", out=f"split{tokens}")
-        assert_same_curve(whole, split)
-        assert_same_curve(whole, split, evaluations=True)
+    split = train(recipe, *common, f"train.micro_batch_tokens={tokens}", out="split")
+    assert_same_curve(whole, split)
+    assert_same_curve(whole, split, evaluations=True)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -55,21 +65,22 @@ def test_resume_in_the_second_epoch_is_exact_even_without_the_cache(train, recip
     ],
 )
 def test_the_first_step_starts_at_the_reference(train, recipe, name, value, fresh_cache):
-    for out in "cold", "warm":
+    runs = ["cold"] if recipe in toys.ONLINE else ["cold", "warm"]  # only the others have a cache
+    for out in runs:
         assert lines(train(recipe, "train.steps=1", out=out))[0][name] == pytest.approx(value, abs=1e-5)
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_it_learns_and_leaves_a_model_that_transformers_loads(train, toy, recipe):
-    online = recipe in toys.ONLINE
-    steps = (
-        ["train.steps=20", "train.batch_size=10", "optimizer.lr=1e-2"]
-        if recipe in toys.SAMPLING
-        else ["train.steps=12"]
-    )
+    steps = ["train.steps=12"]
+    if recipe in toys.SAMPLING:
+        steps = ["train.steps=20", "train.batch_size=10", "optimizer.lr=1e-2"]
     run = train(recipe, *steps, f"data.eval_path={toy}/pairs.jsonl")
     first, last = lines(run, evaluations=True)
-    assert last["eval/reward"] > first["eval/reward"] + 0.2 if online else last["eval/loss"] < 0.85 * first["eval/loss"]
+    if recipe in toys.ONLINE:
+        assert last["eval/reward"] > first["eval/reward"] + 0.2
+    else:
+        assert last["eval/loss"] < 0.85 * first["eval/loss"]
     assert (first["step"], last["step"]) == (0, run.step)
     assert {"loss", "lr", "grad_norm", "step_seconds", "tokens_per_second", "peak_memory_gb"} < set(run.metrics)
     kind = transformers.AutoModelForSequenceClassification if recipe == "reward" else transformers.AutoModelForCausalLM
@@ -79,12 +90,15 @@ def test_it_learns_and_leaves_a_model_that_transformers_loads(train, toy, recipe
     assert f"`{recipe}`" in (folder / "README.md").read_text()
 
 
-@pytest.mark.parametrize("family", ["mamba", "gpt2", "qwen3_moe", "opt"])
-@pytest.mark.parametrize("recipe", ["ppo", "dpo"])
+@pytest.mark.parametrize(
+    ("recipe", "family"),
+    sweep(list(product(["ppo", "dpo"], ["mamba", "gpt2", "qwen3_moe", "opt"])), [("ppo", "opt"), ("dpo", "mamba")]),
+)
 @pytest.mark.slow
 def test_other_families_train_and_resume(train, tmp_path, recipe, family):
     common = [f"model.name={toys.save_model(tmp_path / 'model', family)}"]
-    common += ["ppo.critic.mode=separate"] * (recipe == "ppo")
+    if recipe == "ppo":
+        common.append("ppo.critic.mode=separate")
     train(recipe, *common, "train.steps=1")
     assert_same_run(train(recipe, *common), train(recipe, *common, out="straight"))
 

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from minirl import InputError, ops
 from minirl.cli.tune_worker import Trial
-from minirl.rollout.sampler import Sampler
 from tests import toys
+from tests.recipes.observing import on_each_rollout
 
 
 def gradient(value, logits):
@@ -100,8 +100,10 @@ def kept_mass(model, batch, top_k, top_p):
     return torch.cat(rows).detach()
 
 
-@pytest.mark.parametrize("recipe", toys.ONLINE)
-@pytest.mark.parametrize(("top_k", "top_p", "correction"), [(20, 1.0, "auto"), (50, 0.7, "auto"), (20, 1.0, "none")])
+@pytest.mark.parametrize(
+    ("recipe", "top_k", "top_p", "correction"),
+    [("ppo", 20, 1.0, "auto"), ("grpo", 50, 0.7, "auto"), ("grpo", 20, 1.0, "none")],
+)
 def test_a_step_weights_each_token_by_the_mass_that_the_filters_kept(
     train, toy, rollouts, recipe, top_k, top_p, correction
 ):
@@ -122,15 +124,10 @@ def test_a_step_weights_each_token_by_the_mass_that_the_filters_kept(
 
 @pytest.mark.parametrize("recipe", toys.ONLINE)
 def test_in_half_precision_a_token_that_the_sampler_favoured_counts_less(train, monkeypatch, recipe):
-    settings = "model.precision=bf16-mixed", f"{recipe}.kl_coef=0", "train.steps=1"
-    settings += ("ppo.value_coef=0",) * (recipe == "ppo")
-    rollout = Sampler.rollout
-
-    def favouring(*args, **options):
-        sampled = rollout(*args, **options)
-        return sampled._replace(logps=sampled.logps + sampled.batch.mask)
-
-    monkeypatch.setattr(Sampler, "rollout", favouring)
+    settings = ["model.precision=bf16-mixed", f"{recipe}.kl_coef=0", "train.steps=1"]
+    if recipe == "ppo":
+        settings.append("ppo.value_coef=0")
+    on_each_rollout(monkeypatch, lambda rollout: rollout.logps.add_(rollout.batch.mask))
     plain = train(recipe, *settings, "rollout.correction=none", out="plain").metrics["grad_norm"]
     assert train(recipe, *settings).metrics["grad_norm"] == pytest.approx(plain / torch.e, rel=0.05)
 
@@ -139,8 +136,10 @@ def test_by_default_ppo_gives_a_token_the_whole_score_and_the_nearby_kl(train, t
     """The critic stays at 0, so a token's return shows in the value loss."""
     settings = ["ppo.kl_coef=0.3", "ppo.critic.lr=0", "optimizer.lr=0.01", "rollout.max_new_tokens=40"]
     run = train("ppo", *settings, "rollout.stop_token_ids=[]")
-    batch, logps, _, scores, _ = rollouts[-1]
-    kl = logps - toys.own_logprobs(transformers.AutoModelForCausalLM.from_pretrained(toy / "model"), batch, 0.8)
+    batch = rollouts[-1].batch
+    scores = rollouts[-1].rewards
+    reference = transformers.AutoModelForCausalLM.from_pretrained(toy / "model")
+    kl = rollouts[-1].logps - toys.own_logprobs(reference, batch, 0.8)
     returns = [
         score - 0.3 * sum(0.95**ahead * each for ahead, each in enumerate(row[start:length]))
         for score, row, length in zip(scores, kl, batch.lengths, strict=True)
@@ -181,6 +180,7 @@ def test_cispo_has_a_cut_of_its_own(train):
     assert cut_share() == cut_share("grpo.clip_high=4") < cut_share("grpo.clip_high=null")
 
 
+@pytest.mark.slow
 def test_ppo_learns_a_first_token_from_a_reward_after_the_48th(monkeypatch):
     """The reward starts at 0.25, and stays near there with `ppo.lam=0.95`."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts/bench")

@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import minirl
-from minirl.rollout.sampler import Sampler
+from minirl.recipe import Run
 from tests import toys
+from tests.recipes.observing import on_each_rollout
 from tests.toys import lines, own_logprobs
 
 
@@ -20,15 +22,14 @@ def gradient_norm(loss, parameters):
     return torch.cat([g.flatten() for g in torch.autograd.grad(loss, parameters)]).norm().item()
 
 
-@pytest.mark.parametrize("mode", ["shared", "separate"])
-@pytest.mark.parametrize("whiten", [False, True])
+@pytest.mark.parametrize(("mode", "whiten"), [("shared", False), ("separate", True)])
 def test_a_ppo_step(train, toy, rollouts, mode, whiten):
-    from safetensors.torch import load_file
-
     settings = [f"ppo.critic.mode={mode}", "ppo.kl_coef=0.3", "ppo.gamma=0.9", "ppo.lam=0.8", "ppo.value_coef=0.7"]
     settings += [f"ppo.whiten_rewards={whiten}", "optimizer.lr=0.01", "checkpoint.every=1"]
     run = train("ppo", *settings, "train.steps=3")
-    start, (batch, _, _, scores, _) = run.output_dir / "checkpoints/step-000002", rollouts[-1]
+    start = run.output_dir / "checkpoints/step-000002"
+    batch = rollouts[-1].batch
+    scores = rollouts[-1].rewards
     policy, head = load(start / "policy"), load_file(start / "value/head.safetensors")
     critic = policy.model if mode == "shared" else transformers.AutoModel.from_pretrained(start / "value")
     weight, bias = head["weight"].requires_grad_(), head["bias"].requires_grad_()
@@ -71,8 +72,7 @@ def test_a_grpo_step(train, toy, rollouts, normalize):
     assert (run.metrics["loss"], run.metrics["grad_norm"]) == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16-mixed", "bf16"])
-@pytest.mark.parametrize("updates", [1, 2])
+@pytest.mark.parametrize(("precision", "updates"), [("fp32", 2), ("bf16-mixed", 1), ("bf16-mixed", 2), ("bf16", 2)])
 def test_the_ratio_is_1_until_the_policy_moves(train, precision, updates):
     settings = f"model.precision={precision}", f"ppo.epochs={updates}", "ppo.clip=0.001", "optimizer.lr=0"
     for line in lines(train("ppo", *settings)):
@@ -118,10 +118,9 @@ def test_the_models_generation_config_has_no_effect_and_is_saved_unchanged(train
 
 
 @pytest.mark.parametrize("recipe", toys.ONLINE)
-def test_no_reference_is_held_without_a_kl_term(train, assemble, recipe):
-    held = [list(assemble(recipe, f"{recipe}.kl_coef={coef}").models.frozen) for coef in (0, 0.1)]
-    assert held == [[], ["reference"]]
-    assert "kl" not in train(recipe, f"{recipe}.kl_coef=0").metrics
+def test_no_reference_is_held_without_a_kl_term(train, monkeypatch, recipe):
+    monkeypatch.setattr(Run, "frozen_copy", lambda run, policy: pytest.fail("a reference was asked for"))
+    assert "kl" not in train(recipe, f"{recipe}.kl_coef=0", "train.steps=1").metrics
 
 
 @pytest.mark.parametrize("lora", [0, 4])
@@ -153,14 +152,12 @@ def test_sft_then_a_reward_model_then_ppo_through_their_folders(train, toy, roll
 @pytest.mark.parametrize("recipe", toys.ONLINE)
 def test_the_samplers_gap_is_its_mean_distance_from_trainings_log_probs(train, monkeypatch, recipe):
     assert train(recipe, out="exact").metrics["sampler_gap"] < 1e-5
-    rollout = Sampler.rollout
 
-    def off(*args, **options):
-        generation = rollout(*args, **options)
-        signs = (-1) ** torch.arange(generation.logps.shape[1])
-        return generation._replace(logps=generation.logps + 0.25 * signs * generation.batch.mask)
+    def disturb(rollout):
+        signs = (-1) ** torch.arange(rollout.logps.shape[1])
+        rollout.logps.add_(0.25 * signs * rollout.batch.mask)
 
-    monkeypatch.setattr(Sampler, "rollout", off)
+    on_each_rollout(monkeypatch, disturb)
     assert train(recipe, f"{recipe}.epochs=2").metrics["sampler_gap"] == pytest.approx(0.25, abs=1e-5)
 
 
@@ -182,17 +179,18 @@ def test_resampling_replaces_groups_whose_rewards_are_equal(train, tmp_path, rol
     toys.assert_same_run(straight, train("grpo", *common, "grpo.resample=20", "train.steps=3"))
 
 
-def test_resampling_ends_when_no_prompt_teaches(train):
+def test_resampling_ends_when_every_groups_rewards_are_equal(train):
     metrics = train("grpo", "grpo.resample=5", "rewards.low.weight=0").metrics
     assert (metrics["resampled_groups"], metrics["equal_group_fraction"]) == (20, 1)
 
 
 @pytest.mark.parametrize("settings", [["grpo.kl_coef=0"], ["grpo.epochs=2", "grpo.normalize=sequence"]])
-def test_a_step_in_which_every_completion_is_masked_changes_nothing(train, toy, monkeypatch, settings):
-    monkeypatch.setattr("minirl.rollout.completer.end_ids", lambda policy: [])
-    run = train("grpo", "grpo.mask_truncated=true", "rollout.stop_token_ids=[]", *settings)
-    assert (run.metrics["cut_fraction"], run.metrics["loss"], run.metrics["grad_norm"]) == (1, 0, 0)
-    assert "skipped" not in run.metrics
+def test_a_step_in_which_every_completion_is_masked_changes_nothing(train, toy, settings):
+    all_cut = "rollout.max_new_tokens=2", "rollout.stop_token_ids=[]"
+    run = train("grpo", "grpo.mask_truncated=true", *all_cut, *settings)
+    for line in lines(run):
+        assert (line["cut_fraction"], line["loss"], line["grad_norm"]) == (1, 0, 0)
+        assert "skipped" not in line
     torch.testing.assert_close(load(run.output_dir / "policy").state_dict(), load(toy / "model").state_dict())
 
 

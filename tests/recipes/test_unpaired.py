@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from minirl import InputError
-from minirl.data.batch import Batch
+from minirl.recipe import Batch, Run
 from tests import toys
 from tests.toys import lines, own_logprobs
 
@@ -22,25 +22,38 @@ def labelled(tmp_path):
     return write
 
 
-def test_kto_rotates_completions_and_never_gives_a_prompt_its_own(assemble):
-    recipe = assemble("kto").recipe
-    rows = recipe.run.data.take(range(8))  # four prompts, each twice
+@pytest.fixture
+def also(monkeypatch):
+    """A list that gets each run, with the function by which it names further rows to the reference."""
+    seen = []
+    reference = Run.reference
+
+    def noting(run, policy, *, also=None):
+        seen.append((run, also))
+        return reference(run, policy, also=also)
+
+    monkeypatch.setattr(Run, "reference", noting)
+    return seen
+
+
+def test_kto_rotates_completions_and_never_gives_a_prompt_its_own(train, also):
+    train("kto", "train.steps=1")
+    run, mismatched = also[0]
+    rows = run.data.take(range(8))  # four prompts, each twice
     for picked, donors in ([0, 2, 4], [4, 0, 2]), ([0, 1, 2, 3], [3, 3, 1, 1]), ([0], [2]), ([4, 5], [0, 0]):
-        mixed = recipe.mismatched(Batch([rows[n] for n in picked])).examples
+        mixed = mismatched(Batch([rows[n] for n in picked])).examples
         expected = [(rows[n].prompt, rows[donor].completions) for n, donor in zip(picked, donors, strict=True)]
         assert [(e.prompt, e.completions) for e in mixed] == expected
 
 
-def test_a_kto_step_with_a_baseline_above_0(train, toy, assemble, labelled):
+def test_a_kto_step_with_a_baseline_above_0(train, toy, also, labelled):
     data, labels = labelled([1, 1, 0, 1]), torch.tensor([True, True, False, True])
     run = train("kto", data, "data.shuffle=false", "train.steps=4", "checkpoint.every=1", "kto.undesirable_weight=3")
-    recipe = assemble("kto", data).recipe
-    batch = Batch(recipe.run.data.take(range(4)))
+    recipes_run, mismatched = also[0]
+    batch = Batch(recipes_run.data.take(range(4)))
     folders = run.output_dir / "checkpoints/step-000003/policy", toy / "model"
     policy, reference = map(transformers.AutoModelForCausalLM.from_pretrained, folders)
-    gain, other = (
-        (own_logprobs(policy, b) - own_logprobs(reference, b)).sum(1) for b in (batch, recipe.mismatched(batch))
-    )
+    gain, other = ((own_logprobs(policy, b) - own_logprobs(reference, b)).sum(1) for b in (batch, mismatched(batch)))
     kl = other.mean().item()
     loss = torch.where(labels, 1 - (0.1 * (gain - kl)).sigmoid(), 3 * (1 - (0.1 * (kl - gain)).sigmoid())).mean()
     norm = torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(policy.parameters()))]).norm()
@@ -82,15 +95,29 @@ def test_bcos_baseline_is_the_mean_of_earlier_steps_whatever_is_evaluated(train,
     assert abs(expected[-1]) > 0.01
 
 
-def test_distribution_matching_weighs_undesirable_rows_by_their_odds(assemble, train, tmp_path, labelled):
+@pytest.fixture
+def matching(tmp_path, labelled):
+    """The overrides for BCO with distribution matching."""
     encoder = toys.save_model(tmp_path / "encoder", "bert", kind="AutoModel", pad_token_id=0)
-    settings = f"bco.embedding_model={encoder}", labelled([1, 0, 0, 1, 1, 0, 1, 0])
-    recipe = assemble("bco", *settings).recipe
-    run = recipe.run
-    for chance, weight in (0.8, 4), (0.1, 0.5), (0.99, 10):
-        run.state["prompt_classifier"] = [0.0] * 32 + [math.log(chance / (1 - chance))]
-        assert recipe.weights(Batch(run.data.take(range(4)))).tolist() == pytest.approx([1, weight, weight, 1])
-    train("bco", *settings, "train.steps=1")
-    straight = train("bco", *settings, out="straight")
-    toys.assert_same_run(train("bco", *settings), straight)
+    return f"bco.embedding_model={encoder}", labelled([1, 0, 0, 1, 1, 0, 1, 0])
+
+
+def test_distribution_matching_weighs_undesirable_rows_by_their_odds(train, matching, before_each_step):
+    """The policy does not move, so each row's loss is log 2 times its weight. Half are undesirable."""
+    chances = iter([0.8, 0.1, 0.99])
+
+    def give_every_prompt_one_chance(recipe):
+        chance = next(chances)
+        recipe.run.state["prompt_classifier"] = [0.0] * 32 + [math.log(chance / (1 - chance))]
+
+    before_each_step("bco", give_every_prompt_one_chance)
+    run = train("bco", *matching, "data.shuffle=false", "optimizer.lr=0", "train.steps=3")
+    expected = [math.log(2) * (1 + weight) / 2 for weight in (4, 0.5, 10)]
+    assert [line["loss"] for line in lines(run)] == pytest.approx(expected)
+
+
+def test_distribution_matching_resumes_exactly(train, matching):
+    train("bco", *matching, "train.steps=1")
+    straight = train("bco", *matching, out="straight")
+    toys.assert_same_run(train("bco", *matching), straight)
     assert lines(straight)[0]["loss"] != pytest.approx(math.log(2), abs=1e-4)

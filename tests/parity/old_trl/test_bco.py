@@ -6,7 +6,7 @@ from sklearn.linear_model import LogisticRegression
 from trl.experimental.bco import BCOConfig, BCOTrainer
 
 from minirl import ops
-from minirl.data.batch import Batch, Example
+from minirl.recipe import Batch, Example
 from minirl.recipes import bco
 from tests.parity.oracle import LABELLED, assert_close, assert_same_curves
 

@@ -31,22 +31,24 @@ def test_curves(sides, sampled, monkeypatch, settings, options):
     def load(name, kind="AutoModelForSequenceClassification"):
         return getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
 
-    def score(self, completions):  # on the sampled ids, as TRL reads them. Ours would render the text anew
-        model = load(classifier)
-        return [model(torch.tensor([c.example.prompt + c.ids])).logits.item() for c in completions]
+    judge = load(classifier)
 
-    monkeypatch.setattr("minirl.rollout.model_reward.ModelReward.__call__", score)
-    monkeypatch.setattr("minirl.rollout.completer.end_ids", lambda policy: [])
+    def score(prompts, completion_ids):
+        """Score the sampled ids, as TRL does. A reward model of ours would render the text anew."""
+        rows = zip(tokenizer(prompts)["input_ids"], completion_ids, strict=True)
+        return [judge(torch.tensor([prompt + ids])).logits.item() for prompt, ids in rows]
+
     ours = sides.ours(
         "ppo",
         PROMPTS,
         {"kl_coef": 0.3, "value_coef": 0.7, "critic": {"mode": "separate", "name": classifier}} | settings,
         train={"steps": ROLLOUTS, "batch_size": BATCH, "micro_batch_tokens": 40},
         rollout={"max_new_tokens": NEW, "temperature": TEMPERATURE},
-        rewards={"model": {"model": classifier}},
+        rewards={"model": {"function": score}},
         optimizer={"lr": 1e-3, "args": {"eps": 1e-6}, "max_grad_norm": None},  # TRL's PPO does not clip
     )
-    assert not any(tokenizer.pad_token_id in ids for rollout in sampled for ids in rollout)
+    drawn = {token for rollout in sampled for ids in rollout for token in ids}
+    assert drawn.isdisjoint({tokenizer.pad_token_id, tokenizer.eos_token_id})
 
     def replay(model, queries, *_):
         sequences = torch.cat([queries, torch.tensor(sampled.pop(0))], 1)
