@@ -45,7 +45,7 @@ def test_a_shipped_recipe_uses_only_public_names(recipe):
 
 @pytest.mark.parametrize(
     "recipe",
-    [name if name in ("ppo", "distill") else pytest.param(name, marks=pytest.mark.release) for name in toys.RECIPES],
+    [name if name == "distill" else pytest.param(name, marks=pytest.mark.release) for name in toys.RECIPES],
 )
 def test_a_copy_of_a_shipped_recipe_is_the_same_recipe_under_another_name(train, toy, tmp_path, recipe):
     shutil.copy(DOCS.parent / f"recipes/{recipe}.py", tmp_path / "mine.py")

@@ -181,6 +181,7 @@ def test_cispo_has_a_cut_of_its_own(train):
 
 
 @pytest.mark.slow
+@pytest.mark.release
 def test_ppo_learns_a_first_token_from_a_reward_after_the_48th(monkeypatch):
     """The reward starts at 0.25, and stays near there with `ppo.lam=0.95`."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts/bench")

@@ -11,10 +11,11 @@ BATCH, NEW, ROLLOUTS, TEMPERATURE = 8, 5, 4, 0.8
 
 
 @pytest.mark.parametrize(
-    ("settings", "options"),
+    ("seed", "settings", "options"),
     [
-        ({"lam": 0.95}, {"lam": 0.95}),
+        (2, {"lam": 0.95}, {"lam": 0.95}),
         (
+            0,
             {"epochs": 3, "clip": 0.1, "value_clip": 0.05, "gamma": 0.9, "lam": 0.8, "whiten_rewards": True},
             {"num_ppo_epochs": 3, "cliprange": 0.1, "cliprange_value": 0.05, "gamma": 0.9, "lam": 0.8}
             | {"whiten_rewards": True},
@@ -22,8 +23,11 @@ BATCH, NEW, ROLLOUTS, TEMPERATURE = 8, 5, 4, 0.8
     ],
     ids=["one_update", "clipped"],
 )
-def test_curves(sides, sampled, monkeypatch, settings, options):
-    """No completion ends early. After one that does, TRL gives the score to the padding, and trains a value there."""
+def test_curves(sides, sampled, monkeypatch, seed, settings, options):
+    """The seeds are such that no completion ends early.
+
+    After one that does, TRL gives the score to the padding, and trains a value there.
+    """
     classifier = sides.model("reward")
     tokenizer = transformers.AutoTokenizer.from_pretrained(classifier, padding_side="left")
     prompts = tokenizer([row["prompt"] for row in PROMPTS])["input_ids"]
@@ -44,11 +48,12 @@ def test_curves(sides, sampled, monkeypatch, settings, options):
         {"kl_coef": 0.3, "value_coef": 0.7, "critic": {"mode": "separate", "name": classifier}} | settings,
         train={"steps": ROLLOUTS, "batch_size": BATCH, "micro_batch_tokens": 40},
         rollout={"max_new_tokens": NEW, "temperature": TEMPERATURE},
+        seed=seed,
         rewards={"model": {"function": score}},
         optimizer={"lr": 1e-3, "args": {"eps": 1e-6}, "max_grad_norm": None},  # TRL's PPO does not clip
     )
-    drawn = {token for rollout in sampled for ids in rollout for token in ids}
-    assert drawn.isdisjoint({tokenizer.pad_token_id, tokenizer.eos_token_id})
+    completions = [ids for rollout in sampled for ids in rollout]
+    assert all(len(ids) == NEW and tokenizer.pad_token_id not in ids for ids in completions)
 
     def replay(model, queries, *_):
         sequences = torch.cat([queries, torch.tensor(sampled.pop(0))], 1)
