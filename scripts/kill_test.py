@@ -30,8 +30,7 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from minirl import cli
-from minirl.runs.checkpoints import Checkpoints
-from minirl.runs.run_folder import METRICS, read_lines
+from minirl.runs.store import METRICS, RunStore
 from minirl.train.signals import ending_signals
 from tests import toys
 
@@ -115,8 +114,9 @@ def attempt(command: list[str], folder: Path, way: Way | None, after: float) -> 
     if status not in ((0, -number, 128 + number) if way else (0,)):
         sys.exit(f"{said.decode(errors='replace')}\nstatus {status} after {way}")
     if way != signal.SIGKILL and log.exists() and log.read_bytes() != before:
-        logged = max((line["step"] for line in read_lines(log)), default=0)
-        if logged != max(Checkpoints(folder / "checkpoints").steps(), default=0):
+        store = RunStore(folder)
+        logged = max((line["step"] for line in store.lines(METRICS)), default=0)
+        if logged != max(store.checkpoints.steps(), default=0):
             sys.exit(f"{said.decode(errors='replace')}\nstep {logged} was lost after {way}")
     return status == 0
 

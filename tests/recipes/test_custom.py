@@ -9,7 +9,7 @@ import pytest
 import minirl
 import minirl.recipe
 from minirl import config
-from minirl.train.estimate import Estimator
+from minirl.train.memory import Estimator
 from tests import toys
 
 DOCS = Path(__file__).parents[2] / "docs"

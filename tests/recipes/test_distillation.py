@@ -7,7 +7,7 @@ import transformers
 from minirl import InputError
 from minirl.cli import main
 from minirl.config import load
-from minirl.train.estimate import Estimator
+from minirl.train.memory import Estimator
 from tests import toys
 from tests.ops.test_divergence import plain
 from tests.toy_tokenizers import make_tokenizer

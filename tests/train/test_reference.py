@@ -30,7 +30,7 @@ def test_the_cache_is_hit_only_by_the_same_weights_tokens_and_precision(train, t
 
 
 def test_a_few_pairs_are_overfitted_with_one_model_in_memory(train, assemble, toy):
-    assert (list(assemble("dpo").models.frozen), list(assemble("ppo").models.frozen)) == ([], ["reference"])
+    assert (list(assemble("dpo").learner.frozen), list(assemble("ppo").learner.frozen)) == ([], ["reference"])
     run = train("dpo", "data.limit=4", f"data.eval_path={toy}/pairs.jsonl", "data.eval_limit=4", "train.steps=8")
     assert run.metrics["loss"] < 0.6
     assert run.metrics["eval/loss"] < 0.6

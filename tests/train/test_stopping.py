@@ -13,6 +13,7 @@ import yaml
 from minirl import MinirlError, console
 from minirl.cli import main
 from minirl.engine import weights
+from minirl.eval.evaluator import Evaluator
 from minirl.train import signals
 from minirl.train.optimizer import Optimizer
 from minirl.train.trainer import Trainer
@@ -94,13 +95,13 @@ def test_an_update_that_has_begun_is_finished_whatever_comes(command, train, tmp
 
 
 def test_a_checkpoint_is_there_before_its_evaluation_begins(command, tmp_path, monkeypatch):
-    evaluate, found = Trainer.evaluate, []
+    evaluate, found = Evaluator.evaluate, []
 
-    def evaluating(trainer):
+    def evaluating(evaluator):
         found.append([path.name for path in tmp_path.glob("run/checkpoints/step-*")])
-        return evaluate(trainer)
+        return evaluate(evaluator)
 
-    monkeypatch.setattr(Trainer, "evaluate", evaluating)
+    monkeypatch.setattr(Evaluator, "evaluate", evaluating)
     command("sft", "data.eval_fraction=0.2", "eval.every=3", "checkpoint.every=3", "checkpoint.keep=1")
     assert found == [[], ["step-000003"], ["step-000005"]]
 
@@ -116,8 +117,8 @@ def test_weights_that_an_abandoned_rollout_has_not_put_back_are_saved_as_they_we
     expected, step, abandoned = train("sft", "train.steps=2", out="straight"), Trainer.step, []
 
     def interrupted(trainer):
-        if trainer.progress.step == 1 and not abandoned:
-            weight = trainer.models.policy.model.lm_head.weight
+        if trainer.run.step == 1 and not abandoned:
+            weight = trainer.learner.policy.model.lm_head.weight
             abandoned.append(weights.replaced(weight, weight.data.bfloat16(), in_place=True))
             abandoned[0].__enter__()
             raise KeyboardInterrupt

@@ -11,7 +11,7 @@ def at_step(monkeypatch):
         take, pending = Trainer.step, [action]
 
         def taking(trainer):
-            if trainer.progress.step + 1 == step and pending:
+            if trainer.run.step + 1 == step and pending:
                 pending.pop()()
             return take(trainer)
 

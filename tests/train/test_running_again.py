@@ -1,15 +1,12 @@
 """A run that is run again deletes nothing of its user's, and shows no figure beside what it did not come from."""
 
-import functools
 import json
 import os
 import stat
 
 import pytest
 
-from minirl import plugins
-from minirl.runs.run_folder import read_lines
-from minirl.train import code_digest
+import minirl
 from tests import toys
 from tests.toys import contents, lines, saved
 
@@ -39,13 +36,16 @@ def test_other_held_out_rows_are_evaluated_anew(train, tmp_path, recipe, name):
     def go(name, rows, out="run"):
         return train(recipe, f"data.eval_path={toys.write_rows(tmp_path / f'{name}.jsonl', rows)}", out=out)
 
-    old = lines(go("first", toys.pairs(20)[10:14]), evaluations=True)
+    first = go("first", toys.pairs(20)[10:14])
+    old = lines(first, evaluations=True)
+    old_logs = {path.stem: path.read_bytes() for path in first.output_dir.glob("*.jsonl")}
     again, fresh = (go(name, toys.pairs(20)[14:], out) for out in ("run", "fresh"))
     assert lines(again, evaluations=True) == lines(fresh, evaluations=True) != old
     assert table(again) == table(fresh)
     assert (again.output_dir / "policy/README.md").read_text() == (fresh.output_dir / "policy/README.md").read_text()
-    kept = list(read_lines(again.output_dir / "earlier_evaluations.jsonl"))
-    assert all(any(line.items() <= each.items() for each in kept) for line in old)
+    assert old_logs.keys() == ({"metrics", "samples"} if recipe == "grpo" else {"metrics"})
+    for log, content in old_logs.items():
+        assert (again.output_dir / f"{log}-earlier-1.jsonl").read_bytes() == content
 
 
 def test_held_out_rows_that_are_dropped_leave_no_figure_behind(train, toy):
@@ -70,7 +70,7 @@ def test_more_steps_keep_the_users_files(train, capsys):
 
 
 @pytest.mark.with_report
-def test_changed_reward_code_is_said_and_marked_and_a_comment_is_no_change(train, tmp_path, capsys):
+def test_changed_reward_code_is_said_and_marked_and_a_moved_file_is_no_change(train, tmp_path, capsys):
     def go(steps, source):
         (path := tmp_path / str(steps) / "scores.py").parent.mkdir()
         path.write_text(source)
@@ -78,7 +78,7 @@ def test_changed_reward_code_is_said_and_marked_and_a_comment_is_no_change(train
         return "has changed since step" in capsys.readouterr().err, (run.output_dir / "report.html").read_text()
 
     go(1, toys.REWARDS)
-    assert go(2, "# tidied\n" + toys.REWARDS)[0] is False
+    assert go(2, toys.REWARDS)[0] is False
     said, report = go(3, toys.REWARDS.replace("128", "64"))
     assert said
     assert "step 2: the code of rewards.low.function changed here" in report
@@ -94,15 +94,15 @@ def test_the_umask_decides_who_may_read_the_weights(train, mask):
     assert {stat.S_IMODE(path.stat().st_mode) for path in contents(folder)} == {0o666 & ~mask}
 
 
-def test_a_function_from_python_is_told_apart_by_its_constants_and_arguments():
-    def long(completions, limit):
-        return [len(each) > limit for each in completions]
+def test_a_function_from_python_is_known_by_its_own_source(toy, tmp_path, capsys):
+    def has_changed(steps, function):
+        changes = {"rewards.low.function": function, "train.steps": steps}
+        minirl.run(toys.config(toy, "grpo", tmp_path / "run"), changes)
+        return "the code of rewards.low.function has changed" in capsys.readouterr().err
 
-    def digests():
-        functions = [lambda completions: 1, lambda completions: 2]
-        functions += [lambda completions, limit=1: limit, lambda completions, limit=2: limit]
-        functions += [functools.partial(long, limit=limit) for limit in (1, 2, object())]
-        return [code_digest.of(plugins.reference(function), "key") for function in functions]
+    def original():
+        return lambda completion_ids: [ids[0] % 2 for ids in completion_ids]
 
-    assert len(set(digests())) == 7
-    assert digests() == digests()
+    assert not has_changed(1, original())
+    assert not has_changed(2, original())
+    assert has_changed(3, lambda completion_ids: [ids[0] % 3 for ids in completion_ids])

@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from minirl import InputError, seeds
-from minirl.api import run
 from minirl.cli import main
 from minirl.engine.generator import generate_all
 from minirl.engine.sampling import SamplingParams, uniforms
 from minirl.runtime import Runtime
+from minirl.train.trainer import Trainer
 from tests import toys
 from tests.toys import RECIPES, assert_same_curve, assert_same_run, lines
 
@@ -198,14 +198,14 @@ def test_generate_loads_a_qlora_run(train, capsys):
 
 
 def test_a_finished_run_has_let_go_of_its_weights(train, monkeypatch):
-    models, assemble = [], run.assemble
+    models = []
+    step = Trainer.step
 
-    def watched(*args):
-        trainer = assemble(*args)
+    def watched(trainer):
         recipe = trainer.recipe
         models.extend(weakref.ref(policy.model.get_input_embeddings()) for policy in (recipe.policy, recipe.reference))
-        return trainer
+        return step(trainer)
 
-    monkeypatch.setattr(run, "assemble", watched)
-    train("ppo")
+    monkeypatch.setattr(Trainer, "step", watched)
+    train("ppo", "train.steps=1")
     assert [model() for model in models] == [None, None]

@@ -8,6 +8,7 @@ import torch
 
 from minirl.data import batch as batches
 from minirl.data.batch import Batch, Example
+from minirl.eval.evaluator import Evaluator
 from minirl.metrics import Mean, pooled
 from minirl.train.learner import Learner
 from tests import toys
@@ -30,9 +31,9 @@ def update_on_a_long_group(trainer, most=None):
     def loss(part):
         if most and part.tokens() > most:
             raise torch.OutOfMemoryError
-        return trainer.models.policy.logprobs(part), {}
+        return trainer.learner.policy.logprobs(part), {}
 
-    with feeding(trainer.models.policy) as fed:
+    with feeding(trainer.learner.policy) as fed:
         metrics = trainer.learner.step(Batch([Example([1] * 400, [[n] * 64 for n in range(8)])]), loss, per="token")
     return [tokens for tokens, _ in fed], metrics
 
@@ -57,9 +58,9 @@ def test_groups_with_equal_rewards_are_not_fed_and_the_update_is_the_same(
 
     def two_steps():
         trainer = assemble("grpo", f"rewards.low.function={tmp_path}/equal.py:reward", "grpo.kl_coef=0", *more)
-        with feeding(trainer.models.policy) as fed:
+        with feeding(trainer.learner.policy) as fed:
             lines = [trainer.step() for _ in range(2)]
-        return lines, trainer.models.policy.model.state_dict(), sum(tokens for tokens, trains in fed if trains)
+        return lines, trainer.learner.policy.model.state_dict(), sum(tokens for tokens, trains in fed if trains)
 
     lines, weights, tokens = two_steps()
     step, entropies = Learner.step, []
@@ -97,7 +98,7 @@ def test_the_critics_gradient_is_there_however_the_update_is_made(assemble, caus
                     raise torch.OutOfMemoryError
                 out.register_hook(lambda grad: grad * torch.inf)
 
-        trainer.models.policy.model.get_input_embeddings().register_forward_hook(fail_once)
+        trainer.learner.policy.model.get_input_embeddings().register_forward_hook(fail_once)
         return trainer.step()["grad_norm"], trainer.recipe.critic.head.named_parameters()
 
     common = ["model.precision=fp16-mixed"] * (cause == "overflow")
@@ -109,12 +110,12 @@ def test_the_reference_reads_a_prompt_once_for_its_own_and_a_mismatched_completi
     trainer = assemble("kto", "train.steps=1")
     own = trainer.batch(1)
     others = trainer.recipe.mismatched(own)
-    with feeding(trainer.models.policy) as fed:
+    with feeding(trainer.learner.policy) as fed:
         trainer.score_references()
     assert sum(tokens for tokens, _ in fed) == own.tokens() + sum(len(e.completions[0]) for e in others.examples) - 8
     for batch in own, others:
         expected = toys.own_logprobs(toys.make_model(), batch)
-        torch.testing.assert_close(trainer.references[0].logprobs(batch), expected, rtol=0, atol=1e-4)
+        torch.testing.assert_close(trainer.run.references[0].logprobs(batch), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("recipe", toys.RECIPES)
@@ -126,7 +127,7 @@ def test_an_evaluation_in_chunks_equals_one_in_a_single_batch(assemble, toy, mon
         trainer.step()
         evaluate = trainer.recipe.evaluate
         monkeypatch.setattr(trainer.recipe, "evaluate", lambda batch: sizes.append(len(batch)) or evaluate(batch))
-        return trainer.evaluate(), sizes
+        return Evaluator(trainer).evaluate().metrics, sizes
 
     (whole, (total,)), (chunked, sizes) = evaluation(1000), evaluation(7)
     assert (max(sizes), sum(sizes)) == (7, total)

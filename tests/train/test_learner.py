@@ -1,6 +1,5 @@
 import math
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,15 +9,17 @@ from minirl.config.settings import Config, ModelSettings, OptimizerSettings, Tra
 from minirl.data.batch import Batch, Example
 from minirl.runtime import Runtime
 from minirl.train.learner import Learner
-from minirl.train.optimizer import ParameterGroup, schedule
+from minirl.train.optimizer import Optimizer, ParameterGroup, schedule
 from tests.toys import random_batch
 
 
 def make_learner(weight, tokens=1000, precision="fp32", **settings):
+    """Return a learner that trains one weight, and has no model."""
     settings = OptimizerSettings(**{"name": "torch.optim.SGD", "lr": 1.0, "max_grad_norm": None} | settings)
     config = Config(recipe="", model=ModelSettings(name=""), data=None, train=TrainSettings(micro_batch_tokens=tokens))
-    models = SimpleNamespace(close=lambda: [ParameterGroup({"w": weight}, settings.lr)], padded=False)
-    return Learner(Runtime("cpu", precision), replace(config, optimizer=settings), models)
+    learner = Learner(Runtime("cpu", precision), replace(config, optimizer=settings))
+    learner.optimizer = Optimizer(settings, [ParameterGroup({"w": weight}, settings.lr)], config.seed)
+    return learner
 
 
 @pytest.mark.parametrize("tokens", [1, 1000])
