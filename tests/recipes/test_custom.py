@@ -10,6 +10,7 @@ import minirl
 import minirl.recipe
 from minirl import config
 from minirl.train.memory import Estimator
+from minirl.train.setup import Setup
 from tests import toys
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -54,7 +55,7 @@ def test_a_copy_of_a_shipped_recipe_is_the_same_recipe_under_another_name(train,
     minirl.run(tree, ["train.steps=1"])
     toys.assert_same_run(minirl.run(tree), train(recipe))
     jobs = config.load(tree), config.load(toys.config(toy, recipe, tmp_path))
-    assert len({Estimator(job, "cpu", "fp32").footprint() for job in jobs}) == 1
+    assert len({Estimator(job, Setup(job).start, "cpu", "fp32").footprint() for job in jobs}) == 1
 
 
 ASKS = [

@@ -8,6 +8,7 @@ from minirl import InputError
 from minirl.cli import main
 from minirl.config import load
 from minirl.train.memory import Estimator
+from minirl.train.setup import Setup
 from tests import toys
 from tests.ops.test_divergence import plain
 from tests.toy_tokenizers import make_tokenizer
@@ -78,7 +79,8 @@ def test_another_tokenizer_is_refused_by_run_and_by_check(train, tmp_path, capsy
 
 def test_the_estimate_counts_the_teacher(toy, tmp_path):
     def weights(recipe):
-        return Estimator(load(toys.config(toy, recipe, tmp_path)), "cpu", "fp32").footprint().weights
+        job = load(toys.config(toy, recipe, tmp_path))
+        return Estimator(job, Setup(job).start, "cpu", "fp32").footprint().weights
 
     teacher = transformers.AutoModelForCausalLM.from_pretrained(toy / "teacher")
     assert weights("distill") - weights("sft") == 4 * teacher.num_parameters()
