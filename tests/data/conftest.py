@@ -38,7 +38,7 @@ def write(tmp_path):
 
 @pytest.fixture
 def data(write, tokenizer):
-    """`load`, on a path or on a list of rows."""
+    """`load_splits`, on a path or on a list of rows."""
 
     def data(rows, kind, tokenizer=tokenizer, max_length=512, reserve=0, seed=0, **settings):
         path = write(rows) if isinstance(rows, list) else str(rows)

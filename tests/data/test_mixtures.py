@@ -51,6 +51,12 @@ def test_no_copy_of_a_held_out_row_is_trained_on(mixed):
     assert {name[0] for name in prompts(held)} == {"P", "C"}
 
 
+def test_the_sources_are_kept_as_they_were_read(mixed):
+    splits = mixed({"weight": 3}, eval_fraction=0.5)
+    assert [(len(source.rows), source.weight) for source in splits.sources] == [(10, 3), (10, 1)]
+    assert [part.held_out for part in splits.parts] == [False, True, False, True]
+
+
 def test_held_out_rows_may_come_from_several_sources(mixed, write):
     sources = [write(CHAT), {"path": write(PLAIN), "columns": {"prompt": "q"}}]
     assert prompts(mixed(eval_path=sources, eval_limit=2).eval) == Counter(["C0", "C1", "P0", "P1"])

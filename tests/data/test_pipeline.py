@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from minirl.chat.format import ChatFormat
+from minirl.config.settings import DataSettings
+from minirl.data import splits
 from minirl.data.prepare import Preparer
 from minirl.errors import InputError
 from tests.data.chat import assistant, user
@@ -122,6 +125,27 @@ def test_the_cache_is_hit_by_content_and_missed_by_anything_that_changes_tokens(
         assert len(builds) == count, change
     write(PAIRS[::-1], Path(path).name)
     assert prompts_of(data(path, "pairs").train)[0] == "Q19:"
+
+
+def test_the_cache_is_missed_by_another_preparer_and_by_other_code(write, tokenizer, builds, monkeypatch):
+    class Subclass(Preparer):
+        pass
+
+    settings = DataSettings(path=write(PAIRS[:2]))
+    chat = ChatFormat(tokenizer)
+
+    def is_prepared_anew(preparer):
+        builds.clear()
+        splits.load_splits(settings, "pairs", chat, max_length=64, preparer=preparer)
+        return bool(builds)
+
+    assert is_prepared_anew(Preparer)
+    assert is_prepared_anew(Subclass)
+    assert not is_prepared_anew(Subclass)
+    digest = splits.digest_file
+    for changed in "data/layouts.py", "chat/spans.py", "minirl/text.py", __file__:
+        monkeypatch.setattr(splits, "digest_file", lambda file, changed=changed: file.match(changed) or digest(file))
+        assert is_prepared_anew(Subclass), changed
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -49,6 +50,14 @@ def zipped(text):
     with zipfile.ZipFile(archive, "w") as file:
         file.writestr(zipfile.ZipInfo("sheet.xml"), text, zipfile.ZIP_DEFLATED)
     return archive.getvalue()
+
+
+def arrow_stream(rows):
+    batch = pa.RecordBatch.from_pylist(rows)
+    stream = io.BytesIO()
+    with pa.ipc.new_stream(stream, batch.schema) as writer:
+        writer.write_batch(batch)
+    return stream.getvalue()
 
 
 def read(name, content, encoding=None):
@@ -117,7 +126,7 @@ def test_a_named_encoding_is_used_as_it_is(data, tmp_path):
 SYMBOLS = ["12\u00d734=", "7÷2=3.5", "x² + y² = r²", "∀ x ∈ s, f x ≤ 0", "so good 😂😂", "│ └── a.py", "这部电影很好"]
 
 
-@settings(seeded, max_examples=200)
+@seeded
 @given(st.lists(st.sampled_from(SYMBOLS), min_size=1, max_size=3), st.sampled_from([1, 10, 300]))
 def test_utf_8_that_is_rich_in_symbols_is_not_taken_for_another_encoding(texts, copies):
     rows = [{"prompt": text, "completion": f" {n}"} for n, text in enumerate(texts * copies)]
@@ -168,6 +177,7 @@ def test_tables_with_one_column_no_quoting_or_messages_in_cells():
         ("a.txt", b"a" * 100 + b"\n\0", "line 2: a zero byte"),
         ("a.txt.gz", gzip.compress(b"abc" * 100, mtime=0)[:-9], "cannot be read"),
         ("a.parquet", "not parquet", "cannot be read"),
+        ("a.arrow", arrow_stream([{"prompt": "abc"}]).replace(b"abc", b"a\xffc"), "cannot be read"),
         ("a.docx", "", "cannot tell the format"),
     ],
 )

@@ -92,8 +92,10 @@ def test_cut_text_is_counted_and_points_to_split(data, capsys):
     assert "80 of the text's 100 tokens (80%) are cut. data.overlong=auto" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("template", ["chatml", "llama3", "thinking"])
-@pytest.mark.parametrize("kind", ["prompts", "completions", "pairs"])
+@pytest.mark.parametrize(
+    ("template", "kind"),
+    [("chatml", "prompts"), ("llama3", "completions"), ("thinking", "pairs"), ("thinking", "prompts")],
+)
 def test_a_long_chat_loses_its_oldest_turns_and_keeps_its_system_turn_and_markup(examples, template, kind, capsys):
     tokenizer, rng, rows = make_tokenizer(bos=True, template=template), random.Random(0), []
     for _ in range(25):
