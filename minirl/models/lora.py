@@ -212,8 +212,8 @@ class SavedAdapter:
     """An adapter in peft's format, read for one `model`, in which it is then resumed or merged.
 
     It may have been made on another class of the family, such as the text-only one, so its tensors
-    are renamed for this class. `key` and `name` are those of its source, for messages. Call `resume`
-    and `merge` inside `using_peft`.
+    are renamed for this class. `key` and `name` are those of its source, for messages. Call
+    `resume` and `merge` inside `using_peft`.
     """
 
     def __init__(self, model: Any, config: Any, tensors: dict[str, Tensor], key: str, name: str) -> None:
@@ -258,7 +258,7 @@ class SavedAdapter:
             for key, ids in indices.items():
                 if _last_part(key) == _last_part(layer):
                     return ids
-            return next(iter(indices.values()))
+            return next(iter(indices.values()), [])
 
         rows = {}
         for name in list(self.weights):

@@ -1,4 +1,4 @@
-"""What a policy and a scorer share: forward passes, checkpointed and compiled layers, and saving."""
+"""What a policy and a scorer share: passes, checkpointed and compiled layers, and saving."""
 
 import contextlib
 import copy
@@ -17,7 +17,7 @@ from minirl.errors import InputError
 from minirl.models import lora, packing, saving, selfcheck
 from minirl.models.packing import FlashPacked, Layout, Packed
 from minirl.models.saving import Extras
-from minirl.models.sharding import assign, unsharded
+from minirl.models.sharding import shaped_like, unsharded
 from minirl.models.source import quiet_transformers, without_hub_kernels
 from minirl.ops import tiles
 
@@ -223,7 +223,7 @@ class Network:
         state = self._read_saved(folder)
         with torch.no_grad():
             for name, parameter in self.named_parameters().items():
-                assign(parameter, state[name])
+                parameter.copy_(shaped_like(state[name], parameter))
 
     def _read_saved(self, folder: Path) -> dict[str, Tensor]:
         """Return the weights that `save` wrote, under the names that they have in memory."""

@@ -1,10 +1,13 @@
-"""How a batch is laid out for one forward pass. The shift by one between inputs and targets happens here."""
+"""How a batch is laid out for one forward pass: padded, or packed with each prompt fed once.
+
+The shift by one between inputs and targets happens here, and nowhere else.
+"""
 
 import contextlib
 import inspect
 from collections.abc import Iterator
 from itertools import accumulate, groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,54 +18,32 @@ from minirl.data.batch import Batch, Example, to_device
 from minirl.errors import InputError
 from minirl.models.attention import AttentionOptions, Biases, Unsupported, attend
 
-
-def _rotary_layers(model: Any) -> list[Any]:
-    return [module for module in model.modules() if getattr(module, "rope_type", None) == "longrope"]
-
-
-def original_context(model: Any) -> int | None:
-    """Return the most tokens that a short sequence has, or None if the model has no such thing."""
-    return next(
-        (each.config.rope_parameters["original_max_position_embeddings"] for each in _rotary_layers(model)), None
-    )
-
-
-def marked(positions: Any) -> Any:
-    """Return the positions of a long sequence as the model is to be given them, and the other way round."""
-    return -1 - positions
-
-
-def _by_sequence(layer: Any, args: tuple, kwargs: dict[str, Any], short: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """The layer has given the short sequences' angles, since it saw no position beyond theirs."""
-    x, positions = [*args, *kwargs.values()][:2]
-    beyond = torch.full_like(positions[:, :1], layer.config.rope_parameters["original_max_position_embeddings"])
-    long = layer.forward(x, torch.cat([marked(positions), beyond], 1))
-    return tuple(torch.where(positions[..., None] < 0, a[:, :-1], b) for a, b in zip(long, short, strict=True))
-
-
-@contextlib.contextmanager
-def long_rope_by_sequence(model: Any) -> Iterator[None]:
-    with contextlib.ExitStack() as hooks:
-        for layer in _rotary_layers(model):
-            hooks.enter_context(layer.register_forward_hook(_by_sequence, with_kwargs=True))
-        yield
-
+LONG_AND_PADDED = (
+    "model.name: with LongRoPE in padded batches, a row past the original context would change "
+    "the others. Set data.max_length to the config's original_max_position_embeddings"
+)
 
 # torch 2.11 has no such argument, and takes fewer key heads than query heads without being told.
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
-LONG_AND_PADDED = (
-    "model.name: with LongRoPE in padded batches, a row past the original context would change the others. "
-    "Set data.max_length to the config's original_max_position_embeddings"
-)
+_TAKES_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+_GQA_OPTION = {"enable_gqa": True} if _TAKES_GQA else {}
+
+
+class _Row(NamedTuple):
+    """A prompt, and the tokens that are fed of completions which can share it."""
+
+    prompt: list[int]
+    completions: list[list[int]]
+    is_long: bool  # to LongRoPE
 
 
 class Layout:
-    """`inputs` for a model, and where in its flattened output to read.
+    """The `inputs` of a model for a batch, and where in its flattened output to read.
 
-    With `ends`, one place is read per completion: its last token. Otherwise one per token that counts: the place
-    before it, which predicts it. A completion is then fed only up to that place for its last such token.
+    One place is read for each token that trains: the place before it, which predicts it. A
+    completion is then fed only up to the last such place. With `ends`, one place is read for each
+    completion instead: that of its last token.
 
-    Sequences of more than `short` tokens are long ones to `long_rope`, and share no prompt with the others.
+    Sequences of more than `short` tokens are long to LongRoPE, and share no prompt with short ones.
     """
 
     inputs: dict[str, Any]
@@ -70,74 +51,114 @@ class Layout:
     padded = False
 
     def __init__(self, batch: Batch, *, ends: bool = False, short: int | None = None) -> None:
-        self.batch, self.device = batch, batch.device
-        prompts, fed = [], []
-        self._long: list[bool] = []  # for each prompt
-        for e in batch.examples:
-            is_long = [short is not None and len(e.prompt) + len(c) > short for c in e.completions]
-            for long, numbers in groupby(range(len(is_long)), is_long.__getitem__):
-                prompts.append(e.prompt)
-                fed.append([e.completions[i][: None if ends else _last(e, i)] for i in numbers])
-                self._long.append(long)
-        reads, targets, slots = [], [], []
-        places = iter(enumerate(self._arrange(prompts, fed)))
+        self.batch = batch
+        self.device = batch.device
+        rows = []
+        for example in batch.examples:
+            rows += _rows_to_feed(example, ends, short)
+        places = self._arrange(rows)
+
+        reads = []
+        targets = []
+        slots = []  # where each result belongs in a flattened [N, T]
+        number = 0  # of the completion, in the batch
         for example in batch.examples:
             for i, completion in enumerate(example.completions):
-                number, path = next(places)
                 if ends:
-                    reads.append(path[-1])
-                    continue
-                counted = [t for t in range(len(completion)) if not example.trained or example.trained[i][t]]
-                reads += [path[t] for t in counted]
-                targets += [completion[t] for t in counted]
-                slots += [number * batch.width + t for t in counted]
-        self._reads, self.targets, self._slots = (to_device(x, self.device) for x in (reads, targets, slots))
+                    reads.append(places[number][-1])
+                else:
+                    trained = _trained_positions(example, i)
+                    reads += [places[number][t] for t in trained]
+                    targets += [completion[t] for t in trained]
+                    slots += [number * batch.width + t for t in trained]
+                number += 1
+        self._reads = to_device(reads, self.device)
+        self.targets = to_device(targets, self.device)
+        self._slots = to_device(slots, self.device)
 
-    def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
-        """Sets `inputs`. Returns for each completion the places of its prompt's last token and of its own."""
+    def _arrange(self, rows: list[_Row]) -> list[list[int]]:
+        """Set `inputs`, and return each completion's places in the flattened output.
+
+        Those are the place of its prompt's last token, and then the places of its own tokens.
+        """
         raise NotImplementedError
 
     def gather(self, output: Tensor) -> Tensor:
+        """Return [n, ...]: a model's `output` [B, L, ...] at the places that are read."""
         return output.flatten(0, 1).index_select(0, self._reads)
 
     def scatter(self, values: Tensor) -> Tensor:
-        """One value per token read, as [N, T]."""
-        shape = len(self.batch.index), self.batch.width
-        return values.new_zeros(shape[0] * shape[1]).index_copy(0, self._slots, values).view(shape)
+        """Return [N, T] from one value for each place that was read, with 0 elsewhere."""
+        count = len(self.batch.index)
+        flat = values.new_zeros(count * self.batch.width).index_copy(0, self._slots, values)
+        return flat.view(count, self.batch.width)
 
 
-def _last(example: Example, number: int) -> int:
-    """The place of a completion's last token that counts, or 0."""
+def _rows_to_feed(example: Example, ends: bool, short: int | None) -> list[_Row]:
+    """Return the example as one row, or as several where some of its sequences are long."""
+
+    def is_long(number: int) -> bool:
+        length = len(example.prompt) + len(example.completions[number])
+        return short is not None and length > short
+
+    def fed(number: int) -> list[int]:
+        completion = example.completions[number]
+        return completion if ends else completion[: _last_trained_position(example, number)]
+
+    rows = []
+    for long, numbers in groupby(range(len(example.completions)), is_long):
+        rows.append(_Row(example.prompt, [fed(number) for number in numbers], long))
+    return rows
+
+
+def _trained_positions(example: Example, number: int) -> list[int]:
+    """Return the positions of the tokens that train, in one of the example's completions."""
+    positions = range(len(example.completions[number]))
+    if not example.trained:
+        return list(positions)
+    return [t for t in positions if example.trained[number][t]]
+
+
+def _last_trained_position(example: Example, number: int) -> int:
+    """Return the position of a completion's last token that trains, or 0 if none does."""
     if not example.trained:
         return len(example.completions[number]) - 1
     flags = example.trained[number]
-    return len(flags) - 1 - flags[::-1].index(True) if any(flags) else 0
+    if not any(flags):
+        return 0
+    return len(flags) - 1 - flags[::-1].index(True)
 
 
 class Padded(Layout):
-    """One sequence per completion, padded on the right, where no causal model can see it.
+    """One sequence for each completion, padded on the right, where no causal model can see it.
 
     It needs no mask, and some models would take one for a sign of padding on the left.
     """
 
-    description, padded = "padded batches", True
+    description = "padded batches"
+    padded = True
 
-    def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
-        if any(self._long):
+    def _arrange(self, rows: list[_Row]) -> list[list[int]]:
+        if any(row.is_long for row in rows):
             raise InputError(LONG_AND_PADDED)
-        rows = [(prompt, own) for prompt, several in zip(prompts, completions, strict=True) for own in several]
-        self.inputs = unmasked([prompt + own for prompt, own in rows], self.device)
+        pairs = [(row.prompt, completion) for row in rows for completion in row.completions]
+        self.inputs = unmasked([prompt + completion for prompt, completion in pairs], self.device)
         width = self.inputs["input_ids"].shape[1]
-        return [list(range(n * width + len(p) - 1, n * width + len(p) + len(c))) for n, (p, c) in enumerate(rows)]
+        places = []
+        for number, (prompt, completion) in enumerate(pairs):
+            prompt_end = number * width + len(prompt)
+            places.append(list(range(prompt_end - 1, prompt_end + len(completion))))
+        return places
 
 
 def unmasked(rows: list[list[int]], device: torch.device) -> dict[str, Any]:
+    """Return a causal model's inputs for uneven rows, padded on the right and without a mask."""
     width = max(map(len, rows))
     return {"input_ids": to_device([row + [0] * (width - len(row)) for row in rows], device)}
 
 
 def pad(rows: list[list[int]], device: torch.device, *, left: bool = False, fill: int = 0) -> dict[str, Any]:
-    """A stock model's inputs for rows of uneven length."""
+    """Return any stock model's inputs for uneven rows, with an attention mask."""
     width = max(map(len, rows))
 
     def padded(row: list[int], value: int) -> list[int]:
@@ -151,80 +172,166 @@ def pad(rows: list[list[int]], device: torch.device, *, left: bool = False, fill
 
 
 class Packed(Layout):
-    """One flat sequence: each prompt once, then its completions, which see the prompt and themselves."""
+    """One flat sequence: each prompt once, then its completions, which see it and themselves.
+
+    The sequence is made of segments. A prompt with one completion is a single segment. With
+    several, the prompt is a segment, and each completion is one whose parent is the prompt.
+    """
 
     description = "packed rows"
 
-    def _arrange(self, prompts: list[list[int]], completions: list[list[list[int]]]) -> list[list[int]]:
-        tokens: list[int] = []
-        positions: list[int] = []
-        paths = []
+    def _arrange(self, rows: list[_Row]) -> list[list[int]]:
         self.sizes: list[int] = []  # of the segments
         self.parents: list[int | None] = []  # the segment that each continues
         self._biases: Biases = {}
-        for prompt, several, long in zip(prompts, completions, self._long, strict=True):
-            start = len(positions)
-            parent, last = len(self.sizes), len(tokens) + len(prompt) - 1
+        tokens: list[int] = []
+        positions: list[int] = []
+        places = []
+        for prompt, completions, is_long in rows:
+            row_start = len(tokens)
+            prompt_segment = len(self.sizes)
             tokens += prompt
             positions += range(len(prompt))
             self.sizes.append(len(prompt))
             self.parents.append(None)
-            for own in several:
-                paths.append([last, *range(len(tokens), len(tokens) + len(own))])
-                tokens += own
-                positions += range(len(prompt), len(prompt) + len(own))
-                if len(several) == 1:
-                    self.sizes[-1] += len(own)
-                elif own:
-                    self.sizes.append(len(own))
-                    self.parents.append(parent)
-            if long:
-                positions[start:] = map(marked, positions[start:])
+            last_of_prompt = len(tokens) - 1
+            for completion in completions:
+                places.append([last_of_prompt, *range(len(tokens), len(tokens) + len(completion))])
+                tokens += completion
+                positions += range(len(prompt), len(prompt) + len(completion))
+                if len(completions) == 1:
+                    self.sizes[-1] += len(completion)
+                elif completion:
+                    self.sizes.append(len(completion))
+                    self.parents.append(prompt_segment)
+            if is_long:
+                positions[row_start:] = map(marked, positions[row_start:])
         self._flat = {
             "input_ids": to_device([tokens], self.device),
             "position_ids": to_device([positions], self.device),
         }
-        return paths
+        return places
 
     @property
     def inputs(self) -> dict[str, Any]:  # type: ignore[override]
+        # Made anew each time: a stored one would be a reference cycle, and outlive its pass.
         return {**self._flat, "minirl_layout": self}
 
     @torch.compiler.disable  # each new number of segments would compile again
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        # One split has one backward. Slices would each make a gradient of the full size.
-        qs, ks, vs = ([x.transpose(1, 2) for x in whole.transpose(1, 2).split(self.sizes, 1)] for whole in (q, k, v))
+        """Return attention by one call for each segment."""
+        queries = self._segments(q)
+        keys = self._segments(k)
+        values = self._segments(v)
         outputs = []
-        for query, key, value, parent in zip(qs, ks, vs, self.parents, strict=True):
+        for query, key, value, parent in zip(queries, keys, values, self.parents, strict=True):
             if parent is not None:
-                key, value = torch.cat([ks[parent], key], 2), torch.cat([vs[parent], value], 2)
+                key = torch.cat([keys[parent], key], 2)
+                value = torch.cat([values[parent], value], 2)
             outputs.append(attend(query, key, value, options, self._biases).transpose(1, 2))
         return torch.cat(outputs, 1)
 
+    def _segments(self, x: Tensor) -> list[Tensor]:
+        """Return `x` [1, heads, L, D] by segment.
+
+        One split has one backward pass, where slices would each make a gradient of the full size.
+        """
+        return [segment.transpose(1, 2) for segment in x.transpose(1, 2).split(self.sizes, 1)]
+
 
 class FlashPacked(Packed):
-    """The same layout, as one variable-length flash attention call per layer. CUDA and half precision only.
+    """The same layout, with one call of variable-length flash attention in each layer.
 
-    Every batch takes the same steps with other sizes, so a compiled layer holds its attention and never compiles again.
+    It needs CUDA and half precision. Every batch takes the same steps with other sizes, so a
+    compiled layer can hold its attention and never compiles again.
     """
 
     description = "packed rows with flash attention"
 
     def __init__(self, batch: Batch, *, ends: bool = False, short: int | None = None) -> None:
         super().__init__(batch, ends=ends, short=short)
-        edges = list(accumulate(self.sizes, initial=0))
-        spans = [np.arange(start, stop) for start, stop in pairwise(edges)]
-        keys = [own if p is None else np.append(spans[p], own) for own, p in zip(spans, self.parents, strict=True)]
+        query_edges = list(accumulate(self.sizes, initial=0))
+        spans = [np.arange(start, stop) for start, stop in pairwise(query_edges)]
+        # The kernel shares no keys, so each segment gets a copy of its parent's before its own.
+        keys = []
+        for span, parent in zip(spans, self.parents, strict=True):
+            keys.append(span if parent is None else np.append(spans[parent], span))
         key_edges = list(accumulate(map(len, keys), initial=0))
         self._keys = to_device(np.concatenate(keys), self.device)
-        self._edges = [to_device(x, self.device, torch.int32) for x in (edges, key_edges)]
-        self._longest = max(2, *self.sizes), max(2, *map(len, keys))  # the compiler treats 1 as a case of its own
+        self._edges = [to_device(x, self.device, torch.int32) for x in (query_edges, key_edges)]
+        # At least 2, since the compiler treats 1 as a case of its own.
+        self._longest = max(2, *self.sizes), max(2, *map(len, keys))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         if options.softcap is not None or options.sinks is not None:
             raise Unsupported("needs soft-capping or sinks, which torch's flash attention lacks")
-        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-        q, k, v = q.contiguous(), k.index_select(0, self._keys), v.index_select(0, self._keys)
-        window = (-1 if options.window is None else options.window - 1, 0)
-        call: Any = varlen.varlen_attn
-        return call(q, k, v, *self._edges, *self._longest, scale=options.scale, window_size=window, **_GROUPED)[None]
+        q = q[0].transpose(0, 1).contiguous()
+        k = k[0].transpose(0, 1).index_select(0, self._keys)
+        v = v[0].transpose(0, 1).index_select(0, self._keys)
+        seen_before = -1 if options.window is None else options.window - 1
+        flash_attention: Any = varlen.varlen_attn
+        out = flash_attention(
+            q,
+            k,
+            v,
+            *self._edges,
+            *self._longest,
+            scale=options.scale,
+            window_size=(seen_before, 0),
+            **_GQA_OPTION,
+        )
+        return out[None]
+
+
+# LongRoPE, as in Phi, gives a sequence that is longer than the original context other frequencies
+# at every position. transformers decides that for a whole pass, by its longest sequence, so a row
+# would depend on its neighbours. Here each token says which kind its sequence is: one of a long
+# sequence has the position `-1 - p` in place of `p`.
+
+
+def _long_rope_layers(model: Any) -> list[Any]:
+    modules = model.modules()
+    return [module for module in modules if getattr(module, "rope_type", None) == "longrope"]
+
+
+def _original_context_of(layer: Any) -> int:
+    return layer.config.rope_parameters["original_max_position_embeddings"]
+
+
+def original_context(model: Any) -> int | None:
+    """Return the most tokens that a short sequence has, or None if the model has no LongRoPE."""
+    layers = _long_rope_layers(model)
+    return _original_context_of(layers[0]) if layers else None
+
+
+def marked(positions: Any) -> Any:
+    """Return a long sequence's positions as the model is given them, or the other way round."""
+    return -1 - positions
+
+
+@contextlib.contextmanager
+def long_rope_by_sequence(model: Any) -> Iterator[None]:
+    """Make the model's rotary layers give the long frequencies to `marked` positions."""
+    with contextlib.ExitStack() as hooks:
+        for layer in _long_rope_layers(model):
+            hooks.enter_context(layer.register_forward_hook(_choose_angles, with_kwargs=True))
+        yield
+
+
+def _choose_angles(
+    layer: Any,
+    args: tuple,
+    kwargs: dict[str, Any],
+    short_angles: tuple[Tensor, ...],
+) -> tuple[Tensor, ...]:
+    """Return the cosines and sines of each token's own kind of sequence.
+
+    The layer has given those for short sequences, since it saw no position beyond theirs. One more
+    position, beyond the original context, makes it give those for long ones.
+    """
+    x, positions = [*args, *kwargs.values()][:2]
+    beyond = torch.full_like(positions[:, :1], _original_context_of(layer))
+    long_angles = layer.forward(x, torch.cat([marked(positions), beyond], 1))
+    is_long = positions[..., None] < 0
+    pairs = zip(long_angles, short_angles, strict=True)
+    return tuple(torch.where(is_long, long[:, :-1], short) for long, short in pairs)

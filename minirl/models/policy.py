@@ -7,6 +7,7 @@ Any other model falls back to its own logits.
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -57,12 +58,13 @@ class Policy(Network):
         super().__init__(model, tokenizer, name, autocast, extras=extras)
         self.temperature = temperature
         self.value_head: ScalarHead | None = None
-        self.vocab: int | None = None  # the tokens that it can predict, if it has grown to read more
+        self.vocab: int | None = None  # how many tokens it predicts, if it has grown to read more
         self.prepared_head: Tensor | None = None  # the engine sets it: the head's weight, cast once
 
         transform = selfcheck.declared_transform(model)
         with autocast(), quiet_transformers():
-            reason = selfcheck.failure_of(lambda: selfcheck.check_head(model, self.layout, transform))
+            check = partial(selfcheck.check_head, model, self.layout, transform)
+            reason = selfcheck.failure_of(check)
         selfcheck.report_fallback(name, reason, "its own logits")
         self.logit_transform = None if reason else transform  # None for a head that is not tiled
         if reason:  # then the model's whole forward pass must work, so try it before training does

@@ -1,4 +1,8 @@
-"""A fast path proves itself against the model's own forward at start-up, or is not used."""
+"""Checks at start-up: a fast path proves itself against the model's own forward, or is not used.
+
+transformers has hundreds of families, and no list of which ones a fast path suits would stay true.
+A check runs both ways on a small probe, and raises `Unsupported` with the reason if they differ.
+"""
 
 import contextlib
 import importlib.util
@@ -16,56 +20,17 @@ from minirl.models.attention import NAME, Attends, AttentionOptions, Unsupported
 from minirl.models.packing import FlashPacked, Layout, Packed, Padded, unmasked
 from minirl.runtime import is_out_of_memory
 
-
-@contextlib.contextmanager
-def in_float32(model: nn.Module) -> Iterator[None]:
-    """Make each module compute in float32. Its weights are cast for as long as it runs, and again in backward."""
-    sources: dict[int, Tensor] = {}  # the weights, by the addresses of their copies
-
-    def widen(weights: dict[str, Any], module: Any, args: Any) -> None:
-        for name, weight in weights.items():
-            module._parameters[name] = weight.float()
-            sources[module._parameters[name].data_ptr()] = weight
-
-    def restore(weights: dict[str, Any], module: Any, args: Any, output: Any) -> None:
-        for name, weight in weights.items():
-            sources.pop(module._parameters[name].data_ptr(), None)
-            module._parameters[name] = weight
-
-    def pack(x: Tensor) -> Any:
-        weight = sources.get(x.untyped_storage().data_ptr())
-        return x.detach() if weight is None else (weight, x.shape, x.stride(), x.storage_offset())
-
-    def unpack(saved: Any) -> Tensor:
-        return saved[0].detach().float().as_strided(*saved[1:]) if isinstance(saved, tuple) else saved
-
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            own = module.named_parameters(recurse=False)
-            if weights := {name: p for name, p in own if p.dtype in (torch.bfloat16, torch.float16)}:
-                stack.enter_context(module.register_forward_pre_hook(partial(widen, weights)))
-                stack.enter_context(module.register_forward_hook(partial(restore, weights), always_call=True))
-            if hasattr(module, "compute_dtype"):  # what bitsandbytes unpacks its weights to
-                stack.callback(setattr, module, "compute_dtype", module.compute_dtype)
-                vars(module)["compute_dtype"] = torch.float32
-        stack.enter_context(torch.autocast(next(model.parameters()).device.type, enabled=False))
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
-        yield
+# The relative distances within which two results count as equal.
+_FLOAT32_TOLERANCE = 2e-4
+_HALF_TOLERANCE = 0.06
+_AMPERE = 8, 0  # its compute capability
 
 
-class LogitTransform(NamedTuple):
-    """What a model does to its head's output, as `linear_logprobs` takes it."""
-
-    logit_scale: float
-    softcap: float | None
-
-    def __call__(self, raw: Tensor) -> Tensor:
-        logits = raw.float() if self.logit_scale == 1 else raw.float() * self.logit_scale
-        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+# What every check uses
 
 
 def probe(model: Any) -> Batch:
-    """Uneven rows, one with two completions. No token is in two places."""
+    """Return a batch of uneven rows, one with two completions. No token is in two places."""
     size = model.get_input_embeddings().weight.shape[0]
     ids = [(3 + 7 * i) % size for i in range(17)]
     examples = [Example(ids[:3], [ids[3:6]]), Example(ids[6:11], [ids[11:13], ids[13:]])]
@@ -73,57 +38,17 @@ def probe(model: Any) -> Batch:
 
 
 def large_probe(model: Any) -> Batch:
-    """For compiled code, whose kernels are laid out for the sizes that it first sees."""
-    return Batch(probe(model).examples * (64 if model.device.type == "cuda" else 4), model.device)
-
-
-def is_half(model: Any) -> bool:
-    return model.get_input_embeddings().weight.element_size() < 4 or torch.is_autocast_enabled(model.device.type)
-
-
-def _distance(x: Tensor, y: Tensor) -> Tensor:
-    return (x.float() - y.float()).norm()
-
-
-def is_close(ours: Tensor, own: Tensor, tolerance: float) -> bool:
-    return bool(_distance(ours, own) <= tolerance * own.float().norm())
-
-
-def expect_close(
-    ours: Tensor,
-    own: Tensor,
-    model: Any,
-    failure: str,
-    *,
-    gradient: bool = False,
-    exact: Callable[[], Tensor] | None = None,
-) -> None:
-    """Raise `failure` unless `ours` is right. A `gradient` has been through every layer twice, and has more room.
-
-    In half precision two right results can lie far apart, as where a model's keys are very large. Each is then judged
-    by its distance from the `exact` result in float32, and ours may be twice as far as the model's own.
-    """
-    half = is_half(model)
-    if is_close(ours, own, (0.06 if half else 2e-4) * (4 if gradient else 1)):
-        return
-    if half and exact is not None:
-        with contextlib.suppress(torch.OutOfMemoryError):  # the fallback needs no room for float32
-            truth = exact()
-            if _distance(ours, truth) <= 2 * _distance(own, truth) < torch.inf:
-                return
-    raise Unsupported(failure)
-
-
-def require_triton(device: torch.device) -> None:
-    """Raise unless minirl's Triton kernels suit the card."""
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise Unsupported("is on a card older than Ampere, whose tensor cores Triton does not use")
-    if importlib.util.find_spec("triton") is None:
-        raise Unsupported("runs where Triton is not installed")
+    """Return a probe for compiled code, whose kernels are tuned to the sizes that it first sees."""
+    copies = 64 if model.device.type == "cuda" else 4
+    return Batch(probe(model).examples * copies, model.device)
 
 
 def failure_of(check: Callable[[], object]) -> str | None:
-    """Why `check` fails, or None. Whatever a model raises on a path that it was not written for counts."""
+    """Return why `check` fails, or None if it passes.
+
+    A model may raise anything on a path that it was not written for, so every error counts, except
+    for a lack of memory.
+    """
     try:
         check()
     except Unsupported as reason:
@@ -136,50 +61,155 @@ def failure_of(check: Callable[[], object]) -> str | None:
 
 
 def report_fallback(name: str, reason: str | None, fallback: str) -> None:
+    """Tell the user that the model `name` takes a slower path, if there is a `reason`."""
     if reason is not None:
         console.note(f"{name}: using {fallback}, because it {reason}")
 
 
+def is_half(model: Any) -> bool:
+    """Return whether the model now computes in half precision, by its weights or by autocast."""
+    has_half_weights = model.get_input_embeddings().weight.element_size() < 4
+    return has_half_weights or torch.is_autocast_enabled(model.device.type)
+
+
+def _distance(x: Tensor, y: Tensor) -> Tensor:
+    return (x.float() - y.float()).norm()
+
+
+def is_close(ours: Tensor, own: Tensor, tolerance: float) -> bool:
+    """Return whether `ours` is within `tolerance` of the model's `own`, relative to its norm."""
+    return bool(_distance(ours, own) <= tolerance * own.float().norm())
+
+
+def expect_close(
+    ours: Tensor,
+    own: Tensor,
+    model: Any,
+    failure: str,
+    *,
+    gradient: bool = False,
+    exact: Callable[[], Tensor] | None = None,
+) -> None:
+    """Raise `Unsupported(failure)` unless `ours` is as right as the model's `own` result.
+
+    In half precision two right results can lie far apart, as where a model's keys are very large.
+    Each is then judged by its distance from the `exact` result in float32, and ours may be twice as
+    far as the model's own.
+    """
+    half = is_half(model)
+    tolerance = _HALF_TOLERANCE if half else _FLOAT32_TOLERANCE
+    if gradient:  # it has been through every layer twice
+        tolerance *= 4
+    if is_close(ours, own, tolerance):
+        return
+    if half and exact is not None:
+        with contextlib.suppress(torch.OutOfMemoryError):  # the fallback needs no room for float32
+            truth = exact()
+            if _distance(ours, truth) <= 2 * _distance(own, truth) < torch.inf:
+                return
+    raise Unsupported(failure)
+
+
+@contextlib.contextmanager
+def in_float32(model: nn.Module) -> Iterator[None]:
+    """Make the model compute in float32, without the memory for a float32 copy of it.
+
+    A module's weights are cast for as long as it runs. Autograd is given the originals to save, and
+    they are cast again for the backward pass.
+    """
+    originals: dict[int, Tensor] = {}  # by the addresses of their casts
+
+    def cast(weights: dict[str, Any], module: Any, args: Any) -> None:
+        for name, weight in weights.items():
+            module._parameters[name] = weight.float()
+            originals[module._parameters[name].data_ptr()] = weight
+
+    def restore(weights: dict[str, Any], module: Any, args: Any, output: Any) -> None:
+        for name, weight in weights.items():
+            originals.pop(module._parameters[name].data_ptr(), None)
+            module._parameters[name] = weight
+
+    def pack(x: Tensor) -> Any:
+        weight = originals.get(x.untyped_storage().data_ptr())
+        if weight is None:
+            return x.detach()
+        return weight, x.shape, x.stride(), x.storage_offset()
+
+    def unpack(saved: Any) -> Tensor:
+        if not isinstance(saved, tuple):
+            return saved
+        weight, shape, stride, offset = saved
+        return weight.detach().float().as_strided(shape, stride, offset)
+
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            own = module.named_parameters(recurse=False)
+            halves = {name: w for name, w in own if w.dtype in (torch.bfloat16, torch.float16)}
+            if halves:
+                before = module.register_forward_pre_hook(partial(cast, halves))
+                stack.enter_context(before)
+                after = module.register_forward_hook(partial(restore, halves), always_call=True)
+                stack.enter_context(after)
+            if hasattr(module, "compute_dtype"):  # what bitsandbytes unpacks its weights to
+                stack.callback(setattr, module, "compute_dtype", module.compute_dtype)
+                vars(module)["compute_dtype"] = torch.float32
+        device = next(model.parameters()).device
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
+        yield
+
+
+def require_triton(device: torch.device) -> None:
+    """Raise `Unsupported` unless minirl's Triton kernels suit the card."""
+    if torch.cuda.get_device_capability(device) < _AMPERE:
+        raise Unsupported("is on a card older than Ampere, whose tensor cores Triton does not use")
+    if importlib.util.find_spec("triton") is None:
+        raise Unsupported("runs where Triton is not installed")
+
+
 @contextlib.contextmanager
 def text_alone(name: str) -> Iterator[None]:
-    """Around a model's own forward, which complains in these ways of an input that it lacks."""
+    """Explain the errors by which a model's own forward complains of an input that it lacks."""
     try:
         yield
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{name} does not run on text alone: {first_line(error)}") from error
 
 
-def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
-    """The fastest layout that gives the model's own hidden states, and why it is not a faster one.
+# The layout of a batch
 
-    Leaves the model on the attention that the layout needs.
+
+def choose_layout(model: Any, name: str) -> tuple[type[Layout], str | None]:
+    """Return the fastest layout that gives the model's own hidden states, and why no faster one.
+
+    The model is left on the attention that the layout needs.
     """
-    batch, stock = probe(model), model.config._attn_implementation
-    rows, own = [(e.prompt, c) for e in batch.examples for c in e.completions], []
-    # Eager attention has every feature of every model, but in half precision it can be the less accurate one.
-    for attention in dict.fromkeys(["eager", stock] if is_half(model) else ["eager"]):
-        with text_alone(name):
-            own.append(_own_states(model, batch, attention))
+    batch = probe(model)
+    stock = model.config._attn_implementation
+
+    # Eager attention has every feature of every model. In half precision it can be the less
+    # accurate one, so the stock attention's results count as the model's own too.
+    attentions = ["eager"]
+    if is_half(model) and stock != "eager":
+        attentions.append(stock)
+    with text_alone(name):
+        own = [_own_states(model, batch, attention) for attention in attentions]
     if not any(states.abs().max().isfinite() for states in own):
-        advice = "In half precision it may overflow: set model.precision=fp32" if is_half(model) else "It is damaged"
+        advice = "It is damaged"
+        if is_half(model):
+            advice = "In half precision it may overflow: set model.precision=fp32"
         raise InputError(f"{name} gives hidden states that are not finite. {advice}")
+
     use_attention(model, NAME)
     gradients: list[Tensor] = []
-    if (reason := failure_of(lambda: gradients.append(_check_packed(model, Packed(batch), own)))) is None:
-        if model.device.type != "cuda":
-            return Packed, None
-        reason = failure_of(lambda: _check_flash(model, batch, own, gradients[0]))
-        return Packed if reason else FlashPacked, reason
-    prompt, completion = rows[0]
-    for attention in dict.fromkeys([stock, "eager"]):
-        use_attention(model, attention)
-        with torch.no_grad():
-            one, other = (
-                _hidden(model, unmasked([prompt + end], model.device)) for end in (completion, rows[-1][1][:3])
-            )
-        if failure_of(partial(expect_close, one[0, : len(prompt)], other[0, : len(prompt)], model, "")) is None:
-            return Padded, reason
-    raise InputError(f"{name} is not a causal model: its outputs depend on later tokens")
+    reason = failure_of(lambda: gradients.append(_check_packed(model, Packed(batch), own)))
+    if reason is not None:
+        _use_causal_attention(model, name, batch, stock)
+        return Padded, reason
+    if model.device.type != "cuda":
+        return Packed, None
+    reason = failure_of(lambda: _check_flash(model, batch, own, gradients[0]))
+    return (Packed if reason else FlashPacked), reason
 
 
 def _hidden(model: Any, inputs: dict[str, Any]) -> Tensor:
@@ -188,14 +218,37 @@ def _hidden(model: Any, inputs: dict[str, Any]) -> Tensor:
 
 @torch.no_grad()
 def _own_states(model: Any, batch: Batch, attention: str) -> Tensor:
-    """Return the hidden states that predict each completion, from one row at a time under a stock `attention`."""
+    """Return the states that predict each completion, a row at a time under a stock `attention`."""
     use_attention(model, attention)
-    rows = [(example.prompt, completion) for example in batch.examples for completion in example.completions]
-    return torch.cat([_hidden(model, unmasked([p + c], model.device))[0, len(p) - 1 : -1] for p, c in rows])
+    states = []
+    for example in batch.examples:
+        for completion in example.completions:
+            hidden = _hidden(model, unmasked([example.prompt + completion], model.device))
+            states.append(hidden[0, len(example.prompt) - 1 : -1])
+    return torch.cat(states)
+
+
+@torch.no_grad()
+def _use_causal_attention(model: Any, name: str, batch: Batch, stock: str) -> None:
+    """Put the model on a stock attention under which a prompt's states ignore what follows it."""
+    prompt = batch.examples[0].prompt
+    ending = batch.examples[0].completions[0]
+    other_ending = batch.examples[-1].completions[-1][: len(ending)]
+
+    def prompt_states(following: list[int]) -> Tensor:
+        return _hidden(model, unmasked([prompt + following], model.device))[0, : len(prompt)]
+
+    for attention in dict.fromkeys([stock, "eager"]):
+        use_attention(model, attention)
+        one = prompt_states(ending)
+        other = prompt_states(other_ending)
+        if failure_of(partial(expect_close, one, other, model, "")) is None:
+            return
+    raise InputError(f"{name} is not a causal model: its outputs depend on later tokens")
 
 
 class _WindowRecorder:
-    """Stands in for a layout, and notes each layer's window."""
+    """A layout that notes the sliding window that each layer asks for."""
 
     def __init__(self, layout: Packed) -> None:
         self.layout = layout
@@ -207,22 +260,22 @@ class _WindowRecorder:
 
 
 def _packed_pass(model: Any, layout: Packed, attends: Attends) -> tuple[Tensor, Tensor]:
-    """Return the hidden states, and the gradient of the embeddings from those of all rows but the first."""
+    """Return the hidden states, and the embeddings' gradient from all rows but the first."""
     embedded = []
 
-    def watch(module: Any, args: Any, output: Tensor) -> Tensor:
+    def make_leaf(module: Any, args: Any, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())
-        return embedded[-1].clone()
+        return embedded[-1].clone()  # some models change their embeddings in place
 
-    with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(watch):
+    first_row = len(layout.batch.examples[0].completions[0])
+    with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(make_leaf):
         states = layout.gather(_hidden(model, layout.inputs | {"minirl_layout": attends}))
-        first = layout.batch.examples[0]
-        (gradient,) = torch.autograd.grad(states[len(first.completions[0]) :, 0].sum(), embedded[0])
+        (gradient,) = torch.autograd.grad(states[first_row:, 0].sum(), embedded[0])
     return states.detach(), gradient
 
 
 def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
-    """Returns a gradient of the embeddings."""
+    """Check that `layout` gives one of the model's `own` results, and return its gradient."""
     recorder = _WindowRecorder(layout)
     ours, gradient = _packed_pass(model, layout, recorder)
     if not recorder.windows:
@@ -237,19 +290,38 @@ def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
             undo.callback(use_attention, model, NAME)
             return _own_states(model, layout.batch, "eager")
 
-    nearest = min(own, key=lambda states: float((states - ours).norm().nan_to_num(torch.inf)))
-    expect_close(ours, nearest, model, "gives other results when rows are packed", exact=exact)
+    def distance(states: Tensor) -> float:
+        return float((states - ours).norm().nan_to_num(torch.inf))
+
+    failure = "gives other results when rows are packed"
+    expect_close(ours, min(own, key=distance), model, failure, exact=exact)
     with torch.no_grad():  # some devices then take another kernel
         scored = layout.gather(_hidden(model, layout.inputs))
-    failure = "gives other results when rows are packed and no gradient is taken"
-    expect_close(scored, ours, model, failure, exact=exact)
+    expect_close(scored, ours, model, f"{failure} and no gradient is taken", exact=exact)
     return gradient
 
 
+def _check_windows(config: Any, asked: list[int | None]) -> None:
+    """Check the layers' windows against the config, since a short probe cannot see a long one."""
+    kinds = getattr(config, "layer_types", None) or ()
+    other_kinds = set(kinds) - {"full_attention", "sliding_attention"}
+    if other_kinds or getattr(config, "attention_chunk_size", None):
+        raise Unsupported("has layers that are neither full nor sliding attention")
+    if kinds:
+        should_slide = [kind == "sliding_attention" for kind in kinds]
+    else:
+        has_window = bool(getattr(config, "sliding_window", None))
+        should_slide = [has_window for _ in asked]
+    slides = [window is not None for window in asked]
+    if any(should_slide) and slides != should_slide:
+        raise Unsupported("does not tell its attention about its sliding window")
+
+
 def _check_flash(model: Any, batch: Batch, own: list[Tensor], gradient: Tensor) -> None:
+    """Check that flash attention gives the model's `own` results, and plain packing's gradient."""
     if not is_half(model):
         raise Unsupported("runs in float32, and flash attention needs half precision")
-    if torch.cuda.get_device_capability(model.device) < (8, 0):
+    if torch.cuda.get_device_capability(model.device) < _AMPERE:
         raise Unsupported("is on a card older than Ampere, which has no flash attention")
 
     def exact() -> Tensor:
@@ -258,43 +330,60 @@ def _check_flash(model: Any, batch: Batch, own: list[Tensor], gradient: Tensor) 
             return _packed_pass(model, layout, layout)[1]
 
     ours = _check_packed(model, FlashPacked(batch), own)
-    expect_close(ours, gradient, model, "gets other gradients from flash attention", gradient=True, exact=exact)
+    failure = "gets other gradients from flash attention"
+    expect_close(ours, gradient, model, failure, gradient=True, exact=exact)
 
 
-def _check_windows(config: Any, seen: list[int | None]) -> None:
-    """A short probe cannot see a long window, so what the layers ask for is held against the config."""
-    kinds = getattr(config, "layer_types", None)
-    window = getattr(config, "sliding_window", None) or None
-    if getattr(config, "attention_chunk_size", None) or set(kinds or ()) - {"full_attention", "sliding_attention"}:
-        raise Unsupported("has layers that are neither full nor sliding attention")
-    expected = [kind == "sliding_attention" for kind in kinds] if kinds else [window is not None] * len(seen)
-    if any(expected) and expected != [size is not None for size in seen]:
-        raise Unsupported("does not tell its attention about its sliding window")
+# The output head
+
+
+class LogitTransform(NamedTuple):
+    """What a model does to its head's output, in the terms of `ops.linear_logprobs`."""
+
+    logit_scale: float
+    softcap: float | None
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        """Return the float32 logits for the head's `raw` output."""
+        logits = raw.float()
+        if self.logit_scale != 1:
+            logits = logits * self.logit_scale
+        if self.softcap is None:
+            return logits
+        return (logits / self.softcap).tanh() * self.softcap
 
 
 def declared_transform(model: Any) -> LogitTransform:
+    """Return what the model's config says that it does to its head's output."""
     config = model.config.get_text_config()
-    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-    return LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
+    multiplier = getattr(config, "logit_scale", None) or 1.0  # as in Cohere
+    divisor = getattr(config, "logits_scaling", None) or 1.0  # as in Granite
+    return LogitTransform(multiplier / divisor, getattr(config, "final_logit_softcapping", None))
 
 
 @torch.no_grad()
 def check_head(model: Any, layout: type[Layout], logit_transform: LogitTransform) -> None:
-    """The logits must be `logit_transform` of a plain linear map of the last hidden states."""
+    """Check that the logits are `logit_transform` of a linear map of the last hidden states."""
     head = model.get_output_embeddings()
     if type(head) is not torch.nn.Linear:
         raise Unsupported(f"has an output head that is no plain linear layer ({type(head).__module__})")
-    inputs, seen = layout(probe(model)).inputs, []
+    inputs = layout(probe(model)).inputs
+    head_inputs = []
+    head_outputs = []
 
-    def swap(module: Any, args: tuple[Tensor], output: Tensor) -> Tensor:
+    def replace_output(module: Any, args: tuple[Tensor], output: Tensor) -> Tensor:
         # Large made-up outputs show a cap that a probe's own small ones would not.
-        ramp = torch.linspace(-200, 200, output.shape[-1], device=output.device).to(output.dtype).expand_as(output)
-        seen.extend([args[0], ramp])
+        ramp = torch.linspace(-200, 200, output.shape[-1], device=output.device)
+        ramp = ramp.to(output.dtype).expand_as(output)
+        head_inputs.append(args[0])
+        head_outputs.append(ramp)
         return ramp.clone()
 
-    with head.register_forward_hook(swap):
+    with head.register_forward_hook(replace_output):
         logits = model(**inputs, use_cache=False).logits
-    if len(seen) != 2 or logits.shape != seen[1].shape:
+    if len(head_outputs) != 1 or logits.shape != head_outputs[0].shape:
         raise Unsupported("does not take its logits straight from its output head")
-    expect_close(_hidden(model, inputs), seen[0], model, "changes its hidden states before the output head")
-    expect_close(logit_transform(seen[1]), logits, model, "changes its logits after the output head")
+    hidden = _hidden(model, inputs)
+    expect_close(hidden, head_inputs[0], model, "changes its hidden states before the output head")
+    expected = logit_transform(head_outputs[0])
+    expect_close(expected, logits, model, "changes its logits after the output head")

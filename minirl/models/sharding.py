@@ -1,4 +1,7 @@
-"""FSDP2 on the layers. Embeddings and heads stay whole on every process, since the tiled head reads them."""
+"""Sharding a model's layers over processes with FSDP2, and handling weights that may be shards.
+
+The embedding and the heads stay whole on every process, since the tiled head reads them.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +11,7 @@ from torch import Tensor
 
 
 def shard(model: Any, layers: list[Any]) -> None:
+    """Give each process a share of the weights of the model's `layers`."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -21,24 +25,30 @@ def is_sharded(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's share, in place."""
+    """Return this process's share of the tensor, in the same memory."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def unsharded(state: Mapping[str, Any], *, keep: bool) -> dict[str, Any]:
-    """`state` with its shards gathered on the host. Every process takes part, and only one need `keep` the result."""
-    gathered = ((name, x.detach().full_tensor() if is_sharded(x) else x, is_sharded(x)) for name, x in state.items())
-    return {name: x.cpu() if moved else x for name, x, moved in gathered if keep}
+    """Return `state` with its shards gathered on the host, or nothing without `keep`.
+
+    Every process must take part in gathering, and only the one that saves need keep the result.
+    """
+    gathered = {}
+    for name, value in state.items():
+        if is_sharded(value):
+            whole = value.detach().full_tensor()
+            if keep:
+                gathered[name] = whole.cpu()
+        elif keep:
+            gathered[name] = value
+    return gathered
 
 
 def shaped_like(value: Tensor, parameter: Any) -> Tensor:
-    """This process's share of a whole `value`, if `parameter` is sharded."""
+    """Return this process's share of a whole `value` if `parameter` is sharded, and else all."""
     if not is_sharded(parameter) or value.shape != parameter.shape:
         return value
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
-
-
-def assign(parameter: Tensor, value: Tensor) -> None:
-    parameter.copy_(shaped_like(value, parameter))
