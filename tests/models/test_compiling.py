@@ -6,10 +6,11 @@ import shutil
 import pytest
 import torch
 
+import minirl
+from minirl.engine.generator import Engine
 from minirl.engine.paged_decoder import PagedDecoder
 from minirl.models.policy import Policy
 from minirl.ops import tiles
-from minirl.train.trainer import Trainer
 from tests import toys
 from tests.toys import assert_same_curve, assert_same_run
 
@@ -36,24 +37,24 @@ def use_backend(monkeypatch):
     return use
 
 
-def graphs_after_each_step(monkeypatch):
-    counts, take = [], Trainer.step
-
-    def counted(trainer):
-        metrics = take(trainer)
-        counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
-        return metrics
-
-    monkeypatch.setattr(Trainer, "step", counted)
+@pytest.fixture
+def counts(after_each_step):
+    """How many graphs had been compiled by the end of each step."""
+    counts = []
+    after_each_step(lambda: counts.append(torch._dynamo.utils.counters["stats"]["unique_graphs"]))
     return counts
+
+
+@pytest.fixture(scope="module")
+def uncompiled_dpo(toy, tmp_path_factory):
+    with toys.without_report():
+        return minirl.run(toys.config(toy, "dpo", tmp_path_factory.mktemp("uncompiled") / "run"))
 
 
 @pytest.mark.parametrize(("recipe", "checkpointed"), [("grpo", False), ("sft", True)])
 @pytest.mark.slow
-def test_compiling_changes_nothing_and_new_lengths_compile_nothing(
-    train, monkeypatch, use_backend, recipe, checkpointed
-):
-    graphs, counts = [], graphs_after_each_step(monkeypatch)
+def test_compiling_changes_nothing_and_new_lengths_compile_nothing(train, counts, use_backend, recipe, checkpointed):
+    graphs = []
     use_backend(lambda graph, inputs: graphs.append(graph) or torch._dynamo.lookup_backend("aot_eager")(graph, inputs))
     common = "train.steps=6", f"model.activation_checkpointing={checkpointed}", "train.micro_batch_tokens=70"
     compiled = train(recipe, *common, "model.compile=true")
@@ -66,14 +67,23 @@ def test_compiling_changes_nothing_and_new_lengths_compile_nothing(
 
 @pytest.mark.slow
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a C++ compiler on a CPU")
-def test_inductors_own_code_gives_the_curve_and_breaks_only_at_attention(train, monkeypatch, capsys):
-    counts, breaks = graphs_after_each_step(monkeypatch), torch._dynamo.utils.counters["graph_break"]
+def test_inductors_own_code_gives_the_curve_and_breaks_only_at_attention(train, counts, monkeypatch):
+    engines = []
+    start_engine = Engine.__init__
+
+    def recorded(engine, *args, **options):
+        start_engine(engine, *args, **options)
+        engines.append(engine)
+
+    monkeypatch.setattr(Engine, "__init__", recorded)
+    breaks = torch._dynamo.utils.counters["graph_break"]
     breaks.clear()
     common = "train.steps=4", "model.activation_checkpointing=true", "train.micro_batch_tokens=70", "model.lora.rank=4"
     compiled = train("grpo", *common, "model.compile=true")
-    said = capsys.readouterr().err
-    assert "policy: packed rows, layers compiled in parts" in said
-    assert "using" not in said
+    engine = engines[0]
+    assert engine.policy.paths() == ["packed rows", "layers compiled in parts", "a tiled head"]
+    assert (engine.paths.decoder, engine.paths.compiled) == (PagedDecoder, True)
+    assert all("forward" in vars(layer.mlp) for layer in engine.policy.model.model.layers)  # the faster one
     assert counts[0] == counts[-1]
     assert breaks
     assert all("torch.compiler.disable" in reason and "attend" in reason for reason in breaks)
@@ -108,11 +118,11 @@ def broken(x):
     [(wrong_values, "gives other hidden states"), (wrong_gradients, "gives other gradients"), (broken, "fails on")],
 )
 @pytest.mark.slow
-def test_wrongly_compiled_layers_are_not_used(train, use_backend, capsys, fault, reason):
+def test_wrongly_compiled_layers_are_not_used(train, use_backend, uncompiled_dpo, capsys, fault, reason):
     use_backend(planted(fault))
     run = train("dpo", "model.compile=true")
     assert f"using uncompiled layers, because it {reason}" in capsys.readouterr().err
-    assert_same_run(run, train("dpo", out="plain"))
+    assert_same_run(run, uncompiled_dpo)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from minirl.models import fast_layers
@@ -58,12 +59,25 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("fault", PLANTED)
-@pytest.mark.slow
-def test_a_wrong_one_is_refused_and_the_run_is_right(train, monkeypatch, capsys, fault):
-    right, (module, name, wrong, refused, what) = train("dpo", out="right"), PLANTED[fault]
+def test_a_wrong_one_is_refused_and_the_results_are_right(load, toy, monkeypatch, capsys, fault):
+    module, name, wrong, refused, what = PLANTED[fault]
     monkeypatch.setattr(module, name, wrong)
-    toys.assert_same_curve(train("dpo"), right)
+    policy = load(toy / "model")
     assert f"using its own {refused}, because it gets other {what} from the faster one" in capsys.readouterr().err
+    of_that_class = [each for each in policy.model.modules() if type(each).__name__ == refused]
+    assert of_that_class
+    assert not any("forward" in vars(each) for each in of_that_class)
+
+    stock = transformers.AutoModelForCausalLM.from_pretrained(toy / "model")
+    batch = toys.random_batch()
+    ours = policy.logprobs(batch)
+    own = toys.own_logprobs(stock, batch)
+    torch.testing.assert_close(ours, own, rtol=0, atol=5e-5)
+    with cpu.accumulating_in_place(policy.model.parameters()):
+        ours.mean().backward()
+    own.mean().backward()
+    gradients = [[weight.grad for weight in model.parameters()] for model in (policy.model, stock)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
 def test_a_module_that_only_looks_like_a_known_one_keeps_its_own_forward():

@@ -23,6 +23,12 @@ PADDED = {"bloom", "granitemoehybrid", "lfm2", "mamba", "qwen3_5_text"}
 if not hasattr(modeling_gptj, "ALL_ATTENTION_FUNCTIONS"):  # as in transformers 5.17
     PADDED.add("gptj")
 
+# One family for each way of attending, of making logits and of keeping state. The rest are swept before a release.
+REPRESENTATIVE = {"llama", "gemma2", "gpt_oss", "gpt2", "granite", "bloom", "lfm2", "mamba"}
+EVERY_FAMILY = [
+    pytest.param(family, marks=() if family in REPRESENTATIVE else pytest.mark.release) for family in FAMILIES
+]
+
 
 def policy_of(model):
     """The policy, and an untouched copy of its model on the attention that defines it."""
@@ -43,18 +49,18 @@ def assert_matches(policy, stock, batch):
     assert (torch.cat(ours) - torch.cat(own)).norm() < 1e-4 * torch.cat(own).norm()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_family_matches_its_own_forward(family, capsys):
     policy, stock = policy_of(make_model(family))
     policy.temperature = 0.7
-    assert policy.layout is (packing.Padded if family in PADDED else packing.Packed)
-    assert policy.logit_transform is not None
+    layout = "padded batches" if family in PADDED else "packed rows"
+    assert policy.paths() == [layout, "uncompiled layers", "a tiled head"]
     assert engine(policy, 1).paths.decoder is (RegroupingDecoder if family in PADDED else PagedDecoder)
-    assert capsys.readouterr().err.count("toy: using") == (family in PADDED)
+    assert len(capsys.readouterr().err.splitlines()) == (family in PADDED)  # why it is padded
     assert_matches(policy, stock, random_batch())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_family_samples_with_its_own_log_probs(family):
     model = make_model(family)
     prompts = [example.prompt for example in random_batch(1, [1] * 4).examples]
@@ -131,7 +137,7 @@ def test_a_model_that_sees_the_future_is_refused():
         policy_of(make_model("bert", pad_token_id=0))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", pytest.param("qwen3_5_text", marks=pytest.mark.release)])
 def test_the_check_reaches_the_same_verdict_in_bf16(family):
     policy, _ = policy_of(make_model(family).bfloat16())
     assert policy.layout.padded == (family in PADDED)

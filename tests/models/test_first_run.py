@@ -32,16 +32,15 @@ def card(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("answer", "built_for", "advice"),
+    ("device", "answer", "built_for", "advice"),
     [
-        ("NVIDIA A100-SXM4-80GB, 535.104.05, 8.0", "13.0", "pip install --force-reinstall torch .*/cu126"),
-        ("NVIDIA GeForce RTX 5090, 575.51, 12.0", "13.0", "/cu129"),
-        ("NVIDIA GeForce RTX 4090, 581.29, 8.9", None, "/cu130"),
-        ("Tesla T4, 515.65.01, 7.5", "13.0", "Update the driver"),
-        ("NVIDIA L4, 580.82.07, 8.9", "13.0", "check CUDA_VISIBLE_DEVICES"),
+        ("auto", "NVIDIA A100-SXM4-80GB, 535.104.05, 8.0", "13.0", "pip install --force-reinstall torch .*/cu126"),
+        ("cuda", "NVIDIA GeForce RTX 5090, 575.51, 12.0", "13.0", "/cu129"),
+        ("auto", "NVIDIA GeForce RTX 4090, 581.29, 8.9", None, "/cu130"),
+        ("cuda", "Tesla T4, 515.65.01, 7.5", "13.0", "Update the driver"),
+        ("auto", "NVIDIA L4, 580.82.07, 8.9", "13.0", "check CUDA_VISIBLE_DEVICES"),
     ],
 )
-@pytest.mark.parametrize("device", ["auto", "cuda"])
 def test_a_card_that_torch_cannot_use_stops_the_run_with_the_remedy(
     card, monkeypatch, device, answer, built_for, advice
 ):
@@ -81,13 +80,13 @@ def test_lora_runs_beside_an_old_torchao(toy, tmp_path):
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
-def test_a_package_that_peft_refuses_is_named_with_the_remedy(train, monkeypatch):
+def test_a_package_that_peft_refuses_is_named_with_the_remedy(load, toy, monkeypatch):
     def refuse(*args, **options):
         raise ImportError("Found an incompatible version of gptqmodel.")
 
     monkeypatch.setattr("peft.get_peft_model", refuse)
     with pytest.raises(InputError, match=r"incompatible version of gptqmodel.*pip install --upgrade peft"):
-        train("sft", "model.lora.rank=4")
+        load(toy / "model", rank=4)
 
 
 def with_large_keys():

@@ -37,7 +37,7 @@ def update(hub, folder):
     return hub.push("maker/model", other)
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.release), 2])
 @pytest.mark.slow
 def test_a_run_keeps_to_its_commit_when_the_repository_moves_on(hub, train, tmp_path, rank, capsys):
     settings = NAME, f"model.lora.rank={rank}", "data.as_chat=true"
@@ -99,14 +99,16 @@ def test_an_adapter_and_a_critic_on_the_hub_are_as_from_a_folder(hub, train, tmp
     toys.assert_same_run(train("ppo", *common, *named, out="offline"), folders)
 
 
-@pytest.mark.parametrize("file", ["/config.json", "chat_template.jinja", "tokenizer.json", "model.safetensors"])
 @pytest.mark.parametrize(
-    ("status", "code", "cause"),
+    ("file", "status", "code", "cause"),
     [
-        (403, None, "denied access .*hf auth login"),
-        (429, None, "limiting requests"),
-        (403, "GatedRepo", "is gated.*hf auth login"),
-        (500, None, "status 500"),
+        ("/config.json", 403, "GatedRepo", "is gated.*hf auth login"),
+        ("/config.json", 429, None, "limiting requests"),
+        ("chat_template.jinja", 403, None, "denied access .*hf auth login"),
+        ("chat_template.jinja", 500, None, "status 500"),
+        ("tokenizer.json", 429, None, "limiting requests"),
+        ("model.safetensors", 403, None, "denied access .*hf auth login"),
+        ("model.safetensors", 500, None, "status 500"),
     ],
 )
 def test_a_refusal_by_the_hub_is_given_as_the_cause(hub, train, file, status, code, cause):

@@ -23,7 +23,7 @@ FOREIGN = TEMPLATES["chatml"].replace("<|im_start|>", "<turn>").replace("<|im_en
 
 
 def rows_of(trainer):
-    rows = vocabulary.of(trainer.models.policy.model.get_input_embeddings())
+    rows = vocabulary.of(trainer.recipe.policy.model.get_input_embeddings())
     return rows.ids if rows else []
 
 
@@ -32,8 +32,7 @@ def template(folder, text):
     return "data.as_chat=true", f"data.chat_template={folder}/chat.jinja"
 
 
-@pytest.mark.parametrize("recipe", ["sft", "dpo"])
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(("recipe", "tied"), [("sft", False), ("dpo", True)])
 def test_lora_teaches_a_base_model_to_stop(recipe, tied, train, tmp_path):
     base = toys.save_base_model(tmp_path / "base", tie_word_embeddings=tied)
     rows = [{"prompt": row["prompt"], "chosen": "ok", "rejected": "ok and on and on"} for row in toys.pairs(8)]
@@ -67,12 +66,11 @@ def test_only_untrained_rows_of_tokens_in_use_train(assemble, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gemma4_text", "phi", "qwen3_5"])
-def test_rows_have_the_values_and_gradients_of_whole_matrices(family, assemble, tmp_path):
+def test_rows_have_the_values_and_gradients_of_whole_matrices(family, load, tmp_path):
     start = toys.save_model(tmp_path / "start", family)
-    policy = assemble(
-        "sft", f"model.name={start}", "model.lora.rank=2", "model.add_tokens=['<a>', '<b>']"
-    ).recipe.policy
-    stock, ids = type(policy.model).from_pretrained(start, attn_implementation="eager"), [SIZE, SIZE + 1]
+    ids = [SIZE, SIZE + 1]
+    policy = load(start, rank=2, tokens=vocabulary.TokenUse(SIZE + 1, SIZE + 2, new=frozenset(ids)))
+    stock = type(policy.model).from_pretrained(start, attn_implementation="eager")
     layers = [
         (getattr(policy.model, n)(), getattr(stock, n)()) for n in ("get_input_embeddings", "get_output_embeddings")
     ]

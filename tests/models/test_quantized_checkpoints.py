@@ -79,14 +79,18 @@ def as_mxfp4(weights):
         yield name, values.flatten(2).mT.contiguous(), saved
 
 
-@pytest.mark.parametrize("rank", [0, 2])
+FP8 = "llama", as_fp8, {"quant_method": "fp8", "weight_block_size": [16, 16]}
+MXFP4 = "gpt_oss", as_mxfp4, {"quant_method": "mxfp4"}
+
+
 @pytest.mark.parametrize(
-    ("family", "convert", "config"),
+    ("family", "convert", "config", "rank"),
     [
-        ("llama", as_fp8, {"quant_method": "fp8", "weight_block_size": [16, 16]}),
-        ("gpt_oss", as_mxfp4, {"quant_method": "mxfp4"}),
+        pytest.param(*FP8, 0, id="fp8-full", marks=pytest.mark.release),
+        pytest.param(*FP8, 2, id="fp8-lora"),
+        pytest.param(*MXFP4, 0, id="mxfp4-full"),
+        pytest.param(*MXFP4, 2, id="mxfp4-lora", marks=pytest.mark.release),
     ],
-    ids=["fp8", "mxfp4"],
 )
 @pytest.mark.slow
 def test_fp8_and_mxfp4_train_as_the_numbers_that_they_stand_for(family, convert, config, rank, train, tmp_path):

@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from minirl import InputError
 from minirl.cli import main
-from minirl.train.trainer import Trainer
 from tests import toys
 
-POPULAR = "llama qwen3 qwen3_5 gemma3 gemma4 mistral3 gpt_oss lfm2 granitemoehybrid olmo3 smollm3"
+POPULAR = ["llama", "qwen3", "qwen3_5", "gemma3", "gemma4", "mistral3", "gpt_oss", "lfm2", "granitemoehybrid"]
+POPULAR += ["olmo3", "smollm3"]
 WHOLE = transformers.AutoModelForImageTextToText
 BATCH = toys.random_batch()
 
@@ -36,15 +36,27 @@ def randomised(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=1, init_lora_weights=False, **options)).eval()
 
 
+def with_vision(settings, in_ci):
+    """Return each image-text family with each of `settings`. Those not `in_ci` run before a release."""
+    cases = [(family, *setting) for family in toys.WITH_VISION for setting in settings]
+    assert set(in_ci) <= set(cases)
+    return [pytest.param(*case, marks=() if case in in_ci else pytest.mark.release) for case in cases]
+
+
+@pytest.mark.parametrize(
+    "families", [pytest.param(["qwen3_5"], id="one"), pytest.param(POPULAR, id="popular", marks=pytest.mark.release)]
+)
 @pytest.mark.slow
-def test_the_popular_families_pass_the_sweep():
+def test_families_pass_the_sweep(families):
     script = Path(__file__).parents[2] / "scripts/family_sweep.py"
-    done = subprocess.run([sys.executable, script, *POPULAR.split()], capture_output=True, text=True)
-    assert f"trains: {len(POPULAR.split())}\n" in done.stdout, done.stdout + done.stderr
+    done = subprocess.run([sys.executable, script, *families], capture_output=True, text=True)
+    assert f"trains: {len(families)}\n" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("family", toys.WITH_VISION)
-@pytest.mark.parametrize(("recipe", "rank"), [("ppo", 0), ("grpo", 2)])
+@pytest.mark.parametrize(
+    ("family", "recipe", "rank"),
+    with_vision([("ppo", 0), ("grpo", 2)], in_ci=[("gemma4", "ppo", 0), ("mistral3", "grpo", 2)]),
+)
 @pytest.mark.slow
 def test_an_image_text_model_samples_and_keeps_its_image_part(family, recipe, rank, train, tmp_path):
     start = toys.save_model(tmp_path / "start", family)
@@ -62,8 +74,7 @@ def test_an_image_text_model_samples_and_keeps_its_image_part(family, recipe, ra
     assert (tmp_path / "out/preprocessor_config.json").read_text() == '{"size": 8}'
 
 
-@pytest.mark.parametrize("family", toys.WITH_VISION)
-@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize(("family", "rank"), with_vision([[0], [2]], in_ci=[("gemma3", 2), ("mistral3", 0)]))
 @pytest.mark.slow
 def test_an_image_text_model_becomes_a_reward_model_or_is_refused_at_check(family, rank, train, toy, tmp_path, capsys):
     settings = f"model.name={toys.save_model(tmp_path / 'start', family)}", f"model.lora.rank={rank}"
@@ -77,7 +88,7 @@ def test_an_image_text_model_becomes_a_reward_model_or_is_refused_at_check(famil
     assert train("grpo", f"rewards.judge.model={judge}", out="judged").step == 2
 
 
-@pytest.mark.parametrize("family", ["llama", *toys.WITH_VISION])
+@pytest.mark.parametrize(("family",), [("llama",), *with_vision([()], in_ci=[("qwen3_5",)])])
 @pytest.mark.slow
 def test_peft_loads_an_adapter_on_the_right_class_by_itself(family, train, tmp_path):
     start = toys.save_model(tmp_path / "start", family)
@@ -93,24 +104,26 @@ def test_peft_loads_an_adapter_on_the_right_class_by_itself(family, train, tmp_p
 
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("kind", [WHOLE, transformers.AutoModelForCausalLM])
-def test_an_adapter_from_peft_acts_whichever_class_it_was_made_on(kind, rank, assemble, train, tmp_path):
+def test_an_adapter_from_peft_acts_whichever_class_it_was_made_on(kind, rank, load, train, tmp_path):
     theirs = randomised(
         kind.from_pretrained(toys.save_model(tmp_path / "start", "qwen3_5")), target_modules="all-linear"
     )
     theirs.save_pretrained(tmp_path / "adapter")
-    settings = f"model.name={tmp_path}/adapter", f"model.lora.rank={rank}"
-    ours = assemble("sft", *settings).recipe.policy
+    ours = load(tmp_path / "adapter", rank=rank)
     torch.testing.assert_close(ours.logprobs(BATCH), toys.own_logprobs(theirs, BATCH), rtol=0, atol=1e-4)
     with theirs.disable_adapter():
         assert (ours.logprobs(BATCH) - toys.own_logprobs(theirs, BATCH)).abs().max() > 0.1
     assert not any("visual" in name for name in ours.named_parameters())
-    if rank:
-        before, after = tensors(tmp_path / "adapter"), tensors(train("sft", *settings).output_dir / "policy")
+    if rank and kind is WHOLE:  # then it has adapters in the image part, which stay as they are
+        run = train("sft", f"model.name={tmp_path}/adapter", f"model.lora.rank={rank}")
+        before = tensors(tmp_path / "adapter")
+        after = tensors(run.output_dir / "policy")
+        assert any("visual" in name for name in before)
         assert len(before) == len(after)
         assert all(before[name].equal(after[name]) for name in before if "visual" in name)
 
 
-def test_an_adapter_whose_tensors_match_nothing_is_refused(train, toy, tmp_path):
+def test_an_adapter_whose_tensors_match_nothing_is_refused(load, toy, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(toy / "model")
     randomised(model, target_modules=["q_proj"]).save_pretrained(tmp_path / "adapter")
     path, weights = tmp_path / "adapter/adapter_model.safetensors", tensors(tmp_path / "adapter")
@@ -125,15 +138,15 @@ def test_an_adapter_whose_tensors_match_nothing_is_refused(train, toy, tmp_path)
         (tmp_path / "new").replace(path)
         for rank in 0, 2:
             with pytest.raises(InputError, match=cause):
-                train("sft", f"model.name={tmp_path}/adapter", f"model.lora.rank={rank}")
+                load(tmp_path / "adapter", rank=rank)
 
 
-def test_named_targets_stay_in_the_text_part(assemble, tmp_path):
-    settings = f"model.name={toys.save_model(tmp_path / 'start', 'gemma3')}", "model.lora.rank=2"
-    names = assemble("sft", *settings, "model.lora.targets=[q_proj]").recipe.policy.named_parameters()
+def test_named_targets_stay_in_the_text_part(load, tmp_path):
+    start = toys.save_model(tmp_path, "gemma3")
+    names = load(start, rank=2, targets=["q_proj"]).named_parameters()
     assert len(names) == 4 and all("language_model" in name and "q_proj" in name for name in names)
     with pytest.raises(InputError, match="no layer named fc1 that text passes through"):
-        assemble("sft", *settings, "model.lora.targets=[fc1]")
+        load(start, rank=2, targets=["fc1"])
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -148,19 +161,20 @@ def test_tensors_that_transformers_does_not_load_are_kept(rank, train, tmp_path)
 
 
 @pytest.mark.parametrize(("recipe", "rank"), [("ppo", 0), ("dpo", 2), ("reward", 2)])
-def test_overwriting_the_starting_model_during_a_run_changes_nothing(recipe, rank, train, toy, tmp_path, monkeypatch):
+def test_overwriting_the_starting_model_during_a_run_changes_nothing(
+    recipe, rank, train, toy, tmp_path, after_each_step
+):
     start = shutil.copytree(toy / "model", tmp_path / "start")
-    settings, step = (f"model.name={start}", f"model.lora.rank={rank}"), Trainer.step
+    settings = f"model.name={start}", f"model.lora.rank={rank}"
     undisturbed = train(recipe, *settings, out="undisturbed")
 
-    def overwriting(self):
+    def overwrite():
         with (start / "model.safetensors").open("r+b") as file:
             size = file.seek(0, 2)
             file.seek(size // 4)
             file.write(bytes(size - size // 4))
-        return step(self)
 
-    monkeypatch.setattr(Trainer, "step", overwriting)
+    after_each_step(overwrite)
     toys.assert_same_run(train(recipe, *settings), undisturbed)
 
 
@@ -181,10 +195,9 @@ def test_check_refuses_from_the_config_alone(family, cause, toy, tmp_path, capsy
 
 
 @pytest.mark.parametrize("family", ["mamba", "granitemoehybrid", "gpt_oss"])
-def test_every_default_adapter_gets_a_gradient(family, assemble, tmp_path):
-    policy = assemble(
-        "sft", f"model.name={toys.save_model(tmp_path / 'start', family)}", "model.lora.rank=2"
-    ).recipe.policy
+def test_every_default_adapter_gets_a_gradient(family, load, tmp_path):
+    policy = load(toys.save_model(tmp_path, family), rank=2)
     policy.logprobs(BATCH).sum().backward()
-    idle = [name for name, p in policy.named_parameters().items() if "lora_B" in name and p.grad is None]
-    assert not idle
+    adapters = {name: p for name, p in policy.named_parameters().items() if "lora_B" in name}
+    assert adapters
+    assert not [name for name, p in adapters.items() if p.grad is None]
