@@ -1,4 +1,8 @@
-"""Tiny random checkpoints of every text and image-text family in transformers, for `family_sweep.py`."""
+"""Tiny random checkpoints of every text and image-text family in transformers.
+
+They are for `family_sweep.py`. Each is the family's default config, shrunk by the names of its
+settings, so that a new family needs no code here unless its sizes depend on each other.
+"""
 
 import re
 from pathlib import Path
@@ -15,11 +19,13 @@ from tests.toys import VOCABULARY
 FAMILIES = sorted({*CAUSAL, *IMAGE_TEXT})
 MOST_PARAMETERS = 30_000_000
 
+# Patterns for the names that families give to the same settings.
 WIDTH = "hidden_size|d_model|n_embd|embed_dim|emb_dim"
 HEADS = r"(\w+_)?(attention_heads|num_heads|n_heads?)|num_key_value_heads|num_kv_heads"
 DEPTH = r"(\w+_)?num_(hidden_|decoder_|encoder_)?layers|n_layers?|(en|de)coder_layers|depth|layers|num_blocks"
 LAYER_NUMBERS = r"\w+_(indexes|idxs|indices|layer_ids)|(moe|mlp_only|cross_attention|index)_layers"
-# The most that a setting may be, by the first pattern that matches its name. Windows are shorter than the sweep's rows.
+# The most that a setting may be, by the first pattern that matches its name. Windows are shorter
+# than the sweep's rows.
 LIMITS = {
     r"(?!mel_|audio_|additional_)\w*vocab_size(_per_layer_input|_base)?": VOCABULARY,
     r"\w*num_key_value_heads|num_kv_heads|n_groups?|num_expert_group|topk_group|first_k_dense_replace": 1,
@@ -71,85 +77,132 @@ PARTS = {"gemma4": {"vision_config": {}}, "gemma4_unified": {"vision_config": {}
 
 
 def auto_class(family: str) -> type:
-    """The class that the family's makers ship."""
-    return transformers.AutoModelForImageTextToText if family in IMAGE_TEXT else transformers.AutoModelForCausalLM
+    """Return the auto class for the model that the family's makers ship."""
+    if family in IMAGE_TEXT:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
-def numbers(settings: dict, pattern: str) -> dict[str, int]:
-    return {key: value for key, value in settings.items() if type(value) is int and re.fullmatch(pattern, key)}
+def integers(settings: dict, pattern: str) -> dict[str, int]:
+    """Return the integer settings whose names match `pattern`."""
+    found = {}
+    for key, value in settings.items():
+        if type(value) is int and re.fullmatch(pattern, key):
+            found[key] = value
+    return found
 
 
 def fewer_layers(settings: dict) -> dict:
-    """The first layer of each kind and the last layer, with the lists that describe them."""
-    depths = numbers(settings, DEPTH)
+    """Return the changes that keep only the first layer of each kind, and the last layer."""
+    depths = integers(settings, DEPTH)
     lists = {key: value for key, value in settings.items() if isinstance(value, list | tuple)}
     depth = max(depths.values(), default=len(lists.get("layers_block_type", ())))
     if depth <= 2:
         return {}
-    chosen = {key: value for key, value in lists.items() if re.fullmatch(LAYER_NUMBERS, key)}
-    each = {key: value for key, value in lists.items() if len(value) == depth and key not in chosen}
-    kinds = [str([v[n] for v in each.values()] + [n in v for v in chosen.values()]) for n in range(depth)]
-    kept = sorted({*sorted(set(map(kinds.index, kinds)))[:4], depth - 1})
-    return (
-        {key: min(value, len(kept)) for key, value in depths.items()}
-        | {key: [value[n] for n in kept] for key, value in each.items()}
-        | {key: [kept.index(n) for n in value if n in kept] for key, value in chosen.items()}
-    )
+
+    # A list tells layers apart by naming some of them, or by having an entry for each.
+    layer_numbers = {}
+    per_layer = {}
+    for key, value in lists.items():
+        if re.fullmatch(LAYER_NUMBERS, key):
+            layer_numbers[key] = value
+        elif len(value) == depth:
+            per_layer[key] = value
+    first_of_kind = {}
+    for layer in range(depth):
+        entries = [value[layer] for value in per_layer.values()]
+        named = [layer in value for value in layer_numbers.values()]
+        first_of_kind.setdefault(str(entries + named), layer)
+    firsts = list(first_of_kind.values())[:4]
+    kept = sorted({*firsts, depth - 1})
+
+    changes = {key: min(value, len(kept)) for key, value in depths.items()}
+    for key, value in per_layer.items():
+        changes[key] = [value[layer] for layer in kept]
+    for key, value in layer_numbers.items():
+        changes[key] = [kept.index(layer) for layer in value if layer in kept]
+    return changes
 
 
 def narrower(settings: dict) -> dict:
-    """Two heads of the family's own size, which its rotary settings rely on."""
-    widths, heads = numbers(settings, WIDTH), numbers(settings, HEADS)
+    """Return the changes that leave two heads of the family's own size, as its RoPE expects."""
+    widths = integers(settings, WIDTH)
     if not widths:
         return {}
-    old = widths.get("hidden_size") or max(widths.values())
-    count = heads.get("num_attention_heads") or max(heads.values(), default=0)
-    size = settings.get("head_dim") or (old // count if count else 32)
-    new = 64 if "qk_rope_head_dim" in settings else 2 * (size + size % 2)
-    alike = numbers(settings, r"(?!.*(vocab|intermediate|ffn)).*(_size|_dim|_width)")
-    return dict.fromkeys([*widths, *(key for key, value in alike.items() if value == old)], new)
+    heads = integers(settings, HEADS)
+    old_width = widths.get("hidden_size") or max(widths.values())
+    head_count = heads.get("num_attention_heads") or max(heads.values(), default=0)
+    head_size = settings.get("head_dim") or (old_width // head_count if head_count else 32)
+    even_size = head_size + head_size % 2
+    new_width = 64 if "qk_rope_head_dim" in settings else 2 * even_size
+
+    # Any other size that equals the width is taken to depend on it.
+    sizes = integers(settings, r"(?!.*(vocab|intermediate|ffn)).*(_size|_dim|_width)")
+    dependent = [key for key, value in sizes.items() if value == old_width]
+    return dict.fromkeys([*widths, *dependent], new_width)
 
 
 def shrink(config: transformers.PreTrainedConfig, tokens: dict) -> dict:
-    """The settings of a tiny `config`. `tokens` gives each special token one id in all its parts."""
+    """Return the settings of a tiny `config`.
+
+    `tokens` collects the special tokens' ids, so that each has one id in all parts of the config.
+    """
     settings = config.to_dict()
     for key in "per_layer_config", "kv_source_layers":  # they are made again from the layers' types
         settings.pop(key, None)
+
     small = settings | fewer_layers(settings)
     for pattern, limit in reversed(LIMITS.items()):
-        small |= {key: min(value, limit) for key, value in numbers(settings, pattern).items()}
+        for key, value in integers(settings, pattern).items():
+            small[key] = min(value, limit)
     small |= narrower(settings)
     if "vocab_size" in settings:
         small["vocab_size"] = VOCABULARY
-    if settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads") and small["num_key_value_heads"]:
+    ungrouped = settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads")
+    if ungrouped and small["num_key_value_heads"]:
         small["num_key_value_heads"] = small["num_attention_heads"]
+
     for key, value in settings.items():
-        if isinstance(part := vars(config).get(key), transformers.PreTrainedConfig):
+        part = vars(config).get(key)
+        is_token = re.fullmatch(r"\w+_token_(id|index)|(image|im|point|center)_\w+_id", key)
+        if isinstance(part, transformers.PreTrainedConfig):
             small[key] = shrink(part, tokens)
-        elif value is not None and re.fullmatch(r"\w+_token_(id|index)|(image|im|point|center)_\w+_id", key):
+        elif is_token and value is not None:
             small[key] = tokens.setdefault(key, VOCABULARY - len(tokens))
-    for key in "vision_config", "audio_config":  # what they put out joins the text's embeddings
-        for name in numbers(small.get(key) or {}, "(out|text)_hidden_size") if "text_config" in small else ():
-            small[key][name] = small["text_config"]["hidden_size"]
+
+    if "text_config" in small:  # what the other parts put out joins the text's embeddings
+        for key in "vision_config", "audio_config":
+            for name in integers(small.get(key) or {}, "(out|text)_hidden_size"):
+                small[key][name] = small["text_config"]["hidden_size"]
     return small | EXCEPTIONS.get(config.model_type, {})
 
 
 def save_tiny(family: str, folder: Path) -> None:
-    tokenizer, kind = make_tokenizer(), auto_class(family)
+    """Write a tiny random checkpoint of the family, with a tokenizer, or raise if none results."""
+    tokenizer = make_tokenizer()
+    loader = auto_class(family)
     default = transformers.AutoConfig.for_model(family, **PARTS.get(family, {}))
-    tokens = {"bos_token_id": 0, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    tokens = {
+        "bos_token_id": 0,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
     config = type(default).from_dict(shrink(default, tokens))
     with without_hub_kernels():
         with torch.device("meta"):
-            size = kind.from_config(config).num_parameters()
+            size = loader.from_config(config).num_parameters()
         if size > MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
+
         torch.manual_seed(0)
-        model = kind.from_config(config, dtype=torch.float32)
-        for parameter in model.parameters():  # so that positions and masks matter, and no branch starts at zero
+        model = loader.from_config(config, dtype=torch.float32)
+        # With noise, positions and masks matter, and no branch starts at zero.
+        for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.data += 0.05 * torch.randn_like(parameter)
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
-        if missing := kind.from_pretrained(folder, output_loading_info=True)[1]["missing_keys"]:
-            raise ValueError(f"it reloads without {min(missing)}")
+
+        _, report = loader.from_pretrained(folder, output_loading_info=True)
+        if report["missing_keys"]:
+            raise ValueError(f"it reloads without {min(report['missing_keys'])}")
