@@ -14,7 +14,7 @@ def load():
 
     def load(folder, role="policy", *, rank=0, targets=(), **options):
         source = ModelSource(str(folder), "model.name")
-        settings = ModelSettings(source.name, lora=LoraSettings(rank=rank, targets=list(targets)))
+        settings = ModelSettings(name=source.name, lora=LoraSettings(rank=rank, targets=list(targets)))
         return load_model(source, role, Runtime("cpu"), settings, **options)
 
     return load

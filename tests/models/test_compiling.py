@@ -19,7 +19,7 @@ from tests.toys import assert_same_curve, assert_same_run
 def _nothing_compiled_yet():
     def forget():
         torch.compiler.reset()
-        tiles.compiled.cache_clear()
+        tiles.compile_function.cache_clear()
 
     forget()
     yield

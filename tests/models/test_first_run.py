@@ -138,11 +138,11 @@ def test_compiled_layers_that_round_less_than_the_models_own_are_used(monkeypatc
     monkeypatch.setattr(
         selfcheck, "expect_close", lambda *x, **options: judged.append(x) or expect_close(*x, **options)
     )
-    tiles.compiled.cache_clear()
+    tiles.compile_function.cache_clear()
     try:
         policy.wrap_layers(checkpointed=False, compiled=True)
     finally:
         torch.compiler.reset()
-        tiles.compiled.cache_clear()
+        tiles.compile_function.cache_clear()
     assert policy.compiled, capsys.readouterr().err
     assert not selfcheck.is_close(*judged[0][:2], 0.06)  # held against each other, they would have failed

@@ -20,7 +20,7 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 def load(folder, label=None):
     source, runtime = ModelSource(str(folder), "rewards.r.model"), Runtime("cpu")
     return ModelReward(
-        source, label, ModelSettings(source.name), runtime, BatchSize("size", 50, runtime.device), truncates=True
+        source, label, ModelSettings(name=source.name), runtime, BatchSize("size", 50, runtime.device), truncates=True
     )
 
 
