@@ -166,7 +166,7 @@ def test_a_borrowed_template_with_foreign_tokens_names_the_key(assemble, tmp_pat
 def test_a_new_token_is_read_in_the_data_unless_it_marks_turns(assemble, tmp_path):
     rows = toys.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi </turn>", "completion": "<move>"}])
     tokens = "model.add_tokens=['<turn>', '</turn>', '<move>']"
-    (example,) = assemble("sft", *template(tmp_path, FOREIGN), tokens, f"data.path={rows}").data.take([0])
+    (example,) = assemble("sft", *template(tmp_path, FOREIGN), tokens, f"data.path={rows}").run.data.take([0])
     assert example.prompt.count(SIZE + 1) == 1 and example.completions == [[SIZE + 2, SIZE + 1]]
     for wrong, cause in ("['']", "an empty string"), ("[a1, a1]", "'a1' twice"):
         with pytest.raises(InputError, match=cause):
@@ -175,7 +175,7 @@ def test_a_new_token_is_read_in_the_data_unless_it_marks_turns(assemble, tmp_pat
 
 def test_a_token_that_the_vocabulary_has_keeps_its_id_and_one_that_cannot_be_decoded_is_refused(assemble):
     trainer = assemble("sft", "model.lora.rank=2", 'model.add_tokens=[" the", "\\n"]')
-    assert len(trainer.tokenizer) == SIZE
+    assert len(trainer.run.tokenizer) == SIZE
     assert rows_of(trainer) == sorted(make_tokenizer().encode(" the\n"))
     with pytest.raises(InputError, match="would decode a token"):
         assemble("sft", "model.add_tokens=[é]")
@@ -194,4 +194,4 @@ def test_a_borrowed_templates_end_of_a_call_is_named_and_trained(assemble, tmp_p
     assemble("sft", *settings)
     assert 'model.add_tokens: ["<|call|>"]' in capsys.readouterr().err
     trainer = assemble("sft", *settings, "model.add_tokens=[<|call|>]")
-    assert trained_text(trainer.data.take([0])[0], trainer.tokenizer)[0].endswith("</call><|call|>")
+    assert trained_text(trainer.run.data.take([0])[0], trainer.run.tokenizer)[0].endswith("</call><|call|>")
