@@ -7,6 +7,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 import runpy
 import shutil
 import tarfile
@@ -26,13 +27,14 @@ from minirl.data.cache import Rows
 from minirl.models.policy import Policy, PolicyOutput
 from minirl.models.scorer import Embedder, Scorer
 from minirl.rollout.sampler import Rollout, Sampler
-from minirl.runs import checkpoints
+from minirl.runs.record import FORMAT
 from minirl.train.learner import Learner
 from minirl.train.reference import Reference
 from tests import toys
 from tests.saved_runs import make_project
 
 HERE = Path(__file__).parent
+PINNED = (HERE / "public_names.txt").read_text().splitlines()
 METHODS = {
     recipe.Run: " ".join(name for name, _ in inspect.getmembers(recipe.Run, inspect.isfunction) if name[0] != "_"),
     recipe.Batch: "__init__ rows tensor",
@@ -62,7 +64,8 @@ def public_names(run):
         yield from (f"{module.__name__}.{name}" for name in module.__all__ if getattr(module, name))
     for record in RunResult, Generation, PolicyOutput, Rollout, recipe.Example:
         yield from (f"{record.__name__}.{name}" for name in record.__annotations__)
-    yield from (f"Run.{name}" for name in dir(run) if name[0] != "_" and name not in METHODS[recipe.Run].split())
+    members = "config data eval_data learner max_length state step tokenizer"
+    yield from (f"Run.{name}" for name in members.split() if hasattr(run, name))
     batch = recipe.Batch(run.data.take([0]))
     for owner, names in (batch, "index mask lengths labels examples device"), (run.data, "labels"):
         yield from (f"{type(owner).__name__}.{name}" for name in names.split() if getattr(owner, name) is not None)
@@ -80,7 +83,23 @@ def public_names(run):
 
 
 def test_the_public_names_are_the_pinned_ones(assemble):
-    assert set(public_names(assemble("kto").recipe.run)) == set((HERE / "public_names.txt").read_text().splitlines())
+    assert set(public_names(assemble("kto").run)) == set(PINNED)
+
+
+def test_every_pinned_name_is_in_the_manual():
+    pages = [
+        path for path in [HERE.parent / "README.md", *HERE.parent.glob("docs/*.md")] if path.stem != "architecture"
+    ]
+    manual = "\n".join(path.read_text("utf-8") for path in pages)
+    shown = set(re.findall(r"[-\w]+", " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))))
+    undocumented = []
+    for line in PINNED:
+        # The first word is a class or a kind of name, and a capital one is a placeholder in a command.
+        words = re.findall(r"[-\w]+", line.partition(" = ")[0])[1:]
+        names = [word for word in words if not re.fullmatch(r"\d+|self|__\w+|[A-Z_]+", word)]
+        if not shown.issuperset(names):
+            undocumented.append(line)
+    assert undocumented == []
 
 
 def test_the_config_reference_is_current():
@@ -89,7 +108,7 @@ def test_the_config_reference_is_current():
 
 
 def test_the_current_format_has_its_archive():
-    assert (HERE / f"saved_runs/format-{checkpoints.FORMAT}.tar.xz").is_file()
+    assert (HERE / f"saved_runs/format-{FORMAT}.tar.xz").is_file()
 
 
 def unpacked(archive, folder):

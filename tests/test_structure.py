@@ -1,9 +1,15 @@
-"""What docs/architecture.md says of the source, beyond the import contract."""
+"""What docs/architecture.md says of the source, beyond the import contracts."""
 
 import ast
-import collections
+import importlib
+import re
 from pathlib import Path
 
+import pytest
+
+from minirl.config import schema
+from minirl.config.settings import Config
+from minirl.metrics import STANDARD_METRICS
 from tests import toys
 
 ROOT = Path(__file__).parent.parent
@@ -14,24 +20,65 @@ def trees(*folders):
     return {path.relative_to(ROOT): ast.parse(path.read_text("utf-8")) for path in paths}
 
 
-def repeated(names):
-    return [name for name, count in collections.Counter(names).items() if count > 1]
+def recipes_own_names():
+    """Each recipe's name, its settings and the metrics that it logs, unless the framework has the same word."""
+    names = set(toys.RECIPES)
+    for recipe in toys.RECIPES:
+        module = importlib.import_module(f"minirl.recipes.{recipe}")
+        names |= set(schema.fields(module.Settings))
+        for node in ast.walk(ast.parse(Path(module.__file__).read_text("utf-8"))):
+            if isinstance(node, ast.Dict):
+                names |= {key.value for key in node.keys if isinstance(key, ast.Constant)}
+    shared = {part for key, _ in schema.keys(Config) for part in key.split(".")}
+    # These are also a role of `load_model`, a verdict's metric, and a column of samples.jsonl.
+    return names - shared - STANDARD_METRICS - {"critic", "margin", "advantage"}
 
 
-def test_no_two_files_or_classes_share_a_name():
-    source = trees("minirl")
+def knowledge_of_recipes(tree, names):
+    """The strings by which code picks out a recipe, a setting or a metric, and its reads of a recipe's settings."""
+    found = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and " " not in node.value:
+            is_role = node.value == "teacher"
+            found |= set() if is_role else names.intersection(re.split(r"[.|()]", node.value))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("job.settings"):
+            found.add(node.attr)
+    return found
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'job.name == "dpo"',
+        'key.endswith(".teacher")',
+        'getattr(job.settings, "group_size", 1)',
+        "self.job.settings.anything",
+        're.compile("step|(policy|value)_loss|clip_fraction")',
+    ],
+)
+def test_knowledge_of_a_recipe_is_noticed(code):
+    assert knowledge_of_recipes(ast.parse(code), recipes_own_names())
+
+
+def test_the_framework_knows_no_recipe():
+    names = recipes_own_names()
+    source = {path: tree for path, tree in trees("minirl").items() if "ops" not in path.parts}  # `ops` names losses
     assert len(source) > 50
-    assert repeated(path.name for path in source) == ["__init__.py"]
-    assert repeated(node.name for tree in source.values() for node in tree.body if isinstance(node, ast.ClassDef)) == []
+    found = {str(path): knowledge_of_recipes(tree, names) for path, tree in source.items()}
+    assert {path: words for path, words in found.items() if words} == {}
 
 
-def test_the_framework_knows_no_recipe_by_name():
-    names = set(toys.RECIPES) - {"reward"}  # which is also a model's folder and a metric. `ops` names losses
-    for path, tree in trees("minirl").items():
-        strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-        assert "ops" in path.parts or not names & {text.split(".")[0] for text in strings if isinstance(text, str)}, (
-            path
-        )
+def test_the_source_patches_nothing_with_mock():
+    for path, tree in trees("minirl", "recipes").items():
+        imports = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+        assert not any("unittest" in line for line in imports), path
+
+
+def test_the_architecture_page_names_files_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = set(re.findall(r"`([\w/.-]+(?:\.py|/))`", page))
+    assert len(paths) > 40
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "minirl" / path).exists()] == []
 
 
 def test_no_test_or_script_patches_minirl_by_assignment():

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import minirl
-from minirl.runs import checkpoints
+from minirl.runs.record import FORMAT
 from tests import toys
 from tests.data.chat import assistant, system, user
 from tests.toy_tokenizers import TEMPLATES
@@ -67,7 +67,7 @@ def anonymous(member):
 
 
 def main():
-    archive = Path(__file__).resolve().with_name(f"format-{checkpoints.FORMAT}.tar.xz")
+    archive = Path(__file__).resolve().with_name(f"format-{FORMAT}.tar.xz")
     toys.without_report().start()
     # Saved paths are absolute. These must hold wherever the archive is unpacked.
     mock.patch("minirl.config.job.portable", lambda value, rule: value).start()
