@@ -33,17 +33,20 @@ def upgraded(record: Record, where: Path) -> Record:
 
 
 def _from_format_1(record: Record) -> Record:
-    added: Record = {"pins": {"format_1": True}, "columns": None}
-    if "best" in record:  # a checkpoint, which knew the held-out rows only by their tokens
-        tokens = record["best"]["of"][2]
-        added["held_out"] = tokens and {"digests": [tokens]}
+    added: Record = {"pins": {"format_1": True}}
     if "published" in record:
         added["finished"] = {"files": []}
     return added | record
 
 
 def _from_format_2(record: Record) -> Record:
-    record = {"evaluation_due": False, "loss_scale": None, **record} if "step" in record else dict(record)
+    record = {"columns": None, **record}
+    if "step" in record:  # a checkpoint's state, which may lack these
+        tokens = record["best"]["of"][2]
+        record.setdefault("held_out", {"digests": [tokens]} if tokens else None)
+        record.setdefault("evaluation_due", False)
+        record.setdefault("loss_scale", None)
+
     pins = dict(record.get("pins", {}))
     record["began_in_format"] = 1 if pins.pop("format_1", False) else 2
     record["pins"] = asdict(Pins(**pins))
