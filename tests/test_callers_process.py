@@ -51,15 +51,20 @@ def own_accelerator():
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-@pytest.fixture
-def quick_compiler(monkeypatch):
-    """Trace as `model.compile` does, but generate no code, and cache nothing for other tests."""
+@pytest.fixture(params=["untraced", pytest.param("traced", marks=pytest.mark.release)])
+def quick_compiler(request, monkeypatch):
+    """Make `model.compile` generate no code, and cache nothing for other tests.
+
+    minirl changes the compiler's settings around each call, whether or not anything is traced.
+    """
     real_compile = torch.compile
 
-    def trace_only(function, options=None, **rest):
+    def compile_quickly(function, options=None, **rest):
+        if request.param == "untraced":
+            return function
         return real_compile(function, backend="eager", **rest)
 
-    monkeypatch.setattr(torch, "compile", trace_only)
+    monkeypatch.setattr(torch, "compile", compile_quickly)
     monkeypatch.setattr(tiles, "compile_function", tiles.compile_function.__wrapped__)
 
 
@@ -79,14 +84,12 @@ def train_with_reward(train, tmp_path, own_accelerator, quick_compiler):
     return train_with_reward
 
 
-@pytest.mark.slow
 def test_a_run_changes_nothing(train_with_reward):
     before = process_state()
     assert train_with_reward("1").step == 2
     assert process_state() == before
 
 
-@pytest.mark.slow
 def test_a_run_that_fails_changes_nothing(train_with_reward):
     before = process_state()
     with pytest.raises(minirl.MinirlError, match=r"low\.function raised ZeroDivisionError"):

@@ -75,7 +75,7 @@ def records(
             if _is_uninformative(metric, first, last):
                 continue
             interval = compare(first, last, start.units) if after else Interval(0.0, 0.0, 1.0)
-            record = {"run": run, "set": set_name, "metric": metric}
+            record: Record = {"run": run, "set": set_name, "metric": metric}
             record |= _figures(first, last, interval)
             if notes:
                 record["notes"] = notes
