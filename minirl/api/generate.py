@@ -76,10 +76,10 @@ def generate(
     batch_size: int | None = None,
     return_logits: bool = False,
 ) -> Generation:
-    """Sample from a transformers causal model, given lists of token ids. The model is left as it was.
+    """Sample from a transformers causal model, given lists of token ids.
 
-    Nothing in its `generation_config` applies, its end token included. `stop` strings need the
-    `tokenizer`.
+    The model is left as it was. Nothing in its `generation_config` applies, its end token included.
+    `stop` strings need the `tokenizer`.
     """
     rows = [list(map(int, prompt)) for prompt in prompts]
     if not rows or not all(rows):

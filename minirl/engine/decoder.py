@@ -67,7 +67,7 @@ class Decoder:
     probe_tokens = 0  # added to the prompts of its check
 
     def __init__(self, policy: Policy, steps: int | None = None, graphs: Graphs | None = None) -> None:
-        """`steps` is the most tokens that a row will sample. Only paged decoders use it or `graphs`."""
+        """Paged decoders use `graphs`, and `steps`: the most tokens that a row will sample."""
         self.policy = policy
         self.device = policy.model.device
         self.graphs = graphs
@@ -163,9 +163,9 @@ class _CachedBatch:
 
 
 class StockDecoder(Decoder):
-    """Uses the model's own cache, whatever its kind. Rows start together, and ended ones are still fed.
+    """Uses the model's own cache, whatever its kind.
 
-    A row is its number in the batch.
+    Rows start together, and ended ones are still fed. A row is its number in the batch.
     """
 
     description = "from the model's own cache, a batch at a time"
@@ -251,7 +251,7 @@ _PLAIN_LAYERS = {
 
 
 class RegroupingDecoder(StockDecoder):
-    """For transformers' usual caches, whose rows it copies into a new batch as others end and start."""
+    """Copies the rows of transformers' usual caches into a new batch as others end and start."""
 
     description = "from the model's own cache"
     admits_midway = True
@@ -323,7 +323,7 @@ def _regroup(rows: list[_MovableRow], spent: _CachedBatch | None = None) -> _Cac
 
 
 def _joined_layer(layers: list[Any], picks: list[Tensor], width: int) -> Any:
-    """Return one layer of a cache, with the picked rows of each of `layers`, `width` tokens wide."""
+    """Return a cache's layer of `width` tokens, with the picked rows of each of `layers`."""
     joined = copy.copy(layers[0])
     for name, value in vars(layers[0]).items():
         values = [vars(layer)[name] for layer in layers]

@@ -144,7 +144,7 @@ def choose_paths(policy: Policy, *, compiled: bool) -> Paths:
 
 
 def _decoders_to_try(policy: Policy) -> dict[type[Decoder], str]:
-    """Return the decoders that may suit the policy, fastest first, with what is used if each fails."""
+    """Return the decoders that may suit the policy, fastest first, each with its fallback."""
     if policy.layout.padded:
         return {RegroupingDecoder: "whole batches to sample", StockDecoder: "no cache to sample"}
     decoders: dict[type[Decoder], str] = {}
@@ -156,12 +156,12 @@ def _decoders_to_try(policy: Policy) -> dict[type[Decoder], str]:
 
 
 class Engine:
-    """A `Generator` that shares the policy's weights, and uses the fastest decoder that is right."""
+    """A `Generator` that shares the policy's weights, and uses the fastest sound decoder."""
 
     def __init__(
         self, policy: Policy, batch_size: BatchSize, *, online: bool = False, paths: Paths | None = None
     ) -> None:
-        """An `online` engine samples again and again, so it pays to compile and to keep CUDA graphs.
+        """An `online` engine samples many times, so it pays to compile and to keep CUDA graphs.
 
         `paths` are ones that were proved before.
         """
@@ -220,7 +220,7 @@ class Engine:
             session.release(sample)
 
     def give_up_graphs(self) -> bool:
-        """Free what is kept between rollouts, when memory is short. Return whether there was any."""
+        """Free the memory that is kept between rollouts, and return whether there was any."""
         if self._graphs is None or not self._graphs.lasting:
             return False
         console.warn("out of memory: CUDA graphs are no longer kept between rollouts, which is slower")
@@ -230,9 +230,9 @@ class Engine:
         return True
 
     def decode_speed(self, prompt: list[int], rows: int, params: SamplingParams, clock: Callable[[], float]) -> float:
-        """Return the tokens per second of `rows` rows that near the end of their longest completion.
+        """Return the tokens per second of `rows` rows that are near `params.max_new_tokens`.
 
-        Each holds a cache as large as its own would be, so this runs out of memory if a rollout could.
+        No row shares its cache, so this runs out of memory if a rollout could.
         """
         model = self.policy.model
         steps = min(TIMED_TOKENS, params.max_new_tokens)

@@ -53,7 +53,7 @@ class Graphs:
         self._graphs: dict[int, _Graph] = {}
         self._conditions: dict[str, object] = {}
         spare = _spare_streams[device]
-        # torch hands out streams from a pool for each priority, and uses those of priority 0 itself.
+        # torch has a pool of streams for each priority, and uses that of priority 0 itself.
         self._stream = spare.pop() if spare else torch.cuda.Stream(device, priority=-1)
         weakref.finalize(self, spare.append, self._stream)
 
@@ -62,15 +62,15 @@ class Graphs:
         self.layouts.clear()
 
     def require(self, name: str, condition: object) -> None:
-        """Drop the graphs if something that they hold, such as the weights' addresses, has changed."""
+        """Drop the graphs if something that they hold, such as an address, has changed."""
         if condition != self._conditions.get(name):
             self.clear()
         self._conditions[name] = condition
 
     def run(self, size: int, step: Callable[..., list[Tensor]], *inputs: Tensor) -> list[Tensor]:
-        """Return `step(layout, *inputs)` for the layout of `size` rows, with the inputs padded to it.
+        """Return `step(layout, *inputs)` for the layout of `size` rows, padding the inputs.
 
-        Layouts that have no graph yet get one now, so running `step` on any of them must do no harm.
+        Layouts that have no graph yet get one now, so `step` must do no harm on any of them.
         """
         rows = len(inputs[0])
         if self.failure is None:

@@ -60,14 +60,14 @@ class _Indices:
         # For each part and head, its row of the step's queries.
         self.queries = torch.zeros(parts * kind.heads, dtype=torch.long, device=device)
         # For each row and head, its parts' rows of the results.
-        self.parts = torch.zeros(shape.rows * kind.heads, shape.table, dtype=torch.long, device=device)
+        self.parts = self.queries.new_zeros(shape.rows * kind.heads, shape.table)
         self.biases: list[Tensor] = []  # for each pool, [blocks, 1, its queries or 1, block size]
 
     def load(self, readers: np.ndarray, table: np.ndarray) -> None:
         """Take the row that reads each part, and the parts of each row."""
         heads = self.kind.heads
         device = self.queries.device
-        # torch's kernels take and give a part's heads in the order [heads to a key head, key heads].
+        # The kernels take and give a part's heads in the order [heads to a key head, key heads].
         order = np.arange(heads).reshape(self.kind.key_heads, -1).T.ravel()
         queries = readers[:, None] * heads + order
         self.queries.copy_(to_device(queries.ravel(), device))
@@ -101,9 +101,9 @@ class BlockAttention:
         self._fused = fused
         self._device = cache.device
         zeros = partial(torch.zeros, dtype=torch.long, device=cache.device)
-        self.current = zeros(3, shape.rows)  # each row's position, and the block and offset it writes
+        self.current = zeros(3, shape.rows)  # each row's position, block and offset
 
-        # For each pool that is in use: the rows that read each block, and the positions of its keys.
+        # For each pool in use: the rows that read each block, and the positions of its keys.
         pools = [cache.own]
         self._readers = [zeros(shape.own_blocks, 1)]
         self._key_positions = [zeros(shape.own_blocks, cache.own.block_size)]
@@ -164,7 +164,9 @@ class BlockAttention:
             stop = start + readers.numel() * heads
             by_block = queries[start:stop].view(blocks, -1, key_heads, dim).transpose(1, 2)
             start = stop
-            out, lse = _attend_to_blocks(by_block, keys[:blocks], values[:blocks], bias, options, self._fused)
+            keys = keys[:blocks]
+            values = values[:blocks]
+            out, lse = _attend_to_blocks(by_block, keys, values, bias, options, self._fused)
             outputs.append(out.transpose(1, 2).flatten(0, 2))
             sums.append(lse.transpose(1, 2).flatten())
 
@@ -193,7 +195,7 @@ def _attend_to_blocks(
 
 
 def _merged(out: Tensor, lse: Tensor, parts: Tensor, sinks: Tensor | None) -> Tensor:
-    """Return, for each row of `parts`, the outputs that it picks, weighted by their softmax shares."""
+    """Return the sum of the outputs that each row of `parts` picks, weighted by their softmax."""
     logits = lse[parts]
     if sinks is not None:  # a sink takes its share of the softmax, and adds nothing
         logits = torch.cat([logits, sinks], 1)
@@ -210,7 +212,7 @@ class _Reading(NamedTuple):
 
 
 class SpanAttention:
-    """Attends by the Triton kernel. The host cuts the cached tokens into spans, one for each program.
+    """Attends by the Triton kernel. The host cuts the cache into spans, one for each program.
 
     It holds only the cache's addresses, in a tensor, so it serves a CUDA graph for a whole run.
     Until it is loaded, all its rows are padding.
@@ -231,12 +233,12 @@ class SpanAttention:
 
         longs = partial(torch.zeros, dtype=torch.long, device=cache.device)
         ints = partial(torch.zeros, dtype=torch.int32, device=cache.device)
-        self.current = longs(3, size)  # each row's position, and the block and offset it writes
+        self.current = longs(3, size)  # each row's position, block and offset
         self._edges = ints(size + 1)  # where each row's parts begin
         # For the own and the shared pool. The first row of the spans has their number.
         self._spans = [ints(1 + size + self._spare_spans, 6) for _ in range(2)]
         self._readers = [ints(size) for _ in range(2)]
-        # By layer and pool: those of the keys, the values and the block table. A fourth aligns them.
+        # By layer and pool: of the keys, the values and the block table. A fourth aligns them.
         self._addresses = longs(len(cache.kinds), 2, 4)
 
     def load(self, cache: PagedCache, rows: list[CachedRow], steps: int) -> None:
@@ -245,11 +247,12 @@ class SpanAttention:
         shared = []
         for prompt, numbers in rows_by_prompt(rows).items():
             for first in range(0, len(numbers), self._most_readers):
-                shared.append(_Reading(numbers[first : first + self._most_readers], prompt, prompt.end))
+                readers = numbers[first : first + self._most_readers]
+                shared.append(_Reading(readers, prompt, prompt.end))
 
         table: list[int] = []
         part_counts = [0] * self.size
-        # A prompt's parts come first, so that they have the same numbers in all the rows that read it.
+        # A prompt's parts come first, so that they have the same numbers in all its rows.
         for pool, readings in (1, shared), (0, own):
             spans = self._cut(readings, self._block_sizes[pool], table, part_counts)
             _fill(self._spans[pool], [(len(spans), 0, 0, 0, 0, 0), *spans])
@@ -266,7 +269,7 @@ class SpanAttention:
     def _cut(
         self, readings: list[_Reading], block_size: int, table: list[int], part_counts: list[int]
     ) -> list["KeySpan"]:
-        """Return one pool's spans, and add their blocks to `table` and their parts to `part_counts`.
+        """Return a pool's spans. Add their blocks to `table` and their parts to `part_counts`.
 
         The fewer tokens there are to read, the shorter the spans. All but the last of a row are
         then at least `tokens / spare_spans` long, which bounds their number.

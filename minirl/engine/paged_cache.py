@@ -79,7 +79,7 @@ def next_places(rows: list[CachedRow], steps: int) -> np.ndarray:
 
 
 class BlockPool:
-    """Blocks of one size, for every layer. Block 0 is nobody's, so that padding rows can write to it."""
+    """Blocks of one size, for every layer. Block 0 is nobody's, and padding rows write to it."""
 
     def __init__(self, block_size: int, device: torch.device) -> None:
         self.block_size = block_size
@@ -150,7 +150,7 @@ class PagedCache:
     """The two pools. Their layers are added in the first prefill, which shows their shapes."""
 
     def __init__(self, device: torch.device, steps: int | None = None) -> None:
-        """Rows of few `steps` get smaller blocks, except on CUDA, whose kernel is compiled for one size."""
+        """Rows of few `steps` get smaller blocks, except on CUDA, whose kernel has one size."""
         own_size, shared_size = BLOCK_SIZES
         if steps is not None and device.type != "cuda":
             enough = max(_SMALLEST_BLOCK, 1 << int(steps).bit_length())

@@ -27,7 +27,7 @@ PACE = {"cpu": (1, False), "mps": (8, False), "cuda": (4, True)}
 
 
 class _Prefill:
-    """The layout of a pass that feeds several tokens to each row, and caches their keys and values."""
+    """The layout of a pass that feeds several tokens to each row, and writes them to the cache."""
 
     def __init__(self, policy: Policy, cache: PagedCache, rows: list[CachedRow], tokens: list[list[int]]) -> None:
         packed = policy.layout(Batch([Example(each, [[0]]) for each in tokens], cache.device))
@@ -53,7 +53,7 @@ class _Prefill:
         self.inputs = packed.inputs | {"position_ids": position_ids}
 
     def _cached_places(self, row: CachedRow) -> list[tuple[BlockPool, Tensor]]:
-        """Return the pool, and [2, tokens] of blocks and offsets, of each segment that has tokens."""
+        """Return each of the row's filled segments as its pool, and its blocks and offsets."""
         return [
             (segment.pool, to_device(segment.places(0, segment.length), self._cache.device))
             for segment in row.segments()
@@ -61,9 +61,11 @@ class _Prefill:
         ]
 
     def _new_places(self, segments: list[Segment]) -> dict[BlockPool, Tensor]:
-        """Return, by pool, [3, tokens]: each new token's block, offset and place in the packed row."""
+        """Return, by pool, [3, tokens]: each new token's block, offset and place in the pass."""
         sizes = self.packed.sizes
-        by_segment = [each.places(each.length, size) for each, size in zip(segments, sizes, strict=True)]
+        by_segment = []
+        for segment, size in zip(segments, sizes, strict=True):
+            by_segment.append(segment.places(segment.length, size))
         places = np.vstack([np.concatenate(by_segment, 1), np.arange(sum(sizes))])
         writes = {}
         for pool in self._cache.own, self._cache.shared:
@@ -97,7 +99,7 @@ class _Prefill:
 
 
 def _after_past(past: list[tuple[BlockPool, Tensor]], layer: int, which: int, new: Tensor) -> Tensor:
-    """Return a row's cached keys (`which` is 0) or values (1), and then the `new` [1, heads, L, D]."""
+    """Return a row's cached keys (`which` is 0) or values (1), followed by the `new` ones."""
     pieces = []
     for pool, places in past:
         cached = pool.layers[layer][which][places[0], :, places[1]]
@@ -106,7 +108,7 @@ def _after_past(past: list[tuple[BlockPool, Tensor]], layer: int, which: int, ne
 
 
 class PagedDecoder(Decoder):
-    """Prefills each distinct prompt once, and shares its keys and values among the rows that have it."""
+    """Prefills each distinct prompt once, and shares its keys and values among its rows."""
 
     description = "from a paged cache"
     fused = True  # whether it uses torch's attention kernel
@@ -120,14 +122,16 @@ class PagedDecoder(Decoder):
 
     def start(self, prompts: list[list[int]], copies: list[int]) -> tuple[list[list[Any]], NextToken]:
         own = self.cache.own
-        segments = [Segment(own if count == 1 else self.cache.shared, users=count) for count in copies]
+        shared = self.cache.shared
+        segments = [Segment(own if count == 1 else shared, users=count) for count in copies]
         output = self.extend([CachedRow(segment) for segment in segments], prompts)
         groups = []
         for prompt in segments:
             if prompt.users == 1:
                 groups.append([CachedRow(prompt)])
             else:
-                groups.append([CachedRow(Segment(own, prompt.end), prompt) for _ in range(prompt.users)])
+                tails = [Segment(own, prompt.end) for _ in range(prompt.users)]
+                groups.append([CachedRow(tail, prompt) for tail in tails])
         return groups, output
 
     def extend(self, rows: list[Any], tokens: list[list[int]]) -> NextToken:
@@ -176,7 +180,7 @@ class PagedDecoder(Decoder):
         return self.graphs.run(self._layout.size, partial(self._feed, draw), tokens, uniforms)
 
     def _feed(self, draw: Draw, layout: Any, tokens: Tensor, uniforms: Tensor) -> list[Tensor]:
-        """Make one step's pass and draw. The model sees one packed row, with a token of each sequence."""
+        """Make a step's pass and draw. To the model it is one packed row of lone tokens."""
         layout.begin()
         positions = layout.current[:1]
         short = self.policy.short
@@ -220,7 +224,7 @@ class UnfusedPagedDecoder(PagedDecoder):
 
 
 class TritonDecoder(PagedDecoder):
-    """Attends by minirl's own kernel. Its graphs hold no address of the cache, so they outlast it."""
+    """Attends by minirl's own kernel. Its graphs hold no part of the cache, and so outlast it."""
 
     description = "with Triton kernels"
     probe_tokens = 300  # several tiles, and two spans
@@ -233,7 +237,7 @@ class TritonDecoder(PagedDecoder):
         if self.graphs is None:
             return SpanAttention(self.cache, len(rows))
         sizes = batch_sizes(len(rows))
-        # Lasting graphs are all captured now, since a later rollout may end through any smaller one.
+        # Lasting graphs are all captured now, since a later rollout may need any smaller one.
         needed = sizes if self.graphs.lasting else sizes[-1:]
         for size in needed:
             if size not in self.graphs.layouts:

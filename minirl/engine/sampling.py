@@ -64,7 +64,7 @@ def uniforms(rows: int, new_tokens: int, rng: np.random.RandomState) -> np.ndarr
 
 
 def gumbel_noise(seed: int, model: Any) -> Tensor:
-    """Return Gumbel noise, of which each uniform number picks a window as long as the vocabulary."""
+    """Return Gumbel noise. A uniform number picks a window of it, as long as the vocabulary."""
     size = _WINDOWS + len(model.get_input_embeddings().weight)
     return to_device(seeds.generator(seed).gumbel(size=size), model.device, torch.float32)
 
@@ -140,7 +140,7 @@ def _perturbed(logps: Tensor, probs: Tensor, uniform: Tensor, noise: Tensor) -> 
 class FusedDraw:
     """`sample_tokens` as one Triton kernel.
 
-    It reads its settings and its noise from tensors that never move, so one CUDA graph serves them all.
+    Its settings and its noise lie in tensors that never move, so one CUDA graph serves them all.
     """
 
     def __init__(self, model: Any) -> None:

@@ -163,12 +163,12 @@ class Scheduler:
         # Equal prompts become neighbours and are shared, and like lengths need little padding.
         new.sort(key=lambda sequence: (-len(sequence.prompt), sequence.prompt))
         self.queued += [[sequence] for sequence in sequences if sequence in self._begun]
-        for _, group in groupby(new, key=lambda each: (each.prompt, each.keep, each.params.batch_key)):
-            self.queued.append(list(group))
+        groups = groupby(new, key=lambda each: (each.prompt, each.keep, each.params.batch_key))
+        self.queued += [list(group) for _, group in groups]
         self._begin_queued()
 
     def release(self, sequences: set[Sequence]) -> None:
-        """Forget these sequences and free their slots and caches, whether or not they have ended."""
+        """Forget these sequences and free their slots and caches, even if they have not ended."""
 
         def others(among: Iterable[Sequence]) -> list[Sequence]:
             return [sequence for sequence in among if sequence not in sequences]
@@ -187,7 +187,7 @@ class Scheduler:
         self._begin_queued()
 
     def step(self) -> list[Sequence]:
-        """Fill the free slots and decode a few tokens. Return the sequences whose turn has ended."""
+        """Fill the free slots and decode a few tokens. Return the sequences whose turn ended."""
 
         def work() -> None:
             try:
@@ -231,7 +231,7 @@ class Scheduler:
         self.queued = left
 
     def _has_outgrown(self, sequence: Sequence) -> bool:
-        """Return whether its cache or its prompt is a short sequence's, and its tokens make a long one."""
+        """Return whether the sequence has become long under LongRoPE, and its cache is short."""
         prompt = len(sequence.prompt)
         return prompt + sequence.cached <= self._short < prompt + len(sequence.tokens)
 
@@ -404,7 +404,7 @@ class Scheduler:
         return [results, output.logits] if self.params.return_logits else [results]
 
     def _record(self, steps: _Steps) -> set[Sequence]:
-        """Give the steps' tokens to their sequences. Return those that end or need a new prefill."""
+        """Give the steps' tokens to their sequences. Return those that end or need a prefill."""
         results = steps.results()
         logps = results[list(steps.places.values()), :, 1]
         if np.isnan(logps).any():

@@ -1,4 +1,4 @@
-"""The policy's weights in the form that makes a decode step cheapest, for as long as a rollout lasts.
+"""The policy's weights in the form that makes a decode step cheapest, while a rollout lasts.
 
 A rollout reads the same weights hundreds of times, so it pays to merge adapters, cast to half
 precision and prepack once. Everything is undone afterwards.
@@ -108,7 +108,7 @@ class SamplingWeights:
         return self.kept_head.copy_(weight)
 
     def addresses(self) -> list[object]:
-        """Return what a CUDA graph rests on: where the weights lie, and which adapters are merged."""
+        """Return what a CUDA graph rests on: the weights' addresses, and which are merged."""
         policy = self.policy
         tensors = [*policy.model.parameters(), *policy.model.buffers()]
         if policy.prepared_head is not None:
@@ -173,7 +173,7 @@ def _lora_layers(model: Any) -> list[Any]:
 
 
 def _merged_adapters(model: Any, in_place: bool) -> AbstractContextManager:
-    """Merge LoRA into the weights for a while. Weights in 4 bits, and tied ones, keep their adapters."""
+    """Return a context in which LoRA is merged. Tied and 4-bit weights keep their adapters."""
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     layers = []
     for layer in _lora_layers(model):
@@ -217,7 +217,7 @@ def add_unbiased(weight: Tensor, delta: Tensor, generator: torch.Generator) -> T
 
 
 def _prepacked_weights(model: Any, head: Tensor | None) -> AbstractContextManager:
-    """Prepack the fast linear layers' weights for a CPU. `head` stands in for the output layer's."""
+    """Return a context in which the fast linear layers and `head` are prepacked for a CPU."""
     weights: list[Tensor] = []
     for module in model.base_model.modules():
         if type(module) is nn.Linear and "forward" in vars(module):
