@@ -36,7 +36,7 @@ from tests import toys
 
 SETTINGS = ["train.steps=7", "checkpoint.every=3", "checkpoint.keep=1", "eval.every=2"]
 SETTINGS += ["data.eval_fraction=0.2", "eval.samples=1"]
-EPISODES = ["data.as_chat=true", "rollout.environment=tests.sampling.worlds:Counting", "rollout.max_new_tokens=60"]
+EPISODES = ["data.as_chat=true", "rollout.environment=tests.rollout.worlds:Counting", "rollout.max_new_tokens=60"]
 CASES = {
     "ppo": ("ppo", []),
     "dpo": ("dpo", []),

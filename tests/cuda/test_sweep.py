@@ -27,7 +27,7 @@ FOR_SAMPLING = [
     ["eval.temperature=0.5", "eval.temperature=0", "eval.completions=2", ""],
     ["", "rollout.top_k=5", "rollout.top_p=0.8", "rollout.stop=[e]", "rollout.batch_size=3"],
 ]
-EPISODES = "data.as_chat=true rollout.environment=tests.sampling.worlds:Counting rollout.max_new_tokens=40"
+EPISODES = "data.as_chat=true rollout.environment=tests.rollout.worlds:Counting rollout.max_new_tokens=40"
 FOR_REWARDS = [["", EPISODES, "rewards.judge.model=JUDGE", "rollout.min_length=3 rollout.missing_end_penalty=1"]]
 BY_RECIPE = {
     "ppo": [

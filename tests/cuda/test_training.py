@@ -47,7 +47,7 @@ def test_half_precision_takes_the_tuned_paths_agrees_with_the_cpu_and_resumes(tr
 @pytest.mark.usefixtures("flash")
 @pytest.mark.parametrize("precision", ["fp32", "auto"])
 def test_episodes_go_on_from_the_cache_under_a_graph(train, precision, capsys):
-    episodes = "data.as_chat=true", "rollout.environment=tests.sampling.worlds:Counting", "rollout.max_new_tokens=60"
+    episodes = "data.as_chat=true", "rollout.environment=tests.rollout.worlds:Counting", "rollout.max_new_tokens=60"
     metrics = train("ppo", "device=cuda", f"model.precision={precision}", "train.steps=1", *episodes).metrics
     assert "sampling by CUDA graph" in capsys.readouterr().err
     assert metrics["turns"] > 1

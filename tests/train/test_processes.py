@@ -23,7 +23,7 @@ COMMON = [
     "data.limit=9",
     "data.eval_fraction=0.2",
 ]
-EPISODES = ["data.as_chat=true", "rollout.environment=tests.sampling.worlds:Counting", "rollout.max_new_tokens=60"]
+EPISODES = ["data.as_chat=true", "rollout.environment=tests.rollout.worlds:Counting", "rollout.max_new_tokens=60"]
 CASES = {recipe: (recipe, []) for recipe in RECIPES} | {
     "episodes": ("grpo", [*EPISODES, "grpo.resample=1", "grpo.mask_truncated=true"]),
     "minibatches": ("ppo", ["ppo.minibatches=3", "ppo.critic.mode=separate", "model.lora.rank=2"]),

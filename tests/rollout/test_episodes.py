@@ -21,7 +21,7 @@ from minirl.rollout.environments import _is_step_form
 from minirl.rollout.sampler import Sampler
 from scripts import template_sweep
 from tests import toys
-from tests.sampling import worlds
+from tests.rollout import worlds
 from tests.toy_tokenizers import make_tokenizer
 
 WORLDS = worlds.__name__
