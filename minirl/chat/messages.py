@@ -73,7 +73,8 @@ def joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
     """Return the whole conversation, in which a prefill and the reply's first turn are one turn."""
     if not (is_prefill(prompt) and reply):
         return prompt + reply
-    prefill = {key: value for key, value in prompt[-1].items() if key != "prefix"}
+    # A prefill is context in any case, so its weight says nothing of the reply.
+    prefill = {key: value for key, value in prompt[-1].items() if key not in ("prefix", "weight")}
     merged = prefill | reply[0] | {"content": prefill["content"] + reply[0]["content"]}
     return [*prompt[:-1], merged, *reply[1:]]
 

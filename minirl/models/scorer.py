@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,7 @@ class Scorer(Network):
             if completion[-1] == terminator and len(completion) <= room:
                 completion = [*completion, *after]
             completions.append(completion)
-        return Example(example.prompt, completions)
+        return replace(example, completions=completions, trained=None)
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return super().named_parameters() | self.head.named_parameters()

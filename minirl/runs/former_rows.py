@@ -115,12 +115,15 @@ class Format1Preparer(Format2Preparer):
     @cached_property
     def _original(self) -> Preparer:
         """Format 1's own preparer. It decides which rows are kept, so it shares the counts."""
-        chat = _Format1ChatFormat(self.chat.tokenizer)
-        return _OriginalPreparer(**self._arguments() | {"chat": chat})
+        arguments = self._arguments()
+        arguments["chat"] = _Format1ChatFormat(self.chat.tokenizer)
+        return _OriginalPreparer(**arguments)
 
     def _mended_table_rows(self, row: Row) -> list[TableRow]:
         """Return the row as format 2 prepares it, or nothing if format 2 refuses it."""
-        preparer = Format2Preparer(**self._arguments() | {"counts": RowCounts()})
+        arguments = self._arguments()
+        arguments["counts"] = RowCounts()
+        preparer = Format2Preparer(**arguments)
         try:
             return preparer.table_rows(row)
         except InputError:

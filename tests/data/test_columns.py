@@ -237,3 +237,12 @@ def test_doubtful_rows_are_reported(data, capsys, values, note):
 def test_faults_name_the_file_the_row_and_the_cause(data, rows, kind, options, message):
     with pytest.raises(InputError, match=rf"rows0\.jsonl, row {len(rows)}: .*{message}"):
         data(rows, kind, **options)
+
+
+def test_the_weight_of_a_prefill_does_not_take_the_reply_out_of_training(examples):
+    def tokens(**marks):
+        prompt = [{"role": "user", "content": "Colour?"}, {"role": "assistant", "content": "It is", **marks}]
+        (example,) = examples([{"prompt": prompt, "completion": " red"}], "completions")
+        return example.prompt, example.completions, example.trained
+
+    assert tokens(weight=0) == tokens()
