@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from minirl import console
 from minirl.models import selfcheck
 from minirl.models.fast_layers import is_plain_lora
-from minirl.models.network import is_sharded
 from minirl.models.policy import Policy
+from minirl.models.sharding import is_sharded
 from minirl.ops.cpu import prepacked
 from minirl.runtime import is_out_of_memory
 

@@ -18,11 +18,12 @@ from minirl import console
 from minirl.config.job import Uses
 from minirl.config.settings import LoraSettings, ModelSettings
 from minirl.errors import InputError
-from minirl.models import families, lora, network, quantization, selfcheck, vocabulary
+from minirl.models import families, lora, quantization, selfcheck, vocabulary
 from minirl.models.families import CLASSIFIER
 from minirl.models.fast_layers import use_fast_layers
-from minirl.models.network import Extras, Network
+from minirl.models.network import Network
 from minirl.models.policy import Policy
+from minirl.models.saving import Extras, processor_files, record_base, save_model, unloaded_tensors
 from minirl.models.scorer import Classifier, Embedder, ScalarHead, Scorer
 from minirl.models.source import GENERATION_CONFIG, HEAD, ModelSource, Role, context_length, quiet_transformers
 from minirl.models.vocabulary import TokenUse
@@ -188,9 +189,9 @@ def stock_model(
         if not has_own_labels:
             options["num_labels"] = 1
     model, report = source.weights(auto_class, dtype, device, nf4=nf4, **options)
-    files = network.processor_files(source)
+    files = processor_files(source)
     # Under LoRA only adapters are saved, so the base's unloaded tensors need no room.
-    tensors = network.unloaded_tensors(source, model, report) if merge else {}
+    tensors = unloaded_tensors(source, model, report) if merge else {}
 
     adapter = None
     if source.base:
@@ -280,7 +281,7 @@ def _add_lora(source: ModelSource, model: Any, adapter: lora.SavedAdapter | None
             adapter.resume(settings)
     else:
         source.add_adapters(model, settings)
-    network.record_base(model, source.base or source)
+    record_base(model, source.base or source)
 
 
 def _warn_of_coarse_logits(policy: Policy) -> None:
@@ -354,7 +355,7 @@ def merge(source: ModelSource, destination: Path) -> None:
     """
     role: Role = "classifier" if source.file(HEAD) else "policy"
     model, extras, _ = stock_model(source, role, torch.float32, torch.device("cpu"))
-    network.save_model(model, model.state_dict() | extras.tensors, destination)
+    save_model(model, model.state_dict() | extras.tensors, destination)
     source.tokenizer().save_pretrained(destination)
     extras.write_files(destination)
     generation_config = source.file(GENERATION_CONFIG)
@@ -373,7 +374,7 @@ def merge_from_memory(scorer: Network, destination: Path) -> None:
         on_cpu[id(weight)] = nn.Parameter(weight.detach().to("cpu", torch.float32, copy=True))
     model = copy.deepcopy(scorer.model, on_cpu).cpu()
     lora.merge_in_place(model)
-    network.save_model(model, model.state_dict(), destination)
+    save_model(model, model.state_dict(), destination)
     scorer.tokenizer.save_pretrained(destination)
     scorer.extras.write_files(destination)
 

@@ -1,37 +1,24 @@
-"""What a policy and a scorer share: running a transformers model, and saving its weights.
-
-`Network` comes first, and then what it rests on: checkpointing and compiling layers, sharding
-them, and the files of a model or an adapter.
-"""
+"""What a policy and a scorer share: a transformers model, and how its passes are made."""
 
 import contextlib
 import copy
-import json
-import os
-import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import MethodType
 from typing import Any, Literal
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minirl.data.batch import Batch
 from minirl.errors import InputError
-from minirl.files import run_of
-from minirl.models import families, lora, packing, selfcheck, vocabulary
+from minirl.models import lora, packing, selfcheck
 from minirl.models.packing import FlashPacked, Layout, Packed
+from minirl.models.saving import Extras, adapter_state, load_adapter, save_adapter, save_model
+from minirl.models.sharding import shaped_like, unsharded
 from minirl.models.source import (
-    ADAPTER_WEIGHTS,
-    BASE_NOTE,
-    GENERATION_CONFIG,
-    ModelSource,
     quiet_transformers,
     without_hub_kernels,
 )
@@ -46,29 +33,6 @@ _COMPILED_NAMES = {
     "in parts": "layers compiled in parts",
     None: "uncompiled layers",
 }
-
-_PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
-# Buffers that older versions of transformers saved, and that no version needs.
-_STALE = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$")
-
-
-@dataclass(frozen=True)
-class Extras:
-    """What a checkpoint holds and a loaded model does not, to be saved again as it was.
-
-    It is read at the start, since the checkpoint may be gone or changed by the time of saving.
-    """
-
-    files: dict[str, bytes] = field(default_factory=dict)  # an image or sound processor's
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # as for multi-token prediction
-
-    def write_files(self, folder: Path) -> None:
-        for name, content in self.files.items():
-            (folder / name).write_bytes(content)
 
 
 class Network:
@@ -244,14 +208,14 @@ class Network:
         Every process calls this, to gather sharded weights. The one that is given a folder writes.
         """
         adapted = lora.has_adapters(self.model)
-        state = _adapter_state(self.model) if adapted else self.model.state_dict()
+        state = adapter_state(self.model) if adapted else self.model.state_dict()
         state = unsharded(state, keep=folder is not None)
         if folder is None:
             return
         folder.mkdir(parents=True, exist_ok=True)
         with quiet_transformers():
             if adapted:
-                _save_adapter(self.model, state, folder)
+                save_adapter(self.model, state, folder)
             else:
                 save_model(self.model, state | self.extras.tensors, folder)
             self.tokenizer.save_pretrained(folder)
@@ -267,7 +231,7 @@ class Network:
     def _read_saved(self, folder: Path) -> dict[str, Tensor]:
         """Return the weights that `save` wrote, under the names that they have in memory."""
         if lora.has_adapters(self.model):
-            return _load_adapter(folder)
+            return load_adapter(folder)
         # Through transformers, since names and shapes on disk can differ from those in memory.
         with quiet_transformers(), without_hub_kernels():
             saved = type(self.model).from_pretrained(
@@ -335,168 +299,3 @@ def _wrap_layers(model: Any, *, checkpointed: bool, compiled: Compiled) -> None:
     key = "model.activation_checkpointing" if checkpointed else "model.compile"
     for layer in layers(model, key):
         layer.forward = MethodType(forward, layer)
-
-
-# Sharding with FSDP2. The embedding and the heads stay whole on every process, since the tiled head
-# reads them.
-
-
-def shard(model: Any, layers: list[Any]) -> None:
-    """Give each process a share of the weights of the model's `layers`."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = init_device_mesh(model.device.type, (torch.distributed.get_world_size(),))
-    for layer in layers:
-        fully_shard(layer, mesh=mesh, reshard_after_forward=True)
-
-
-def is_sharded(tensor: object) -> bool:
-    return hasattr(tensor, "full_tensor")
-
-
-def local(tensor: Any) -> Tensor:
-    """Return this process's share of the tensor, in the same memory."""
-    return tensor.to_local() if is_sharded(tensor) else tensor
-
-
-def unsharded(state: Mapping[str, Any], *, keep: bool) -> dict[str, Any]:
-    """Return `state` with its shards gathered on the host, or nothing without `keep`.
-
-    Every process must take part in gathering, and only the one that saves need keep the result.
-    """
-    gathered = {}
-    for name, value in state.items():
-        if is_sharded(value):
-            whole = value.detach().full_tensor()
-            if keep:
-                gathered[name] = whole.cpu()
-        elif keep:
-            gathered[name] = value
-    return gathered
-
-
-def shaped_like(value: Tensor, parameter: Any) -> Tensor:
-    """Return this process's share of a whole `value` if `parameter` is sharded, and else all."""
-    if not is_sharded(parameter) or value.shape != parameter.shape:
-        return value
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
-
-
-# Files: a model as its makers shipped it, and an adapter as peft would write it
-
-
-def processor_files(source: ModelSource) -> dict[str, bytes]:
-    """Return the contents of the source's files for processing images or sound, by name."""
-    base = source.base or source
-    config = base.config()
-    if not hasattr(config, "vision_config") and not hasattr(config, "audio_config"):
-        return {}
-    files = {}
-    for name in _PROCESSOR_FILES:
-        path = source.file(name) or base.file(name)
-        if path:
-            files[name] = path.read_bytes()
-    return files
-
-
-def unloaded_tensors(source: ModelSource, model: Any, report: dict[str, Any]) -> dict[str, Tensor]:
-    """Return the checkpoint's tensors that transformers left out, by its `report` on loading."""
-    base = source.base or source
-    # As another class than its own, a model is meant to lose tensors, such as its output head.
-    if type(model).__name__ not in (base.config().architectures or ()):
-        return {}
-    ignored = model._keys_to_ignore_on_load_unexpected or ()
-    loaded = set(model.state_dict())
-    tensors = {}
-    for path in base.weight_files():
-        if path.suffix != ".safetensors":
-            continue
-        with safe_open(path, "pt") as file:
-            for name in set(file.keys()) - loaded:
-                is_ignored = any(re.search(pattern, name) for pattern in ignored)
-                if (is_ignored or name in report["unexpected_keys"]) and not _STALE.search(name):
-                    tensors[name] = file.get_tensor(name).clone()
-    return dict(sorted(tensors.items()))
-
-
-def save_model(model: Any, state: dict[str, Tensor], folder: Path) -> None:
-    """Write a stock transformers model with the weights `state`."""
-    generation = getattr(model, "generation_config", None)
-    with quiet_transformers():
-        if generation is None:
-            model.save_pretrained(folder, state_dict=state)
-            return
-        # transformers refuses to save generation settings that it loads without complaint, such
-        # as top_k without do_sample. They are the user's, so they are written here as they came.
-        model.generation_config = type(generation)()
-        try:
-            model.save_pretrained(folder, state_dict=state)
-        finally:
-            model.generation_config = generation
-    generation.to_json_file(folder / GENERATION_CONFIG)
-
-
-def record_base(model: Any, base: ModelSource) -> None:
-    """Note on a model with adapters which model they adapt, for `_save_adapter` to write."""
-    config = model.peft_config["default"]
-    config.base_model_name_or_path = base.location
-    config.revision = base.commit
-    model.base_fingerprint = base.fingerprint()
-
-
-def _adapter_state(model: Any) -> dict[str, Tensor]:
-    """Return the weights of the model's adapters and token rows, by name."""
-    state = {}
-    for name, weight in model.named_parameters():
-        if ".lora_" in name or name.endswith(vocabulary.ROWS_NAME):
-            state[name] = weight
-    return state
-
-
-def _save_adapter(model: Any, state: dict[str, Tensor], folder: Path) -> None:
-    """Write the adapters `state` in peft's format, with a note of the base that they belong on."""
-    config = copy.deepcopy(model.peft_config["default"])
-    if not isinstance(config.target_modules, str):
-        config.target_modules = sorted(config.target_modules)
-    config.inference_mode = True
-    config.trainable_token_indices = vocabulary.peft_indices(model)
-
-    # By a task, peft would load the text-only class of some families, on which the adapter does
-    # nothing. Those are given their class by name.
-    model_class = type(model)
-    if families.class_name(model.config, families.CAUSAL) == model_class.__name__:
-        config.task_type = "CAUSAL_LM"
-        mapping = None
-    else:
-        config.task_type = None
-        mapping = {
-            "base_model_class": model_class.__name__,
-            "parent_library": model_class.__module__,
-        }
-    config.save_pretrained(folder, auto_mapping_dict=mapping)
-    if getattr(model, "generation_config", None) is not None:
-        model.generation_config.to_json_file(folder / GENERATION_CONFIG)
-
-    tensors = {}
-    for name, weight in state.items():
-        tensors[lora.PEFT_PREFIX + name.replace(".default.", ".")] = weight.detach().contiguous()
-    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
-
-    note = {"fingerprint": model.base_fingerprint}
-    run = run_of(folder)
-    base = Path(config.base_model_name_or_path)
-    if run and base.drive == run.drive and base.is_dir():
-        note["path"] = os.path.relpath(base, run)
-    (folder / BASE_NOTE).write_text(json.dumps(note, indent=1))
-
-
-def _load_adapter(folder: Path) -> dict[str, Tensor]:
-    """Return the weights that `_save_adapter` wrote, under the names that they have in the model."""
-    state = {}
-    for name, tensor in load_file(folder / ADAPTER_WEIGHTS).items():
-        own_name = re.sub(r"\.weight$", ".default.weight", name.removeprefix(lora.PEFT_PREFIX))
-        state[own_name] = tensor
-    return state

@@ -16,8 +16,9 @@ from torch import Tensor
 from minirl import ops
 from minirl.data.batch import Batch
 from minirl.models import selfcheck, vocabulary
-from minirl.models.network import Autocast, Extras, Network
+from minirl.models.network import Autocast, Network
 from minirl.models.packing import Layout
+from minirl.models.saving import Extras
 from minirl.models.scorer import ScalarHead
 from minirl.models.source import quiet_transformers
 from minirl.ops.divergence import jsd_from_logps

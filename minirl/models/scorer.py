@@ -15,8 +15,9 @@ from minirl.chat.messages import as_text
 from minirl.data.batch import Batch, Example
 from minirl.models import lora, selfcheck
 from minirl.models.attention import use_attention
-from minirl.models.network import Autocast, Extras, Network
+from minirl.models.network import Autocast, Network
 from minirl.models.packing import Layout, pad
+from minirl.models.saving import Extras
 from minirl.models.source import HEAD, context_length
 
 _TEXTS_AT_ONCE = 32  # for an encoder

@@ -337,7 +337,7 @@ def _check_flash(model: Any, batch: Batch, own: list[Tensor], gradient: Tensor) 
 # The output head
 
 
-class LogitTransform(NamedTuple):
+class HeadScaling(NamedTuple):
     """What a model does to its head's output, in the terms of `ops.linear_logprobs`."""
 
     logit_scale: float
@@ -353,16 +353,16 @@ class LogitTransform(NamedTuple):
         return (logits / self.softcap).tanh() * self.softcap
 
 
-def declared_transform(model: Any) -> LogitTransform:
+def declared_transform(model: Any) -> HeadScaling:
     """Return what the model's config says that it does to its head's output."""
     config = model.config.get_text_config()
     multiplier = getattr(config, "logit_scale", None) or 1.0  # as in Cohere
     divisor = getattr(config, "logits_scaling", None) or 1.0  # as in Granite
-    return LogitTransform(multiplier / divisor, getattr(config, "final_logit_softcapping", None))
+    return HeadScaling(multiplier / divisor, getattr(config, "final_logit_softcapping", None))
 
 
 @torch.no_grad()
-def check_head(model: Any, layout: type[Layout], logit_transform: LogitTransform) -> None:
+def check_head(model: Any, layout: type[Layout], logit_transform: HeadScaling) -> None:
     """Check that the logits are `logit_transform` of a linear map of the last hidden states."""
     head = model.get_output_embeddings()
     if type(head) is not torch.nn.Linear:

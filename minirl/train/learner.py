@@ -16,9 +16,10 @@ from minirl.config.settings import Config
 from minirl.data.batch import Batch
 from minirl.errors import Diverged, InputError, MinirlError, OutOfMemory
 from minirl.metrics import Mean, Metrics
-from minirl.models.network import Network, is_sharded, layers, local, shard
+from minirl.models.network import Network, layers
 from minirl.models.policy import Policy
 from minirl.models.scorer import ScalarHead
+from minirl.models.sharding import is_sharded, local, shard
 from minirl.ops.cpu import accumulating_in_place
 from minirl.runtime import BatchSize, Runtime, is_out_of_memory
 from minirl.train import memory

@@ -11,8 +11,9 @@ from minirl.config import Job, schema
 from minirl.config.settings import Config, LoraSettings, OptimizerSettings
 from minirl.models.families import BACKBONE, CLASSIFIER, text_modules
 from minirl.models.load import frozen_dtype, skeleton
-from minirl.models.network import Network, is_sharded
+from minirl.models.network import Network
 from minirl.models.policy import Policy
+from minirl.models.sharding import is_sharded
 from minirl.models.source import ModelSource
 from minirl.runtime import Runtime
 

@@ -23,8 +23,8 @@ from minirl.errors import Diverged, InputError, first_line
 from minirl.files import digest
 from minirl.models import selfcheck
 from minirl.models.attention import Unsupported
-from minirl.models.network import is_sharded, local, shaped_like, unsharded
 from minirl.models.quantization import require_bitsandbytes
+from minirl.models.sharding import is_sharded, local, shaped_like, unsharded
 
 BITSANDBYTES = {
     "adamw_8bit": "AdamW8bit",
