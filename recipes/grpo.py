@@ -147,7 +147,7 @@ class Recipe:
         """Take the step's updates on `advantages` [N], and return their mean metrics."""
         settings = self.settings
         # Rounding, top-k and top-p make the sampler differ from the policy. This corrects for that.
-        importance_weights = self.sampler.correction(rollout)
+        importance_of = self.sampler.correction(rollout)
 
         def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
             outputs = self.policy.outputs(part)
@@ -167,7 +167,7 @@ class Recipe:
                 ratio=settings.ratio,
                 mask=part.mask,
             )
-            losses = losses * importance_weights(part, old_logps)
+            losses = losses * importance_of(part, old_logps)
             metrics = {"entropy": outputs.entropy, "clip_fraction": is_clipped}
             if is_first_update:
                 metrics["sampler_gap"] = (outputs.logps - rollout.logps[part.index]).abs()

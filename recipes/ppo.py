@@ -250,15 +250,15 @@ class Recipe:
         """Take the step's updates of the policy and the critic, and return their mean metrics."""
         settings = self.settings
         # Rounding, top-k and top-p make the sampler differ from the policy. This corrects for that.
-        importance_weights = self.sampler.correction(rollout)
+        importance_of = self.sampler.correction(rollout)
 
         def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
-            rows = part.index
+            index = part.index
             outputs = self.policy.outputs(part)
             if self.critic is None:
                 values = outputs.values
             elif self.critic_learns_early():  # it has its gradient, so this loss is only logged
-                values = old_values[rows]
+                values = old_values[index]
             else:
                 values = self.critic.values(part)
             assert values is not None
@@ -266,7 +266,7 @@ class Recipe:
             is_first_update = old_logps is None
             if old_logps is None:  # the policy has not moved, so its own log-probs are the old ones
                 old_logps = outputs.logps.detach()
-            weighted_advantages = advantages[rows] * importance_weights(part, old_logps)
+            weighted_advantages = advantages[index] * importance_of(part, old_logps)
             policy_loss, is_clipped = ops.ppo_policy_loss(
                 outputs.logps,
                 old_logps,
@@ -275,8 +275,8 @@ class Recipe:
             )
             value_loss = ops.ppo_value_loss(
                 values,
-                old_values[rows],
-                returns[rows],
+                old_values[index],
+                returns[index],
                 clip=settings.value_clip,
             )
 
@@ -288,7 +288,7 @@ class Recipe:
                 "clip_fraction": is_clipped,
             }
             if is_first_update:
-                metrics["sampler_gap"] = (outputs.logps - rollout.logps[rows]).abs()
+                metrics["sampler_gap"] = (outputs.logps - rollout.logps[index]).abs()
             return policy_loss + settings.value_coef * value_loss, metrics
 
         return self.run.train_on(

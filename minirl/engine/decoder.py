@@ -39,7 +39,7 @@ def whole_pass(policy: Policy, sequences: list[list[int]]) -> NextToken:
     """Return what follows each sequence, from a forward pass without a cache."""
     # The layout reads the place that predicts a completion's first token, and does not feed that.
     batch = Batch([Example(tokens, [[0]]) for tokens in sequences], policy.model.device)
-    layout = policy.layout(batch, short=policy.short and policy.short + 1)
+    layout = policy.layout(batch, short=policy.original_context and policy.original_context + 1)
     return policy.next_token(layout.inputs, layout.gather)
 
 

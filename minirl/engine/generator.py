@@ -35,6 +35,10 @@ from minirl.runtime import BatchSize
 TIMED_TOKENS = 8  # the decode steps that `Engine.decode_speed` takes the median of
 
 
+# The columns of a sample's `scores`.
+LOGP, VALUE, ENTROPY = range(3)
+
+
 class Sample(NamedTuple):
     """One turn of the model."""
 
@@ -207,7 +211,7 @@ class Engine:
             raise RuntimeError("the engine generates only inside its session()")
         if not tokens or not len(draws):
             raise ValueError("a request needs at least one token, and room to sample one")
-        short = self.policy.short
+        short = self.policy.original_context
         if short and self.policy.layout.padded and len(tokens) + len(draws) > short:
             raise InputError(LONG_AND_PADDED)
         sequence = session.sequence_for(list(tokens), cached)
@@ -310,7 +314,7 @@ class _Session:
         # By a sample's `cache`, which is only a key. It thus works once, and holds no memory.
         self._kept: dict[object, Sequence] = {}
         self._driver: asyncio.Task[None] | None = None
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
 
     def sequence_for(self, tokens: list[int], cached: Sample | None) -> Sequence:
         """Return the cached sample's sequence extended to `tokens`, or else a new one."""
@@ -329,9 +333,9 @@ class _Session:
         self._callers[sequence] = asyncio.get_running_loop().create_future()
         self._arrivals.append(sequence)
         if self._driver is None or self._driver.done():
-            self._news = asyncio.Event()  # a session can outlast an event loop, and an event cannot
+            self._wakeup = asyncio.Event()  # a session can outlast an event loop, and an event cannot
             self._driver = asyncio.create_task(self._drive())
-        self._news.set()
+        self._wakeup.set()
         try:
             sample = await self._callers[sequence]
         except BaseException:  # the caller was cancelled, or the scheduler failed
@@ -355,12 +359,12 @@ class _Session:
         self._releases.append(sequence)
         if self._driver is not None:
             with contextlib.suppress(RuntimeError):  # its loop has closed, so nobody waits
-                self._driver.get_loop().call_soon_threadsafe(self._news.set)
+                self._driver.get_loop().call_soon_threadsafe(self._wakeup.set)
 
     async def _drive(self) -> None:
         """Keep the main thread at work for as long as any caller waits."""
         while self._callers:
-            self._news.clear()
+            self._wakeup.clear()
             samples: dict[Sequence, Sample] = {}
             try:
                 samples = await calls.on_main_thread(self._decode_until_a_turn_ends)
@@ -368,7 +372,7 @@ class _Session:
                 for future in self._callers.values():
                     if not future.done():
                         future.set_exception(error)
-                self._news.set()
+                self._wakeup.set()
             for sequence, sample in samples.items():
                 caller = self._callers.get(sequence)
                 if caller is not None and not caller.done():
@@ -377,7 +381,7 @@ class _Session:
             # the batches do not depend on which thread is quicker.
             await asyncio.sleep(0)
             if not samples:
-                await self._news.wait()
+                await self._wakeup.wait()
 
     def _decode_until_a_turn_ends(self) -> dict[Sequence, Sample]:
         """Return the turns that ended in one step, or none if there is nothing to decode.
@@ -385,14 +389,14 @@ class _Session:
         This is the main thread's part. It takes many steps, to spare a change of thread for each.
         """
         while True:
-            scheduler = self._take_news()
+            scheduler = self._update_scheduler()
             if scheduler is None or not scheduler.busy:
                 return {}
             ended = scheduler.step()
             if ended:
                 return {sequence: _last_turn(sequence) for sequence in ended}
 
-    def _take_news(self) -> Scheduler | None:
+    def _update_scheduler(self) -> Scheduler | None:
         """Hand the arrivals and the releases to the scheduler, and return it if there is one."""
         # Releases are read first, so that none is seen before its sequence's arrival.
         releases = set(_drained(self._releases))

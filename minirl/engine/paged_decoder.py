@@ -45,7 +45,7 @@ class _Prefill:
         ranges = []
         for segment, size in zip(segments, packed.sizes, strict=True):
             positions = np.arange(segment.end, segment.end + size)
-            if policy.short and positions[-1] >= policy.short:  # long, under LongRoPE
+            if policy.original_context and positions[-1] >= policy.original_context:  # long, under LongRoPE
                 positions = packing.marked(positions)
             ranges.append(positions)
             segment.length += size
@@ -183,7 +183,7 @@ class PagedDecoder(Decoder):
         """Make a step's pass and draw. To the model it is one packed row of lone tokens."""
         layout.begin()
         positions = layout.current[:1]
-        short = self.policy.short
+        short = self.policy.original_context
         if short:
             positions = torch.where(positions < short, positions, packing.marked(positions))
         inputs = {

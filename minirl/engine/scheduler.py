@@ -127,7 +127,7 @@ class Scheduler:
         self._fused_draw = fused_draw
         self._exact = self.policy.is_exact()
         # Under LongRoPE, a sequence that grows beyond this length needs other keys in its cache.
-        self._short = self.policy.short or sys.maxsize
+        self._short = self.policy.original_context or sys.maxsize
 
         self.queued: list[list[Sequence]] = []  # in groups that begin together
         self.waiting: deque[Sequence] = deque()
@@ -210,13 +210,17 @@ class Scheduler:
     def _begin_queued(self) -> None:
         """Begin the queued sequences that may. The settings change only when the batch is empty."""
         left = []
+        was_busy = self.busy
+        is_draining = False  # for an earlier sequence with other settings, which would else starve
         for group in self.queued:
             first = group[0]
             goes_on = first in self._begun
             other_settings = first.params.batch_key != self.params.batch_key
             # A sequence holds its cache while it waits for a tool, so their number needs a limit.
             no_room = first.keep and not goes_on and len(self._begun) >= 2 * self.slots.value
-            if no_room or (other_settings and self.busy):
+            if was_busy and other_settings and not no_room:
+                is_draining = True
+            if no_room or is_draining or (other_settings and self.busy):
                 left.append(group)
                 continue
             if other_settings:

@@ -61,7 +61,7 @@ class Network:
             fallback = layout.description if layout.padded else "one attention call per row"
             selfcheck.report_fallback(name, reason, fallback)
         self.layout = layout
-        self.short = packing.original_context(model)  # under LongRoPE, the longest short sequence
+        self.original_context = packing.original_context(model)  # under LongRoPE
 
     def paths(self) -> list[str]:
         """Return the ways of computing that are in use, in words."""
@@ -71,14 +71,14 @@ class Network:
 
     def arrange(self, batch: Batch, *, ends: bool = False) -> Layout:
         """Return the batch laid out for a pass, to read at each token or at completions' `ends`."""
-        return self.layout(batch, ends=ends, short=self.short)
+        return self.layout(batch, ends=ends, short=self.original_context)
 
     @contextlib.contextmanager
     def _forward_pass(self) -> Iterator[None]:
         """Set up what a call of the model needs: autocast, and LongRoPE by sequence."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.autocast())
-            if self.short:
+            if self.original_context:
                 stack.enter_context(packing.long_rope_by_sequence(self.model))
             yield
 

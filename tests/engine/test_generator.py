@@ -318,3 +318,23 @@ def test_bad_requests_are_refused(engine_for, monkeypatch):
     monkeypatch.setattr(engine.policy, "short", 8)
     with pytest.raises(InputError, match="LongRoPE in padded batches"):
         run(engine, engine.generate([1], PLAIN, DRAWS[0, :8]))
+
+
+def test_a_request_with_other_settings_is_not_starved(engine_for):
+    engine = engine_for()
+    ended = []
+
+    async def stream(first_length):
+        """Two of these are out of step, so the batch is never empty while they go on."""
+        await engine.generate([5] * 4, PLAIN, DRAWS[0, :first_length])
+        for _ in range(6):
+            await engine.generate([5] * 4, PLAIN, DRAWS[0, :6])
+            ended.append("usual")
+
+    async def other():
+        await engine.generate([5] * 4, PLAIN, DRAWS[1, :2])
+        await engine.generate([6] * 4, replace(PLAIN, temperature=0.5), DRAWS[1, :2])
+        ended.append("other")
+
+    run(engine, stream(3), stream(6), other())
+    assert ended.index("other") <= 2
