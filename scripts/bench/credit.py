@@ -21,10 +21,9 @@ from results import measured_once, spread, write_rows
 from tokenizers import Tokenizer, decoders, models
 
 from minirl import config
-from minirl.api.run import assemble
-from minirl.data.batch import Batch
 from minirl.runtime import tune_allocators
-from minirl.train.trainer import runtime_for
+from minirl.train.setup import Setup
+from minirl.train.trainer import Trainer
 
 SAMPLES = {"512": 128, "story": 16}  # in a step, where that is not 32. Each token that decides nothing adds noise
 TURNS = 4
@@ -118,21 +117,22 @@ def story_config(seed: int, folder: Path) -> dict:
     }
 
 
-def measure(task: str, run: list[str], seed: int) -> dict[str, float]:
+def measure(task: str, run: list[str], seed: int) -> dict:
     """Return the held-out reward and KL at the end of a run."""
     recipe, *overrides = run
     with tempfile.TemporaryDirectory() as folder:
         settings = story_config(seed, Path(folder)) if task == "story" else toy_config(task, seed, Path(folder))
         job = config.load(settings | {"recipe": recipe, "seed": seed, "device": "cpu"}, overrides)
         job = job.changed({"train.batch_size": SAMPLES.get(task, 32) // job.settings.group_size})
-        trainer = assemble(job, runtime_for(job.config))
+        trainer = Trainer(Setup(job))
         if task.isdigit():  # every completion has the task's length
-            completer = trainer.recipe.sampler.maker.completer
-            completer.params = replace(completer.params, stop_token_ids=())
+            sampler = trainer.recipe.sampler
+            sampler.collector = replace(sampler.collector, end_ids=[])
         rewards = [trainer.step()["reward"] for _ in range(trainer.order.steps)]
-        held_out = trainer.eval_data.take(range(len(trainer.eval_data)))
-        metrics = trainer.recipe.evaluate(Batch(held_out, torch.device("cpu")))
-    return {name: float(metrics.get(name, 0)) for name in ("reward", "kl", "completion_length")} | {"curve": rewards}
+        (held_out,) = trainer.eval_batches()
+        metrics = trainer.recipe.evaluate(held_out)
+    figures = {name: float(metrics.get(name, 0)) for name in ("reward", "kl", "completion_length")}
+    return {**figures, "curve": rewards}
 
 
 def main() -> None:

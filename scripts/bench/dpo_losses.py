@@ -18,10 +18,12 @@ import transformers
 from results import measured_once, spread, write_rows
 
 from minirl import config
-from minirl.api import run
+from minirl.config.settings import OWN_SET
 from minirl.data.batch import Batch
+from minirl.eval.evaluator import Evaluator
 from minirl.runtime import tune_allocators
-from minirl.train.trainer import runtime_for
+from minirl.train.setup import Setup
+from minirl.train.trainer import Trainer
 
 MODEL = "EleutherAI/pythia-70m"
 MAX_LENGTH = 128
@@ -74,27 +76,28 @@ def measure(pairs: list[dict[str, str]], part: str, overrides: list[str], seed: 
             "train.batch_size": 16,
             "optimizer.lr": 1e-5,
         }
-        job = config.load(settings, overrides)
-        trainer = run.assemble(job, runtime_for(job.config))
+        trainer = Trainer(Setup(config.load(settings, overrides)))
         trainer.score_references()
         for _ in range(trainer.order.steps):
             trainer.step()
 
-        rows = trainer.eval_data.take(range(len(trainer.eval_data)))
+        evaluator = Evaluator(trainer)
+        scores = evaluator.measure()[OWN_SET].metrics
+        # The evaluator ranks a pair by its log-probs, and this table by their ratios to the reference.
+        rows = list(evaluator.sets[OWN_SET].rows)
         held_out = Batch(rows, trainer.runtime.device)
         logps = trainer.learner.score(held_out, trainer.recipe.policy.logprobs).sum(1)
         log_ratios = logps - trainer.recipe.reference.logprobs(held_out).sum(1)
         stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         stock.load_state_dict(trainer.recipe.policy.model.state_dict())
         prompts = [list(map(int, row.prompt)) for row in rows[:SAMPLED_PROMPTS]]
-    lengths = held_out.lengths
     return {
         "pairs": len(rows),
         "summed": share_ranked_rightly(log_ratios),
-        "per_token": share_ranked_rightly(log_ratios / lengths),
-        "margin": (logps[::2] - logps[1::2]).mean().item(),
-        "perplexity": (-logps[::2].sum() / lengths[::2].sum()).exp().item(),
-        "stops": share_that_stop(stock, prompts, trainer.tokenizer.eos_token_id),
+        "per_token": share_ranked_rightly(log_ratios / held_out.lengths),
+        "margin": scores["margin"].figure,
+        "perplexity": scores["perplexity"].figure,
+        "stops": share_that_stop(stock, prompts, trainer.run.tokenizer.eos_token_id),
     }
 
 

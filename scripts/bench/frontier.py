@@ -1,32 +1,35 @@
 """Reward against KL on the task of ppo/sentiment, beside the best that any policy can do at each KL.
 
-The best policy is proportional to reference x exp(reward / beta). Weighting a prompt's samples from the reference by
-that factor gives its reward and its KL. With 256 samples a prompt, the estimate holds up to about 3 nats.
+The best policy is proportional to reference x exp(reward / beta). Weighting a prompt's samples from
+the reference by that factor gives its reward and its KL. With 256 samples a prompt, the estimate
+holds up to about 3 nats.
 
-Each run is measured by the same sampler, reward and held-out prompts, and its KL is the exact one at each token,
-summed over a completion. Measurements are appended to --out, and those in it are not made again.
+Each run is measured by the same sampler, reward and held-out prompts, and its KL is the exact one at
+each token, summed over a completion. Measurements are appended to --out, and are not made again.
 """
 
 import argparse
 import copy
 import gc
-import json
 import tempfile
 import time
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from results import measured_once, spread, write_rows
 
 from minirl import config, console
-from minirl.api import run as launch
 from minirl.data.batch import Batch
 from minirl.models import lora
 from minirl.runtime import tune_allocators
-from minirl.train.trainer import Trainer, runtime_for
+from minirl.train.setup import Setup
+from minirl.train.trainer import Trainer
 
-TASK, TARGET, TRUSTED_KL = "ppo/sentiment", 6.0, 3.0
+TASK = "ppo/sentiment"
+TARGET = 6.0
+TRUSTED_KL = 3.0
 RUNS = {
     "PPO": [TASK],
     "PPO, lam 0.95": [TASK, "ppo.lam=0.95"],
@@ -35,88 +38,127 @@ RUNS = {
     "PPO, low KL": ["ppo/sentiment-low-kl"],
 }
 
-
-def assemble(name: str, *overrides: str) -> Trainer:
-    job = config.load(name, overrides)
-    return launch.assemble(job, runtime_for(job.config))
+Curve = list[dict[str, float]]  # a run's measurements, from the first to the last
 
 
 class Judge:
-    """The task as it is with seed 0. Its split is written to files, so that every seed holds out the same prompts."""
+    """The task as it is with seed 0, which measures every run.
 
-    def __init__(self, folder: Path, *, dev: bool) -> None:
-        trainer = assemble(TASK)
-        self.recipe, self.learner = trainer.recipe, trainer.learner
-        rows = trainer.data.take(range(len(trainer.data)))
-        held_out = trainer.eval_data.take(range(len(trainer.eval_data)))
-        if dev:
-            held_out, rows = rows[: len(held_out)], rows[len(held_out) :]
-        self.prompts = Batch(held_out, trainer.runtime.device)
-        self.training_rows = folder / "prompts.jsonl"
-        self.training_rows.write_text("".join(json.dumps({"prompt": row.source}) + "\n" for row in rows))
+    Its training prompts are written to a file, so that every seed holds out the same ones.
+    """
 
-    def reference_rewards(self, samples: int) -> list[list[float]]:
-        self.recipe.policy.model.load_state_dict(self.recipe.reference.model.state_dict())
-        rollouts = (
-            self.recipe.sampler.rollout(self.prompts.rows([row]), group_size=samples)
-            for row in range(len(self.prompts))
-        )
-        return [rollout.rewards.tolist() for rollout in rollouts]
+    def __init__(self, folder: Path) -> None:
+        trainer = Trainer(Setup(config.load(TASK)))
+        self.recipe = trainer.recipe
+        self.learner = trainer.learner
+        rows = list(trainer.run.data)
+        held_out = list(trainer.run.eval_data or ())
+        dev_size = len(held_out)
+        parts = {"test": (held_out, rows), "dev": (rows[:dev_size], rows[dev_size:])}
 
-    def measure(self, model: torch.nn.Module, samples: int) -> dict:
-        policy, sampler = self.recipe.policy, self.recipe.sampler
-        if lora.has_adapters(model):
-            lora.merge_in_place(model := copy.deepcopy(model))
-        policy.model.load_state_dict(model.state_dict())
-        sampler.begin(0)
-        rollout = sampler.rollout(self.prompts, group_size=samples)
-        kl = self.learner.score(rollout.batch, lambda part: policy.divergence(part, self.recipe.reference))
+        self.prompts = {}
+        self.training_files = {}
+        for part, (measured, trained) in parts.items():
+            self.prompts[part] = Batch(measured, trainer.runtime.device)
+            prompts = [{"prompt": row.source} for row in trained]
+            self.training_files[part] = write_rows(folder / f"{part}.jsonl", prompts)
+
+    def reference_rewards(self, part: str, samples: int) -> dict[str, list[list[float]]]:
+        """Return the rewards [prompts, samples] of the starting model's completions."""
+        self._take_weights(self.recipe.reference.model)
+        prompts = self.prompts[part]
+        rewards = []
+        for row in range(len(prompts)):
+            rollout = self.recipe.sampler.rollout(prompts.rows([row]), group_size=samples)
+            rewards.append(rollout.rewards.tolist())
+        return {"rewards": rewards}
+
+    def measure(self, model: torch.nn.Module, part: str, samples: int) -> dict[str, float]:
+        """Return the mean reward and KL of the model's completions."""
+        self._take_weights(model)
+        rollout = self.recipe.sampler.rollout(self.prompts[part], group_size=samples)
+        divergence = partial(self.recipe.policy.divergence, teacher=self.recipe.reference)
+        kl = self.learner.score(rollout.batch, divergence)
         return {"reward": rollout.rewards.mean().item(), "kl": kl.sum(1).mean().item()}
 
+    def _take_weights(self, model: torch.nn.Module) -> None:
+        """Sample from this model from now on, with the same random numbers as from every other."""
+        if lora.has_adapters(model):
+            model = copy.deepcopy(model)
+            lora.merge_in_place(model)
+        self.recipe.policy.model.load_state_dict(model.state_dict())
+        self.recipe.sampler.begin(0)
 
-def curve(judge: Judge, run: list[str], seed: int, points: int, samples: int) -> Iterator[dict]:
-    online = config.load(run[0], run[1:]).online
-    data = [f"data.path={judge.training_rows}", "data.eval_fraction=0"] if online else []
-    trainer, start, seconds = assemble(*run, *data, f"seed={seed}"), time.perf_counter(), 0.0
+
+def train(judge: Judge, part: str, run: list[str], seed: int, points: int, samples: int) -> dict:
+    """Return a run's curve, whose `points` are evenly spaced. Its times leave the measuring out."""
+    gc.collect()  # the weights of the run before
+    name, *overrides = run
+    if config.load(name, overrides).online:
+        overrides += [f"data.path={judge.training_files[part]}", "data.eval_fraction=0"]
+    trainer = Trainer(Setup(config.load(name, [*overrides, f"seed={seed}"])))
+    steps = trainer.order.steps
+
+    curve: Curve = []
+    seconds = 0.0
+    start = time.perf_counter()
     trainer.score_references()
-    for step in range(1, (steps := trainer.order.steps) + 1):
+    for step in range(1, steps + 1):
         trainer.step()
-        if step * points // steps > (step - 1) * points // steps:
-            seconds += time.perf_counter() - start
-            point = {"step": step, "seconds": seconds} | judge.measure(trainer.models.policy.model, samples)
-            console.note(f"{' '.join(run)} seed={seed}: " + "  ".join(f"{k} {v:.3g}" for k, v in point.items()))
-            yield point
-            start = time.perf_counter()
+        if step * points // steps == (step - 1) * points // steps:
+            continue
+        seconds += time.perf_counter() - start
+        figures = judge.measure(trainer.recipe.policy.model, part, samples)
+        point = {"step": step, "seconds": seconds, **figures}
+        curve.append(point)
+        shown = "  ".join(f"{key} {value:.3g}" for key, value in point.items())
+        console.note(f"{' '.join(run)} seed={seed}: {shown}")
+        start = time.perf_counter()
+    return {"points": curve}
 
 
 def frontier(rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """KL and reward over a range of beta, from the reference's rewards [prompts, samples]."""
-    scaled = torch.tensor(rewards) / torch.logspace(2.5, -2.5, 200)[:, None, None]
-    weights = scaled.softmax(-1)
-    kl = torch.xlogy(weights, weights * rewards.shape[1]).sum(-1).mean(-1).numpy()
-    return kl[kl <= TRUSTED_KL], (weights * torch.tensor(rewards)).sum(-1).mean(-1).numpy()[kl <= TRUSTED_KL]
+    """Return the best policy's KL and reward over a range of beta, from the reference's rewards."""
+    given = torch.tensor(rewards)  # [prompts, samples]
+    betas = torch.logspace(2.5, -2.5, 200)
+    weights = (given / betas[:, None, None]).softmax(-1)
+    kl = torch.xlogy(weights, weights * given.shape[1]).sum(-1).mean(-1).numpy()
+    reward = (weights * given).sum(-1).mean(-1).numpy()
+    trusted = kl <= TRUSTED_KL
+    return kl[trusted], reward[trusted]
 
 
-def report(rewards: np.ndarray, records: list[dict], picture: Path) -> None:
+def print_table(rewards: np.ndarray, curves: dict[str, list[Curve]]) -> None:
+    best_kl, best_reward = frontier(rewards)
+    target_kl = np.interp(TARGET, best_reward, best_kl)
+    print(f"The best policy reaches a reward of {TARGET} at {target_kl:.2f} nats.\n")
+    print("| Run | Seeds | Reward | KL, nats | Reward less KL | Training, s |")
+    print("|---|---|---|---|---|---|")
+    for label, seeds in curves.items():
+        ends = [curve[-1] for curve in seeds]
+        reward = spread([end["reward"] for end in ends])
+        kl = spread([end["kl"] for end in ends])
+        net = spread([end["reward"] - end["kl"] for end in ends])
+        seconds = np.mean([end["seconds"] for end in ends])
+        print(f"| {label} | {len(seeds)} | {reward} | {kl} | {net} | {seconds:.0f} |")
+
+
+def draw(rewards: np.ndarray, curves: dict[str, list[Curve]], picture: Path) -> None:
     from matplotlib.figure import Figure
 
-    best_kl, best_reward = frontier(rewards)
-    print(f"The best policy reaches a reward of {TARGET} at {np.interp(TARGET, best_reward, best_kl):.2f} nats.\n")
-    print("| Run | Seeds | Reward | KL, nats | Reward less KL | Training, s |\n|---|---|---|---|---|---|")
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    axes.plot(best_kl, best_reward, color="black", label="The best possible")
+    axes.plot(*frontier(rewards), color="black", label="The best possible")
     axes.axhline(TARGET, color="grey", linewidth=0.6, linestyle=":")
-    for number, label in enumerate(dict.fromkeys(record["label"] for record in records)):
-        seeds = [record["points"] for record in records if record["label"] == label]
-        for points in seeds:
-            kl, reward = [0, *(p["kl"] for p in points)], [rewards.mean(), *(p["reward"] for p in points)]
-            name = label if points is seeds[0] else None
+    for number, (label, seeds) in enumerate(curves.items()):
+        for curve in seeds:
+            kl = [0, *(point["kl"] for point in curve)]
+            reward = [rewards.mean(), *(point["reward"] for point in curve)]
+            name = label if curve is seeds[0] else None
             axes.plot(kl, reward, color=f"C{number}", marker=".", linewidth=1, label=name)
-        ends = np.array([[p[-1]["reward"], p[-1]["kl"], p[-1]["reward"] - p[-1]["kl"]] for p in seeds]).T
-        cells = [f"{x.mean():.2f} ({x.min():.2f} to {x.max():.2f})" for x in ends]
-        print(f"| {label} | {len(seeds)} | {' | '.join(cells)} | {np.mean([p[-1]['seconds'] for p in seeds]):.0f} |")
-    axes.set(xlabel="KL to the starting model, in nats per completion", ylabel="Held-out reward", xlim=(0, None))
+    axes.set_xlabel("KL to the starting model, in nats per completion")
+    axes.set_ylabel("Held-out reward")
+    axes.set_xlim(left=0)
     axes.legend(frameon=False, loc="lower right")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(picture, dpi=110)
@@ -127,39 +169,28 @@ def main() -> None:
     add = parser.add_argument
     add("--run", nargs="+", action="append", metavar="WORD", help="a label, a config and overrides. May be repeated")
     add("--seeds", type=int, default=3)
-    add("--dev", action="store_true", help="measure on other prompts, to choose settings. Give it an --out of its own")
+    add("--dev", action="store_true", help="measure on other prompts than the table's, to choose settings")
     add("--points", type=int, default=4, help="measurements along each run")
     add("--samples", type=int, default=8, help="completions of each held-out prompt in a measurement")
     add("--reference-samples", type=int, default=256, help="completions of each, for the frontier")
-    add(
-        "--out", type=Path, default=Path("runs/frontier.jsonl"), help="default: %(default)s. The picture goes beside it"
-    )
+    add("--out", type=Path, default=Path("runs/frontier.jsonl"), help="default: %(default)s, with a .png beside it")
     args = parser.parse_args()
     runs = {label: run for label, *run in args.run} if args.run else RUNS
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    args.out.touch()
-
-    def known() -> list[dict]:
-        return [json.loads(line) for line in args.out.read_text("utf-8").splitlines()]
-
-    def keep(record: dict) -> None:
-        with args.out.open("a") as file:
-            print(json.dumps(record), file=file)
-
+    part = "dev" if args.dev else "test"
     tune_allocators()
+
+    curves: dict[str, list[Curve]] = {label: [] for label in runs}
     with tempfile.TemporaryDirectory() as folder:
-        judge = Judge(Path(folder), dev=args.dev)
-        if not any("rewards" in record for record in known()):
-            keep({"rewards": judge.reference_rewards(args.reference_samples)})
+        judge = Judge(Path(folder))
+        reference = measured_once(args.out, judge.reference_rewards, part, args.reference_samples)
         for seed in range(args.seeds):
             for label, run in runs.items():
-                if not any((record.get("label"), record.get("seed")) == (label, seed) for record in known()):
-                    points = list(curve(judge, run, seed, args.points, args.samples))
-                    keep({"label": label, "seed": seed, "run": run, "points": points})
-                    gc.collect()
-    rewards = np.array(next(record["rewards"] for record in known() if "rewards" in record))
-    records = [record for label in runs for record in known() if record.get("label") == label]
-    report(rewards, records, args.out.with_suffix(".png"))
+                case = part, run, seed, args.points, args.samples
+                result = measured_once(args.out, partial(train, judge), *case)
+                curves[label].append(result["points"])
+    rewards = np.array(reference["rewards"])
+    print_table(rewards, curves)
+    draw(rewards, curves, args.out.with_suffix(".png"))
 
 
 if __name__ == "__main__":

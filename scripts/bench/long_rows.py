@@ -24,6 +24,7 @@ from minirl import generate
 from minirl.data.batch import Batch, Example
 from minirl.engine.sampling import SamplingParams
 from minirl.engine.scheduler import Sequence
+from minirl.eval.evaluator import Evaluator
 from minirl.models.policy import Policy
 from minirl.runtime import Runtime, tune_allocators
 from tests import toys
@@ -42,7 +43,7 @@ def alone(function, *args):
 
 
 def start_peak() -> float:
-    """Starts the peak again, and gives what is held now, in GB."""
+    """Start the peak again, and return what is held now, in GB."""
     Path("/proc/self/clear_refs").write_text("5")
     return peak()
 
@@ -53,8 +54,10 @@ def peak() -> float:
 
 def slots() -> Iterator[str]:
     lengths = np.random.RandomState(0).lognormal(np.log(157), 0.8, 256).round().clip(1, 1144).astype(int)
-    engine = toys.engine(Policy(toys.make_model(max_position_embeddings=2048), None, "toy", contextlib.nullcontext), 32)
-    steps, select = [], engine.paths.decoder.select
+    model = toys.make_model(max_position_embeddings=2048)
+    engine = toys.engine(Policy(model, None, "toy", contextlib.nullcontext), 32)
+    steps = []  # for each decode step: its rows, and whether a request was waiting
+    select = engine.paths.decoder.select
     with engine.scheduler(SamplingParams(lengths.max())) as scheduler:
 
         def noting(decoder, rows, count):
@@ -68,7 +71,8 @@ def slots() -> Iterator[str]:
         with mock.patch.object(engine.paths.decoder, "select", noting):
             while scheduler.busy:
                 scheduler.step()
-    batches, idle = (lengths.reshape(-1, 32).max(1) - 1).sum(), sum(32 - rows for rows, waits in steps if waits)
+    batches = (lengths.reshape(-1, 32).max(1) - 1).sum()
+    idle = sum(32 - rows for rows, waits in steps if waits)
     yield f"256 completions of median {np.median(lengths):.0f} and longest {lengths.max():,} tokens, 32 at a time\n"
     yield "| | Decode steps | Full | Idle slots while a request waits |\n|---|---|---|---|"
     yield f"| A batch at a time | {batches:,} | {(lengths - 1).sum() / 32 / batches:.0%} | |"
@@ -93,7 +97,8 @@ def prompt() -> Iterator[str]:
 
 def one_pair(family: str, changes: dict, length: int) -> float:
     model = toys.make_model(family, max_position_embeddings=2 * length, **changes)
-    policy, before = Policy(model, None, "toy", contextlib.nullcontext), start_peak()
+    policy = Policy(model, None, "toy", contextlib.nullcontext)
+    before = start_peak()
     chosen, rejected = policy.logprobs(Batch([Example([1] * 64, [[2] * length, [3] * length])])).sum(1)
     torch.nn.functional.logsigmoid(chosen - rejected).backward()
     return peak() - before
@@ -110,8 +115,10 @@ def one_evaluation(rows: int) -> tuple[float, float]:
         world = toys.make_world(Path(scratch))
         held_out = toys.write_rows(world / "held_out.jsonl", toys.pairs(rows))
         trainer = toys.assemble(world, "grpo", world / "run", f"data.eval_path={held_out}")
-        before, start = start_peak(), time.perf_counter()
-        trainer.evaluate()
+        evaluator = Evaluator(trainer)
+        before = start_peak()
+        start = time.perf_counter()
+        evaluator.evaluate()
         return time.perf_counter() - start, peak() - before
 
 

@@ -16,9 +16,10 @@ import numpy as np
 from results import measured_once, write_rows
 
 from minirl import config
-from minirl.api import run
+from minirl.eval.evaluator import Evaluator
 from minirl.runtime import tune_allocators
-from minirl.train.trainer import runtime_for
+from minirl.train.setup import Setup
+from minirl.train.trainer import Trainer
 
 MODEL = "distilbert/distilgpt2"
 FIXED_ALPHA = 32
@@ -42,11 +43,10 @@ def measure(sentences: list[dict], rank: int, alpha: int, rate: float, seed: int
             "train.batch_size": BATCH_SIZE,
             "optimizer.lr": rate,
         }
-        job = config.load(settings)
-        trainer = run.assemble(job, runtime_for(job.config))
+        trainer = Trainer(Setup(config.load(settings)))
         for _ in range(trainer.order.steps):
             trainer.step()
-        return {"loss": trainer.evaluate()["eval/loss"]}
+        return {"loss": Evaluator(trainer).evaluate().metrics["eval/loss"]}
 
 
 def main() -> None:

@@ -35,20 +35,20 @@ ROWS = {
 
 def measure(overrides: list[str]) -> None:
     from minirl import config
-    from minirl.api import run
     from minirl.runtime import tune_allocators
-    from minirl.train.estimate import Estimator
-    from minirl.train.trainer import runtime_for
+    from minirl.train.memory import GB, Estimator
+    from minirl.train.setup import Setup
+    from minirl.train.trainer import Trainer
 
     job = config.load({"recipe": "dpo"}, overrides)
     tune_allocators()
-    runtime = runtime_for(job.config)
-    trainer = run.assemble(job, runtime)
+    setup = Setup(job)
+    trainer = Trainer(setup)
     trainer.score_references()
-    _, metrics = trainer.step(), trainer.step()
-    print(
-        json.dumps(metrics | {"need": Estimator(job, runtime.device.type, runtime.precision).footprint().total / 1e9})
-    )
+    trainer.step()
+    metrics = trainer.step()
+    estimator = Estimator(job, setup.start, setup.runtime.device.type, setup.runtime.precision)
+    print(json.dumps(metrics | {"need": estimator.footprint().total / GB}))
 
 
 def main() -> None:
@@ -72,4 +72,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    measure(sys.argv[2:]) if sys.argv[1:2] == ["--measure"] else main()
+    if sys.argv[1:2] == ["--measure"]:
+        measure(sys.argv[2:])
+    else:
+        main()

@@ -19,7 +19,7 @@ def measured_once(path: Path, measure: Callable[..., dict], *case: Any) -> dict:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch()
     for record in map(json.loads, path.read_text("utf-8").splitlines()):
-        if record["case"] == list(case):
+        if record.get("case") == list(case):
             return record
     record = {"case": list(case)} | measure(*case)
     with path.open("a") as file:

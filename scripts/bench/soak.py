@@ -10,23 +10,32 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import minirl
 from minirl import console, runtime
-from minirl.runs import run_folder
+from minirl.runs.store import METRICS, RunStore, is_evaluation
 from tests import toys
 
-if __name__ == "__main__":
-    console.out.quiet = console.err.quiet = True
-    toys.without_report().start()  # its peak would hide the next run's
+SHOWN_STEPS = 100, 500, 1000
+
+
+def peak_megabytes(world: Path, recipe: str, steps: int) -> dict[int, float]:
+    """Return the process's peak memory after each step of a run."""
+    config = toys.config(world, recipe, world / recipe)
+    result = minirl.run(config, [f"train.steps={steps}", "data.eval_fraction=0.2"])
+    lines = RunStore.open(result.output_dir).lines(METRICS)
+    return {line["step"]: line["peak_memory_gb"] * 1000 for line in lines if not is_evaluation(line)}
+
+
+def main() -> None:
+    console.out.quiet = True
+    console.err.quiet = True
     runtime.tune_allocators()
-    with tempfile.TemporaryDirectory() as scratch:
+    # A report's peak would hide the next run's.
+    with tempfile.TemporaryDirectory() as scratch, toys.without_report():
         world = toys.make_world(Path(scratch))
         os.environ["MINIRL_CACHE"] = str(world / "cache")
         for recipe in "dpo", "ppo":
-            minirl.run(toys.config(world, recipe, world / recipe), ["train.steps=1000", "data.eval_fraction=0.2"])
-            peaks = {
-                line["step"]: line
-                for line in run_folder.read_lines(world / recipe / run_folder.METRICS)
-                if "lr" in line
-            }
-            print(
-                recipe, *(f"step {n}: {peaks[n]['peak_memory_gb'] * 1000:.0f} MB" for n in (100, 500, 1000)), sep="  "
-            )
+            peaks = peak_megabytes(world, recipe, max(SHOWN_STEPS))
+            print(recipe, *(f"step {step}: {peaks[step]:.0f} MB" for step in SHOWN_STEPS), sep="  ")
+
+
+if __name__ == "__main__":
+    main()
