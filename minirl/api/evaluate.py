@@ -1,4 +1,4 @@
-"""`minirl.evaluate`: a run's starting model against its trained one. It writes nothing to the run."""
+"""`minirl.evaluate`: a run's starting model against its trained one. The run is only read."""
 
 import contextlib
 import copy
@@ -52,7 +52,7 @@ def evaluate(run: Source, overrides: Overrides = ()) -> list[dict[str, Any]]:
 
 
 def find(source: Source, overrides: Overrides, reading: contextlib.ExitStack) -> SavedRun:
-    """Return what `source` names, with its settings checked. Its files last until `reading` closes."""
+    """Return the run or the config that `source` names. Its files last until `reading` closes."""
     if not isinstance(source, str | os.PathLike | Mapping):
         raise InputError(f"evaluate takes one run, and this is a {type(source).__name__}. `minirl eval A B` ranks them")
     pairs = as_pairs(overrides)
@@ -60,7 +60,8 @@ def find(source: Source, overrides: Overrides, reading: contextlib.ExitStack) ->
         job = _config_alone(source, pairs)
         return SavedRun(job.config.output_dir, job, {})
     path = Path(source).expanduser()
-    if path.name in (CONFIG, "policy", "reward") and (is_run(path.parent) or is_checkpoint(path.parent)):
+    is_inside = is_run(path.parent) or is_checkpoint(path.parent)
+    if is_inside and path.name in (CONFIG, "policy", "reward"):
         path = path.parent
     if not path.is_dir():
         return SavedRun(str(source), _config_alone(source, pairs), {})
@@ -70,7 +71,7 @@ def find(source: Source, overrides: Overrides, reading: contextlib.ExitStack) ->
         raise InputError(f"{path} does not say what its settings were. Run its config again")
     require_files(record["config"], record["paths"], pairs)
     tree = copy.deepcopy(record["config"])
-    # Trust comes from whoever gives this command, and never from a record, which anyone may have written.
+    # Trust comes from whoever gives this command. Anyone may have written the record.
     tree["model"] |= {"shard": False, "compile": False, "trust_remote_code": False}
     job = config.load(tree, _replacing_held_out(pairs))
     _check_same_model(job, tree, pairs, path)
@@ -95,10 +96,12 @@ def _replacing_held_out(pairs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
 
 
 def _check_same_model(job: Job, tree: dict[str, Any], pairs: list[tuple[str, Any]], path: Path) -> None:
+    """Refuse overrides that would put the run's weights into another kind of model."""
     recipe = [(key, value) for key, value in pairs if key == "recipe"]
     was = config.load(tree, recipe, environment=False).fixed_settings()
     for key, value in job.fixed_settings().items():
-        shapes_the_weights = key.partition(".")[0] in ("model", "recipe") and key != "model.precision"
+        section = key.partition(".")[0]
+        shapes_the_weights = section in ("model", "recipe") and key != "model.precision"
         if shapes_the_weights and value != was.get(key):
             raise InputError(f"{key} cannot change, since the weights in {path} were trained with it")
 
@@ -158,6 +161,7 @@ def _measure(run: SavedRun, trainer: Trainer) -> tuple[list[dict[str, Any]], dic
 
 
 def _check_start(identity: dict[str, str], setup: Setup) -> None:
+    """Refuse another starting model than the run's, and a split that cannot be made again."""
     if identity["model.name"] != setup.fingerprints["model.name"]:
         raise InputError(f"model.name: {setup.config.model.name} is no longer the model that the run started from")
     if identity["data.path"] == setup.trained_rows.fingerprint:
@@ -171,7 +175,7 @@ def _check_start(identity: dict[str, str], setup: Setup) -> None:
 
 
 def _unmerged(weights: Path, record: Record, settings: Config) -> Path:
-    """Return the weights to load. A final reward model is merged, so its adapters are a checkpoint's."""
+    """Return the weights to load. A final reward model is merged, so a checkpoint's stand in."""
     if weights.name != "reward" or not settings.model.lora.rank or not is_run(weights.parent):
         return weights
     step = record["published"] if record.get("chosen") is None else record["chosen"]

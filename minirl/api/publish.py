@@ -56,9 +56,12 @@ def publish(
 ) -> None:
     """Write and show the results. The models have the weights of the `chosen` step, or the last."""
     console.note("writing the final models and the report")
-    _write_models(trainer, store, trainer.run.step if chosen is None else chosen, verdicts)
+    step = trainer.run.step if chosen is None else chosen
+    _write_models(trainer, store, step, verdicts)
     store.update_record(published=trainer.run.step, chosen=chosen)
-    results = {COMPARISON: comparison, EVALUATION: verdicts} if verdicts else {COMPARISON: comparison}
+    results = {COMPARISON: comparison}
+    if verdicts:
+        results[EVALUATION] = verdicts
     for name, records in results.items():
         files.write_json(store.path / name, records)
     report.write_report([store.path], store.path / REPORT)
@@ -89,6 +92,7 @@ def _write_models(trainer: Trainer, store: RunStore, step: int, verdicts: list[d
     checkpoint = store.checkpoints.path(step)
     licence = _licence(trainer.setup.origin.start(trainer.config.model))
     metrics = trainer.metrics if step == trainer.run.step else {}
+    rows = len(trainer.run.data)
     for name in trainer.learner.trained:
         with store.publishing(name) as folder:
             # transformers cannot load a classifier's head from beside an adapter.
@@ -96,8 +100,8 @@ def _write_models(trainer: Trainer, store: RunStore, step: int, verdicts: list[d
                 _merge_reward_model(trainer, checkpoint / name, folder)
             else:
                 _copy_model(checkpoint, store.checkpoints.manifest(step), name, folder)
-            own_verdicts = [] if name == "value" else verdicts
-            card = model_card(name, trainer.job.tree(), step, len(trainer.run.data), metrics, own_verdicts, licence)
+            own_verdicts = [] if name == "value" else verdicts  # they are not of the critic
+            card = model_card(name, trainer.job.tree(), step, rows, metrics, own_verdicts, licence)
             (folder / CARD).write_text(card, "utf-8")
 
 
@@ -126,7 +130,7 @@ def _merge_reward_model(trainer: Trainer, adapter: Path, folder: Path) -> None:
 
 
 def _licence(source: ModelSource) -> dict[str, str]:
-    """Return the licence as the model's card states it, or else that of the base under its adapters."""
+    """Return the licence that the model's card states, or else that of its adapters' base."""
     try:
         card = source.optional_file(CARD)
         stated = metadata_load(card) if card else None
@@ -187,7 +191,8 @@ def _is_finished(trainer: Trainer, evaluator: Evaluator, store: RunStore, state:
     finished = record.get("finished")
     if not finished or "config" not in record or record.get("published") != state["step"]:
         return False
-    if not all((store.path / name).exists() for name in [*trainer.learner.trained, *finished["files"]]):
+    written = [*trainer.learner.trained, *finished["files"]]
+    if not all((store.path / name).exists() for name in written):
         return False
 
     fingerprints = evaluator.fingerprints()
@@ -207,10 +212,12 @@ def _is_finished(trainer: Trainer, evaluator: Evaluator, store: RunStore, state:
 def _reporting_settings(job: Job) -> dict[str, Any]:
     """Return the settings that may change on a resume, and that the final results depend on."""
     tree = job.tree()
-    sections = ["eval"] if job.online else ["eval", "rollout", "rewards"]
+    sections = ["eval"]
+    if job.config.rewards and not job.online:  # these then only evaluate, and so may change
+        sections += ["rollout", "rewards"]
     settings: dict[str, Any] = {section: tree.get(section) for section in sections}
     del settings["eval"]["every"]
-    # Files are known by their contents, so they may have moved.
+    # Files and objects are known by their contents, so they may have moved.
     paths = job.paths()
 
     def without_place(_: tuple[str, ...], value: Any) -> Any:

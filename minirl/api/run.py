@@ -48,7 +48,8 @@ def run(
     """Train, or continue a run. `config` is a YAML file, a shipped config's name or a mapping.
 
     `overrides` are `key=value` strings, or a mapping, whose values may be functions. `data` and
-    `eval_data` are each a `Dataset` or a list of rows. `model` is left as it is, and a copy is trained.
+    `eval_data` are each a `Dataset` or a list of rows. `model` is left as it is, and a copy is
+    trained.
     """
     pairs = as_pairs(overrides)
     inputs = Inputs(data, eval_data, model, tokenizer)
@@ -67,7 +68,7 @@ def train(job: Job, *, generator: Generator | None = None) -> RunResult:
     """Run a job to its end. A `generator` takes the place of the sampling engine."""
     runtime = runtime_for(job.config)
     path = Path(job.config.output_dir).expanduser()
-    if job.config.rollout.timeout:  # a tool that has timed out runs on, and may change the directory
+    if job.config.rollout.timeout:  # a tool that has timed out runs on, and may change directory
         path = path.absolute()
     store = RunStore(path)
     try:
@@ -81,7 +82,7 @@ def train(job: Job, *, generator: Generator | None = None) -> RunResult:
             start = runtime.from_first(lambda: store.starting_point(job.config.resume))
             trainer, changes = _load_trainer(job, runtime, start, generator)
             if start.is_branch:
-                store.record |= {"branch_step": start.state["step"], "branch_changes": changes}
+                store.record |= {"branch_step": start.step, "branch_changes": changes}
             return _train(trainer, store, start, settings_changed=bool(changes))
     except OSError as error:
         raise MinirlError(f"{error}. Saved checkpoints are whole: the same command continues from them") from error
@@ -112,10 +113,10 @@ def _train(trainer: Trainer, store: RunStore, start: StartingPoint, *, settings_
     if resumes_in_place:
         metrics = runtime.from_first(lambda: publish.show_if_finished(trainer, evaluator, store, start.state))
         if metrics is not None:
-            return RunResult(store.path, start.state["step"], metrics)
+            return RunResult(store.path, start.step, metrics)
     _announce(trainer)
 
-    # Up to where a checkpoint is restored, the models have their starting weights, even on a resume.
+    # Until `_restore`, the models have their starting weights, even on a resume.
     if start.checkpoint:
         trainer.load_sizes(start.state)
     trainer.score_references()
@@ -126,7 +127,9 @@ def _train(trainer: Trainer, store: RunStore, start: StartingPoint, *, settings_
     elif runtime.is_first:
         store.begin(start, trainer.description() | {"code_changes": []})
 
-    monitor = Monitor(store, trainer.job, trainer.run.step, trainer.order.steps) if runtime.is_first else None
+    monitor = None
+    if runtime.is_first:
+        monitor = Monitor(store, trainer.job, start.step, trainer.order.steps)
     with monitor or contextlib.nullcontext():
         if not start.checkpoint:
             first_evaluation = _evaluate_start(trainer, evaluator)
@@ -136,7 +139,8 @@ def _train(trainer: Trainer, store: RunStore, start: StartingPoint, *, settings_
             before = evaluator.measure(first_evaluation)
 
         loop = Loop(trainer, evaluator, store, monitor)
-        loop.train(saved_step=trainer.run.step if resumes_in_place else 0, evaluation_due=evaluation_due)
+        saved_step = start.step if resumes_in_place else 0
+        loop.train(saved_step=saved_step, evaluation_due=evaluation_due)
 
         chosen = publish.take_best(trainer, store)
         has_last_weights = chosen in (None, trainer.run.step)
@@ -154,7 +158,9 @@ def _train(trainer: Trainer, store: RunStore, start: StartingPoint, *, settings_
 def _announce(trainer: Trainer) -> None:
     runtime = trainer.runtime
     batch_size = min(trainer.config.train.batch_size, len(trainer.run.data))
-    devices = f"{runtime.device} x {runtime.world_size}" if runtime.world_size > 1 else runtime.device
+    devices = str(runtime.device)
+    if runtime.world_size > 1:
+        devices += f" x {runtime.world_size}"
     console.note(
         f"{trainer.job.name}: to step {trainer.order.steps}, in batches of {batch_size}, "
         f"on {devices} in {runtime.precision}"
@@ -184,10 +190,13 @@ def _restore(
     Return those measurements, and whether the checkpoint's step has yet to be evaluated.
     """
     assert start.checkpoint is not None
+    runtime = trainer.runtime
     state = start.state
+    # The two differ if the run was stopped after a change of rows, before its next checkpoint.
     logs_are_stale = resume.held_out_changed(trainer, start.history["held_out"])
     state_is_stale = resume.held_out_changed(trainer, state["held_out"])
-    first_evaluation = _evaluate_start(trainer, evaluator) if logs_are_stale or state_is_stale else None
+    held_out_changed = logs_are_stale or state_is_stale
+    first_evaluation = _evaluate_start(trainer, evaluator) if held_out_changed else None
     before = evaluator.measure(first_evaluation)
 
     console.note(f"resuming from {start.checkpoint}")
@@ -197,27 +206,28 @@ def _restore(
     if state_is_stale:
         trainer.replace_evaluation({})
 
-    # The best step counts only if its checkpoint is there, and a branch has not changed the settings.
+    # The best step counts only if its checkpoint is there, and no branch has changed the settings.
     best = trainer.early_stopping.best_step
     saved = Checkpoints(start.checkpoint.parent)
     best_is_lost = False
     if best is not None:
-        is_there = trainer.runtime.from_first(
-            lambda: store.checkpoints.path(best).exists() or saved.path(best).exists()
-        )
+        places = store.checkpoints.path(best), saved.path(best)
+        is_there = runtime.from_first(lambda: any(place.exists() for place in places))
         best_is_lost = settings_changed or not is_there
     if best_is_lost:
         trainer.early_stopping.forget()
 
-    evaluation_due = state.get("evaluation_due") or logs_are_stale or state_is_stale or best_is_lost
-    if state["step"] == trainer.order.steps:  # train.steps may have been lowered to this step
-        evaluation_due = evaluation_due or not trainer.runtime.from_first(lambda: store.was_evaluated(start))
+    evaluation_due = state.get("evaluation_due") or held_out_changed or best_is_lost
+    if not evaluation_due and start.step == trainer.order.steps:
+        # train.steps may have been lowered to a step that was never evaluated.
+        evaluation_due = not runtime.from_first(lambda: store.was_evaluated(start))
 
     def begin() -> None:
         description = trainer.description() | {"code_changes": resume.code_changes(trainer, start)}
         new_evaluations = None
         if logs_are_stale:
-            new_evaluations = [{"step": 0, **first_evaluation.metrics}] if first_evaluation else []
+            metrics = first_evaluation.metrics if first_evaluation else {}
+            new_evaluations = [{"step": 0, **metrics}] if metrics else []
             console.note(
                 "the held-out rows or their temperature have changed. "
                 "The logs with the older evaluations are kept as metrics-earlier-N.jsonl"
@@ -226,5 +236,5 @@ def _restore(
         if best is not None and not best_is_lost:
             store.checkpoints.copy_from(saved, best)
 
-    trainer.runtime.from_first(begin)
+    runtime.from_first(begin)
     return before, evaluation_due

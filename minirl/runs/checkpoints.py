@@ -1,4 +1,4 @@
-"""A run's checkpoints. Each appears all at once, and is held against its checksums before it is used."""
+"""A run's checkpoints. Each appears all at once, and its checksums are verified before use."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class Checkpoints:
         self._spared: set[int] = set()  # from pruning
 
     def path(self, step: int) -> Path:
-        """Step 0 is saved only while no later one has evaluated better. It is never resumed from."""
+        """Return a step's folder. Step 0 has one only while it is the best, and is not resumed."""
         return self.folder / (f"step-{step:06d}" if step else "start")
 
     def steps(self) -> list[int]:
@@ -42,7 +42,10 @@ class Checkpoints:
         return sorted(int(number) for number in numbers if number.isdigit())
 
     def newest(self) -> tuple[Path, Record] | None:
-        """Return the newest whole checkpoint and its state. The run may be pruning them meanwhile."""
+        """Return the newest whole checkpoint and its state, or None if there is no checkpoint.
+
+        Another process may be training the run. If it prunes one meanwhile, the search starts anew.
+        """
         steps = self.steps()
         damaged = []
         for path in map(self.path, reversed(steps)):
@@ -85,7 +88,7 @@ class Checkpoints:
                     part.save(folder / name)
                 (folder / STATE).write_text(json.dumps({"format": FORMAT, **state}, indent=1))
         except Exception as error:
-            # Compiled libraries report a full disk in kinds of their own. tokenizers uses Exception.
+            # Compiled libraries raise their own kinds for a full disk. tokenizers raises Exception.
             if not isinstance(error, OSError | SafetensorError) and "os error" not in str(error):
                 raise
             raise MinirlError(
@@ -100,7 +103,7 @@ class Checkpoints:
                 files.copy_folder(others.path(step), folder)
 
     def set_aside_after(self, step: int) -> None:
-        """Rename the later ones, which are damaged, so that pruning does not take them for the newest."""
+        """Rename later checkpoints, which are damaged, or pruning would keep them as the newest."""
         for later in self.steps():
             if later > step:
                 aside = self.path(later).with_suffix(".damaged")

@@ -33,7 +33,7 @@ class Origin:
     format = FORMAT
     source_class = ModelSource
     preparer = Preparer
-    always_truncates = False  # reward models and episodes cut what is too long, whatever the config says
+    always_truncates = False  # reward models and episodes cut long text, whatever the config says
     evaluates_trained_rows = False  # the curves keep held-out rows whose prompts are trained on
     takes_doubtful_answers = False  # built-in rewards leave those unrated, and do not refuse them
 
@@ -87,7 +87,8 @@ def _places(path: PurePath, old_folder: PurePath, folder: Path) -> Iterator[str]
     if path.parts[-3:-1] == ("configs", "data"):  # of another installation of minirl
         yield str(CONFIGS / "data" / path.name)
 
-    # A folder that is known only from its project says where that project is now, but not where it was.
+    # An earlier format noted the run's folder relative to its project. That says where the project
+    # is now, but not where it was, so each tail of the path is tried under it.
     depth = len(old_folder.parts)
     if not old_folder.is_absolute() and depth and folder.parts[-depth:] == old_folder.parts:
         project = folder.parents[depth - 1]
@@ -96,7 +97,7 @@ def _places(path: PurePath, old_folder: PurePath, folder: Path) -> Iterator[str]
 
 
 def require_files(config: dict[str, Any], paths: list[str], overrides: Iterable[tuple[str, Any]] = ()) -> None:
-    """Refuse a saved config whose `paths` are gone, and name them all. An overridden one is not needed."""
+    """Refuse a saved config whose `paths` are gone and not overridden, and name them all."""
     overridden = tuple(f"{key}." for key, _ in overrides)
     missing = []
     for place, value in schema.leaves(config).items():
@@ -107,4 +108,5 @@ def require_files(config: dict[str, Any], paths: list[str], overrides: Iterable[
         if not exists(file):
             missing.append(f"\n  {key}: {literal(value)}")
     if missing:
-        raise InputError(f"the run's files are not where they were:{''.join(missing)}\nGive each as KEY=PATH")
+        listed = "".join(missing)
+        raise InputError(f"the run's files are not where they were:{listed}\nGive each as KEY=PATH")

@@ -12,7 +12,6 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,14 +38,18 @@ CARD = "README.md"
 MODELS = "policy", "value", "reward"
 _OURS = CONFIG, "checkpoints", REPORT, METRICS, SAMPLES, COMPARISON, EVALUATION, *MODELS
 
+Line = dict[str, Any]  # of a log
+
 
 def is_run(path: Path) -> bool:
     return (path / RUN_FILE).is_file()
 
 
-def is_evaluation(line: dict[str, Any]) -> bool:
+def is_evaluation(line: Line) -> bool:
     """Return whether a line of either log belongs to an evaluation."""
-    return line.get("split") == "eval" or all(name == "step" or name.startswith("eval/") for name in line)
+    if line.get("split") == "eval":  # a sample
+        return True
+    return all(name == "step" or name.startswith("eval/") for name in line)
 
 
 def origin_of(record: Record) -> Origin:
@@ -57,7 +60,7 @@ def origin_of(record: Record) -> Origin:
 
 
 def load_job(source: str | os.PathLike | Mapping[str, Any], overrides: Overrides = ()) -> Job:
-    """Return `config.load` of any source, which here may also be a run's folder or its config.yaml."""
+    """Return the job of a config, which here may also be a run's folder or its config.yaml."""
     if isinstance(source, Mapping) or not can_be_path(os.fspath(source)):
         return config.load(source, overrides)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path would raise for an unknown user
@@ -73,12 +76,17 @@ class StartingPoint(NamedTuple):
 
     folder: Path
     checkpoint: Path | None
-    # What the new settings must agree with: the checkpoint's state or, if the run was stopped before
-    # its first checkpoint, its record.
+    # What the new settings must agree with: the checkpoint's state or, if the run was stopped
+    # before its first checkpoint, its record.
     state: Record
     history: Record  # the record of the run whose logs lead up to the checkpoint
     is_branch: bool  # the checkpoint is another run's
-    branched_from: str | None
+    branched_from: str | None  # the checkpoint that this run left another at, now or earlier
+
+    @property
+    def step(self) -> int:
+        """The number of steps that are done."""
+        return self.state["step"] if self.checkpoint else 0
 
 
 class RunStore:
@@ -107,16 +115,17 @@ class RunStore:
         raise InputError(f"{self.path / RUN_FILE} is damaged. {mend}")
 
     def saved_config(self, overrides: list[tuple[str, Any]]) -> dict[str, Any]:
-        """Return the run's config.yaml, which the user may have edited, with its paths as they are now."""
+        """Return the run's config.yaml, with the user's edits, and its paths as they are now."""
         tree = config.read_file(self.path / CONFIG)
         record = self._raw_record()
-        with contextlib.suppress(KeyError, TypeError):
+        with contextlib.suppress(KeyError, TypeError):  # an earlier format finds its paths by this
             tree["output_dir"] = record["config"]["output_dir"]
-        record = relocated(migrations.upgraded(record | {"config": tree}, self.path), self.path)
+        record = migrations.upgraded(record | {"config": tree}, self.path)
+        record = relocated(record, self.path)
         require_files(record["config"], record["paths"], overrides)
         return record["config"] | {"output_dir": escaped(str(self.path))}
 
-    def lines(self, name: str) -> Iterator[dict[str, Any]]:
+    def lines(self, name: str) -> Iterator[Line]:
         """Yield the lines of a log, without a last one that a kill has cut short."""
         path = self.path / name
         if not path.exists():
@@ -127,13 +136,13 @@ class RunStore:
                     return
                 try:
                     line = json.loads(text)
-                    int(line["step"])
+                    int(line["step"])  # every line has one
                 except (ValueError, KeyError, TypeError) as error:
                     raise InputError(f"{path}, line {number} is damaged. Delete that line to go on") from error
                 yield line
 
     def results(self, name: str) -> list[dict[str, Any]]:
-        """Return the records of a file that the end of a run writes, or none if it has not ended."""
+        """Return the records of a file that the end of a run writes, or none before that."""
         path = self.path / name
         try:
             return json.loads(path.read_bytes()) if path.exists() else []
@@ -144,7 +153,7 @@ class RunStore:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other processes out. If the run is refused before it begins, no folder is left behind."""
+        """Keep other processes out. A run that is refused before it begins leaves no folder."""
         made = [path for path in [self.path, *self.path.parents] if not path.exists()]
         lock = filelock.FileLock(self.path / ".lock")
         try:
@@ -183,25 +192,28 @@ class RunStore:
             state = self.record if has_trained and "config" in self.record else {}
             return StartingPoint(self.path, None, state, {}, False, branched_from)
         checkpoint, state = found
-        history = self._history(checkpoint).path
-        record = RunStore.open(history).record if is_run(history) else {}
-        record = {"held_out": state["held_out"]} | record
+        history = {"held_out": state["held_out"]}  # for a checkpoint with no record around it
+        folder = self._history(checkpoint).path
+        if is_run(folder):
+            history |= RunStore.open(folder).record
         is_branch = checkpoint.resolve() != self.checkpoints.path(state["step"]).resolve()
-        return StartingPoint(self.path, checkpoint, state, record, is_branch, branched_from)
+        return StartingPoint(self.path, checkpoint, state, history, is_branch, branched_from)
 
     def _find_checkpoint(self, resume: str, has_trained: bool) -> tuple[Path, Record] | None:
+        """Return the checkpoint to go on from and its state, or None to begin at step 1."""
         own = self.checkpoints.newest()
         if own and own[1]["step"] < self.record.get("branch_step", 0):
             own = None  # it is only a copy of the best step of the run that this one left
         if resume in ("auto", "never"):
-            if own is None and "branched_from" in self.record:
+            if own:
+                return own
+            if "branched_from" in self.record:
                 return self._other_checkpoint(self.record["branched_from"])
-            for name in MODELS:
-                if own is None and (self.path / name).exists():
-                    raise InputError(
-                        f"output_dir: {self.path} has a finished {name}/ and no checkpoint. Choose another"
-                    )
-            return own
+            models = [name for name in MODELS if (self.path / name).exists()]
+            if models:
+                problem = f"{self.path} has a finished {models[0]}/ and no checkpoint"
+                raise InputError(f"output_dir: {problem}. Choose another")
+            return None
 
         named = Path(resume).expanduser().resolve()
         is_same_branch = self._has_branched_from(named)
@@ -212,6 +224,7 @@ class RunStore:
         return self._other_checkpoint(resume)
 
     def _other_checkpoint(self, name: str) -> tuple[Path, Record]:
+        """Return another run's checkpoint and its state, and note that this run branches there."""
         path = Path(name).expanduser().resolve()
         try:
             state = read_checkpoint(path)
@@ -236,7 +249,7 @@ class RunStore:
     def was_evaluated(self, start: StartingPoint) -> bool:
         """Return whether the logs have an evaluation of the checkpoint's step."""
         lines = self._history(start.checkpoint).lines(METRICS)
-        return any(is_evaluation(line) and line["step"] == start.state["step"] for line in lines)
+        return any(is_evaluation(line) and line["step"] == start.step for line in lines)
 
     def begin(
         self,
@@ -244,14 +257,15 @@ class RunStore:
         description: Record,
         *,
         evaluation_due: bool = False,
-        new_evaluations: list[dict[str, Any]] | None = None,
+        new_evaluations: list[Line] | None = None,
     ) -> None:
         """Write down what the run is, and cut its logs back to where it goes on.
 
-        If the held-out rows have changed, `new_evaluations` take the place of all earlier ones.
+        With `evaluation_due`, the step's own evaluation is cut too, since it will be made again. If
+        the held-out rows have changed, `new_evaluations` take the place of all earlier ones.
         """
-        step = start.state["step"] if start.checkpoint else 0
-        record = {"id": uuid.uuid4().hex[:12], **self.record, "format": FORMAT, "finished": None, **description}
+        record = {"id": uuid.uuid4().hex[:12], **self.record}
+        record |= {"format": FORMAT, "finished": None, **description}
         if new_evaluations is not None:
             record["held_out"] = {}  # it names the new rows only once the logs are free of the old
         self.update_record(**record)
@@ -260,32 +274,38 @@ class RunStore:
 
         files.remove_leftovers(self.path)
         files.remove_leftovers(self.checkpoints.folder)
-        self.checkpoints.set_aside_after(step)
+        self.checkpoints.set_aside_after(start.step)
         if start.checkpoint is None:  # an attempt that took no step may have had another model
             files.remove_folder(self.checkpoints.path(0))
-        for name in EVALUATION, COMPARISON:  # they are of the model as it was when the run last ended
+        for name in EVALUATION, COMPARISON:  # they are of the model that the run last ended with
             (self.path / name).unlink(missing_ok=True)
 
-        def is_kept(line: dict[str, Any]) -> bool:
-            if start.checkpoint is None or line["step"] > step:
+        self._cut_logs(start, evaluation_due, new_evaluations)
+        if new_evaluations is not None:
+            self.update_record(held_out=description["held_out"])
+
+    def _cut_logs(self, start: StartingPoint, evaluation_due: bool, new_evaluations: list[Line] | None) -> None:
+        """Make this run's logs of the lines that lead up to the starting point."""
+
+        def is_kept(line: Line) -> bool:
+            if start.checkpoint is None or line["step"] > start.step:
                 return False
-            is_made_again = new_evaluations is not None or (evaluation_due and line["step"] == step)
-            return not (is_evaluation(line) and is_made_again)
+            if not is_evaluation(line):
+                return True
+            return new_evaluations is None and not (evaluation_due and line["step"] == start.step)
 
         history = self._history(start.checkpoint)
         for name in METRICS, SAMPLES:
             if not (history.path / name).exists():
                 continue
-            lines: Iterable[dict[str, Any]] = filter(is_kept, history.lines(name))
+            lines: Iterable[Line] = filter(is_kept, history.lines(name))
             if new_evaluations is not None:
                 shutil.copyfile(history.path / name, self._earlier(name))
-                lines = chain(new_evaluations if name == METRICS else (), lines)
+                lines = itertools.chain(new_evaluations if name == METRICS else (), lines)
             files.write_text(self.path / name, map(_json_line, lines))
-        if new_evaluations is not None:
-            self.update_record(held_out=description["held_out"])
 
     def _earlier(self, name: str) -> Path:
-        """Return a free place for what a file or a folder held before, such as `policy-earlier-1`."""
+        """Return a free place to keep an old file or folder in, such as `policy-earlier-1`."""
         path = self.path / name
         places = (path.with_stem(f"{path.stem}-earlier-{number}") for number in itertools.count(1))
         return next(place for place in places if not place.exists())
@@ -296,7 +316,7 @@ class RunStore:
         self.record |= changes
         files.write_json(self.path / RUN_FILE, self.record)
 
-    def log(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
+    def log(self, name: str, lines: Iterable[Line]) -> None:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(map(_json_line, lines))
 
@@ -321,7 +341,8 @@ class RunStore:
                 return
             old_files = {} if old.is_symlink() else files.checksums(old)
             has_our_card = old_files.get(CARD) in self.record["written"]
-            if has_our_card and old_files | {CARD: new_files[CARD]} == new_files:
+            is_same_model = old_files | {CARD: new_files[CARD]} == new_files
+            if has_our_card and is_same_model:
                 files.remove_folder(old)
                 return
             kept = old.rename(self._earlier(name))
@@ -330,13 +351,14 @@ class RunStore:
         with files.write_folder(self.path / name, retire) as folder:
             yield folder
             new_files |= files.checksums(folder)
-            self.update_record(written=sorted({*self.record.get("written", ()), new_files[CARD]}))
+            our_cards = {*self.record.get("written", ()), new_files[CARD]}
+            self.update_record(written=sorted(our_cards))
 
 
-def _json_line(line: dict[str, Any]) -> str:
-    """Return a line of strict JSON, which has null in the place of NaN."""
+def _json_line(line: Line) -> str:
+    """Return a line of strict JSON, which has null in the place of NaN and infinity."""
     strict = {}
     for name, value in line.items():
-        is_nan = isinstance(value, float) and not math.isfinite(value)
-        strict[name] = None if is_nan else value
+        is_no_number = isinstance(value, float) and not math.isfinite(value)
+        strict[name] = None if is_no_number else value
     return json.dumps(strict) + "\n"

@@ -42,7 +42,8 @@ def _locate(path: Path) -> tuple[Path, Record]:
         try:
             return path, read_checkpoint(path)
         except files.Damaged as error:
-            raise InputError(f"{path} is damaged: {error}" if path.exists() else f"{path} has been pruned") from error
+            problem = f"is damaged: {error}" if path.exists() else "has been pruned"
+            raise InputError(f"{path} {problem}") from error
     store = RunStore.open(path)
     steps = store.checkpoints.steps()
     if not steps or steps[-1] == store.record.get("published"):
@@ -85,7 +86,8 @@ def start_of(record: Record, trust_remote_code: bool, moved_to: str | None = Non
     origin = origin_of(record)
     model = record["config"]["model"]
     if moved_to is None:
-        source = origin.source(literal(model["name"]), "the run's model.name", trust_remote_code, model.get("revision"))
+        key = "the run's model.name"
+        source = origin.source(literal(model["name"]), key, trust_remote_code, model.get("revision"))
     else:
         source = origin.source(moved_to, "--base", trust_remote_code)
     is_pinned = f"{source.name}@{source.revision or 'main'}" in origin.pins.commits
