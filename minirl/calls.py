@@ -28,6 +28,8 @@ from minirl import console, plugins
 
 T = TypeVar("T")
 Job = Callable[[], None]
+Discard = Callable[[Any], Any]  # cleans up after a result that nobody waits for any more
+Outcome = tuple[Any, BaseException | None]  # a result and None, or None and what was raised
 
 # Seconds before a line says what the run is waiting for. It doubles with each line about the same.
 PATIENCE = 15.0
@@ -81,14 +83,16 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
             jobs.put(None)
 
     thread = threading.Thread(target=run_loop, name="minirl-rollout", daemon=True)
-    thread.start()
     try:
-        _do_jobs(jobs)
+        thread.start()
+        _do_jobs(jobs, poll=_POLL_SECONDS)
     except BaseException:  # such as Ctrl-C
         with contextlib.suppress(RuntimeError):  # the loop has closed already
             loop.call_soon_threadsafe(task.cancel)
-        thread.join()
         raise
+    finally:
+        if thread.is_alive():
+            thread.join()
     return task.result()
 
 
@@ -101,8 +105,19 @@ def run_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return run(together())
 
 
-def _do_jobs(jobs: queue.SimpleQueue) -> None:
-    for job in iter(jobs.get, None):
+def _do_jobs(jobs: queue.SimpleQueue, poll: float | None = None) -> None:
+    """Call the jobs as they come, until None does.
+
+    The main thread must `poll`, since a wait without a limit does not notice Ctrl-C on Windows, or
+    a signal that another thread has received.
+    """
+    while True:
+        try:
+            job = jobs.get(timeout=poll)
+        except queue.Empty:
+            continue
+        if job is None:
+            return
         job()
 
 
@@ -138,52 +153,60 @@ class Caller:
         self.parallel = parallel
         self._jobs: queue.SimpleQueue[Job | None] | None = None  # of its thread, while it has one
 
-    async def call(self, what: str, function: Callable[[], Any], discard: Callable[[Any], Any] | None = None) -> Any:
-        """Return the function's result, or raise `CallFailed`. `discard` gets a result that is late."""
+    async def call(self, what: str, function: Callable[[], Any], discard: Discard | None = None) -> Any:
+        """Return the function's result, or raise `CallFailed`.
+
+        `discard` gets a result that comes after the timeout, or after this call was cancelled.
+        """
         if not self.parallel:
             return await on_main_thread(partial(call_here, what, function, self.timeout))
+
         start = time.monotonic()
         deadline = start + (self.timeout or math.inf)
-        result = asyncio.wrap_future(self._start(what, function, discard, deadline))
+        # Either the thread claims this future for its outcome, or it is cancelled here first. So a
+        # call that was in time counts, however late a busy event loop comes to look.
+        outcome: concurrent.futures.Future[Outcome] = concurrent.futures.Future()
+        arrival = asyncio.wrap_future(outcome)
+        self._submit(partial(self._make_call, function, deadline, outcome, discard))
         try:
-            while not result.done():
+            while not arrival.done() and time.monotonic() < deadline:
                 now = time.monotonic()
-                if now > deadline:
-                    raise CallFailed(what, TimedOut(self.timeout))
                 _tell_of_wait(what, now - start)
-                await asyncio.wait([result], timeout=min(_POLL_SECONDS, deadline - now))
-            return result.result()
+                await asyncio.wait([arrival], timeout=min(_POLL_SECONDS, deadline - now))
         finally:
-            if not result.done():
-                # A thread cannot be stopped. It ends when its call does, and the next gets a new one.
-                result.cancel()
+            is_given_up = outcome.cancel()
+            arrival.cancel()
+            if is_given_up:  # a thread cannot be stopped, so the next call gets a new one
                 self.close()
 
-    def _start(
-        self, what: str, function: Callable[[], Any], discard: Callable[[Any], Any] | None, deadline: float
-    ) -> concurrent.futures.Future:
-        future: concurrent.futures.Future = concurrent.futures.Future()
-        future.set_running_or_notify_cancel()
+        if is_given_up:
+            raise CallFailed(what, TimedOut(self.timeout))
+        value, error = outcome.result()
+        if error is not None:
+            raise CallFailed(what, error)
+        return value
 
-        def job() -> None:
-            value, error = _attempt(function, self.timeout)
-            if time.monotonic() > deadline:
-                future.set_exception(CallFailed(what, TimedOut(self.timeout)))
-                if error is None and discard is not None:
-                    _attempt(partial(discard, value), self.timeout)
-            elif error is not None:
-                future.set_exception(CallFailed(what, error))
-            else:
-                future.set_result(value)
+    def _make_call(
+        self,
+        function: Callable[[], Any],
+        deadline: float,
+        outcome: concurrent.futures.Future[Outcome],
+        discard: Discard | None,
+    ) -> None:
+        value, error = _attempt(function, self.timeout)
+        if time.monotonic() <= deadline and outcome.set_running_or_notify_cancel():
+            outcome.set_result((value, error))
+        elif error is None and discard is not None:
+            _attempt(partial(discard, value), self.timeout)
 
+    def _submit(self, job: Job) -> None:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_do_jobs, args=(self._jobs,), daemon=True).start()
+            threading.Thread(target=_do_jobs, args=(self._jobs,), name="minirl-call", daemon=True).start()
         self._jobs.put(job)
-        return future
 
     def close(self) -> None:
-        """Let its thread end."""
+        """Let its thread end, once that has finished any call."""
         if self._jobs is not None:
             self._jobs.put(None)
             self._jobs = None
@@ -255,7 +278,7 @@ def preserved_process() -> Iterator[None]:
         yield
 
 
-def _attempt(function: Callable[[], Any], timeout: float | None) -> tuple[Any, BaseException | None]:
+def _attempt(function: Callable[[], Any], timeout: float | None) -> Outcome:
     """Return the function's result and None, or None and whatever it raised."""
     process = os.getpid()
     try:
@@ -284,7 +307,7 @@ def _invoke(function: Callable[[], Any], timeout: float | None) -> Any:
     return value
 
 
-async def _awaited(awaitable: Awaitable, process: int) -> tuple[Any, BaseException | None]:
+async def _awaited(awaitable: Awaitable, process: int) -> Outcome:
     try:
         return await awaitable, None
     except BaseException as error:

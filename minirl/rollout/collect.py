@@ -21,6 +21,8 @@ from minirl.runtime import Runtime
 
 @dataclass(frozen=True)
 class Collector:
+    """Turns rows into rewarded trajectories, for training, evaluation and the commands alike."""
+
     generator: Generator
     chat: ChatFormat
     settings: RolloutSettings
@@ -44,7 +46,8 @@ class Collector:
         noise_seed = int(rng.randint(2**31)) if self.environments else 0
 
         runtime = self.runtime
-        own = [i for i in range(len(draws)) if i // n % runtime.world_size == runtime.rank]
+        # Trajectory `i` belongs to row `i // n`, and the processes take the rows in turn.
+        own = [i for i in range(len(draws)) if (i // n) % runtime.world_size == runtime.rank]
         played = []
         if own:
             played = self.play([rows[i // n] for i in own], draws[own], noise_seed, entropy=entropy)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from minirl import calls, plugins, seeds
-from minirl.calls import Caller, CallFailed
+from minirl.calls import Caller, CallFailed, Discard
 from minirl.chat.format import ChatFormat
 from minirl.chat.messages import Message, calls_of, is_prefill, text_parts, turn
 from minirl.chat.tool_calls import MalformedCall
@@ -43,7 +43,7 @@ class _EnvironmentFailed(Exception):
 
 
 class Episode:
-    """`draws` has a random number for each token that may follow the prompt."""
+    """Plays one row, and fills its `trajectory`. It is interactive if it has tools or an environment."""
 
     def __init__(
         self,
@@ -54,8 +54,9 @@ class Episode:
         *,
         quiet: bool = False,
     ) -> None:
+        """`draws` has a random number for each token that may follow the prompt."""
         self.trajectory = Trajectory(row, row.prompt, row.source)
-        self.failure: str | None = None
+        self.failure: str | None = None  # why the environment could not see it through
         self._draws = draws
         self._chat = chat
         self._quiet = quiet
@@ -72,26 +73,32 @@ class Episode:
 
     async def play(self, generator: Generator, params: SamplingParams, end_ids: list[int]) -> None:
         """Fill the trajectory, turn by turn. `end_ids` are the stops that are no part of a text."""
-        trajectory = self.trajectory
         if self.failure is not None:
             return
-        sample = None
         with self._until_failure():
-            try:
-                while True:
-                    context = trajectory.prompt + trajectory.tokens
-                    draws = self._draws[len(trajectory.tokens) :]
-                    sample = await generator.generate(context, params, draws, sample, keep=self.is_interactive)
-                    self._add_turn(sample, context, end_ids)
-                    observations = await self._respond(sample, context) if self.is_interactive else []
-                    if not observations or not self._observe(observations, end_ids):
-                        break
-            finally:
-                if sample is not None:
-                    generator.release(sample)
+            await self._take_turns(generator, params, end_ids)
             if hasattr(self.environment, "get_reward"):
-                self._add_reward(await self._ask("get_reward", self.environment.get_reward, _read_reward))
-            trajectory.ended = self._ending(end_ids)
+                reward = await self._ask("get_reward", self.environment.get_reward, _read_reward)
+                self._add_reward(reward)
+            self.trajectory.ended = self._ending(end_ids)
+
+    async def _take_turns(self, generator: Generator, params: SamplingParams, end_ids: list[int]) -> None:
+        trajectory = self.trajectory
+        sample = None  # the latest, whose cache the next turn extends
+        try:
+            while True:
+                context = trajectory.prompt + trajectory.tokens
+                draws = self._draws[len(trajectory.tokens) :]
+                sample = await generator.generate(context, params, draws, sample, keep=self.is_interactive)
+                self._add_turn(sample, context, end_ids)
+                if not self.is_interactive:
+                    return
+                observations = await self._respond(sample, context)
+                if not observations or not self._observe(observations, end_ids):
+                    return
+        finally:
+            if sample is not None:
+                generator.release(sample)
 
     def _add_turn(self, sample: Sample, context: list[int], end_ids: list[int]) -> None:
         trajectory = self.trajectory
@@ -103,7 +110,8 @@ class Episode:
         trajectory.cut = not sample.stopped
         trajectory.counts["turns"] += 1
         # Plain text is decoded after its prompt, since some tokenizers would drop a first space.
-        trajectory.text = self._chat.decode(sample.tokens, end_ids, context if isinstance(source, str) else ())
+        before = context if isinstance(source, str) else ()
+        trajectory.text = self._chat.decode(sample.tokens, end_ids, before)
         trajectory.still_thinking = self._chat.ends_in_thought(trajectory.text, context, prefill)
 
     def _ending(self, end_ids: list[int]) -> Ending:
@@ -124,7 +132,7 @@ class Episode:
         spec = self._environments.spec(self.environment)
         assert trajectory.turns is not None
         trajectory.turns.append(turn("assistant", trajectory.text))
-        if spec.has_step:
+        if spec.has_step:  # the episode has a reward then, even if it never reaches `step`
             self._add_reward(0.0)
         if spec.schemas:
             try:
@@ -158,7 +166,8 @@ class Episode:
                 counts["unknown_tools"] += 1
                 results.append(_tool_error(_UNKNOWN_TOOL, f"Tool {name} not found."))
                 continue
-            results.append(await self._use_tool(name, tools[name], copy.deepcopy(call["arguments"])))
+            arguments = copy.deepcopy(call["arguments"])  # the tool may change them
+            results.append(await self._use_tool(name, tools[name], arguments))
             if self.environment is not None and await self._ask("done", partial(_is_done, self.environment)):
                 return []
         return results
@@ -232,7 +241,8 @@ class Episode:
             addition = ""
             if self.environment is not None:
                 arguments = environments.reset_arguments(self.environment, row)
-                addition = await self._ask("reset", partial(self.environment.reset, **arguments), _read_reset)
+                reset = partial(self.environment.reset, **arguments)
+                addition = await self._ask("reset", reset, _read_reset)
             self._render_prompt(addition)
 
     def _render_prompt(self, addition: str) -> None:
@@ -269,7 +279,7 @@ class Episode:
 
     # Calling the user's code, and what its faults lead to.
 
-    async def _call(self, what: str, function: Callable[[], Any], discard: Any = None) -> Any:
+    async def _call(self, what: str, function: Callable[[], Any], discard: Discard | None = None) -> Any:
         try:
             return await self._caller.call(what, function, discard)
         except CallFailed as failure:
@@ -279,7 +289,11 @@ class Episode:
             raise
 
     async def _ask(
-        self, method: str, function: Callable[[], Any], read: Callable[[Any], Any] = lambda x: x, discard: Any = None
+        self,
+        method: str,
+        function: Callable[[], Any],
+        read: Callable[[Any], Any] = lambda value: value,
+        discard: Discard | None = None,
     ) -> Any:
         """Return what `read` makes of a call to the environment that the episode cannot do without."""
         what = f"the environment's {method}"
@@ -332,7 +346,10 @@ def opened(episodes: list[Episode]) -> Iterator[None]:
 
 
 async def _open(episodes: list[Episode]) -> None:
-    """Resets that are not async are made in order, so that they may draw global random numbers."""
+    """Make and reset the environments in order, so that they may draw global random numbers.
+
+    Only the resets that are async run at the same time.
+    """
     async_resets = []
     for episode in episodes:
         await episode.make_environment()
@@ -360,12 +377,14 @@ def try_environments(environments: Environments, data: Splits) -> None:
             own_rows.append(row)
 
     for own_rows in by_factory.values():
-        trajectory, spec = environments.on_the_right_thread(partial(_first_to_begin, environments, own_rows))
+        attempt = partial(_first_to_begin, environments, own_rows)
+        trajectory, spec = environments.on_the_right_thread(attempt)
         environments.first_trajectories.append(trajectory)
         environments.gives_reward |= spec.gives_reward
 
 
 def _first_to_begin(environments: Environments, rows: list[Example]) -> tuple[Trajectory, EnvironmentSpec]:
+    """Return the first of the rows' episodes that opens, and what its environment offers."""
     chat = environments.chat
     failures = []
     for row in rows:

@@ -140,8 +140,8 @@ class RewardFunction:
         missing = self.missing_column(data)
         if missing:
             offered = ", ".join(sorted(self._offered(self._columns)))
-            message = f"{self.key}: {settings.function} needs `{missing}`, and the rows of {data.parts[0].name} give "
-            message += offered
+            message = f"{self.key}: {settings.function} needs `{missing}`, "
+            message += f"and the rows of {data.parts[0].name} give {offered}"
             if settings.args is None and not plugins.accepted(self._function, {"completions": None}):
                 message += f". If it makes the reward function, give its arguments in rewards.{name}.args"
             raise MissingColumn(message)

@@ -45,6 +45,8 @@ class Rollout(NamedTuple):
 
 
 class Sampler:
+    """Gives a recipe its rollouts, and keeps their random numbers, metrics and logged samples."""
+
     def __init__(self, collector: Collector, policy: Policy, job: Job, data: Rows, score: Score, steps: int) -> None:
         self.collector = collector
         self._policy = policy
@@ -100,18 +102,7 @@ class Sampler:
         `mask_truncated`, no token of a completion that was cut off is inside the batch's mask, and
         with `mask_unrated`, none of one that no reward has scored.
         """
-        groups = self._collect(prompts.examples, group_size, entropy)
-        sampled = list(groups)  # with those that get replaced
-        spare_rows = self._other_rows(prompts.examples)
-        for _ in range(resample):
-            places = [place for place, group in enumerate(groups) if not has_signal(group)]
-            if not places:
-                break
-            replacements = self._collect(list(islice(spare_rows, len(places))), group_size, entropy)
-            sampled += replacements
-            for place, group in zip(places, replacements, strict=True):
-                groups[place] = group
-
+        groups, sampled = self._collect_with_signal(prompts.examples, group_size, entropy, resample)
         metrics = self._metrics(sampled)
         if resample:
             metrics["resampled_groups"] = float(len(sampled) - len(groups))
@@ -132,13 +123,14 @@ class Sampler:
         if entropy and tokens:
             metrics["entropy"] = Mean(scores[..., 2].sum(dtype=float) / tokens, tokens)
 
-        def counts(trajectory: Trajectory) -> bool:
-            is_unrated = math.isnan(trajectory.reward)
-            return not (mask_truncated and trajectory.cut) and not (mask_unrated and is_unrated)
+        def is_trained(trajectory: Trajectory) -> bool:
+            if mask_truncated and trajectory.cut:
+                return False
+            return not (mask_unrated and math.isnan(trajectory.reward))
 
-        masked = [not counts(trajectory) for trajectory in trajectories]
+        masked = [not is_trained(trajectory) for trajectory in trajectories]
         if any(masked):
-            batch = Batch([to_example(group, counts) for group in groups], batch.device)
+            batch = Batch([to_example(group, is_trained) for group in groups], batch.device)
             scores[masked] = 0
         values = None if self._policy.value_head is None else batch.tensor(scores[..., 1])
         rewards = batch.tensor([trajectory.reward for trajectory in trajectories])
@@ -176,6 +168,23 @@ class Sampler:
 
     def _collect(self, rows: list[Example], n: int, entropy: bool) -> list[Group]:
         return self.collector.at(self._temperature).collect(rows, n, self._rng, entropy=entropy)
+
+    def _collect_with_signal(
+        self, rows: list[Example], n: int, entropy: bool, rounds: int
+    ) -> tuple[list[Group], list[Group]]:
+        """Return a group for each row's place, and all that were sampled, the replaced ones too."""
+        groups = self._collect(rows, n, entropy)
+        sampled = list(groups)
+        spare_rows = self._other_rows(rows)
+        for _ in range(rounds):
+            places = [place for place, group in enumerate(groups) if not has_signal(group)]
+            if not places:
+                break
+            replacements = self._collect(list(islice(spare_rows, len(places))), n, entropy)
+            sampled += replacements
+            for place, group in zip(places, replacements, strict=True):
+                groups[place] = group
+        return groups, sampled
 
     def _other_rows(self, taken: list[Example]) -> Iterator[Example]:
         """Yield training rows in a random order without end, first those that are not `taken`."""

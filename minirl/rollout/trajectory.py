@@ -74,8 +74,8 @@ def flattened(groups: Iterable[Group]) -> list[Trajectory]:
     return [trajectory for group in groups for trajectory in group]
 
 
-def to_example(group: Group, counts: Callable[[Trajectory], bool] = lambda _: True) -> Example:
-    """Return a group as a row to train on, in which only trajectories that `counts` have a mask.
+def to_example(group: Group, is_trained: Callable[[Trajectory], bool] = lambda _: True) -> Example:
+    """Return a group as a row to train on, with an empty mask for a trajectory unless it `is_trained`.
 
     A row has one prompt. Where an environment gave each episode its own, the row has the part that
     they share, and the rest of each opens its completion.
@@ -91,7 +91,7 @@ def to_example(group: Group, counts: Callable[[Trajectory], bool] = lambda _: Tr
             masks.append([False])
             continue
         own_prompt = trajectory.prompt[shared:]
-        mask = trajectory.sampled if counts(trajectory) else [False] * len(trajectory.tokens)
+        mask = trajectory.sampled if is_trained(trajectory) else [False] * len(trajectory.tokens)
         completions.append(own_prompt + trajectory.tokens)
         masks.append([False] * len(own_prompt) + mask)
     all_trained = all(all(mask) for mask in masks)

@@ -5,7 +5,8 @@ import yaml
 
 from minirl import InputError, config
 from minirl.cli import main, tune, tune_worker
-from minirl.train.estimate import Estimator
+from minirl.train.memory import Estimator
+from minirl.train.setup import Setup
 from tests import toys
 
 
@@ -80,7 +81,7 @@ def test_the_estimate_is_what_a_worker_holds(toy, tmp_path, recipe, overrides):
     key = "rollout.batch_size" if job.online else "train.micro_batch_tokens"
     request = {"config": job.tree(), "series": {key: [8]}, "limit": 1e9, "first_micro_batch": 256}
     held = next(tune_worker.measure(request, tmp_path))["held"]
-    assert Estimator(job, "cpu", "fp32").footprint().total == pytest.approx(held, rel=0.02)
+    assert Estimator(job, Setup(job).start, "cpu", "fp32").footprint().total == pytest.approx(held, rel=0.02)
 
 
 def test_sizes():
