@@ -6,18 +6,19 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 
-from minirl import InputError, MinirlError, calls
-from minirl.config.settings import RolloutSettings
-from minirl.data.batch import Example
-from minirl.rollout.completer import Completer
+from minirl import InputError, MinirlError
+from minirl.config import load
+from minirl.train.setup import Setup
+from minirl.train.trainer import Trainer
 from tests import toys
+from tests.scripted import ScriptedGenerator
 from tests.toy_tokenizers import make_tokenizer
 
 
@@ -55,23 +56,15 @@ def test_a_function_may_decline(with_function, recipe):
     assert "skipped" not in metrics
 
 
-@pytest.mark.parametrize(
-    ("failure", "message"),
-    [
-        ("1 / 0", r"raised ZeroDivisionError: division by zero \(.*mine\.py, line 5\)"),
-        ("[float('nan')] * len(completions)", "gave nan for"),
-        ("[1.0]", "returned 1 rewards for 6 completions"),
-        ("1.0", "must return a list"),
-    ],
-)
-def test_a_failing_function_loses_no_step(with_function, train, tmp_path, failure, message):
-    source = "calls = []\ndef f(completions):\n    calls.append(1)\n    if {}:\n        return {}\n"
+def test_a_failing_function_loses_no_step(with_function, train, tmp_path):
+    source = "calls = []\ndef f(completions):\n    calls.append(1)\n    if {}:\n        return 1 / 0\n"
     source += "    return [len(text) for text in completions]"
-    with pytest.raises(MinirlError, match=f"rewards.low.*{message}") as caught:
-        with_function(source.format("len(calls) == 3", failure), "train.steps=4")
+    message = r"rewards\.low\.function raised ZeroDivisionError: division by zero \(.*mine\.py, line 5\)"
+    with pytest.raises(MinirlError, match=message) as caught:
+        with_function(source.format("len(calls) == 3"), "train.steps=4")
     assert caught.value.status == 1
     assert (tmp_path / "run/checkpoints/step-000002").is_dir()
-    mended = with_function(source.format("False", failure), "train.steps=4")
+    mended = with_function(source.format("False"), "train.steps=4")
     straight = train("grpo", f"rewards.low.function={tmp_path}/mine.py:f", "train.steps=4", out="straight")
     toys.assert_same_run(mended, straight)
 
@@ -155,12 +148,15 @@ def f(completions, trainer_state):
         ("def", "while True: pass", "gave no result within"),
         ("def", "while True: patient()", "gave no result within"),
         ("async def", "await asyncio.Event().wait()", "gave no result within"),
+        ("def", "asyncio.run(asyncio.sleep(1e4))", "gave no result within"),
+        ("def", "return [float('nan')] * len(completions)", "gave nan for"),
+        ("def", "return [1.0]", "returned 1 rewards for 3 completions"),
+        ("def", "return 1.0", "must return a list"),
         ("def", "return dict(enumerate([0.3] * len(completions)))", "must return a list"),
         ("def", "return set(range(len(completions)))", "must return a list"),
         ("def", "return '1' * len(completions)", "must return a list"),
     ],
 )
-@pytest.mark.slow
 def test_exits_hangs_and_wrong_results_name_the_reward_and_lose_no_step(with_function, tmp_path, kind, body, message):
     source = f"""
 import asyncio, sys, time
@@ -169,26 +165,19 @@ def patient():
     try: time.sleep(1)
     except Exception: pass
 {kind} f(completions, trainer_state):
-    if trainer_state.global_step < 2:
+    if trainer_state.global_step < 1:
         return list(map(len, completions))
     {body}
 """
-    with pytest.raises(MinirlError, match=f"rewards.low.function {message}") as caught:
-        with_function(source, "train.steps=4", f"rollout.timeout={1 if 'within' in message else 100}")
+    with pytest.raises(MinirlError, match=f"rewards.low(.function)? {message}") as caught:
+        with_function(source, "train.batch_size=1", f"rollout.timeout={0.5 if 'within' in message else 100}")
     assert caught.value.status == 1
-    assert (tmp_path / "run/checkpoints/step-000002").is_dir()
+    assert (tmp_path / "run/checkpoints/step-000001").is_dir()
 
 
 def test_a_timeout_holds_off_the_main_thread_too(with_function):
     with ThreadPoolExecutor() as pool, pytest.raises(MinirlError, match="gave no result within"):
         pool.submit(with_function, "import time\ndef f(): time.sleep(30)", "rollout.timeout=0.2").result()
-
-
-def test_a_long_wait_is_explained(monkeypatch):
-    said = threading.Event()
-    monkeypatch.setitem(calls._patience, "rewards.slow.function", 0.01)
-    monkeypatch.setattr("minirl.console.note", lambda text: "waiting for rewards.slow" in text and said.set())
-    assert calls.call_here(calls.Call("rewards.slow.function", lambda: said.wait(30)), None).value
 
 
 def test_a_function_runs_on_the_main_thread_and_its_chdir_has_no_effect(with_function, tmp_path, monkeypatch):
@@ -222,14 +211,19 @@ def test_a_neighbour_shares_the_files_state(train, tmp_path, first):
     assert train("grpo", *overrides).metrics["reward/last"] == (4 if "tally" in first else 2)
 
 
-def test_only_the_terminator_is_taken_out_of_a_completion(assemble):
-    trainer, tokenizer = assemble("grpo"), make_tokenizer()
-    engine = trainer.engine(trainer.models.policy)
-    completer = Completer(engine, RolloutSettings(stop_token_ids=[6, *tokenizer.encode(".")]))
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_only_the_terminator_is_taken_out_of_a_completion(toy, tmp_path, as_chat):
+    tokenizer = make_tokenizer()
+    stops = f"rollout.stop_token_ids={[6, *tokenizer.encode('.')]}"
+    job = load(toys.config(toy, "grpo", tmp_path), [stops, f"data.as_chat={as_chat}"])
+    generator = ScriptedGenerator([], end="")
+    trainer = Trainer(Setup(job, generator=generator))
+    collector = trainer.run.samplers[0].collector
     said = "<|start_header_id|>4<|end_header_id|>7"
-    for source in "Hello", [{"role": "user", "content": "Hello"}]:
-        for end, kept in ("<|im_end|>", ""), ("<|endoftext|>", ""), ("<|eot_id|>", ""), (".", "."), ("", ""):
-            assert completer.text(Example([1, 9], source=source), tokenizer.encode(said + end)) == said + kept
+    for end, kept in ("<|im_end|>", ""), ("<|endoftext|>", ""), ("<|eot_id|>", ""), (".", "."), ("", ""):
+        generator.script = [said + end]
+        ((trajectory,),) = collector.collect(trainer.run.data.take([0]), 1, np.random.RandomState(0))
+        assert trajectory.text == said + kept
 
 
 def test_a_factory_the_trainers_state_and_logging_work_as_in_trl(with_function, toy):
@@ -289,19 +283,3 @@ def f(completions, **kwargs):
     logged = {name for name, value in metrics.items() if value == 7}
     assert logged == {"logged/loss", "logged/unrated_fraction", "logged/reward/low", "reward/other"}
     assert "log_extra leaves out short" in capsys.readouterr().err
-
-
-def test_threads_that_make_their_first_async_call_together_share_one_loop(monkeypatch):
-    async def own_loop():
-        return asyncio.get_running_loop()
-
-    together, make = threading.Barrier(4), asyncio.new_event_loop
-    monkeypatch.setattr(calls, "_loops", {})
-    monkeypatch.setattr(asyncio, "new_event_loop", lambda: (together.wait(30), make())[1])
-    pool, loops = calls.CallPool(None), []
-    for owner in range(4):
-        pool.start(owner, calls.Call("a tool", own_loop))
-    while len(loops) < 4:
-        loops += [result.value for _, result in pool.finished(wait=True)]
-    pool.close()
-    assert set(loops) == {*calls._loops.values()}

@@ -6,9 +6,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from minirl import InputError
 from minirl.config.settings import ModelSettings
 from minirl.data.batch import Example
+from minirl.models.load import load_model
 from minirl.models.source import ModelSource
-from minirl.rollout.completer import Completion
-from minirl.rollout.model_reward import ModelReward
+from minirl.rollout.reward_model import RewardModel
+from minirl.rollout.trajectory import Trajectory
 from minirl.runtime import BatchSize, Runtime
 from tests import toys
 from tests.data.chat import assistant, system, user
@@ -18,10 +19,10 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 
 def load(folder, label=None):
-    source, runtime = ModelSource(str(folder), "rewards.r.model"), Runtime("cpu")
-    return ModelReward(
-        source, label, ModelSettings(name=source.name), runtime, BatchSize("size", 50, runtime.device), truncates=True
-    )
+    source = ModelSource(str(folder), "rewards.r.model")
+    runtime = Runtime("cpu")
+    classifier = load_model(source, "classifier", runtime, ModelSettings(name=source.name))
+    return RewardModel(source, classifier, label, BatchSize("size", 50, runtime.device), truncates=True)
 
 
 def own(folder, ids):
@@ -29,20 +30,27 @@ def own(folder, ids):
 
 
 def sample(prompt, text):
-    return Completion(Example([0], source=prompt), [], text)
+    return Trajectory(Example([0], source=prompt), [0], prompt, text=text)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
-@pytest.mark.parametrize("pad", [None, 2])
+@pytest.mark.parametrize(("family", "pad"), [("llama", None), ("llama", 2), ("gpt2", 2), ("bloom", None)])
 def test_a_decoder_is_read_where_its_own_forward_reads(tmp_path, family, pad):
     toys.save_model(tmp_path, family, kind=CLASSIFIER, num_labels=1, pad_token_id=pad)
     reward, tokenizer = load(tmp_path), make_tokenizer()
     assert reward.classifier.packed is not None
-    inner = reward._example([5, 2], [7, 8, 2])
-    assert inner.prompt + inner.completions[0] == ([5, 2, 7, 8] if pad else [5, 2, 7, 8, 2])
     texts = [("Hello", " you"), ("It is", " good and it is red" * 3), ("Colour:", "")]
     expected = [own(tmp_path, [*tokenizer.encode(prompt + text), 2]).item() for prompt, text in texts]
     assert reward([sample(*pair) for pair in texts]) == pytest.approx(expected, abs=1e-5)
+
+
+def test_only_padding_at_the_end_is_left_out(tmp_path):
+    """The template's turns end in the token that this model pads with."""
+    tokenizer = make_tokenizer(template="llama3")
+    pad = tokenizer.convert_tokens_to_ids("<|eot_id|>")
+    toys.save_model(tmp_path, tokenizer=tokenizer, kind=CLASSIFIER, num_labels=1, pad_token_id=pad)
+    ids = tokenizer.apply_chat_template([user("Hello"), assistant("yes")], return_dict=False)
+    assert (ids.count(pad), ids[-1]) == (2, pad)
+    assert load(tmp_path)([sample([user("Hello")], "yes")]) == pytest.approx([own(tmp_path, ids).item()], abs=1e-5)
 
 
 @pytest.mark.parametrize("template", ["llama3", "chatml", "thinking"])

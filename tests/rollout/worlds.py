@@ -59,6 +59,20 @@ def alarmed() -> str:
     return "fine"
 
 
+def looping() -> str:
+    """Runs an event loop of its own."""
+    return asyncio.run(asyncio.sleep(0.001, "looped"))
+
+
+def old_looping() -> str:
+    """Runs the thread's event loop, which only the main thread has."""
+    return asyncio.get_event_loop().run_until_complete(asyncio.sleep(0, "looped"))
+
+
+def looping_reward(completions):
+    return asyncio.run(asyncio.sleep(0.001, [3] * len(completions)))
+
+
 def inspecting(prompts, completions, environments):
     LOG.append(("rewarded", prompts[0], completions[0], environments[0].count, environments[0].closed))
     return [0.0] * len(prompts)
@@ -155,11 +169,54 @@ class Failing:
         self._maybe("close")
 
 
+class Recording:
+    """Logs each call with its episode and its thread, and takes an uneven time."""
+
+    def _record(self, method):
+        time.sleep(random.SystemRandom().choice([0, 0, 0.002]))
+        LOG.append((method, self.name, threading.current_thread().name))
+
+    def reset(self):
+        self.name = random.random()
+        self._record("reset")
+
+    def step(self, text):
+        self._record("step")
+        return "", random.random(), False
+
+    def get_reward(self):
+        self._record("get_reward")
+
+    def close(self):
+        self._record("close")
+
+
+class Disturbed:
+    """Calls `disturb` with the name of each method that it is in. A test puts its own there."""
+
+    disturb = staticmethod(lambda method: None)
+
+    def __init__(self):
+        self.disturb("constructor")
+        LOG.append("made")
+
+    def reset(self):
+        self.disturb("reset")
+
+    def step(self, text):
+        self.disturb("step")
+        return "", len(text), False
+
+    def close(self):
+        LOG.append("closed")
+
+
 class Waiting:
     others = threading.Semaphore(0)
 
     def reset(self, slow):
-        self.waits, self.slow = 5 * 3 * slow, slow
+        self.slow = slow
+        self.waits = 5 * 3 if slow else 0  # for the three turns of five others
 
     def step(self, text):
         while self.waits:
