@@ -1,5 +1,6 @@
 """A model is computed as it computes itself, and an export works wherever its base does."""
 
+import itertools
 import json
 import shutil
 import stat
@@ -35,8 +36,8 @@ def first_loss(run, texts, *overrides, **options):
 @pytest.mark.parametrize(
     "adapted",
     [
-        {"target_modules": ["embed_tokens"]},
-        {"target_modules": ["lm_head"]},
+        pytest.param({"target_modules": ["embed_tokens"]}, marks=pytest.mark.release),
+        pytest.param({"target_modules": ["lm_head"]}, marks=pytest.mark.release),
         {"target_modules": ["embed_tokens", "lm_head"]},
         {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
     ],
@@ -80,10 +81,17 @@ def test_long_rope_trains_each_row_as_it_is_alone(run, tokens):
 MOSHI = {"sliding_window": 12, "ffn_dim": 48, "num_codebooks": 1, "audio_vocab_size": 8}
 
 
-@pytest.mark.parametrize(("family", "changes"), [("phi3", long_rope()), ("moshi", MOSHI)], ids=["long_rope", "moshi"])
-@pytest.mark.parametrize("batch_size", [2, 8])
-def test_each_token_is_sampled_as_the_model_gives_it_for_that_row_alone(family, changes, batch_size):
-    model = toys.make_model(family, **changes)
+@pytest.mark.parametrize(
+    ("family", "batch_size"),
+    [
+        ("phi3", 2),
+        ("moshi", 8),
+        pytest.param("phi3", 8, marks=pytest.mark.release),
+        pytest.param("moshi", 2, marks=pytest.mark.release),
+    ],
+)
+def test_each_token_is_sampled_as_the_model_gives_it_for_that_row_alone(family, batch_size):
+    model = toys.make_model(family, **{"phi3": long_rope(), "moshi": MOSHI}[family])
     prompts = [list(range(7, 7 + size)) for size in (3, 12, 12, 15, 16, 16, 17, 30)]
     found = minirl.generate(model, prompts, max_new_tokens=8, batch_size=batch_size)
     for prompt, tokens, logps in zip(prompts, found.completions(), found.logprobs, strict=True):
@@ -133,26 +141,36 @@ OLDER_KEYS = {
     "olmo3": {"rope_theta": 500000.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gpt_neox": {"rotary_pct": 0.5, "rotary_emb_base": 500},
 }
+STARTS = {
+    "base": [],
+    "lora": ["model.lora.rank=2", "model.add_tokens=[Review]"],
+    "run": ["model.name=first/policy"],
+    "copy": ["model.name=saved-anew"],
+}
+EACH_ONCE = [("olmo3", "base"), ("gpt_neox", "lora"), ("olmo3", "run"), ("gemma3_text", "copy")]
 
 
-@pytest.mark.parametrize("family", OLDER_KEYS)
 @pytest.mark.parametrize(
-    "overrides",
-    [[], ["model.lora.rank=2", "model.add_tokens=[Review]"], ["model.name=first/policy"], ["model.name=saved-anew"]],
+    ("family", "start"),
+    [
+        pytest.param(*case, marks=() if case in EACH_ONCE else pytest.mark.release)
+        for case in itertools.product(OLDER_KEYS, STARTS)
+    ],
 )
-def test_an_export_has_its_bases_own_keys_and_files(run, command, family, overrides):
+def test_an_export_has_its_bases_own_keys_and_files(run, command, family, start):
     toys.save_model("model", family)
     edit(
         "model/config.json", lambda keys: {k: v for k, v in keys.items() if k != "rope_parameters"} | OLDER_KEYS[family]
     )
     edit("model/tokenizer_config.json", lambda keys: keys | {"tokenizer_class": "PreTrainedTokenizerFast"})
-    run("sft", out="first")
-    shutil.copytree("first/policy", "saved-anew")
-    run("sft", *overrides)
+    if start in ("run", "copy"):
+        run("sft", out="first")
+        shutil.copytree("first/policy", "saved-anew")
+    run("sft", *STARTS[start])
     assert command("export", "runs/a", "out", "--dtype=bf16")[0] == 0
     config, tokenizer = (json.loads(Path("out", name).read_text()) for name in ("config.json", "tokenizer_config.json"))
     assert OLDER_KEYS[family].items() <= config.items() and config["torch_dtype"] == "bfloat16"
-    assert ("rope_parameters" in config) == ("model.name=saved-anew" in overrides)
+    assert ("rope_parameters" in config) == (start == "copy")
     assert tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast"
     assert AutoConfig.from_pretrained("out").rope_parameters == AutoConfig.from_pretrained("model").rope_parameters
     assert (
@@ -192,8 +210,9 @@ def test_the_modelfile_and_the_template_render_as_training_did(run, command):
     )
 
 
-def test_a_read_only_run_is_exported_as_files_that_can_be_written(run, command):
+def test_a_read_only_run_without_its_base_is_exported_as_files_that_can_be_written(run, command):
     run("sft")
+    shutil.rmtree("model")
     paths = [Path("runs/a"), *Path("runs/a").rglob("*")]
     for path in paths:
         path.chmod(path.stat().st_mode & 0o555)
@@ -205,17 +224,17 @@ def test_a_read_only_run_is_exported_as_files_that_can_be_written(run, command):
     assert all(path.stat().st_mode & stat.S_IWUSR for path in [Path("out"), *Path("out").iterdir()])
 
 
-def test_a_full_model_is_exported_without_its_base(run, command):
-    run("sft")
-    shutil.rmtree("model")
-    assert command("export", "runs/a", "out")[0] == 0
-
-
-@pytest.mark.slow
-def test_the_older_keys_change_no_family_for_todays_reader(tmp_path):
+@pytest.mark.parametrize(
+    ("families", "least"),
+    [
+        pytest.param([*OLDER_KEYS, "llama", "gemma3", "gpt2"], 6, id="some"),
+        pytest.param(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, 101, id="all", marks=pytest.mark.release),
+    ],
+)
+def test_the_older_keys_change_no_family_for_todays_reader(tmp_path, families, least):
     (tmp_path / "tokenizer_config.json").write_text("{}")
     checked = 0
-    for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    for family in families:
         try:
             AutoConfig.for_model(family).save_pretrained(tmp_path)
             before = AutoConfig.from_pretrained(tmp_path).get_text_config()
@@ -225,4 +244,4 @@ def test_the_older_keys_change_no_family_for_todays_reader(tmp_path):
         after = AutoConfig.from_pretrained(tmp_path).get_text_config()
         assert getattr(after, "rope_parameters", None) == getattr(before, "rope_parameters", None), family
         checked += 1
-    assert checked > 100
+    assert checked >= least

@@ -47,9 +47,10 @@ def test_a_secret_from_the_environment_is_never_saved_and_may_change(run, comman
     )
     recipe, *settings = ("sft", "recipe=mine.py", "mine.service=${oc.env:KEY}") if own_recipe else ("grpo", *args)
     monkeypatch.setenv("KEY", "hush1")
-    run(recipe, *settings, "trackers=[tensorboard]")
-    monkeypatch.setenv("KEY", "hush2")
-    assert run(recipe, *settings, "train.steps=3").step == 3
+    with toys.without_report():  # the last run's would replace these
+        run(recipe, *settings, "trackers=[tensorboard]")
+        monkeypatch.setenv("KEY", "hush2")
+        assert run(recipe, *settings, "train.steps=3").step == 3
     monkeypatch.setenv("KEY", "hush3")
     assert minirl.run("runs/a", ["train.steps=4"]).step == 4
     assert own_recipe or Path("args.txt").read_text() == repr({"a": "hush3", "b": "xhush3"})
@@ -67,7 +68,8 @@ def test_a_secret_from_the_environment_is_never_saved_and_may_change(run, comman
 def test_a_secret_in_the_config_stays_in_the_runs_own_records(run, capsys):
     Path("mine.py").write_text(OWN_RECIPE)
     settings = "recipe=mine.py", "mine.service=https://me:hush@example.org", "trackers=[tensorboard]"
-    run("sft", *settings, "mine.password=hush1")
+    with toys.without_report():  # the next run's would replace it
+        run("sft", *settings, "mine.password=hush1")
     run("sft", *settings, "mine.password=hush2", "train.steps=3")
     assert holders("hush", "runs") == {"config.yaml", "run.json", "state.json"}
     assert "hush" not in "".join(capsys.readouterr())
@@ -133,6 +135,12 @@ def test_generate_runs_no_code_of_a_record_unasked(run, command):
     assert ran("--rewards") == (["environment", "reward"], True)
 
 
+def test_a_finished_run_is_left_alone_if_only_unused_settings_change(run, capsys):
+    run("sft", "data.eval_fraction=0.3")
+    run("sft", "data.eval_fraction=0.3", "rollout.max_new_tokens=3")
+    assert "Already finished" in capsys.readouterr().out
+
+
 def test_a_checkpoint_is_saved_when_enough_time_has_passed(run):
     settings = "train.steps=3", "checkpoint.keep=9"
     assert len(toys.saved(run("sft", *settings).output_dir)) == 1
@@ -169,7 +177,7 @@ def test_a_published_model_is_kept_and_its_adapter_stays_on_it(run, command):
         run("sft", "model.name=runs/a/policy-earlier-1", out="b")
 
 
-@pytest.mark.parametrize("how", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize("how", [pytest.param(shutil.move, marks=pytest.mark.release), shutil.copytree])
 def test_a_project_can_be_moved_or_copied(run, project, command, monkeypatch, how):
     settings = "model.lora.rank=2", "data.eval_fraction=0.3", "rewards.low.function=rewards.py:low_ids"
     run("distill", *settings)
@@ -285,7 +293,7 @@ def test_a_run_can_be_read_while_it_prunes(run, command, words):
     assert status == 0 and "using step-000002" in said
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_run_can_be_read_while_another_process_trains_it(run, command):
     settings = "data.eval_fraction=0.3", "checkpoint.every=1", "checkpoint.keep=1"
     run("sft", *settings)
@@ -304,7 +312,8 @@ def test_a_run_can_be_read_while_another_process_trains_it(run, command):
 
 @pytest.mark.with_report
 def test_long_words_are_no_paths(run, command):
-    run("sft", "data.eval_fraction=0.3", "data.as_chat=true", "data.max_length=auto")
+    with toys.without_report():
+        run("sft", "data.eval_fraction=0.3", "data.as_chat=true", "data.max_length=auto")
     assert command("eval", "runs/a", "data.system=" + " the" * 75)[0] == 0
     assert {command(name, "x" * 300)[0] for name in ("eval", "generate", "report")} == {2}
 

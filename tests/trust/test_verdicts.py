@@ -128,8 +128,10 @@ def test_an_offline_run_may_reply_at_length_and_the_table_says_when_it_is_cut(ru
 BEST = "train.steps=4", "eval.every=1", "eval.best=eval/reward"
 
 
-@pytest.mark.parametrize("lora", [0, 2])
-@pytest.mark.parametrize("best", [0, 2])
+@pytest.mark.parametrize(
+    ("best", "lora"),
+    [(0, 2), (2, 0), pytest.param(0, 0, marks=pytest.mark.release), pytest.param(2, 2, marks=pytest.mark.release)],
+)
 def test_the_best_step_is_published(rated, command, best, lora):
     scores = [[float(step == best)] for step in range(5)]
     result = rated("falling", *BEST, "eval.patience=2", f"model.lora.rank={lora}", scores=scores)
@@ -200,8 +202,17 @@ def test_advantages_of_huge_rewards():
         torch.testing.assert_close(found, ((row - given.mean()) / given.std()).nan_to_num().float())
 
 
-@pytest.mark.parametrize("function", ["exact_answer", "math_answer"])
-@pytest.mark.parametrize("answer", ["(7)", "7-", "$(1,200.50)", "#### (7)", "- 7", math.nan])
+UNCLEAR = ["(7)", "7-", "$(1,200.50)", "#### (7)", "- 7", math.nan]
+
+
+@pytest.mark.parametrize(
+    ("function", "answer"),
+    [
+        pytest.param(function, answer, marks=pytest.mark.release if (row + column) % 2 else ())
+        for row, function in enumerate(["exact_answer", "math_answer"])
+        for column, answer in enumerate(UNCLEAR)
+    ],
+)
 def test_an_answer_with_no_clear_value_is_refused(run, function, answer):
     toys.write_rows("pairs.jsonl", [{"prompt": "Sum", "answer": answer}])
     with pytest.raises(minirl.InputError, match="is no clear number"):
