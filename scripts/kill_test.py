@@ -1,14 +1,16 @@
-"""End tiny runs at random moments and in many ways, and check that each still finishes as an undisturbed run does.
+"""End tiny runs at random moments and in many ways, and check that each finishes as if undisturbed.
 
     .venv/bin/python scripts/kill_test.py --kills 300
 
-Short of SIGKILL, every step that was logged must also have been saved. Each attempt is a fork of this process, so that
-its time goes to the run and not to imports. The report is not drawn, since it would take most of the time.
+Short of SIGKILL, every step that was logged must also have been saved. Each attempt is a fork of
+this process, so that its time goes to the run and not to imports. The report is not drawn, since it
+would take most of the time.
 """
 
 import argparse
 import collections
 import contextlib
+import gc
 import itertools
 import os
 import pty
@@ -34,8 +36,14 @@ from minirl.runs.store import METRICS, RunStore
 from minirl.train.signals import ending_signals
 from tests import toys
 
-SETTINGS = ["train.steps=7", "checkpoint.every=3", "checkpoint.keep=1", "eval.every=2"]
-SETTINGS += ["data.eval_fraction=0.2", "eval.samples=1"]
+SETTINGS = [
+    "train.steps=7",
+    "checkpoint.every=3",
+    "checkpoint.keep=1",
+    "eval.every=2",
+    "eval.samples=1",
+    "data.eval_fraction=0.2",
+]
 EPISODES = ["data.as_chat=true", "rollout.environment=tests.rollout.worlds:Counting", "rollout.max_new_tokens=60"]
 CASES = {
     "ppo": ("ppo", []),
@@ -44,23 +52,38 @@ CASES = {
     "episodes": ("grpo", EPISODES),
     "distill": ("distill", []),
 }
-TERMINAL, PIPE, TWICE = "a closed terminal", "Ctrl-C with the reader gone", "Ctrl-C twice"
+PATIENCE = 600  # seconds
+
+# A way to end a run is a signal, or one of these.
+TERMINAL = "a closed terminal"
+PIPE = "Ctrl-C with the reader gone"
+TWICE = "Ctrl-C twice"
 Way = int | str
 
 
 def ways() -> Iterator[Way]:
+    """Yield ways to end a run without end. A quarter of them are SIGKILL."""
     others = itertools.cycle(ending_signals())
     while True:
-        yield from (signal.SIGKILL, next(others), TERMINAL, next(others), PIPE, signal.SIGKILL, next(others), TWICE)
+        yield from (signal.SIGKILL, next(others), TERMINAL, next(others))
+        yield from (PIPE, signal.SIGKILL, next(others), TWICE)
+
+
+def run_command(world: Path, recipe: str, overrides: list[str], folder: Path) -> list[str]:
+    """Write a config for a run in `folder`, and return the arguments that run it."""
+    config = folder.with_suffix(".yaml")
+    config.write_text(yaml.safe_dump(toys.config(world, recipe, folder)))
+    return ["run", str(config), *SETTINGS, *overrides]
 
 
 def start(command: list[str], cache: Path, *, terminal: bool) -> tuple[int, int]:
-    """The child, and the descriptor from which its output is read."""
+    """Run the command in a child. Return its id, and the descriptor that has its output."""
     if terminal:
         child, reader = pty.fork()
     else:
         reader, writer = os.pipe()
-        if (child := os.fork()) == 0:
+        child = os.fork()
+        if child == 0:
             os.close(reader)
             os.dup2(writer, 1)
             os.dup2(writer, 2)
@@ -87,42 +110,63 @@ def start(command: list[str], cache: Path, *, terminal: bool) -> tuple[int, int]
 
 
 def read(reader: int, seconds: float) -> bytes:
-    """Until the time is up or the child has ended."""
-    said, end = b"", time.monotonic() + seconds
+    """Return what the child writes until the time is up or it has ended."""
+    output = b""
+    deadline = time.monotonic() + seconds
     with contextlib.suppress(OSError):  # a terminal ends with an error
-        while select.select([reader], [], [], max(0, end - time.monotonic()))[0] and (more := os.read(reader, 1 << 16)):
-            said += more
-    return said
+        while select.select([reader], [], [], max(0, deadline - time.monotonic()))[0]:
+            more = os.read(reader, 1 << 16)
+            if not more:
+                break
+            output += more
+    return output
 
 
-def attempt(command: list[str], folder: Path, way: Way | None, after: float) -> bool:
-    """Whether the run finished."""
-    log = folder / METRICS
-    before = log.exists() and log.read_bytes()
-    child, reader = start(command, folder.with_suffix(".cache"), terminal=way == TERMINAL)
-    said = read(reader, after if way else 600)
+def disturb(child: int, reader: int, way: Way) -> int:
+    """Try to end the child, and return the signal that it gets."""
+    if isinstance(way, int):
+        os.kill(child, way)
+        return way
     if way in (TERMINAL, PIPE):
         os.close(reader)
-    for number in [way] if isinstance(way, int) else [signal.SIGINT] * {PIPE: 1, TWICE: 2}.get(way or "", 0):
-        os.kill(child, number)
+    if way == TERMINAL:
+        return signal.SIGHUP
+    os.kill(child, signal.SIGINT)
+    if way == TWICE:
         time.sleep(0.002)
+        os.kill(child, signal.SIGINT)
+    return signal.SIGINT
+
+
+def attempt(command: list[str], folder: Path, way: Way | None = None, after: float = 0) -> bool:
+    """Run the command, end it in `way` `after` so many seconds, and return whether it finished."""
+    store = RunStore(folder)
+    logged_before = list(store.lines(METRICS))
+    child, reader = start(command, folder.with_suffix(".cache"), terminal=way == TERMINAL)
+    output = b""
+    allowed_statuses = [0]
+    if way is not None:
+        output = read(reader, after)
+        number = disturb(child, reader, way)
+        allowed_statuses += [-number, 128 + number]
     if way not in (TERMINAL, PIPE):
-        said += read(reader, 600)
+        output += read(reader, PATIENCE)
         os.close(reader)
+
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    number = way if isinstance(way, int) else signal.SIGHUP if way == TERMINAL else signal.SIGINT
-    if status not in ((0, -number, 128 + number) if way else (0,)):
-        sys.exit(f"{said.decode(errors='replace')}\nstatus {status} after {way}")
-    if way != signal.SIGKILL and log.exists() and log.read_bytes() != before:
-        store = RunStore(folder)
-        logged = max((line["step"] for line in store.lines(METRICS)), default=0)
-        if logged != max(store.checkpoints.steps(), default=0):
-            sys.exit(f"{said.decode(errors='replace')}\nstep {logged} was lost after {way}")
+    text = output.decode(errors="replace")
+    if status not in allowed_statuses:
+        sys.exit(f"{text}\nstatus {status} after {way}")
+    logged = list(store.lines(METRICS))
+    if way != signal.SIGKILL and logged != logged_before:
+        last_step = max((line["step"] for line in logged), default=0)
+        if last_step != max(store.checkpoints.steps(), default=0):
+            sys.exit(f"{text}\nstep {last_step} was lost after {way}")
     return status == 0
 
 
 def doing(folder: Path) -> str:
-    """What the run was doing, from what it left."""
+    """Return what the run was doing when it ended, from what it left."""
     for pattern, name in (
         ("checkpoints/.*.partial", "saving a checkpoint"),
         ("checkpoints/.*.removed", "pruning"),
@@ -134,54 +178,73 @@ def doing(folder: Path) -> str:
     return "starting"
 
 
-def assert_alike(folder: Path, calm: Path) -> None:
-    toys.assert_same_run(folder, calm)
-    assert toys.lines(folder, evaluations=True) == toys.lines(calm, evaluations=True)
-    assert sorted(p.name for p in folder.rglob("*")) == sorted(p.name for p in calm.rglob("*"))
+def assert_alike(folder: Path, undisturbed: Path) -> None:
+    toys.assert_same_run(folder, undisturbed)
+    assert toys.lines(folder, evaluations=True) == toys.lines(undisturbed, evaluations=True)
+    assert sorted(p.name for p in folder.rglob("*")) == sorted(p.name for p in undisturbed.rglob("*"))
     for name in "comparison.json", "samples.jsonl":
-        assert not (calm / name).exists() or (folder / name).read_bytes() == (calm / name).read_bytes()
+        assert not (undisturbed / name).exists() or (folder / name).read_bytes() == (undisturbed / name).read_bytes()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--kills", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    return parser.parse_args()
+
+
+def prepare_process(world: Path) -> None:
+    """Set up what every child inherits."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for number in ending_signals():  # a shell's background job ignores some
+        signal.signal(number, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    toys.without_report().start()
+    os.environ["MINIRL_CACHE"] = str(world / "cache")
+    # One run here imports all that a run needs.
+    with contextlib.redirect_stdout(None), contextlib.redirect_stderr(None):
+        assert cli.main(run_command(world, "sft", ["model.lora.rank=2"], world / "warm-up")) == 0
+    gc.freeze()  # or the full collection at the end of each run would take longer than the run
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=300)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    draw, runs = random.Random(args.seed), 0
-    landed, used = collections.Counter[str](), collections.Counter[Way]()
-    way = next(coming := ways())
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for number in ending_signals():  # a shell's background job ignores some
-        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-    toys.without_report().start()
+    args = parse_arguments()
+    rng = random.Random(args.seed)
+    coming_ways = ways()
+    way = next(coming_ways)
+    runs = 0
+    landed = collections.Counter[str]()
+    used = collections.Counter[Way]()
+
     with tempfile.TemporaryDirectory() as scratch:
         world = toys.make_world(Path(scratch))
-        os.environ["MINIRL_CACHE"] = str(world / "cache")
+        prepare_process(world)
+        for place, name in enumerate(args.cases, 1):
+            undisturbed = world / name
+            began = time.perf_counter()
+            attempt(run_command(world, *CASES[name], undisturbed), undisturbed)
+            seconds = time.perf_counter() - began
 
-        def command(recipe: str, overrides: list[str], folder: Path) -> list[str]:
-            (config := folder.with_suffix(".yaml")).write_text(yaml.safe_dump(toys.config(world, recipe, folder)))
-            return ["run", str(config), *SETTINGS, *overrides]
-
-        with contextlib.redirect_stdout(None), contextlib.redirect_stderr(None):  # imports what a run imports
-            assert cli.main(command("sft", ["model.lora.rank=2"], world / "warm-up")) == 0
-        for place, (name, case) in enumerate(CASES.items(), 1):
-            began, calm, folder = time.perf_counter(), world / name, world / "disturbed"
-            attempt(command(*case, calm), calm, None, 0)
-            seconds, until = time.perf_counter() - began, args.kills * place // len(CASES)
-            while used.total() < until:
-                again = command(*case, folder)
-                while not attempt(again, folder, way if used.total() < until else None, draw.uniform(0, seconds)):
+            folder = world / "disturbed"
+            command = run_command(world, *CASES[name], folder)
+            kills = args.kills * place // len(args.cases)  # by the end of this case
+            while used.total() < kills:
+                while not attempt(command, folder, way if used.total() < kills else None, rng.uniform(0, seconds)):
                     landed[doing(folder)] += 1
                     used[way] += 1
-                    way = next(coming)
-                assert_alike(folder, calm)
+                    way = next(coming_ways)
+                assert_alike(folder, undisturbed)
                 runs += 1
-                for path in folder, folder.with_suffix(".cache"):
-                    shutil.rmtree(path)
-    others = {way: count for way, count in used.items() if isinstance(way, int) and way != signal.SIGKILL}
-    named = {way: used[way] for way in (TERMINAL, PIPE, TWICE)}
+                shutil.rmtree(folder)
+                shutil.rmtree(folder.with_suffix(".cache"))
+
     print(f"{used.total()} kills over {runs} runs, each ending as the undisturbed one: {dict(landed)}")
-    print({"SIGKILL": used[signal.SIGKILL], f"{len(others)} other signals": sum(others.values())} | named)
+    by_way = {"SIGKILL": used.pop(signal.SIGKILL, 0)}
+    for way in TERMINAL, PIPE, TWICE:
+        by_way[way] = used.pop(way, 0)
+    by_way[f"{len(used)} other signals"] = used.total()
+    print(by_way)
 
 
 if __name__ == "__main__":

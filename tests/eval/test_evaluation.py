@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import minirl
 from minirl import InputError, files
 from minirl.cli import main
 from tests import toys
+from tests.train.cases import for_release
 
 HELD_OUT = "data.eval_fraction=0.4"
 TEXTS = ["the film was a good play", "this was dull", "a great fine film was this the play"]
@@ -33,13 +35,18 @@ def logps(folder, prompts, replies):
     return torch.tensor(found, dtype=torch.float64).T
 
 
+@pytest.fixture(scope="module")
+def plain_run(toy, tmp_path_factory):
+    return minirl.run(toys.config(toy, "sft", tmp_path_factory.mktemp("plain") / "run")).output_dir
+
+
 @pytest.fixture
 def other_rows(tmp_path):
     """An override to train on rows that leave the usual ones held out."""
     return f"data.path={toys.write_rows(tmp_path / 'other.jsonl', toys.pairs(20)[10:])}"
 
 
-@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "grpo"])
+@pytest.mark.parametrize("recipe", ["dpo", "grpo", *for_release("sft", "kto")])
 def test_pairs_give_the_figures_of_a_plain_forward_pass(train, toy, recipe, other_rows):
     run, rows = train(recipe, other_rows).output_dir, toys.pairs()
     found = by_metric(minirl.evaluate(run, [f"eval.sets.pairs.path={toy}/pairs.jsonl"]), "pairs")
@@ -53,9 +60,11 @@ def test_pairs_give_the_figures_of_a_plain_forward_pass(train, toy, recipe, othe
     assert found["perplexity"]["before"] != found["perplexity"]["after"]
 
 
-@pytest.mark.parametrize("lora", [0, 2])
-@pytest.mark.parametrize("recipe", ["sft", "dpo", "kto", "bco", "reward", "grpo", "ppo", "distill"])
-@pytest.mark.slow
+SOME_RUNS = [("sft", 0), ("kto", 2), ("reward", 0), ("reward", 2), ("ppo", 2), ("distill", 0)]
+OTHER_RUNS = [case for case in product(toys.RECIPES, [0, 2]) if case not in SOME_RUNS]
+
+
+@pytest.mark.parametrize(("recipe", "lora"), [*SOME_RUNS, *for_release(*OTHER_RUNS)])
 def test_eval_repeats_the_runs_own_table_and_touches_nothing(train, recipe, lora):
     run = train(recipe, HELD_OUT, f"model.lora.rank={lora}").output_dir
 
@@ -71,7 +80,7 @@ def test_eval_repeats_the_runs_own_table_and_touches_nothing(train, recipe, lora
     assert expected.get(recipe, "accuracy") in by_metric(records)
 
 
-@pytest.mark.parametrize("recipe", ["dpo", "grpo"])
+@pytest.mark.parametrize("recipe", ["grpo", *for_release("dpo")])
 def test_a_resumed_run_ends_with_the_same_table(train, recipe):
     whole = train(recipe, HELD_OUT, "train.steps=3", out="whole").output_dir
     train(recipe, HELD_OUT, "train.steps=1")
@@ -231,9 +240,9 @@ def test_a_checkpoint_and_a_run_without_checkpoints_can_be_evaluated(train):
         ("eval={temperature: 0, completions: 2}", "would all be the same"),
     ],
 )
-def test_refusals(train, override, message):
+def test_refusals(plain_run, override, message):
     with pytest.raises(InputError, match=message):
-        minirl.evaluate(train("sft").output_dir, [override])
+        minirl.evaluate(plain_run, [override])
 
 
 def test_a_starting_model_that_has_changed_is_refused(train, tmp_path):

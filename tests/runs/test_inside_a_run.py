@@ -35,8 +35,7 @@ def test_whole_groups_are_logged_with_each_reward_the_advantage_and_the_ending(t
             assert sample["advantage"] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("steps", [2, 6])
-@pytest.mark.parametrize("recipe", ["grpo", "ppo"])
+@pytest.mark.parametrize(("recipe", "steps"), [("grpo", 2), ("ppo", 6)])
 def test_a_reward_that_never_varies_is_named_once(toy, tmp_path, capsys, recipe, steps):
     run = minirl.run(toys.config(toy, recipe, tmp_path / "run"), REWARDS | {"train.steps": steps}).output_dir
     said = capsys.readouterr().err

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,16 +7,18 @@ from pathlib import Path
 import pytest
 
 from tests.toys import assert_same_run
+from tests.train.cases import for_release
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="the script forks")
 @pytest.mark.slow
-def test_a_few_random_kills(tmp_path):
+@pytest.mark.parametrize(("kills", "cases"), [(8, ["ppo"]), *for_release((15, []))], ids=["ppo", "all"])
+def test_a_few_random_kills(tmp_path, kills, cases):
     script = Path(__file__).parents[2] / "scripts/kill_test.py"
     with (log := tmp_path / "log").open("w") as file:
-        done = subprocess.run([sys.executable, script, "--kills=15"], stdout=file, stderr=file)
+        done = subprocess.run([sys.executable, script, f"--kills={kills}", *cases], stdout=file, stderr=file)
     assert done.returncode == 0, log.read_text()
-    assert "\n15 kills" in "\n" + log.read_text()
+    assert f"\n{kills} kills" in "\n" + log.read_text()
 
 
 class Killed(BaseException):
@@ -27,8 +30,9 @@ def test_a_stop_at_each_rename_loses_nothing(train, tmp_path, monkeypatch):
     """Random kills rarely land in a prune or between two renames, so here each such moment gets its turn."""
     settings = "train.steps=3", "checkpoint.every=1", "checkpoint.keep=1"
     straight, rename = train("ppo", *settings, out="straight"), Path.rename
+    begun = train("ppo", "train.steps=1", out="begun").output_dir
     for nth in range(1, 99):
-        train("ppo", "train.steps=1", out=f"run{nth}")
+        shutil.copytree(begun, tmp_path / f"run{nth}")
         count = iter(range(1, 99))
 
         def dying(path, target, count=count, nth=nth):

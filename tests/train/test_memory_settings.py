@@ -3,6 +3,7 @@
 import json
 import math
 import weakref
+from itertools import product
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from minirl.engine.sampling import SamplingParams, uniforms
 from minirl.runtime import Runtime
 from minirl.train.trainer import Trainer
 from tests import toys
-from tests.toys import RECIPES, assert_same_curve, assert_same_run, lines
+from tests.toys import assert_same_curve, assert_same_run, lines
+from tests.train.cases import for_release
 
 LORA = ["model.lora.rank=4", "optimizer.lr=1e-2"]
 LOSSY = {
@@ -27,15 +29,17 @@ LOSSY = {
     "qlora": [*LORA, "model.quantize=nf4"],
     "qlora-bf16": [*LORA, "model.quantize=nf4", "model.precision=bf16", "model.activation_checkpointing=true"],
     "8bit": ["optimizer.name=adamw_8bit"],
+    "8bit-mixed": ["optimizer.name=adamw_8bit", "model.precision=bf16-mixed"],
     "paged-8bit-bf16": ["optimizer.name=paged_adamw_8bit", "model.precision=bf16"],
     "by-path": ["optimizer.name=torch.optim.Adafactor", "optimizer.lr=1e-2", "model.precision=bf16"],
     "in-backward-bf16": ["optimizer.in_backward=true", "optimizer.max_grad_norm=null", "model.precision=bf16"],
 }
+# Between them, these have every lossy setting.
+COMBINED = ["fp16-lora", "frozen", "qlora-bf16", "paged-8bit-bf16", "by-path", "in-backward-bf16", "8bit-mixed"]
 
 
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
-@pytest.mark.parametrize("setting", LOSSY)
-@pytest.mark.slow
+@pytest.mark.parametrize("setting", [*COMBINED, *for_release(*(name for name in LOSSY if name not in COMBINED))])
 def test_a_lossy_setting_still_learns_and_resumes_exactly(train, setting):
     straight = train("dpo", *LOSSY[setting], "train.steps=9", out="straight")
     assert lines(straight)[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
@@ -45,11 +49,19 @@ def test_a_lossy_setting_still_learns_and_resumes_exactly(train, setting):
 
 
 @pytest.mark.filterwarnings("ignore:Paged optimizers")
-@pytest.mark.parametrize("recipe", ["ppo", "dpo"])
 @pytest.mark.parametrize(
-    "setting", ["model.activation_checkpointing=true", "optimizer.in_backward=true", "optimizer.name=paged_adamw"]
+    ("recipe", "setting"),
+    [
+        ("ppo", "model.activation_checkpointing=true"),
+        ("dpo", "optimizer.in_backward=true"),
+        ("dpo", "optimizer.name=paged_adamw"),
+        *for_release(
+            ("dpo", "model.activation_checkpointing=true"),
+            ("ppo", "optimizer.in_backward=true"),
+            ("ppo", "optimizer.name=paged_adamw"),
+        ),
+    ],
 )
-@pytest.mark.slow
 def test_a_lossless_setting_changes_nothing_and_resumes_exactly(train, tmp_path, recipe, setting):
     model = toys.save_model(tmp_path / "model", "gpt2")  # with dropout, and its head tied to its embedding
     common = f"model.name={model}", "optimizer.max_grad_norm=null", "train.steps=3"
@@ -59,9 +71,15 @@ def test_a_lossless_setting_changes_nothing_and_resumes_exactly(train, tmp_path,
     assert_same_run(train(recipe, *common, setting), straight)
 
 
-@pytest.mark.parametrize("quantize", ["none", "nf4"])
-@pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "quantize"),
+    [
+        ("ppo", "nf4"),
+        ("reward", "none"),
+        *for_release(("ppo", "none"), ("reward", "nf4")),
+        *for_release(*product(["sft", "dpo", "kto", "bco", "grpo", "distill"], ["none", "nf4"])),
+    ],
+)
 def test_lora_resumes_exactly_from_adapters_alone(train, recipe, quantize):
     common = [*LORA, f"model.quantize={quantize}", *["ppo.critic.mode=separate"] * (recipe == "ppo")]
     train(recipe, *common)
@@ -148,8 +166,7 @@ def test_the_profiler_names_the_phases(train):
     assert {"minirl/rollout", "minirl/reward", "minirl/score", "minirl/update"} <= names
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt2", "gpt_oss", "lfm2"])
-@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", *for_release("gpt2", "gpt_oss", "lfm2")])
 def test_lora_on_other_families_leaves_experts_alone_and_resumes(train, tmp_path, family):
     common = [*LORA, f"model.name={toys.save_model(tmp_path / 'model', family)}", "model.precision=bf16-mixed"]
     train("ppo", *common, "train.steps=1")
@@ -165,8 +182,15 @@ def test_a_model_taught_a_chat_template_stops_at_its_terminator(train, tmp_path,
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 3]
 
 
-@pytest.mark.parametrize("family", ["phi", "lfm2"])  # packed, and padded with a cache of its own
-@pytest.mark.parametrize("setting", ["bf16", "bf16-mixed", "fp16-mixed", "frozen"])
+# phi is packed, and lfm2 is padded and has a cache of its own.
+@pytest.mark.parametrize(
+    ("family", "setting"),
+    [
+        *product(["phi"], ["bf16", "fp16-mixed"]),
+        *product(["lfm2"], ["bf16-mixed", "frozen"]),
+        *for_release(*product(["phi"], ["bf16-mixed", "frozen"]), *product(["lfm2"], ["bf16", "fp16-mixed"])),
+    ],
+)
 def test_large_logits_keep_their_log_probs_in_half_precision(assemble, tmp_path, capsys, family, setting):
     folder = toys.save_model(tmp_path / "offset", family)
     policy = assemble("sft", f"model.name={folder}", *LOSSY[setting]).recipe.policy

@@ -12,7 +12,9 @@ from minirl.eval.evaluator import Evaluator
 from minirl.metrics import Mean, pooled
 from minirl.train.learner import Learner
 from tests import toys
+from tests.train.cases import for_release
 
+TWO_EPOCHS = ["grpo.normalize=sequence", "grpo.epochs=2", "optimizer.weight_decay=0.1"]
 SOMETIMES_EQUAL = """
 def reward(prompts, completion_ids):
     return [sum(ids) % 7 * (int(prompt.split()[1][:-1]) in {}) for prompt, ids in zip(prompts, completion_ids)]
@@ -49,8 +51,10 @@ def test_a_group_stays_whole_under_auto_while_memory_allows(assemble):
         assert cut == pytest.approx(whole, rel=1e-4)
 
 
-@pytest.mark.parametrize("varying", [range(0, 10, 2), range(0)])
-@pytest.mark.parametrize("more", [[], ["grpo.normalize=sequence", "grpo.epochs=2", "optimizer.weight_decay=0.1"]])
+@pytest.mark.parametrize(
+    ("varying", "more"),
+    [(range(0, 10, 2), []), (range(0), TWO_EPOCHS), *for_release((range(0, 10, 2), TWO_EPOCHS), (range(0), []))],
+)
 def test_groups_with_equal_rewards_are_not_fed_and_the_update_is_the_same(
     assemble, tmp_path, monkeypatch, varying, more
 ):
@@ -118,7 +122,7 @@ def test_the_reference_reads_a_prompt_once_for_its_own_and_a_mismatched_completi
         torch.testing.assert_close(trainer.run.references[0].logprobs(batch), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("recipe", toys.RECIPES)
+@pytest.mark.parametrize("recipe", ["sft", "kto", "grpo", *for_release("dpo", "bco", "reward", "ppo", "distill")])
 def test_an_evaluation_in_chunks_equals_one_in_a_single_batch(assemble, toy, monkeypatch, recipe):
     def evaluation(rows):
         monkeypatch.setattr(f"minirl.recipes.{recipe}.EVAL_ROWS", rows)

@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 
 import datasets
@@ -17,7 +16,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minirl
 from minirl import InputError
+from minirl.cli import main
 from tests import toys
+from tests.train.cases import for_release
 
 NOTEBOOK = Path(__file__).parents[2] / "docs" / "notebook.ipynb"
 
@@ -30,9 +31,7 @@ def bare(toy, recipe, out):
     return config
 
 
-@pytest.mark.parametrize("lora", [0, 2])
-@pytest.mark.parametrize("as_rows", [list, datasets.Dataset.from_list])
-@pytest.mark.slow
+@pytest.mark.parametrize(("as_rows", "lora"), [(list, 0), (datasets.Dataset.from_list, 2)])
 def test_objects_train_and_resume_as_files_do(train, toy, tmp_path, as_rows, lora):
     held_out = toys.pairs(14)[10:]
     (path := tmp_path / "held_out.json").write_text(json.dumps(held_out))
@@ -95,13 +94,15 @@ def test_refusals(toy, tmp_path, objects, message):
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.slow
-def test_another_process_is_told_to_pass_the_function_again(toy, tmp_path):
+def test_another_process_is_told_to_pass_the_function_again(toy, tmp_path, capsys):
     changes = {"rewards.low": lambda completions: list(map(len, completions)), "data.eval_fraction": 0.2}
     run = minirl.run(toys.config(toy, "grpo", tmp_path / "run"), changes).output_dir
-    done = subprocess.run([sys.executable, "-m", "minirl", "eval", run], capture_output=True, text=True, check=False)
-    assert done.returncode == 2
-    assert "rewards.low.function was the Python object <lambda>, in another process" in done.stderr
+    # A reference to an object names its process, so this is the record as another would have left it.
+    record = run / "run.json"
+    record.write_text(record.read_text().replace("<python>:", "<python>:another-"))
+    shutil.rmtree(run / "checkpoints")
+    assert main(["eval", str(run)]) == 2
+    assert "rewards.low.function was the Python object <lambda>, in another process" in capsys.readouterr().err
 
 
 def test_an_async_reward_inside_a_running_event_loop(toy, tmp_path):
@@ -123,7 +124,8 @@ def execute(notebook, folder):
 
 
 @pytest.mark.slow
-def test_a_run_in_a_kernel_resumes_exactly_in_the_next(train, toy, tmp_path):
+@pytest.mark.parametrize("kernels", [1, *for_release(2)])
+def test_a_run_in_a_kernel_resumes_exactly(train, toy, tmp_path, kernels):
     cell = """
 import asyncio, minirl, transformers
 asyncio.get_running_loop()
@@ -132,9 +134,11 @@ async def low(completion_ids):
 model = transformers.AutoModelForCausalLM.from_pretrained({model!r})
 minirl.run({config}, {{"train.steps": {steps}, "rewards.low": low}}, data={rows}, model=model)
 """
-    for steps in 1, 3:
-        given = {"model": str(toy / "model"), "config": bare(toy, "grpo", "run"), "rows": toys.pairs(), "steps": steps}
-        printed = execute(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell.format(**given))]), tmp_path)
+    given = {"model": str(toy / "model"), "config": bare(toy, "grpo", "run"), "rows": toys.pairs()}
+    first, second = (nbformat.v4.new_code_cell(cell.format(**given, steps=steps)) for steps in (1, 3))
+    for cells in [[first, second]] if kernels == 1 else [[first], [second]]:
+        printed = execute(nbformat.v4.new_notebook(cells=cells), tmp_path)
+    assert "has changed" not in printed
     assert "resuming from" in printed
     toys.assert_same_run(tmp_path / "run", train("grpo", "train.steps=3", out="files").output_dir)
 

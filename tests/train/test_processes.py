@@ -12,6 +12,7 @@ import yaml
 import minirl
 from tests import toys
 from tests.toys import RECIPES, assert_same_curve, assert_same_run
+from tests.train.cases import for_release
 
 pytestmark = pytest.mark.slow
 
@@ -35,10 +36,15 @@ CASES = {recipe: (recipe, []) for recipe in RECIPES} | {
     "sharded-lora": ("sft", ["model.shard=true", "model.lora.rank=2"]),
 }
 RESUMED = ["ppo", "sharded-dpo", "sharded-lora"]
+REPRESENTATIVE = ["ppo", "episodes", "one-class-each", "sharded-dpo", "sharded-bco"]
+OWN_CACHES = "one-class-each"  # here the processes share no cache, as on two machines
 WORKER = """
-import json, sys, minirl, tests.toys
+import json, os, sys, minirl, tests.toys
 tests.toys.without_report().start()
+shared = os.environ["MINIRL_CACHE"]
 for config, overrides in json.load(open(sys.argv[1])):
+    is_own = config["output_dir"].endswith(sys.argv[2])
+    os.environ["MINIRL_CACHE"] = os.path.abspath("cache" + os.environ["RANK"]) if is_own else shared
     minirl.run(config, overrides)
 """
 
@@ -58,26 +64,32 @@ def torchrun():
     return [sys.executable, "-m", "torch.distributed.run", *place]
 
 
-@pytest.fixture(scope="module")
-def two(toy, tmp_path_factory):
+def run_in_two_processes(toy, root, cases):
     """They are started once, and work through every case."""
-    root = tmp_path_factory.mktemp("two")
-    jobs = [job(toy, root / case, case) for case in CASES]
-    for case in RESUMED:
-        alone(toy, root / f"{case}-1-2", case, "train.steps=2")
-        jobs += [job(toy, root / f"{case}-{kind}", case, "train.steps=2") for kind in ("2-1", "2-2")]
-        jobs += [job(toy, root / f"{case}-{kind}", case) for kind in ("1-2", "2-2")]
+    jobs = [job(toy, root / case, case) for case in cases]
+    for case in cases:
+        if case in RESUMED:  # the folders are named after the numbers of processes before and after
+            alone(toy, root / f"{case}-1-2", case, "train.steps=2")
+            jobs += [job(toy, root / f"{case}-{kind}", case, "train.steps=2") for kind in ("2-1", "2-2")]
+            jobs += [job(toy, root / f"{case}-{kind}", case) for kind in ("1-2", "2-2")]
     (root / "jobs.json").write_text(json.dumps(jobs))
     (root / "worker.py").write_text(WORKER)
-    command = [*torchrun(), "--nproc-per-node=2", "worker.py", "jobs.json"]
+    command = [*torchrun(), "--nproc-per-node=2", "worker.py", "jobs.json", OWN_CACHES]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-6000:]
     assert "on cpu x 2" in done.stderr
-    return root
 
 
-def test_two_processes_give_the_curve_of_one_and_resume_with_either_number(two, toy, tmp_path):
-    for case in CASES:
+@pytest.mark.parametrize(
+    "cases",
+    [REPRESENTATIVE, *for_release([case for case in CASES if case not in REPRESENTATIVE])],
+    ids=["representative", "others"],
+)
+def test_two_processes_give_the_curve_of_one_and_resume_with_either_number(toy, tmp_path, cases):
+    two = tmp_path / "two"
+    two.mkdir()
+    run_in_two_processes(toy, two, cases)
+    for case in cases:
         one = alone(toy, tmp_path / case, case)
         assert_same_curve(two / case, one)
         assert_same_curve(two / case, one, evaluations=True)
@@ -87,6 +99,7 @@ def test_two_processes_give_the_curve_of_one_and_resume_with_either_number(two, 
             assert_same_curve(alone(toy, two / f"{case}-2-1", case), one)
 
 
+@pytest.mark.release
 def test_two_nodes_give_the_curve_of_one_process_and_end_cleanly(toy, tmp_path):
     """Each node has a launcher and a cache of its own, as a machine would, and they share the run's folder."""
     tree, overrides = job(toy, tmp_path / "nodes", "grpo")

@@ -7,9 +7,9 @@ from minirl.train.learner import Learner
 from minirl.train.reference import LogprobCache
 from tests import toys
 from tests.toys import assert_same_run, lines
+from tests.train.cases import for_release
 
 
-@pytest.mark.slow
 def test_the_cache_is_hit_only_by_the_same_weights_tokens_and_precision(train, tmp_path, fresh_cache, capsys):
     model = toys.save_model(tmp_path / "model")
     names = (f"run{n}" for n in range(99))
@@ -42,9 +42,15 @@ def test_reference_free_losses_score_nothing(train, fresh_cache, loss):
     assert not (fresh_cache / "reference").exists()
 
 
-@pytest.mark.parametrize("name", ["logprobs", "index.npz", "manifest.json"])
-@pytest.mark.parametrize("damage", ["cut", "flipped"])
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("logprobs", "flipped"),
+        ("index.npz", "cut"),
+        ("manifest.json", "cut"),
+        *for_release(("logprobs", "cut"), ("index.npz", "flipped"), ("manifest.json", "flipped")),
+    ],
+)
 def test_a_damaged_cache_is_scored_again(train, fresh_cache, capsys, name, damage):
     first = train("dpo", out="first")
     (path,) = fresh_cache.glob(f"reference/*/*/{name}")

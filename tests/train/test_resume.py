@@ -3,19 +3,24 @@
 import errno
 import json
 import os
+import pickle
 import shutil
+from itertools import product
 from pathlib import Path
 
 import filelock
 import pytest
+import torch
 
 import minirl
 from minirl import InputError, MinirlError
 from minirl.engine.paged_attention import BlockAttention
+from minirl.files import digest_file
 from minirl.models.policy import Policy
 from minirl.recipes.ppo import Recipe as PPO
 from tests import toys
 from tests.toys import assert_same_curve, assert_same_run, contents, lines, saved
+from tests.train.cases import for_release
 
 
 def test_the_folder_has_the_documented_layout(train):
@@ -103,9 +108,12 @@ def test_a_second_process_is_refused(train, tmp_path):
         train("dpo")
 
 
-@pytest.mark.parametrize("name", ["policy/model.safetensors", "optimizer/state.pt", "state.json", "manifest.json"])
-@pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
-@pytest.mark.slow
+FILES = "policy/model.safetensors", "optimizer/state.pt", "state.json", "manifest.json"
+SOME_DAMAGE = list(zip(FILES, ["flipped", "cut", "gone", "cut"], strict=True))
+OTHER_DAMAGE = [case for case in product(FILES, ["cut", "flipped", "gone"]) if case not in SOME_DAMAGE]
+
+
+@pytest.mark.parametrize(("name", "damage"), [*SOME_DAMAGE, *for_release(*OTHER_DAMAGE)])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, capsys, name, damage):
     run = train("sft", "train.steps=3", "checkpoint.every=1")
     expected, path = (
@@ -148,12 +156,6 @@ def test_a_full_disk_loses_no_checkpoint(train, tmp_path, monkeypatch):
 
 
 def test_loading_a_checkpoint_runs_no_code_from_it(train, tmp_path):
-    import pickle
-
-    import torch
-
-    from minirl.files import digest_file
-
     class Marker:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
@@ -167,11 +169,8 @@ def test_loading_a_checkpoint_runs_no_code_from_it(train, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("recipe", ["dpo", "grpo"])
-@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["grpo", *for_release("dpo")])
 def test_running_out_of_memory_shrinks_the_sizes_and_changes_nothing(train, monkeypatch, capsys, recipe):
-    import torch
-
     straight, hidden, calls = train(recipe, "train.steps=4", out="straight"), Policy.hidden, []
 
     def small_device(self, inputs):
@@ -282,7 +281,6 @@ def test_other_files_beside_the_weights_do_not_count_and_margins_do(train, tmp_p
 
 
 @pytest.mark.parametrize("reader", ["recipe", "reward", "nobody"])
-@pytest.mark.slow
 def test_a_column_that_is_read_may_not_change(reader, train, tmp_path):
     recipe = "ppo" if reader == "reward" else "sft"
     settings = [f"data.path={tmp_path}/rows.jsonl"]

@@ -29,9 +29,7 @@ def test_a_finished_run_says_so_and_is_not_touched(train, capsys, recipe):
     assert "Already finished, at step 2" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("recipe", ["sft", "grpo"])
-@pytest.mark.parametrize("name", ["first", "second"], ids=["edited", "another file"])
-@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "name"), [("sft", "first"), ("grpo", "second")], ids=["edited", "another file"])
 def test_other_held_out_rows_are_evaluated_anew(train, tmp_path, recipe, name):
     def go(name, rows, out="run"):
         return train(recipe, f"data.eval_path={toys.write_rows(tmp_path / f'{name}.jsonl', rows)}", out=out)

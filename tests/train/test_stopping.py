@@ -1,5 +1,6 @@
 """However a run ends, its last whole step is saved."""
 
+import functools
 import os
 import re
 import signal
@@ -10,6 +11,7 @@ import pytest
 import torch
 import yaml
 
+import minirl
 from minirl import MinirlError, console
 from minirl.cli import main
 from minirl.engine import weights
@@ -32,6 +34,13 @@ def command(toy, tmp_path):
     return command
 
 
+@pytest.fixture(scope="module")
+def straight(toy, tmp_path_factory):
+    """`straight(recipe)` gives the undisturbed run of five steps."""
+    root = tmp_path_factory.mktemp("straight")
+    return functools.cache(lambda recipe: minirl.run(toys.config(toy, recipe, root / recipe), ["train.steps=5"]))
+
+
 @pytest.fixture
 def handled_by():
     """`handled_by(number, handler)` holds for this test."""
@@ -41,15 +50,18 @@ def handled_by():
         signal.signal(number, handler)
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1"])
-def test_a_signal_finishes_the_step_and_saves(command, train, tmp_path, at_step, handled_by, capsys, name):
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [("SIGINT", "ppo"), ("SIGTERM", "sft"), ("SIGHUP", "sft"), ("SIGQUIT", "sft"), ("SIGUSR1", "sft")],
+)
+def test_a_signal_finishes_the_step_and_saves(command, straight, tmp_path, at_step, handled_by, capsys, name, recipe):
     handled_by(number := getattr(signal, name), signal.SIG_DFL)
     at_step(3, lambda: signal.raise_signal(number))
-    assert command("ppo") == 128 + number
+    assert command(recipe) == 128 + number
     assert f"To continue: minirl run {tmp_path}/run/config.yaml" in capsys.readouterr().err
     assert (saved(tmp_path / "run"), signal.getsignal(number)) == (["step-000003"], signal.SIG_DFL)
     assert main(["run", f"{tmp_path}/run/config.yaml"]) == 0
-    assert_same_run(tmp_path / "run", train("ppo", "train.steps=5", out="straight"))
+    assert_same_run(tmp_path / "run", straight(recipe))
 
 
 def test_under_nohup_a_hangup_stops_nothing(command, at_step, handled_by):
@@ -60,7 +72,7 @@ def test_under_nohup_a_hangup_stops_nothing(command, at_step, handled_by):
 
 @pytest.mark.parametrize("sent", [[signal.SIGINT] * 2, [signal.SIGTERM]], ids=["Ctrl-C twice", "SIGTERM"])
 def test_a_step_that_hangs_is_given_up_and_the_one_before_is_saved(
-    command, train, tmp_path, at_step, monkeypatch, sent
+    command, train, straight, tmp_path, at_step, monkeypatch, sent
 ):
     def hang():
         for number in sent:
@@ -71,7 +83,7 @@ def test_a_step_that_hangs_is_given_up_and_the_one_before_is_saved(
     at_step(3, hang)
     assert command("ppo") == 128 + sent[0]
     assert (saved(tmp_path / "run"), len(lines(tmp_path / "run"))) == (["step-000002"], 2)
-    assert_same_run(train("ppo", "train.steps=5"), train("ppo", "train.steps=5", out="straight"))
+    assert_same_run(train("ppo", "train.steps=5"), straight("ppo"))
 
 
 def test_a_hang_is_given_up_with_no_second_signal(command, tmp_path, at_step, monkeypatch):
@@ -80,7 +92,7 @@ def test_a_hang_is_given_up_with_no_second_signal(command, tmp_path, at_step, mo
     assert (command("sft"), saved(tmp_path / "run")) == (128 + signal.SIGTERM, ["step-000002"])
 
 
-def test_an_update_that_has_begun_is_finished_whatever_comes(command, train, tmp_path, monkeypatch):
+def test_an_update_that_has_begun_is_finished_whatever_comes(command, train, straight, tmp_path, monkeypatch):
     end = Optimizer.end_update
 
     def ending(optimizer):
@@ -91,7 +103,7 @@ def test_an_update_that_has_begun_is_finished_whatever_comes(command, train, tmp
     with monkeypatch.context() as patch:
         patch.setattr(Optimizer, "end_update", ending)
         assert (command("sft"), saved(tmp_path / "run")) == (130, ["step-000003"])
-    assert_same_run(train("sft", "train.steps=5"), train("sft", "train.steps=5", out="straight"))
+    assert_same_run(train("sft", "train.steps=5"), straight("sft"))
 
 
 def test_a_checkpoint_is_there_before_its_evaluation_begins(command, tmp_path, monkeypatch):
