@@ -50,9 +50,11 @@ class EarlyStopping:
         best_tallies = self.best.get("tallies", [])
         some_unrated = any(unrated for _, unrated, _ in best_tallies + tallies)
         if some_unrated and len(best_tallies) == len(tallies):
+            # A mean leaves out the unrated completions, so it would rise if bad ones went unrated.
             is_best = _gain(best_tallies, tallies) > 0
         else:
-            is_best = sign * value > sign * self.best.get("value", -sign * math.inf)
+            worst = -sign * math.inf
+            is_best = sign * value > sign * self.best.get("value", worst)
         if is_best:
             self.best |= {"value": value, "step": step, "since": 0, "tallies": tallies}
         else:
@@ -91,7 +93,7 @@ def _tallies(scores: Scores, sign: int) -> list[list[float]]:
 
 
 def _gain(best: list[list[float]], new: list[list[float]]) -> float:
-    """Return how much more `new` has earned. A missing score counts as the lowest, so it cannot win."""
+    """Return how much more `new` has earned. A missing score counts as the lowest one."""
     gain = 0.0
     for (best_total, best_unrated, best_lowest), (total, unrated, lowest) in zip(best, new, strict=True):
         gain += total - best_total + (unrated - best_unrated) * min(lowest, best_lowest)

@@ -58,9 +58,9 @@ class Evaluator:
     """Making one reads the sets and loads what they need, so that a fault shows before training."""
 
     def __init__(self, trainer: "Trainer", *, is_trained: bool = True) -> None:
-        """A model that neither `is_trained` nor will be has seen none of the rows."""
+        """Unless the model `is_trained`, or is about to be, rows of the training data count too."""
         self._trainer = trainer
-        self._setup = setup = trainer.setup
+        self._setup = trainer.setup
         self._config = trainer.config
         self._is_trained = is_trained
         self._policy = trainer.learner.policy
@@ -70,18 +70,27 @@ class Evaluator:
         self._collector = samplers[0].collector if samplers else None
 
         self.sets: dict[str, EvalSet] = {}
-        if setup.data.eval is not None and self._can_measure(setup.data.eval):
-            self._add(OWN_SET, setup.data.eval, self._collector)
+        held_out = trainer.setup.data.eval
+        if held_out is not None and self._can_measure(held_out):
+            self._add(OWN_SET, held_out, self._collector)
+        # Loading a reward may draw random numbers, and `eval.sets` must not change the training.
         with seeds.preserved_globals(trainer.runtime.device):
-            for name, data in setup.eval_sets.items():
-                self._check_tokens(name, data)
-            if self._collector is None and self._config.rewards and not trainer.job.online:
-                if setup.rewarded_prompts is None:
-                    raise InputError(f"rewards: {trainer.job.name} needs none, and no set in eval.sets holds prompts")
-                if self._policy:
-                    self._collector = setup.collector(self._policy)
-            for name, data in setup.eval_sets.items():
-                self._add(name, data.train, self._collector_for(name, data))
+            self._add_named_sets()
+
+    def _add_named_sets(self) -> None:
+        setup = self._setup
+        for name, data in setup.eval_sets.items():
+            self._check_tokens(name, data)
+
+        # An offline recipe samples nothing itself, so its rewards are only for these sets.
+        if self._collector is None and self._config.rewards and not setup.job.online:
+            if setup.rewarded_prompts is None:
+                raise InputError(f"rewards: {setup.job.name} needs none, and no set in eval.sets holds prompts")
+            if self._policy:
+                self._collector = setup.collector(self._policy)
+
+        for name, data in setup.eval_sets.items():
+            self._add(name, data.train, self._collector_for(name, data))
 
     def _can_measure(self, rows: Rows) -> bool:
         if self._policy is None:
@@ -131,7 +140,7 @@ class Evaluator:
             self.sets[name] = EvalSet(unseen, collector, seen)
 
     def _fix_randomness(self) -> None:
-        """Give every evaluation the same random numbers and state, so a difference is the model's."""
+        """Give every evaluation the same random numbers and state, so only the model differs."""
         trainer = self._trainer
         seeds.seed_globals(trainer.runtime.device, self._config.seed, 0, seeds.Stream.GLOBALS_IN_EVALUATION)
         trainer.tell_rewards(steps_done=trainer.order.steps)
@@ -140,7 +149,7 @@ class Evaluator:
 
     @torch.no_grad()
     def evaluate(self) -> Evaluation:
-        """Return the recipe's metrics on the held-out rows. The trainer notes if they are the best."""
+        """Return the recipe's metrics on the held-out rows, and note whether they are the best."""
         trainer = self._trainer
         samplers = trainer.run.samplers
         self._fix_randomness()
@@ -152,18 +161,20 @@ class Evaluator:
         summarize = getattr(trainer.recipe, "summarize", dict)
         metrics = {f"eval/{name}": float(value) for name, value in summarize(pooled(chunks)).items()}
         for name in "loss", "reward":
-            rows = [row for _, chunk in chunks for row in getattr(chunk.get(name), "rows", ())]
+            rows: list[Sequence[float]] = []
+            for _, chunk in chunks:
+                rows += getattr(chunk.get(name), "rows", ())  # only a `Mean` has them
             error = standard_error(rows)
             if f"eval/{name}" in metrics and not math.isnan(error):
                 metrics[f"eval/{name}_stderr"] = error
 
         reward_scores = {}
-        are_alike = len({len(group) for group in groups}) == 1
-        if self._config.eval.best and are_alike and samplers[0].collector.rewards:
+        have_one_size = len({len(group) for group in groups}) == 1
+        if self._config.eval.best and have_one_size and samplers[0].collector.rewards:
             reward_scores = scores.of_groups(groups, samplers[0].collector.rewards)
         trainer.replace_evaluation(metrics)
         trainer.early_stopping.observe(trainer.run.step, metrics, reward_scores)
-        return Evaluation(metrics, groups, [each for sampler in samplers for each in sampler.samples])
+        return Evaluation(metrics, groups, trainer.samples())
 
     # Scores for each row.
 
@@ -279,7 +290,7 @@ class Evaluator:
     # Samples to read.
 
     def sample(self) -> list[Trajectory]:
-        """Return completions of `eval.samples` prompts, always the same ones with the same draws."""
+        """Return completions of `eval.samples` prompts, always with the same random numbers."""
         setup = self._setup
         count = self._config.eval.samples
         if self._policy is None or not count:
@@ -294,13 +305,14 @@ class Evaluator:
 
         rows = self._rows_to_sample(count, room - new_tokens)
         rng = seeds.generator(self._config.seed, 0, seeds.Stream.COMPARISON)
+        settings = replace(settings, max_new_tokens=new_tokens)
         collector = setup.collector(self._policy, rewards={})
-        collector = replace(collector, settings=replace(settings, max_new_tokens=new_tokens), rewards={})
+        collector = replace(collector, settings=settings, rewards={})  # nor the environment's
         # Every process plays all of them, which keeps the passes of a sharded model in step.
         return collector.play(rows, uniforms(len(rows), new_tokens, rng), self._config.seed)
 
     def _rows_to_sample(self, count: int, room: int) -> list[Example]:
-        """Return the first rows with different prompts that fit. If none fits, they lose their starts."""
+        """Return the first rows with different prompts that fit, or else with their starts cut."""
         data = self._setup.held_out or self._setup.data.train
         rows = data.take(range(min(len(data), 8 * count)))
         if not self._setup.environments:  # there, other columns can make one prompt several tasks

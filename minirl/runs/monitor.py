@@ -1,4 +1,4 @@
-"""Where each line of metrics goes: the run's logs, the trackers, the terminal and the health checks."""
+"""Where each line of metrics goes: the logs, the trackers, the terminal and the health checks."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The learner: the only code that makes micro-batches, normalises a loss, runs backward and steps."""
+"""The only code that makes micro-batches, normalises a loss, runs backward and steps."""
 
 import copy
 import math
@@ -63,7 +63,7 @@ class LossScale:
 class Learner:
     """Holds a run's models, and updates those that train.
 
-    Every process has the whole step's batch, works on a share of its rows, and gets the whole result.
+    Every process has the whole batch, works on a share of its rows, and gets the whole result.
     """
 
     def __init__(self, runtime: Runtime, config: Config) -> None:
@@ -110,7 +110,7 @@ class Learner:
         network.wrap_layers(checkpointed=checkpointed, compiled=compiled)
 
     def require_not_begun(self, name: str) -> None:
-        """Refuse a further model once the optimizer exists, and the starting weights may be gone."""
+        """Refuse a further model once the optimizer exists, as the starting weights may be gone."""
         if self._has_begun:
             raise InputError(f"recipe: it asks for a {name} model after training has begun. Ask for it in __init__")
 
@@ -148,9 +148,9 @@ class Learner:
     def step(self, batch: Batch, loss: LossFunction, *, per: Per, skip: Collection[int] = ()) -> Metrics:
         """Make one update on the mean of `loss` over the whole batch, and return the mean metrics.
 
-        The mean is `per` row, completion or token. Only with "row" do a row's completions stay in one
-        micro-batch. `skip` has the rows whose loss is known to be 0 with no gradient. They count in
-        the loss's mean, are not fed, and are left out of the other metrics.
+        The mean is `per` row, completion or token. Only with "row" do a row's completions stay in
+        one micro-batch. `skip` has the rows whose loss is known to be 0 with no gradient. They
+        count in the loss's mean, are not fed, and are left out of the other metrics.
         """
         fed = _without(batch, skip, per)
         with self.runtime.phase("update"):
@@ -163,7 +163,7 @@ class Learner:
         self.tokens += fed.tokens()
         self.early_loss = None
 
-        if skip:
+        if skip:  # the skipped rows count in the loss's mean, with a loss of 0
             fed_share = cast(Mean, metrics["loss"]).count / float(_count(batch, per))
             metrics["loss"] *= fed_share
         metrics["grad_norm"] = norm
@@ -191,9 +191,9 @@ class Learner:
 
         def work(parts: Parts) -> list[tuple[Tensor, Tensor]]:
             results = []
-            for part, counts in parts:
+            for part, is_counted in parts:
                 result = function(part)
-                if counts:
+                if is_counted:
                     results.append((part.index, result))
             return results
 
@@ -201,7 +201,7 @@ class Learner:
         # round differently.
         takes_larger = self.runtime.device.type == "cpu" and self.runtime.precision == "fp32"
         with self.runtime.phase("score"):
-            results = self._on_micro_batches(batch, per, work, scale=3 if takes_larger else 1)
+            results = self._on_micro_batches(batch, per, work, enlarge=3 if takes_larger else 1)
             return self._in_order(batch, results)
 
     def score_and_learn(
@@ -221,7 +221,7 @@ class Learner:
                 return loss(part, result), {}
 
             self._backward(batch, parts, noting_loss, per)
-            return [result for result, (_, counts) in zip(results, parts, strict=True) if counts]
+            return [result for result, (_, is_counted) in zip(results, parts, strict=True) if is_counted]
 
         self.take_early_loss()
         if self._config.optimizer.in_backward:  # a backward pass would change the weights
@@ -243,10 +243,10 @@ class Learner:
 
     # Micro-batches.
 
-    def _on_micro_batches(self, batch: Batch, per: Per, work: Callable[[Parts], T], scale: int = 1) -> T:
+    def _on_micro_batches(self, batch: Batch, per: Per, work: Callable[[Parts], T], enlarge: int = 1) -> T:
         """Return `work` of this process's micro-batches, which shrink if memory runs out.
 
-        Where their size is `auto` and memory allows, they are `scale` times as large.
+        Where their size is `auto` and memory allows, they are `enlarge` times as large.
         """
         size = self.size
         padded = self.padded
@@ -254,7 +254,7 @@ class Learner:
         share = batch.rows(longest_first[self.runtime.rank :: self.runtime.world_size])
 
         def split(tokens: int, group_limit: int) -> Parts:
-            tokens = max(tokens, min(tokens * scale, group_limit))
+            tokens = max(tokens, min(tokens * enlarge, group_limit))
             group_limit = 0 if padded else group_limit
             parts = share.split(tokens, whole_rows=per == "row", padded=padded, group_limit=group_limit)
             return [(part, True) for part in parts]
@@ -269,12 +269,12 @@ class Learner:
 
         longest_uncuttable = max((part.tokens(padded=padded) for part, _ in split(1, 0)), default=1)
         longest_row = share.rows([0]).tokens() if share and not padded else 0
-        scaled = min(size.value * scale, share.tokens())
+        enlarged = min(size.value * enlarge, share.tokens())
         return size.retry_on_oom(
             lambda: work(split(size.value, size.group_limit)),
             share.tokens(padded=padded),
             longest_uncuttable,
-            max(longest_row, scaled),
+            max(longest_row, enlarged),
         )
 
     def _in_order(self, batch: Batch, pieces: list[tuple[Tensor, Tensor]]) -> Tensor:
@@ -291,29 +291,29 @@ class Learner:
     def _run(
         self, batch: Batch, parts: Parts, loss: LossFunction, per: Per, rows: list[Tensor] | None = None
     ) -> dict[str, Tensor]:
-        """Return the sum and the count of the loss and of each metric, and run backward if it is on.
+        """Return the sum and the count of the loss and each metric. With gradients, run backward.
 
         `rows` gets the sum and the count of the loss for each row or completion.
         """
         # Each part is divided by the whole step's count, so its size does not change the gradient.
         count = _count(batch, per)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
-        for part, counts in parts:
+        for part, is_counted in parts:
             losses, metrics = loss(part)
             _check_shape(losses, part, per)
             if torch.is_grad_enabled():
                 weights = () if self._config.model.shard else self.optimizer.parameters.values()
-                factor = self._scale if counts else 0.0
+                factor = self._scale if is_counted else 0.0
                 with accumulating_in_place(weights):
                     (_sum_and_count(losses, part)[0] * factor / count).backward()
-            if rows is not None and counts:
+            if rows is not None and is_counted:
                 rows.append(_sums_and_counts_by_row(losses, part))
             for name, values in ({"loss": losses} | metrics).items():
-                sums[name] += _sum_and_count(values.detach(), part) * counts
+                sums[name] += _sum_and_count(values.detach(), part) * is_counted
         return sums
 
     def _means(self, sums: dict[str, Tensor]) -> Metrics:
-        """Return the means over all processes. A metric with no values is left out, but for the loss."""
+        """Return the means over all processes. With no values, a metric is absent and the loss 0."""
         own = []
         if sums:  # they come to the host in one copy
             own = list(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
@@ -335,7 +335,7 @@ class Learner:
         return 1.0 if self.scale is None else self.scale.value
 
     def accumulate(self, batch: Batch, loss: LossFunction, *, per: Per, fed: Batch | None = None) -> Metrics:
-        """Make the passes of a `step`, which leave this process's gradients in the weights' `grad`."""
+        """Make the passes of a `step`, which leave this process's gradients in each `grad`."""
         sums = self._on_micro_batches(fed or batch, per, lambda parts: self._backward(batch, parts, loss, per))
         return self._means(sums)
 
@@ -354,7 +354,7 @@ class Learner:
     ) -> tuple[Metrics, float]:
         """Return the metrics and the gradient's norm.
 
-        Where fp16 overflows, the passes are made again at a lower scale, so no update is lost to it.
+        Where fp16 overflows, the passes are made again at a lower scale, so no update is lost.
         """
         scale_before = copy.copy(self.scale)
         while True:

@@ -37,7 +37,7 @@ class Loop:
         self._saved_step = 0
         self._saved_at = time.monotonic()
         self._is_saving = False
-        # The state after the last whole step. It can be saved while the optimizer is at that version.
+        # The state after the last whole step. It can be saved until the optimizer's version rises.
         self._whole_state: dict[str, Any] = {}
         self._whole_version = 0
 
@@ -64,8 +64,7 @@ class Loop:
                 with self._profiled(step, step - first_step), self._stop.abandonable(self._can_save_alone):
                     metrics = trainer.step()
                 self.evaluation = None
-                samples = [sample for sampler in trainer.run.samplers for sample in sampler.samples]
-                self._log(metrics, samples)
+                self._log(metrics, trainer.samples())
 
                 is_last = step == last_step
                 self._mark_whole_step(evaluation_due=is_last or step % config.eval.every == 0)
@@ -109,7 +108,7 @@ class Loop:
         return any(self.runtime.all_gather([minutes >= limit]))
 
     def _can_save_alone(self) -> bool:
-        """Return whether the weights are the last whole step's, and need no other process to gather."""
+        """Return whether the weights are the last whole step's, and all in this process."""
         return self.trainer.optimizer.version == self._whole_version and not self.config.model.shard
 
     def _save(self) -> None:

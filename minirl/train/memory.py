@@ -1,4 +1,4 @@
-"""What a run needs of memory: an estimate before anything is loaded, and the sizes that `auto` picks."""
+"""What a run needs of memory: an estimate before loading, and the sizes that `auto` picks."""
 
 import json
 import math
@@ -174,7 +174,8 @@ class Estimator:
 
     def __init__(self, job: Job, start: ModelSource, device: str, precision: str) -> None:
         self._config = job.config
-        self._uses = uses = job.uses
+        uses = job.uses
+        self._uses = uses
         self._device = device
         self._precision = precision
 

@@ -54,7 +54,7 @@ def continued(job: Job, start: StartingPoint, origin: Origin) -> tuple[Job, Chan
 
 
 def saved_job(tree: dict[str, Any]) -> Job:
-    """Return a saved config as a job. A key that is newer than it has the value it had `formerly`."""
+    """Return a saved config as a job. A key that was added since has its `formerly` value."""
     try:
         job = config.load(tree)
     except InputError:  # a secret may be in another variable by now
@@ -72,7 +72,7 @@ def _keys(job: Job) -> list[tuple[str, schema.Key]]:
 
 
 def with_renamed_models(job: Job, identity: dict[str, str], origin: Origin) -> Job:
-    """Return the job with the models that it began with, where other runs have renamed them since."""
+    """Return the job with the models that it began with, if other runs have renamed them since."""
     renamed = {}
     for key, fingerprint in identity.items():
         name = job.value(key) if key in job.given and key != "data.path" else None
@@ -119,7 +119,7 @@ def _unset_keys(job: Job, *, is_branch: bool) -> Iterator[str]:
         if ".NAME." in pattern:
             keys = [pattern.replace("NAME", name) for name in job.config.rewards]
         for key in keys:
-            # A shipped config may have changed since. A branch that names one means all that it sets.
+            # A shipped config may have changed since, so its values count only in a branch.
             is_set = job.set_by_user(key) if rule.maths and not is_branch else key in job.given
             if not is_set:
                 yield key
@@ -132,7 +132,7 @@ def _is_from_environment(key: str, job: Job) -> bool:
 
 
 def _changes(earlier: Job, job: Job) -> Changes:
-    """Return the fixed settings that differ. A key to a service may be replaced, and is not shown."""
+    """Return the fixed settings that differ. A credential may be replaced, and is not shown."""
     was = earlier.fixed_settings()
     now = job.fixed_settings()
     changes = {}

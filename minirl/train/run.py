@@ -32,8 +32,8 @@ ClippedLoss = Callable[[Batch, Tensor | None], tuple[Tensor, dict[str, Tensor]]]
 class Run:
     """Gives a recipe its models, its data and the learner.
 
-    Models that train are saved and resumed for the recipe. Each model is the same whatever was asked
-    for before it, since only the policy's new weights advance the global random generators.
+    Models that train are saved and resumed for the recipe. Each model is the same whatever was
+    asked for before it, since only the policy's new weights advance the global random generators.
     """
 
     def __init__(self, setup: Setup, steps: int) -> None:
@@ -74,7 +74,7 @@ class Run:
         return policy
 
     def reward_model(self) -> Scorer:
-        """Return `model.name` with a head that scores a completion, to train. It is saved as `reward/`."""
+        """Return `model.name` with a scoring head, to train. It is saved as `reward/`."""
         setup = self._setup
         ending = setup.chat.ending if setup.data.chat else ()
         with seeds.preserved_globals(setup.runtime.device):

@@ -89,7 +89,7 @@ class Setup:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        """The model's tokenizer, with the chat template and the new tokens that the config names."""
+        """The model's tokenizer, with the config's chat template and new tokens."""
         tokenizer = self.start.tokenizer()
         template = self.config.data.chat_template
         if template is not None:
@@ -139,7 +139,7 @@ class Setup:
 
     @cached_property
     def trained_rows(self) -> Rows:
-        """The rows that the weights learn from. `minirl eval` may read `data` otherwise than the run did."""
+        """The rows that the weights learn from. `minirl eval` may read `data` in another way."""
         return self.data.train
 
     def untrained(self, rows: Rows) -> Rows:
@@ -196,10 +196,10 @@ class Setup:
         return TokenUse(largest, len(chat.tokenizer), frozenset(new), frozenset(markup))
 
     def _warn_of_odd_tokens(self) -> None:
-        """Warn of tokens that the template needs and the model lacks, and of added ones with no use."""
+        """Warn of template tokens that the model lacks, and of added tokens with no use."""
         chat = self.chat
         if self.data.chat:
-            # A model's own template may mark its turns with plain text, as the model has learned them.
+            # A model's own template may mark its turns with plain text, which it has learned.
             is_foreign = bool(self.config.data.chat_template)
             has_calls = any(part.counts.calls for part in self.data.parts)
             missing = chat.missing_tokens(whole_template=is_foreign, calls=has_calls)
@@ -232,7 +232,7 @@ class Setup:
 
     @cached_property
     def environments(self) -> Environments | None:
-        """The tools and environments, each of which has begun one episode. None if there are none."""
+        """The tools and environments, if any. Each has begun one episode, as a check."""
         rollout = self.config.rollout
         if not rollout.has_episodes:
             return None
@@ -271,7 +271,7 @@ class Setup:
         return Reward(model, settings.weight)
 
     def collector(self, policy: Policy, rewards: dict[str, Reward] | None = None) -> Collector:
-        """Return what plays and scores the policy's episodes. By default it has the config's rewards."""
+        """Return the collector of the policy's episodes, by default with the config's rewards."""
         if rewards is None:
             rewards = {name: self.reward(name) for name in self.config.rewards}
         if self.environments and self.environments.gives_reward:

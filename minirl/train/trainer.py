@@ -1,4 +1,4 @@
-"""A run's state in memory: its recipe, the step that changes it, and what a checkpoint holds of it."""
+"""A run's state in memory: its recipe, the step that changes it, and what a checkpoint holds."""
 
 import contextlib
 import json
@@ -65,7 +65,7 @@ class Trainer:
         check_kind(self.setup.start, self.config.model, self.job.uses)
 
     def show_paths(self) -> None:
-        """Print the fast paths that each model uses. A self-check that refuses one says so itself."""
+        """Print the fast paths that each model uses. A failed self-check has said so already."""
         for name, paths in self.setup.paths().items():
             console.note(f"{name}: {', '.join(paths)}")
         if self.runtime.device.type == "cuda" and not self.config.model.compile:
@@ -139,6 +139,10 @@ class Trainer:
             metrics[f"time/{phase}"] = spent
         self.metrics = _of_evaluation(self.metrics) | metrics
         return metrics
+
+    def samples(self) -> list[dict[str, Any]]:
+        """Return the samples to log of the last step or evaluation."""
+        return list(chain.from_iterable(sampler.samples for sampler in self.run.samplers))
 
     def replace_evaluation(self, metrics: Metrics) -> None:
         """Make these the metrics of the last evaluation."""

@@ -9,8 +9,9 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from minirl import InputError, ops
+from minirl import InputError, config, ops
 from minirl.cli.tune_worker import Trial
+from minirl.train.setup import Setup
 from tests import toys
 from tests.recipes.observing import on_each_rollout
 
@@ -166,9 +167,9 @@ def test_patience_cannot_be_spent_on_the_warm_up(train):
         train("ppo", "ppo.critic.warmup_steps=4", "eval.every=2", "eval.best=eval/reward", "eval.patience=1")
 
 
-def test_tune_tries_the_update_that_follows_the_warm_up(assemble, tmp_path):
-    trainer = assemble("ppo", "ppo.critic.warmup_steps=3", "train.steps=5")
-    Trial(trainer, tmp_path)
+def test_tune_tries_the_update_that_follows_the_warm_up(toy, tmp_path):
+    job = config.load(toys.config(toy, "ppo", tmp_path / "run"), ["ppo.critic.warmup_steps=3", "train.steps=5"])
+    trainer = Trial(Setup(job), 512, tmp_path).trainer
     assert len(trainer.optimizer.inner.state) == len(trainer.optimizer.parameters)
 
 
