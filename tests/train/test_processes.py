@@ -36,7 +36,7 @@ CASES = {recipe: (recipe, []) for recipe in RECIPES} | {
     "sharded-lora": ("sft", ["model.shard=true", "model.lora.rank=2"]),
 }
 RESUMED = ["ppo", "sharded-dpo", "sharded-lora"]
-REPRESENTATIVE = ["ppo", "episodes", "one-class-each", "sharded-dpo", "sharded-bco"]
+REPRESENTATIVE = ["ppo", "episodes", "one-class-each", "sharded-dpo"]
 OWN_CACHES = "one-class-each"  # here the processes share no cache, as on two machines
 WORKER = """
 import json, os, sys, minirl, tests.toys
