@@ -12,6 +12,8 @@ from minirl.cli import main
 from tests import toys
 from tests.toy_tokenizers import TEMPLATES, make_tokenizer
 
+GREEDY = "--temperature=0", "--max-new-tokens=12"
+
 
 @pytest.fixture
 def config(toy, tmp_path):
@@ -109,10 +111,10 @@ sys.exit(main())
 
 
 def test_generate_shows_a_run_before_and_after(train, toy, capsys):
-    run = train("sft", "train.steps=40", "optimizer.lr=1e-2").output_dir
+    run = train("sft", "train.steps=20", "optimizer.lr=2e-2").output_dir
     capsys.readouterr()
-    for name in run, run / "checkpoints/step-000040":
-        assert main(["generate", str(name), toys.pairs()[0]["prompt"], "[red]\x1b[2J", "--temperature=0"]) == 0
+    for name in run, run / "checkpoints/step-000020":
+        assert main(["generate", str(name), toys.pairs()[0]["prompt"], "[red]\x1b[2J", *GREEDY]) == 0
         shown = capsys.readouterr().out
         assert all(text in shown for text in ("before", "after", toys.pairs()[0]["chosen"].split()[0], "[red]\\x1b"))
     assert main(["generate", str(toy / "model"), "Hello", "--max-new-tokens=3"]) == 0

@@ -45,6 +45,24 @@ def test_a_chat_remembers_its_turns_until_it_is_cleared_and_is_shown_as_it_comes
     assert len(set(flushed)) > 6
 
 
+def test_ctrl_c_ends_a_reply_and_the_chat_goes_on(toy, monkeypatch, capsys):
+    class Terminal(io.StringIO):
+        flushes = 0
+
+        def flush(self):
+            self.flushes += 1
+            if self.flushes == 3:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("a film\n/clear\na film\n"))
+    monkeypatch.setattr("sys.stdout", terminal := Terminal())
+    assert main(["generate", str(toy / "model"), *GREEDY]) == 0
+    whole = console.plain(greedy(toy / "model", [{"role": "user", "content": "a film"}])).plain
+    assert terminal.getvalue().endswith(f"\n{whole}\n")
+    assert len(terminal.getvalue()) < 2 * len(f"{whole}\n")
+    assert capsys.readouterr().err.count("[cut off") == 1
+
+
 def test_a_chat_that_fills_the_context_says_what_it_drops(tmp_path, monkeypatch, capsys):
     model = toys.save_model(tmp_path / "model", max_position_embeddings=96)
     monkeypatch.setattr("sys.stdin", io.StringIO("the film was good\n" * 8 + "x " * 200 + "\n"))

@@ -67,12 +67,12 @@ def test_a_model_that_is_too_large_gets_settings_that_fit_without_loading_weight
     [
         *((recipe, []) for recipe in toys.RECIPES),
         ("reward", ["model.precision=bf16"]),
-        ("ppo", ["ppo.kl_coef=0"]),
         ("ppo", ["ppo.critic.mode=separate", "model.frozen_precision=bf16"]),
-        ("ppo", ["ppo.critic.mode=separate", "model.lora.rank=4"]),
-        ("ppo", ["ppo.critic.mode=separate", "ppo.critic.name=${model.name}", "model.lora.rank=4"]),
-        ("ppo", ["model.precision=bf16-mixed", "model.lora.rank=4"]),
-        ("grpo", ["optimizer.in_backward=true", "optimizer.max_grad_norm=null"]),
+        ("ppo", ["ppo.critic.mode=separate", "model.lora.rank=4", "model.precision=bf16-mixed"]),
+        ("ppo", ["ppo.critic.mode=separate", "model.lora.rank=4", "ppo.critic.name=${model.name}"]),
+        ("grpo", ["optimizer.in_backward=true", "optimizer.max_grad_norm=null", "grpo.kl_coef=0"]),
+        pytest.param("ppo", ["ppo.kl_coef=0"], marks=pytest.mark.release),
+        pytest.param("ppo", ["model.precision=bf16-mixed", "model.lora.rank=4"], marks=pytest.mark.release),
     ],
 )
 @pytest.mark.slow

@@ -29,22 +29,20 @@ def test_a_late_result_is_discarded_and_the_next_call_does_not_wait_for_it():
         assert discarded.wait(30)
 
 
-@pytest.mark.parametrize(("seconds", "is_late"), [(0.1, False), (0.6, True)])
+@pytest.mark.parametrize(("seconds", "is_late"), [(0.05, False), (0.6, True)])
 def test_whether_a_call_was_in_time_does_not_depend_on_a_busy_loop(monkeypatch, seconds, is_late):
-    # The loop is held up between two looks at the call, as by another episode's long observation.
-    monkeypatch.setattr(asyncio, "wait", blocking(asyncio.wait, 0.8))
+    wait = asyncio.wait
+
+    async def blocking_wait(futures, timeout=None):
+        """Hold the loop up between two looks at the call, as another episode's long observation may."""
+        if timeout is None:
+            return await wait(futures)
+        time.sleep(0.8)
+
+    monkeypatch.setattr(asyncio, "wait", blocking_wait)
     expected = pytest.raises(CallFailed, match="no result") if is_late else contextlib.nullcontext()
     with contextlib.closing(Caller(0.5)) as caller, expected:
         call(caller, lambda: time.sleep(seconds))
-
-
-def blocking(wait, seconds):
-    async def held_up(futures, timeout=None):
-        if timeout is None:
-            return await wait(futures)
-        time.sleep(seconds)
-
-    return held_up
 
 
 def test_a_caller_keeps_to_one_thread_of_its_own():

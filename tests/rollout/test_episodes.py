@@ -26,6 +26,7 @@ from tests.toy_tokenizers import make_tokenizer
 
 WORLDS = worlds.__name__
 END = "<|im_end|>"
+ROW = [{"prompt": "Guess"}]
 
 
 def first_rollout(trainer):
@@ -223,7 +224,7 @@ def test_a_tool_that_asks_for_the_threads_event_loop_gets_the_main_thread(script
 
 @pytest.mark.parametrize("world", ["Alarming", "Database"])
 def test_episodes_that_need_the_main_thread_are_played_again_there_to_the_same_result(play, world):
-    rewards = f"rewards.rows.function={WORLDS}:counting_rows", "eval.samples=1", "train.batch_size=2"
+    rewards = f"rewards.rows.function={WORLDS}:counting_rows", "eval.samples=1", "train.batch_size=1"
     serial = play(world, *rewards, "rollout.parallel_calls=false", out="serial")
     toys.assert_same_run(serial, play(world, *rewards))
     assert 1 < serial.metrics["reward/rows"] <= serial.metrics["turns"]
@@ -347,12 +348,14 @@ def test_without_parallel_calls_their_order_is_the_same_every_time_and_all_are_o
 )
 @pytest.mark.slow
 def test_results_are_the_same_bit_for_bit_whatever_returns_first_and_after_a_resume(play, recipe):
-    common = "train.steps=3", "optimizer.lr=0.01", "data.eval_fraction=0.3", "rollout.batch_size=4"
+    common = "train.steps=2", "optimizer.lr=0.01", "data.eval_fraction=0.3", "rollout.batch_size=4"
+    common += "train.batch_size=2", "rollout.max_new_tokens=60"
     common += ("grpo.resample=1", "grpo.epochs=2") if recipe == "grpo" else ()
     serial = play("Hinting", *common, "rollout.parallel_calls=false", recipe=recipe, out="serial")
     play("Hinting", *common, "train.steps=1", recipe=recipe)
     resumed = play("Hinting", *common, "rollout.batch_size=7", recipe=recipe)
     toys.assert_same_run(serial, resumed)
+    assert serial.metrics["turns"] > 1
     assert toys.lines(serial, evaluations=True)[-1] == toys.lines(resumed, evaluations=True)[-1]
 
 
@@ -413,8 +416,10 @@ def test_what_cannot_work_is_refused_before_the_weights_load(play, monkeypatch, 
 
 
 def test_check_shows_an_episodes_prompt_and_another_environment_cannot_resume(play, capsys):
-    run = play("Hinting", "train.steps=1")
-    assert main(["check", str(run.output_dir)]) == 0
-    assert re.search(r"An episode's prompt.*Guess \(\d+\)", capsys.readouterr().out, re.S)
+    run = play("Hinting", "train.steps=1", rows=ROW)
+    assert main(["check", str(run.output_dir), "--sample"]) == 0
+    shown = capsys.readouterr().out
+    assert re.search(r"An episode's prompt.*Guess \(\d+\)", shown, re.S)
+    assert "groups (100%) would give a signal" in shown
     with pytest.raises(InputError, match=r"rollout\.environment: not what it was"):
-        play("Counting")
+        play("Counting", rows=ROW)

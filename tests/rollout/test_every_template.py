@@ -12,6 +12,19 @@ from scripts.template_sweep import TOOLS, Oracle, ask, call, installed, result, 
 from tests.toy_tokenizers import make_tokenizer
 
 NAMES = sorted(path.stem for path in installed().glob("*.jinja") if "training" not in path.stem)
+# The main syntaxes of calls, and a template that has none.
+USUAL = (
+    "qwen3",
+    "qwen3_5_think",
+    "glm4moe",
+    "llama3_1",
+    "gptoss",
+    "gemma4",
+    "deepseekv3",
+    "mistral_large_4",
+    "lfm2_v2",
+    "gemma3",
+)
 PARSED = r"qwen(2_5|3)|nemotron_3|glm|laguna|llama3_[12]|mistral_(large|medium)|gptoss|gemma4|deepseekv3"
 PARSED += "|lfm2_(2|v2)" * ("python-call-list" in CONTENT_PARSERS)  # transformers 5.17 lacks it
 
@@ -37,7 +50,9 @@ def assert_continues(oracle, renderer, turns, word, tools, observations):
         assert closer[0] + ended == unended.lstrip()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [name if name in USUAL else pytest.param(name, marks=pytest.mark.release) for name in NAMES]
+)
 def test_observations_and_calls(name):
     oracle, renderer = load(name)
     assert_continues(oracle, renderer, [ask(1), say(1), ask(2)], "Reply1Z", [], ["Question2Z"])

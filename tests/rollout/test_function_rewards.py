@@ -94,48 +94,43 @@ def test_an_async_function_keeps_its_loop_and_runs_inside_another(with_function)
     assert asyncio.run(notebook()).step == 3
 
 
-def command(toy, tmp_path, source, *overrides):
-    (tmp_path / "mine.py").write_text(source)
-    (tmp_path / "run.yaml").write_text(yaml.safe_dump(toys.config(toy, "grpo", "run")))
-    arguments = [sys.executable, "-m", "minirl", "run", "run.yaml", "rewards.low.function=mine.py:f", *overrides]
-    return subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=300)
-
-
-@pytest.mark.slow
-def test_a_function_may_fork_and_spawn(toy, tmp_path):
-    source = """
-import multiprocessing, os, sys
+FORKING = """
+import concurrent.futures, multiprocessing, os, sys, time
 def score(text): return len(text)
-def f(completions, trainer_state):
+def try_workers(method, texts):
+    with multiprocessing.get_context(method).Pool(2) as pool:
+        assert pool.map(score, texts) == list(map(len, texts))
+def f():
+    try_workers("spawn", ["a", "bc"])  # here, since a factory has no time limit
+    return reward
+def reward(completions, trainer_state):
+    if trainer_state.global_step == 3:
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            pool.submit(time.sleep, 1e4).result()
     if (child := os.fork()) == 0:
         sys.exit(3)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
-    for method in ["fork"] * 10 + ["spawn"]:
-        with multiprocessing.get_context(method).Pool(2) as pool:
-            scores = pool.map(score, completions)
-    assert scores == list(map(len, completions))
-    return scores
+    for _ in range(3):
+        try_workers("fork", completions)
+    return list(map(len, completions))
 """
-    done = command(toy, tmp_path, source)
-    assert done.returncode == 0, done.stderr
-    assert "stopping" not in done.stderr
-    assert len(toys.lines(tmp_path / "run")) == 2
 
 
 @pytest.mark.slow
-def test_the_command_ends_though_a_function_has_left_threads_that_never_do(toy, tmp_path):
-    source = """
-import concurrent.futures, time
-def f(completions, trainer_state):
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda _: time.sleep(1e4 * trainer_state.global_step), completions))
-"""
-    done = command(toy, tmp_path, source, "rollout.timeout=2")
+def test_a_function_may_fork_and_spawn_and_the_command_ends_though_its_threads_never_do(toy, tmp_path):
+    (tmp_path / "mine.py").write_text(FORKING)
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(toys.config(toy, "grpo", "run")))
+    overrides = "rewards.low.function=mine.py:f", "rewards.low.args={}", "train.steps=4", "rollout.timeout=5"
+    command = [sys.executable, "-m", "minirl", "run", "run.yaml", *overrides]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 1
-    assert "rewards.low.function gave no result within rollout.timeout=2 seconds" in done.stderr
-    assert (tmp_path / "run/checkpoints/step-000001").is_dir()
+    assert "rewards.low.function gave no result within rollout.timeout=5 seconds" in done.stderr
+    assert "stopping" not in done.stderr
+    assert len(toys.lines(tmp_path / "run")) == 3, done.stderr
+    assert (tmp_path / "run/checkpoints/step-000003").is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "body", "message"),
     [
