@@ -315,7 +315,7 @@ def test_bad_requests_are_refused(engine_for, monkeypatch):
     for tokens, draws in ([], DRAWS[0]), ([1], DRAWS[0, :0]):
         with pytest.raises(ValueError, match="room to sample"):
             run(engine, engine.generate(tokens, PLAIN, draws))
-    monkeypatch.setattr(engine.policy, "short", 8)
+    monkeypatch.setattr(engine.policy, "original_context", 8)
     with pytest.raises(InputError, match="LongRoPE in padded batches"):
         run(engine, engine.generate([1], PLAIN, DRAWS[0, :8]))
 
