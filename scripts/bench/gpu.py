@@ -35,7 +35,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers  # noqa: E402
 
 from tests import real_shapes, stand_in, toys  # noqa: E402
 
-STEPS, PROMPT, END = 3, 256, 0  # the longest prompt, and the end token's id
+STEPS = 3
+PROMPT = 256  # tokens in the longest prompt
+END = 0  # the end token's id
 CASES = {
     "dpo": Case("DPO, 32 pairs, replies of up to {new} tokens", "dpo", 32, micro=8, new=768),
     "ppo": Case("PPO with four models, 32 prompts, up to {new} new", "ppo", 32, micro=8, new=512),
@@ -65,28 +67,32 @@ def make_endings_likely(model, mean_length: int) -> None:
 
 
 def make_tokenizer(size: int) -> tuple[transformers.PreTrainedTokenizerFast, list[str]]:
-    """A tokenizer and its words, which take nearly all ids and one token each, so that text keeps its length.
+    """Return a tokenizer and its words, which take nearly all ids and one token each, so that text keeps its length.
 
     It is a byte-level BPE, since transformers rebuilds the tokenizer of a Qwen model as one whatever its file says.
     """
-    letters, space = string.ascii_lowercase, "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
+    letters = string.ascii_lowercase
+    space = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"
     pieces = ["<|endoftext|>", "<pad>", space, *letters]
     spellings = ("".join(word) for length in itertools.count(1) for word in itertools.product(letters, repeat=length))
     words = [space + word for word in itertools.islice(spellings, size - len(pieces))]
     vocab = {piece: n for n, piece in enumerate(pieces + words)}
     backend = Tokenizer(models.BPE(vocab, [(word[:-1], word[-1]) for word in words]))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=pieces[END], pad_token="<pad>")
     return tokenizer, [word.replace(space, " ") for word in words]
 
 
 class Bench:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.scratch, self.tiny = scratch, args.shape == "tiny"
+        self.scratch = scratch
+        self.tiny = args.shape == "tiny"
         large = torch.cuda.get_device_properties(0).total_memory > 60e9
         self.shape = args.shape or ("Qwen2.5-1.5B" if large else "Qwen2.5-0.5B")
         self.precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16-mixed"
-        self.seconds, self.compiled = args.seconds, args.out.resolve() / "compiled"
+        self.seconds = args.seconds
+        self.compiled = args.out.resolve() / "compiled"
         self.deadline = 0.0
 
     def scaled(self, tokens: int) -> int:
@@ -94,13 +100,15 @@ class Bench:
 
     @cached_property
     def sizes(self) -> tuple[int, int]:
-        """Writes the policy and the reward model."""
+        """Write the policy and the reward model, and return the policy's `weight_counts`."""
         torch.manual_seed(0)
         if self.tiny:
             config = toys.make_model("qwen2", initializer_range=0.02).config
         else:
             config = real_shapes.shape_config(self.shape)
-        config.bos_token_id, config.eos_token_id, config.pad_token_id = None, END, 1
+        config.bos_token_id = None
+        config.eos_token_id = END
+        config.pad_token_id = 1
         tokenizer, self.words = make_tokenizer(config.vocab_size)
         config.num_labels = 1
         for name, kind in ("reward", "AutoModelForSequenceClassification"), ("model", "AutoModelForCausalLM"):
@@ -116,7 +124,8 @@ class Bench:
         return sizes
 
     def rows(self, count: int, reply: int = 0) -> Path:
-        draw, path = random.Random(0), self.scratch / "rows.jsonl"
+        draw = random.Random(0)
+        path = self.scratch / "rows.jsonl"
 
         def words(most: int) -> str:
             return "".join(draw.choice(self.words) for _ in range(draw.randint(1 + most // 8, most)))
@@ -127,7 +136,7 @@ class Bench:
         return path
 
     def run(self, *arguments) -> tuple[int | None, str]:
-        """Python, for the part's time that is left. Gives its status, None if it was stopped, and its output."""
+        """Run Python for the time that is left. Return its status (None if stopped) and its output."""
         env = os.environ | {name: str(self.scratch / name) for name in ("MINIRL_CACHE", "HF_DATASETS_CACHE")}
         env |= {name: str(self.compiled / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         env |= {
@@ -175,8 +184,9 @@ class Bench:
         if case.kind == "throughput":
             return self.throughput_job(case)
         assert self.sizes
-        sampling, offline = case.kind == "sample", case.kind == "dpo"
-        rows = self.rows(case.batch * (1 if sampling else STEPS), case.new * offline)
+        offline = case.kind == "dpo"
+        count = case.batch if case.kind == "sample" else case.batch * STEPS
+        rows = self.rows(count, reply=case.new if offline else 0)
         job = asdict(case) | {
             "steps": STEPS,
             "repeats": STEPS,
@@ -199,8 +209,10 @@ class Bench:
         if reason := why_no_peer(case.kind):
             return {"summary": reason}
         job = self.job(case) | {"side": "peer"}
-        while "out of memory" in (result := self.side(job)).get("output", "") and job.get("micro", 0) > 1:
+        result = self.side(job)
+        while "out of memory" in result.get("output", "") and job.get("micro", 0) > 1:
             job["micro"] //= 2
+            result = self.side(job)
         if case.kind == "sample":
             name = "`generate`"
         elif case.kind == "throughput":
@@ -244,8 +256,11 @@ class Bench:
     def setup(self) -> dict:
         versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "peft")]
         python = f"Python {sys.version.split()[0]}"
-        return {"card": torch.cuda.get_device_name(), "shape": self.shape, "precision": self.precision} | {
-            "versions": ", ".join([python, *versions])
+        return {
+            "card": torch.cuda.get_device_name(),
+            "shape": self.shape,
+            "precision": self.precision,
+            "versions": ", ".join([python, *versions]),
         }
 
     def peak(self) -> float:
@@ -269,7 +284,8 @@ def why_no_peer(kind: str) -> str | None:
         return None
     if kind == "throughput":
         return None if importlib.util.find_spec("vllm") else "vLLM is not installed"
-    if (spec := importlib.util.find_spec("trl")) is None:
+    spec = importlib.util.find_spec("trl")
+    if spec is None:
         return "TRL is not installed"
     if kind == "ppo" and not (Path(spec.origin).parent / "experimental/ppo").is_dir():
         return f"TRL {importlib.metadata.version('trl')} has no PPO"
@@ -277,12 +293,13 @@ def why_no_peer(kind: str) -> str | None:
 
 
 def rate(side: dict) -> float:
-    """Completion tokens per second after the first step. The sides sample different completions."""
+    """Return the completion tokens per second after the first step. The sides sample different completions."""
     return sum(side["step_tokens"][1:]) / sum(side["step_seconds"][1:])
 
 
 def report(results: dict) -> Iterator[str]:
-    setup, parts = results["setup"], results["parts"]
+    setup = results["setup"]
+    parts = results["parts"]
     yield f"{setup['shape']} in {setup['precision']} on {setup['card']}; {setup['versions']}."
     yield f"Matmul peak: {results['peak'] / 1e12:,.1f} TFLOP/s."
     if setup["card"] == "stand-in":
@@ -291,11 +308,13 @@ def report(results: dict) -> Iterator[str]:
         "\n| Work | Side | Start-up, s | Step, s | Tokens/s | Speed | Peak memory, GB | Of peak |\n" + "|---" * 8 + "|"
     )
     notes = []
-    for name, part in ((name, parts[name]) for name in PARTS if name in parts):
+    for name in sorted(parts.keys() & PARTS, key=PARTS.index):
+        part = parts[name]
         if "step_seconds" not in part:
             notes.append(f"- {name}: {part.get('summary') or 'FAILED: ' + part['failed']}")
             continue
-        ours, peer = parts.get(name.removesuffix("-peer"), {}), parts.get(f"{name}-peer", {})
+        ours = parts.get(name.removesuffix("-peer"), {})
+        peer = parts.get(f"{name}-peer", {})
         later = part["step_seconds"][1:]
         cells = [
             part["title"],
@@ -327,7 +346,8 @@ def main() -> None:
         parser.error("torch sees no CUDA device. To rehearse: python -m tests.stand_in scripts/bench/gpu.py")
     args.shape = args.shape or ("tiny" if stand_in.ACTIVE else None)
     transformers.logging.disable_progress_bar()
-    saved, names = args.out / "report.json", args.parts or PARTS
+    saved = args.out / "report.json"
+    names = args.parts or PARTS
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(args, Path(scratch))

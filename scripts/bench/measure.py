@@ -31,7 +31,8 @@ class Stopwatch:
     """Runs from its creation, except inside `paused()` and inside imports, which both sides put off until first use."""
 
     def __init__(self, device: str) -> None:
-        self.device, self.depth = device, 0
+        self.device = device
+        self.depth = 0  # of pauses within each other
         importlib._bootstrap._find_and_load = self.paused()(importlib._bootstrap._find_and_load)
         self.start = self.now()
 
@@ -42,12 +43,14 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def paused(self):
-        self.depth, since = self.depth + 1, self.now()
+        self.depth += 1
+        since = self.now()
         try:
             yield
         finally:
             self.depth -= 1
-            self.start += 0 if self.depth else self.now() - since
+            if not self.depth:
+                self.start += self.now() - since
 
     def stop(self) -> dict:
         seconds = self.now() - self.start
@@ -85,7 +88,7 @@ def padding_tokenizer(job):
 
 
 def count_tokens(sampled: torch.Tensor, stop: int | None) -> int:
-    """Up to each row's first `stop`, which counts."""
+    """Return the number of tokens up to each row's first `stop`, which counts."""
     return sum(row.index(stop) + 1 if stop in row else len(row) for row in sampled.tolist())
 
 
@@ -95,7 +98,11 @@ def patched(patches: dict):
     unused = set(patches)
 
     def noting(path: str):
-        return lambda *args, **options: unused.discard(path) or patches[path](*args, **options)
+        def replacement(*args, **options):
+            unused.discard(path)
+            return patches[path](*args, **options)
+
+        return replacement
 
     with contextlib.ExitStack() as stack:
         for path in patches:
@@ -104,20 +111,28 @@ def patched(patches: dict):
     assert not unused, f"minirl no longer calls {unused}"
 
 
-def minirl_train(job, watch: Stopwatch) -> dict:
-    from minirl import config
-    from minirl.api import run
+def minirl_patches(job, watch: Stopwatch) -> dict:
+    """Return the patches that make minirl's work the peer's, and switch off what the job is `without`."""
     from minirl.models import lora
     from minirl.models.packing import Padded
     from minirl.models.source import ModelSource
-    from minirl.runtime import tune_allocators
-    from minirl.train.trainer import runtime_for
 
     patches = {"models.source.ModelSource.weights": watch.paused()(ModelSource.weights)}
     if job.rank:  # the peers too get their adapters as a part of loading
         patches["models.lora.add"] = watch.paused()(lora.add)
     if job.stop is not None or (job.even and job.new):  # TRL stops at one token only, and the even cases at none
-        patches["sampling.completer.end_ids"] = lambda policy: []
+        patches["chat.format.ChatFormat.stop_ids"] = lambda *_: []
+    if "packing" in job.without:
+        patches["models.selfcheck.choose_layout"] = lambda model, name: (Padded, None)
+    if "head" in job.without:
+        patches["models.selfcheck.check_head"] = lambda *_: 1 / 0  # so the model's own logits are used
+    if "kernels" in job.without:
+        patches["models.load.use_fast_layers"] = lambda *_, **__: []
+        patches["train.learner.accumulating_in_place"] = contextlib.nullcontext
+    return patches
+
+
+def minirl_config(job) -> dict:
     tree = {
         "recipe": job.kind,
         "seed": job.seed,
@@ -134,29 +149,34 @@ def minirl_train(job, watch: Stopwatch) -> dict:
         tree["ppo"] = {"epochs": 1, "minibatches": 1, "critic": {"mode": "separate", "name": job.reward_model}}
         tree["rewards"] = {"model": {"model": job.reward_model}}
     if job.kind == "grpo":
-        tree |= {"grpo": {"group_size": job.group}, "rewards": {"scatter": {"function": f"{__file__}:scatter"}}}
-
+        tree["grpo"] = {"group_size": job.group}
+        tree["rewards"] = {"scatter": {"function": f"{__file__}:scatter"}}
     if job.rank:
         tree["model"]["lora"] = {"rank": job.rank}
     if job.kind == "distill":
         tree["distill"] = {"teacher": job.teacher}
+    return tree
 
-    if "packing" in job.without:
-        patches["models.selfcheck.choose_layout"] = lambda model, name: (Padded, None)
-    if "head" in job.without:
-        patches["models.selfcheck.check_head"] = lambda *_: 1 / 0  # so the model's own logits are used
-    if "kernels" in job.without:
-        patches["models.fast_layers.use_fast_layers"] = lambda *_, **__: []
-        patches["training.learner.accumulating_in_place"] = contextlib.nullcontext
+
+def minirl_train(job, watch: Stopwatch) -> dict:
+    from minirl import config
+    from minirl.runtime import tune_allocators
+    from minirl.train.setup import Setup
+    from minirl.train.trainer import Trainer
+
     if "allocator" not in job.without:
         tune_allocators()
-    loaded = config.load(tree, job.overrides)
-    with patched(patches):
-        trainer = run.assemble(loaded, runtime_for(loaded.config))
-        paths, start = trainer.paths(), watch.now()
+    loaded = config.load(minirl_config(job), job.overrides)
+    with patched(minirl_patches(job, watch)):
+        setup = Setup(loaded)
+        trainer = Trainer(setup)
+        paths = setup.paths()
+        start = watch.now()
         trainer.score_references()
         reference = (watch.now() - start) / job.steps  # the peers score it in each step
-        examples, tokens, lines = [], [], []
+        examples = []
+        tokens = []
+        lines = []
         for step in range(1, job.steps + 1):
             batch = trainer.batch(step)
             lines.append(trainer.step(batch, 1.0))
@@ -191,8 +211,11 @@ def trl_train(job, watch: Stopwatch) -> dict:
 
     module = importlib.import_module(f"trl.experimental.{job.kind}" if job.kind in ("ppo", "bco") else "trl")
     name = "Distillation" if job.kind == "distill" else job.kind.upper()
-    config, trainer_class = (getattr(module, name + suffix) for suffix in ("Config", "Trainer"))
-    tokenizer, rows, counts = padding_tokenizer(job), datasets.Dataset.from_list(read_rows(job)), []
+    config = getattr(module, f"{name}Config")
+    trainer_class = getattr(module, f"{name}Trainer")
+    tokenizer = padding_tokenizer(job)
+    rows = datasets.Dataset.from_list(read_rows(job))
+    counts = []  # of completions' tokens
     options = {
         "output_dir": job.scratch,
         "seed": job.seed,
@@ -263,7 +286,9 @@ def trl_train(job, watch: Stopwatch) -> dict:
     trainer = trainer_class(args=config(**options), processing_class=tokenizer, train_dataset=rows, **parts)
     if job.kind == "ppo":  # otherwise, in the data's last batch, it makes an update of every micro-batch
         trainer.accelerator.gradient_state.plugin_kwargs["sync_with_dataloader"] = False
-    updates, times, sampled = [], [watch.now()], [0]
+    updates = []
+    times = [watch.now()]
+    sampled = [0]
 
     def stepped(optimizer, *_) -> None:
         updates.append(optimizer.defaults["fused"])
@@ -283,12 +308,14 @@ def trl_train(job, watch: Stopwatch) -> dict:
 
 def sample(job, watch: Stopwatch) -> dict:
     with watch.paused():
-        tokenizer, model = padding_tokenizer(job), load(job, job.model)
+        tokenizer = padding_tokenizer(job)
+        model = load(job, job.model)
         if job.device == "cpu":  # loading takes more memory than sampling does, so the peak starts again
             Path("/proc/self/clear_refs").write_text("5")
     texts = [row["prompt"] for row in read_rows(job) for _ in range(job.group)]
     options = {"max_new_tokens": job.new, "temperature": job.temperature}
-    prompts, stops = tokenizer(texts)["input_ids"], [] if job.stop is None else [job.stop]
+    prompts = tokenizer(texts)["input_ids"]
+    stops = [] if job.stop is None else [job.stop]
 
     def peer() -> int:
         torch.manual_seed(job.seed)
@@ -313,7 +340,8 @@ def sample(job, watch: Stopwatch) -> dict:
         with patched({} if job.cache or tokens else uncached):  # the first call's choice is kept
             return int(minirl.generate(model, prompts, stop_token_ids=stops, seed=job.seed, **options).mask.sum())
 
-    times, tokens = [watch.now()], []
+    times = [watch.now()]
+    tokens = []
     for _ in range(job.repeats):
         with torch.autocast(job.device, torch.float16, enabled=job.precision == "fp16-mixed"):
             tokens.append(peer() if job.side == "peer" else ours())
@@ -332,7 +360,8 @@ def throughput(job, watch: Stopwatch) -> dict:
     draw = random.Random(0)
     prompts = [draw.choices(range(job.vocab), k=draw.randint(*job.lengths)) for _ in range(job.batch)]
     lengths = [draw.randint(*job.lengths) for _ in prompts]
-    generate, found = (vllm_engine if job.side == "peer" else minirl_engine)(job, watch)
+    make_engine = vllm_engine if job.side == "peer" else minirl_engine
+    generate, found = make_engine(job, watch)
     generate([[number % job.vocab] * 8 for number in range(job.batch)], [8] * job.batch)  # compiles and captures
     start = watch.now()
     tokens = generate(prompts, lengths)
@@ -342,7 +371,7 @@ def throughput(job, watch: Stopwatch) -> dict:
 
 
 def minirl_engine(job, watch: Stopwatch) -> tuple:
-    """A function that samples so many tokens after each prompt and counts them, and the paths that it takes."""
+    """Return a function that samples so many tokens after each prompt and counts them, and the paths that it takes."""
     from minirl import seeds
     from minirl.engine.generator import Engine, generate_all
     from minirl.engine.sampling import SamplingParams, uniforms
@@ -388,7 +417,7 @@ def vllm_engine(job, watch: Stopwatch) -> tuple:
 
 
 def matmul_peak(job, watch: Stopwatch) -> dict:
-    """The best FLOP/s of each way to multiply."""
+    """Return the best FLOP/s of each way to multiply."""
     from minirl.ops.cpu import product
 
     size = getattr(job, "size", 2048 if job.device == "cpu" else 8192)

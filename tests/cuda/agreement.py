@@ -2,7 +2,7 @@
 
 import torch
 
-from minirl import config
+from minirl.runs.store import load_job
 from tests import stand_in, toys
 
 # A token's log-prob is off by a few hundredths in bf16, and these are means of such numbers or of functions of them.
@@ -11,8 +11,9 @@ _COMPARED = "loss", "entropy", "logps/chosen", "logps/rejected"
 
 def assert_agrees(half, exact):
     """Online runs need the `same_rollouts` fixture."""
-    ours, theirs = toys.lines(half), toys.lines(exact)
-    temperature = config.load(exact.output_dir).config.rollout.temperature
+    ours = toys.lines(half)
+    theirs = toys.lines(exact)
+    temperature = load_job(exact.output_dir).config.rollout.temperature
     assert len(ours) == len(theirs) > 0
     for line, expected in zip(ours, theirs, strict=True):
         assert "skipped" not in line

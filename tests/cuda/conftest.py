@@ -4,16 +4,41 @@ import pytest
 import torch
 
 from minirl.engine.generator import Engine
+from minirl.models import selfcheck
 from tests import stand_in, toys
 
-collect_ignore_glob = ["*"] if not torch.cuda.is_available() else [] if stand_in.ACTIVE else ["counted"]
+if not torch.cuda.is_available():
+    collect_ignore_glob = ["*"]
+elif not stand_in.ACTIVE:
+    collect_ignore_glob = ["counted"]
 
 
 @pytest.fixture
 def train(train, tmp_path):
     """A reward model starts from a saved head, since a new one is drawn differently on each device."""
     scorer = toys.save_model(tmp_path / "scorer", kind="AutoModelForSequenceClassification", num_labels=1)
-    return lambda recipe, *more, **out: train(recipe, *[f"model.name={scorer}"] * (recipe == "reward"), *more, **out)
+
+    def train_from_saved_head(recipe, *overrides, **options):
+        if recipe == "reward":
+            overrides = f"model.name={scorer}", *overrides
+        return train(recipe, *overrides, **options)
+
+    return train_from_saved_head
+
+
+@pytest.fixture
+def refused(monkeypatch):
+    """Why self-checks have refused fast paths, including those that a run's list of paths leaves out."""
+    reasons = []
+    report = selfcheck.report_fallback
+
+    def noting(name, reason, fallback):
+        if reason is not None:
+            reasons.append(reason)
+        report(name, reason, fallback)
+
+    monkeypatch.setattr(selfcheck, "report_fallback", noting)
+    return reasons
 
 
 @pytest.fixture
@@ -37,7 +62,8 @@ def interpreted():
 @pytest.fixture
 def same_rollouts(monkeypatch):
     """Rounding can flip a sampled token, so a run that is compared up to rounding gets the first run's samples."""
-    first, generate = {}, Engine.generate
+    first = {}
+    generate = Engine.generate
 
     async def replaying(engine, tokens, params, draws, cached=None, **options):
         key = tuple(tokens), draws.tobytes()

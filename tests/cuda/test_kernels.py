@@ -12,11 +12,12 @@ from minirl.ops.cuda import bf16_updates, token_draw
 from minirl.train import optimizer
 from minirl.train.optimizer import Optimizer, ParameterGroup
 from tests.cuda.kernel_cases import Case, Step
+from tests.cuda.selection import cases
 
 pytestmark = pytest.mark.usefixtures("flash", "interpreted")
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", cases(range(24), in_ci=[0, 1, 2, 4, 5, 7, 9, 14]))
 def test_paged_attention(seed, monkeypatch):
     draw, case = random.Random(seed), Case.random(seed)
     monkeypatch.setattr(paged_cache, "BLOCK_SIZES", draw.choice([(16, 32), (64, 128)]))

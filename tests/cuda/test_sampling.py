@@ -18,6 +18,7 @@ from minirl.engine.paged_decoder import PagedDecoder, TritonDecoder
 from minirl.engine.sampling import SamplingParams
 from minirl.models.attention import Unsupported
 from tests import toys
+from tests.cuda.selection import cases
 from tests.engine import reference
 
 PROMPTS = [example.prompt for example in toys.random_batch(3, [1] * 12).examples]
@@ -48,9 +49,7 @@ def captures(monkeypatch):
     return rows
 
 
-@pytest.mark.parametrize(
-    "family", ["gemma3_text", *(pytest.param(name, marks=pytest.mark.release) for name in ("llama", "gemma2", "gpt2"))]
-)
+@pytest.mark.parametrize("family", cases(["gemma3_text", "llama", "gemma2", "gpt2"], in_ci=["gemma3_text"]))
 @pytest.mark.parametrize("decoder", [TritonDecoder, PagedDecoder])
 def test_replays_give_the_cpus_samples_as_rows_end_and_the_cache_moves(family, decoder, monkeypatch, captures, request):
     if decoder is TritonDecoder:
@@ -131,7 +130,7 @@ def test_turns_with_other_settings_in_one_session_replay_no_stale_graph(decoder)
 @pytest.mark.parametrize(
     ("recipe", "overrides"),
     [
-        ("grpo", ["optimizer.lr=1e-2"]),
+        pytest.param("grpo", ["optimizer.lr=1e-2"], marks=pytest.mark.release),
         ("grpo", ["model.lora.rank=4"]),
         ("ppo", ["optimizer.lr=1e-2"]),
         ("ppo", ["model.precision=bf16"]),
@@ -148,7 +147,7 @@ def test_a_run_captures_once_and_samples_from_the_newest_weights(assemble, captu
 @pytest.mark.parametrize("where", ["rollout", "update"])
 def test_what_graphs_keep_is_given_up_before_a_run_fails_for_memory(assemble, monkeypatch, capsys, where):
     expected, trainer = (assemble("grpo", "device=cuda", "train.micro_batch_tokens=1") for _ in range(2))
-    engine = trainer.engine(trainer.models.policy)
+    engine = trainer.setup.engines[trainer.learner.policy]
 
     def short_of_memory(function, *args, **options):
         if engine.weights.kept_head is not None:

@@ -3,7 +3,6 @@
 Most settings change no kernel, but any of them can lead to a line that takes a tensor for the host's.
 """
 
-import itertools
 import random
 
 import pytest
@@ -49,25 +48,36 @@ BY_RECIPE = {
     "sft": ["model.add_tokens=[<new>]"],
     "reward": ["reward.centering=0.01"],
 }
+ALWAYS_IN_CI = "bco", "sft", "reward"  # for the embedder, new tokens and a model that cannot sample
 
 
 def combinations():
-    draw, decks = random.Random(0), {}
+    """Yield the runs. CI takes each that is the first to be dealt some entry, and a few recipes' own."""
+    draw = random.Random(0)
+    decks = {}
+    dealt = set()
 
     def deal(choice):
-        if choice[-1] + choice[0] not in decks:
-            decks[choice[-1] + choice[0]] = itertools.chain.from_iterable(
-                draw.sample(choice, len(choice)) for _ in itertools.count()
-            )
-        return next(decks[choice[-1] + choice[0]])
+        deck = decks.setdefault(tuple(choice), [])
+        if not deck:
+            deck += draw.sample(choice, len(choice))
+        return deck.pop(0)
 
-    for recipe, own in BY_RECIPE.items():
-        choices = FOR_ALL + FOR_SAMPLING * (recipe in toys.SAMPLING) + FOR_REWARDS * (recipe in toys.ONLINE)
-        for overrides in own:
-            words = " ".join([overrides, *map(deal, choices)])
+    for recipe, own_entries in BY_RECIPE.items():
+        choices = list(FOR_ALL)
+        if recipe in toys.SAMPLING:
+            choices += FOR_SAMPLING
+        if recipe in toys.ONLINE:
+            choices += FOR_REWARDS
+        for own in own_entries:
+            entries = [deal(choice) for choice in choices]
+            in_ci = recipe in ALWAYS_IN_CI or not dealt.issuperset(entries)
+            dealt.update(entries)
+            words = " ".join([own, *entries])
             if recipe in toys.ONLINE:
                 words = words.replace("eval/loss", "eval/reward")
-            yield pytest.param(recipe, words.split(), id=f"{recipe} {words}")
+            marks = () if in_ci else pytest.mark.release
+            yield pytest.param(recipe, words.split(), id=f"{recipe} {words}", marks=marks)
 
 
 @pytest.mark.parametrize(("recipe", "overrides"), list(combinations()))
@@ -75,7 +85,9 @@ def test_settings_and_commands(recipe, overrides, toy, tmp_path, capsys):
     if {"model.quantize=nf4", "optimizer.name=adamw_8bit"} & set(overrides) and import_bitsandbytes() is None:
         pytest.skip("it needs bitsandbytes")
     judge = toys.save_model(tmp_path / "judge", kind="AutoModelForSequenceClassification", num_labels=1)
-    rows, run, config = toy / "pairs.jsonl", tmp_path / "run", tmp_path / "config.yaml"
+    rows = toy / "pairs.jsonl"
+    run = tmp_path / "run"
+    config = tmp_path / "config.yaml"
     config.write_text(yaml.safe_dump(toys.config(toy, recipe, run) | {"device": "auto"}))
     for name, path in {"ROWS": rows, "JUDGE": judge, "MODEL": toy / "model"}.items():
         overrides = [each.replace(name, str(path)) for each in overrides]
@@ -93,6 +105,7 @@ def test_settings_and_commands(recipe, overrides, toy, tmp_path, capsys):
     if recipe in ("sft", "distill"):
         commands += [["generate", run, "--prompts", rows, "-n", "2", "--max-new-tokens=3"]]
     for command in commands:
-        status, said = main(list(map(str, command))), capsys.readouterr().err
+        status = main(list(map(str, command)))
+        said = capsys.readouterr().err
         assert status == 0, f"{command}: {said}"
         assert "fails on that path" not in said

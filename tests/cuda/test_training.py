@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from minirl.models import fast_layers, lora, packing
 from minirl.models.policy import Policy
 from tests import toys
 from tests.cuda.agreement import assert_agrees, assert_resumed
+from tests.cuda.selection import cases
 
 
 def distance(ours, exact):
@@ -22,30 +24,35 @@ def gradient(model):
     return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]).cpu().double()
 
 
-@pytest.mark.parametrize("recipe", toys.RECIPES)
+@pytest.mark.parametrize("recipe", cases(toys.RECIPES, in_ci=["ppo", "kto", "bco", "distill"]))
 def test_float32_gives_the_cpus_curve_and_says_why_it_has_no_flash_attention(train, recipe, capsys):
     toys.assert_same_curve(train(recipe, "device=cuda", "model.precision=fp32"), train(recipe, out="cpu"))
     assert "because it runs in float32, and flash attention needs half precision" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("flash", "same_rollouts")
-@pytest.mark.parametrize("precision", ["auto", "bf16", "fp16-mixed"])
-@pytest.mark.parametrize("recipe", ["ppo", "dpo", "grpo", "reward", "distill"])
-def test_half_precision_takes_the_tuned_paths_agrees_with_the_cpu_and_resumes(train, recipe, precision, capsys):
+@pytest.mark.parametrize(
+    ("recipe", "precision"),
+    cases(
+        product(["ppo", "dpo", "grpo", "reward", "distill"], ["auto", "bf16", "fp16-mixed"]),
+        in_ci=[("ppo", "auto"), ("grpo", "fp16-mixed"), ("reward", "bf16")],
+    ),
+)
+def test_half_precision_takes_the_fast_paths_agrees_with_the_cpu_and_resumes(train, recipe, precision, capsys, refused):
     on_cuda = "device=cuda", f"model.precision={precision}", "optimizer.lr=1e-4"
     straight = train(recipe, *on_cuda, out="straight")
     said = capsys.readouterr().err
-    assert "using" not in said
+    assert refused == []
     assert "packed rows with flash attention" in said
     assert "because model.compile is false" in said
-    assert ("sampling by CUDA graph" in said) == (recipe in toys.SAMPLING)
+    assert ("sampling by CUDA graph with Triton kernels" in said) == (recipe in toys.SAMPLING)
     assert_agrees(straight, train(recipe, "optimizer.lr=1e-4", out="cpu"))
     train(recipe, *on_cuda, "train.steps=1")
     assert_resumed(train(recipe, *on_cuda), straight)
 
 
 @pytest.mark.usefixtures("flash")
-@pytest.mark.parametrize("precision", ["fp32", "auto"])
+@pytest.mark.parametrize("precision", cases(["fp32", "auto"], in_ci=["fp32"]))
 def test_episodes_go_on_from_the_cache_under_a_graph(train, precision, capsys):
     episodes = "data.as_chat=true", "rollout.environment=tests.rollout.worlds:Counting", "rollout.max_new_tokens=60"
     metrics = train("ppo", "device=cuda", f"model.precision={precision}", "train.steps=1", *episodes).metrics

@@ -1,6 +1,7 @@
 """minirl's kernels, compiled as their launches would be on three cards. The budgets are a quarter above the counts."""
 
 import importlib.util
+from itertools import product
 
 import pytest
 import torch
@@ -12,9 +13,11 @@ if stand_in.ACTIVE or importlib.util.find_spec("triton") is None:
 
 from minirl.engine.paged_cache import BLOCK_SIZES
 from minirl.ops.cuda import bf16_updates, decode_attention, token_draw
+from tests.cuda.selection import cases
 from tests.machine_code.cubins import CARDS, compiling_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("architecture", CARDS)]
+pytestmark = pytest.mark.slow
+
 # Heads, key heads, the sizes of a key and a value, their type and further options. Then the most instructions that a
 # thread may run in the loop over tiles, for a row's own spans and for shared ones.
 ATTENTION = {
@@ -38,7 +41,10 @@ def zeros(*shape, dtype=torch.int32):
     return torch.zeros(shape, dtype=dtype)
 
 
-@pytest.mark.parametrize("model", ATTENTION)
+@pytest.mark.parametrize(
+    ("architecture", "model"),
+    cases(product(CARDS, ATTENTION), in_ci=[(80, "gpt-oss"), (89, "Gemma 2"), (90, "Qwen2.5-1.5B")]),
+)
 def test_paged_attention(architecture, model, monkeypatch):
     heads, key_heads, k_dim, v_dim, dtype, options, *budgets = ATTENTION[model]
     monkeypatch.setattr(decode_attention, "processors", lambda device: 128)
@@ -55,7 +61,7 @@ def test_paged_attention(architecture, model, monkeypatch):
         assert all(any(name in line for line in code.loops[0]) for name in ("MMA", "LDGSTS.E.BYPASS.128"))
 
 
-@pytest.mark.parametrize("vocab", [151936, 50257])
+@pytest.mark.parametrize(("architecture", "vocab"), cases(product(CARDS, [151936, 50257]), in_ci=[(89, 151936)]))
 def test_drawing(architecture, vocab):
     with compiling_for(architecture) as found:
         token_draw.draw(torch.zeros(2, vocab), torch.zeros(2), torch.zeros(4), torch.zeros(4))
@@ -64,6 +70,7 @@ def test_drawing(architecture, vocab):
     assert 0 < max(map(len, code.loops)) <= 300  # for eight logits, or for four under eight bounds
 
 
+@pytest.mark.parametrize("architecture", cases(CARDS, in_ci=[80]))
 def test_updates(architecture):
     tensors, options = torch.zeros(4, 4096).bfloat16(), {"betas": (0.9, 0.99), "eps": 1, "weight_decay": 0}
     with compiling_for(architecture) as found:

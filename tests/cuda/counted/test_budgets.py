@@ -10,6 +10,7 @@ from minirl.data.batch import Batch, Example
 from minirl.engine.generator import generate_all
 from minirl.engine.sampling import SamplingParams, uniforms
 from tests import real_shapes, toys
+from tests.cuda.selection import cases
 from tests.stand_in.card import configured, counting
 
 FULL, LORA = ["model.precision=bf16"], ["model.precision=bf16-mixed", "model.lora.rank=16"]
@@ -42,7 +43,7 @@ def pairs(rows, length=1024):
     return Batch([Example([1] * (length // 4), [[2] * (3 * length // 8)] * 2)] * rows, "cuda")
 
 
-@pytest.mark.parametrize("case", BUDGETS)
+@pytest.mark.parametrize("case", cases(BUDGETS, in_ci=["full", "lora compiled"]))
 def test_a_micro_batch_and_a_decoded_token(case, assemble, tmp_path, weightless):
     overrides, launches, gigabytes, kernels = BUDGETS[case]
     model = real_shapes.save_zeros(tmp_path / "model", "Qwen2.5-1.5B")
@@ -102,7 +103,7 @@ def test_an_update_of_bf16_weights_moves_at_most_20_bytes_for_each(assemble, tmp
         for weight in weights:
             weight.grad = torch.empty_like(weight)
         with counting() as counts:
-            trainer.learner._norm()
+            trainer.learner._gradient_norm()
             trainer.learner._clip_and_step(0.0, norm=100.0)
     each = counts.traffic.total() / sum(weight.numel() for weight in weights)
     print(f"{each:.1f} bytes a weight, with the gradient's norm and clipping")
@@ -122,8 +123,8 @@ def test_an_update_of_bf16_weights_moves_at_most_20_bytes_for_each(assemble, tmp
 )
 def test_a_steps_waits_do_not_grow_with_its_micro_batches(assemble, recipe, overrides, budget):
     trainer = assemble(recipe, "device=cuda", "train.micro_batch_tokens=1000", *overrides)
-    batch = Batch(trainer.data.take(range(8)), "cuda")
-    for reference in trainer.references:
+    batch = Batch(trainer.run.data.take(range(8)), "cuda")
+    for reference in trainer.run.references:
         reference.prepare([batch], 1)
     trainer.step(batch, 0.0)
     whole = counted(trainer.step, batch, 0.0)

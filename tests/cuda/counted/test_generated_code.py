@@ -17,27 +17,34 @@ from tests.stand_in import build, compiler
 BUDGETS = {True: 85, False: 170}
 
 
-def faults(modules, folder):
+def faults(modules, folder, cards):
     """The number of kernels, and the costs of those that spill or are over the budget."""
     (folder / "modules.txt").write_text("\n".join(modules))
-    command = [sys.executable, "-m", "tests.machine_code.inductor", folder / "modules.txt", *map(str, CARDS)]
+    command = [sys.executable, "-m", "tests.machine_code.inductor", folder / "modules.txt", *map(str, cards)]
     output = subprocess.check_output(command, cwd=build.ROOT, env=build.without_stand_in(), text=True)
     costs = [json.loads(line) for line in output.splitlines()]
     most = {loops: max((c["instructions"] for c in costs if c["loops"] == loops), default=0) for loops in BUDGETS}
-    print(len(costs) // len(CARDS), "kernels. The most instructions, by whether they loop:", most)
+    print(len(costs) // len(cards), "kernels. The most instructions, by whether they loop:", most)
     faulty = [cost for cost in costs if cost["spilled"] or cost["instructions"] > BUDGETS[cost["loops"]]]
-    return len(costs) // len(CARDS), faulty
+    return len(costs) // len(cards), faulty
 
 
-@pytest.mark.parametrize("overrides", [["model.precision=bf16"], ["model.lora.rank=16"]], ids=["full", "lora"])
-def test_a_grpo_policys_kernels_spill_nothing_are_cheap_and_need_no_cpp(assemble, tmp_path, weightless, overrides):
+@pytest.mark.parametrize(
+    ("override", "cards"),
+    [
+        pytest.param("model.precision=bf16", [89], id="full, one card"),
+        pytest.param("model.precision=bf16", [80, 90], id="full, other cards", marks=pytest.mark.release),
+        pytest.param("model.lora.rank=16", list(CARDS), id="lora", marks=pytest.mark.release),
+    ],
+)
+def test_grpos_kernels_spill_nothing_are_cheap_and_need_no_cpp(assemble, tmp_path, weightless, override, cards):
     model = real_shapes.save_zeros(tmp_path / "model", "Qwen2.5-1.5B", num_hidden_layers=2)
     common = "device=cuda", f"model.name={model}", "model.compile=true", "model.activation_checkpointing=true"
     torch.compiler.reset()
     with compiler.generated_code() as modules:
-        assemble("grpo", *common, *overrides).step()
+        assemble("grpo", *common, override).step()
     assert not [module for module in modules if "async_compile.cpp" in module]
-    kernels, found = faults(modules, tmp_path)
+    kernels, found = faults(modules, tmp_path, cards)
     assert kernels > 30
     assert found == []
 
@@ -52,5 +59,5 @@ def test_a_softmax_that_is_repeated_for_each_column_is_caught(tmp_path, weightle
     outputs, parts = torch.zeros(30_000, 128).bfloat16().cuda(), torch.zeros(128 * 12, 16).long().cuda()
     with compiler.generated_code() as modules:
         tiles.compile_function(merged)(outputs, torch.zeros(30_000).cuda(), parts)
-    kernels, found = faults(modules, tmp_path)
+    kernels, found = faults(modules, tmp_path, CARDS)
     assert (kernels, len(found)) == (1, len(CARDS))

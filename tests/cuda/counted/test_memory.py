@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from minirl import config
-from minirl.api import run
 from minirl.cli import main, tune, tune_worker
 from minirl.data.batch import Batch
 from minirl.runtime import Runtime
-from minirl.train.estimate import Estimator
-from minirl.train.trainer import runtime_for
+from minirl.train.memory import Estimator
+from minirl.train.setup import Setup
+from minirl.train.trainer import Trainer
 from tests import real_shapes, toys
+from tests.cuda.selection import cases
 from tests.stand_in.card import card, counting
 
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers")
@@ -52,37 +53,38 @@ def at_real_shape(name, folder, shape=None):
 
 def peak_of_two_steps(name, overrides):
     job = config.load(name, overrides)
-    trainer = run.assemble(job, runtime_for(job.config))
-    batch = Batch(trainer.data.take(range(job.config.train.batch_size)), "cuda")
-    assert trainer.data.lengths.min() >= 0.98 * (trainer.max_length - job.online * job.config.rollout.max_new_tokens)
+    setup = Setup(job)
+    trainer = Trainer(setup)
+    rows = setup.data.train
+    batch = Batch(rows.take(range(job.config.train.batch_size)), "cuda")
+    assert rows.lengths.min() >= 0.98 * (setup.max_length - job.online * job.config.rollout.max_new_tokens)
     batches = [Batch(batch.examples[:2], "cuda"), batch]  # the first only brings the optimizer's state
-    for reference in trainer.references:
+    for reference in trainer.run.references:
         reference.prepare(batches, 2)
     for batch in batches:
         metrics = trainer.step(batch, 1.0)
-    estimate = Estimator(job, "cuda", trainer.runtime.precision).footprint().total
+    estimate = Estimator(job, setup.start, "cuda", trainer.runtime.precision).footprint().total
     assert estimate == pytest.approx(tune_worker.held_bytes(trainer), rel=0.04)
     assert metrics.get("cut_fraction", 1) == 1
     assert "skipped" not in metrics
     return torch.cuda.max_memory_allocated()
 
 
-@pytest.mark.parametrize("name", toys.FOR_GPUS)
-def test_a_gpu_config_fits_its_card(name, tmp_path, weightless, capsys):
+@pytest.mark.parametrize("name", cases(toys.FOR_GPUS, in_ci=["grpo/1.5b-24gb"]))
+def test_a_gpu_config_fits_its_card(name, tmp_path, weightless, capsys, refused):
     peak = peak_of_two_steps(name, at_real_shape(name, tmp_path))
     assert peak < USABLE * card.memory
-    said = capsys.readouterr()
-    assert "out of memory" not in said.err
-    assert "using" not in said.err
+    assert "out of memory" not in capsys.readouterr().err
+    assert refused == []
     print(f"{name}: a peak of {peak / 1e9:.1f} GB")
 
 
-@pytest.mark.parametrize("name", ["dpo/7b-qlora-24gb", "ppo/1.5b-lora-24gb"])
+@pytest.mark.parametrize("name", cases(["dpo/7b-qlora-24gb", "ppo/1.5b-lora-24gb"], in_ci=["ppo/1.5b-lora-24gb"]))
 def test_tune_takes_an_offline_and_an_online_config(name, tmp_path, weightless, monkeypatch, capsys):
     overrides = at_real_shape(name, tmp_path)
 
-    def in_this_process(job, request, runtime):
-        yield from tune_worker.measure(json.loads(json.dumps(request | {"config": job.tree()})), tmp_path)
+    def in_this_process(setup, request):
+        yield from tune_worker.measure(json.loads(json.dumps(request | {"config": setup.job.tree()})), tmp_path)
 
     monkeypatch.setattr(tune, "_run_worker", in_this_process)
     products, traffic = RATES[card.memory]
@@ -99,6 +101,7 @@ def test_tune_takes_an_offline_and_an_online_config(name, tmp_path, weightless, 
     assert clock() < 180  # which leaves two minutes for loading and compiling
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(("name", "shape"), [("grpo/1.5b-24gb", "Qwen2.5-0.5B"), ("kto/7b-80gb", "Llama-3.1-8B")])
 def test_other_sizes_fit_without_compiling(name, shape, tmp_path, weightless, capsys):
     overrides = [*at_real_shape(name, tmp_path, shape), "model.compile=false", "train.batch_size=12"]
