@@ -27,7 +27,7 @@ def place(completions):
     return list(range(len(completions)))
 
 
-def at_real_shape(name, folder, shape=None):
+def at_real_shape(name, folder, shape=None, **changes):
     """Overrides that give a config zeros in its models' shapes, and rows that fill `data.max_length`."""
     job = config.load(name)
     room = job.config.data.max_length - job.online * job.config.rollout.max_new_tokens
@@ -36,13 +36,13 @@ def at_real_shape(name, folder, shape=None):
     rows = [
         row | {"prompt": f"{row['prompt']}{n}", "question": f"{text}{n}"} for n in range(job.config.train.batch_size)
     ]
-    model = real_shapes.save_zeros(folder / "model", shape or job.config.model.name)
+    model = real_shapes.save_zeros(folder / "model", shape or job.config.model.name, **changes)
     overrides = [f"model.name={model}", f"data.path={toys.write_rows(folder / 'rows.jsonl', rows)}"]
     overrides += ["data.subset=null", "data.eval_split=null", "data.eval_limit=null", "data.overlong=truncate"]
     for key, reward in job.config.rewards.items():
         if reward.model:
             judge = real_shapes.save_zeros(
-                folder / key, reward.model, "AutoModelForSequenceClassification", num_labels=1
+                folder / key, reward.model, "AutoModelForSequenceClassification", num_labels=1, **changes
             )
             overrides.append(f"rewards.{key}.model={judge}")
     if name.startswith("grpo"):  # a group of equal rewards would be left out of the update
@@ -79,9 +79,16 @@ def test_a_gpu_config_fits_its_card(name, tmp_path, weightless, capsys, refused)
     print(f"{name}: a peak of {peak / 1e9:.1f} GB")
 
 
-@pytest.mark.parametrize("name", cases(["dpo/7b-qlora-24gb", "ppo/1.5b-lora-24gb"], in_ci=["ppo/1.5b-lora-24gb"]))
-def test_tune_takes_an_offline_and_an_online_config(name, tmp_path, weightless, monkeypatch, capsys):
-    overrides = at_real_shape(name, tmp_path)
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        pytest.param("grpo/1.5b-24gb", {"num_hidden_layers": 2}, id="two layers"),
+        pytest.param("dpo/7b-qlora-24gb", {}, id="offline", marks=pytest.mark.release),
+        pytest.param("ppo/1.5b-lora-24gb", {}, id="online", marks=pytest.mark.release),
+    ],
+)
+def test_tune_chooses_sizes_in_a_few_minutes(name, changes, tmp_path, weightless, monkeypatch, capsys):
+    overrides = at_real_shape(name, tmp_path, **changes)
 
     def in_this_process(setup, request):
         yield from tune_worker.measure(json.loads(json.dumps(request | {"config": setup.job.tree()})), tmp_path)
