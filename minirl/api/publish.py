@@ -200,23 +200,27 @@ def _is_finished(trainer: Trainer, evaluator: Evaluator, store: RunStore, state:
     earlier = resume.saved_job(record["config"] | {"recipe": trainer.config.recipe})
     # A run that ran out of patience has ended before the last step that was planned.
     planned_steps = finished.get("steps", state["steps"])
+    # A set is known by its rows, wherever they lie. An earlier format has only its settings.
+    with_sets = "fingerprints" not in finished
     return (
         planned_steps == trainer.order.steps
         and same_code
         and finished.get("fingerprints", fingerprints) == fingerprints
         and not resume.held_out_changed(trainer, record.get("held_out", state["held_out"]))
-        and _reporting_settings(earlier) == _reporting_settings(trainer.job)
+        and _reporting_settings(earlier, with_sets) == _reporting_settings(trainer.job, with_sets)
     )
 
 
-def _reporting_settings(job: Job) -> dict[str, Any]:
+def _reporting_settings(job: Job, with_sets: bool) -> dict[str, Any]:
     """Return the settings that may change on a resume, and that the final results depend on."""
     tree = job.tree()
     sections = ["eval"]
-    if job.config.rewards and not job.online:  # these then only evaluate, and so may change
+    if not job.online:  # these then only evaluate, and so may change
         sections += ["rollout", "rewards"]
     settings: dict[str, Any] = {section: tree.get(section) for section in sections}
     del settings["eval"]["every"]
+    if not with_sets:
+        del settings["eval"]["sets"]
     # Files and objects are known by their contents, so they may have moved.
     paths = job.paths()
 

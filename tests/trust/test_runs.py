@@ -135,10 +135,15 @@ def test_generate_runs_no_code_of_a_record_unasked(run, command):
     assert ran("--rewards") == (["environment", "reward"], True)
 
 
-def test_a_finished_run_is_left_alone_if_only_unused_settings_change(run, capsys):
-    run("sft", "data.eval_fraction=0.3")
-    run("sft", "data.eval_fraction=0.3", "rollout.max_new_tokens=3")
-    assert "Already finished" in capsys.readouterr().out
+def test_a_finished_run_knows_a_set_by_its_rows(run, capsys):
+    def is_finished(name, rows):
+        run("sft", f"eval.sets.more.path={toys.write_rows(name, rows)}")
+        return "Already finished" in capsys.readouterr().out
+
+    rows = toys.pairs(14)[10:]
+    assert not is_finished("one.jsonl", rows)
+    assert is_finished("renamed.jsonl", rows)
+    assert not is_finished("renamed.jsonl", rows[1:])
 
 
 def test_a_checkpoint_is_saved_when_enough_time_has_passed(run):
