@@ -27,7 +27,7 @@ from typing import Any, TypeVar
 from minirl import console, plugins
 
 T = TypeVar("T")
-Job = Callable[[], None]
+Work = Callable[[], None]
 Discard = Callable[[Any], Any]  # cleans up after a result that nobody waits for any more
 Outcome = tuple[Any, BaseException | None]  # a result and None, or None and what was raised
 
@@ -68,7 +68,7 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
     It cannot run the loop itself, since a notebook has one running there already, and a user's
     function may want to start one.
     """
-    jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    jobs: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
     context = contextvars.copy_context()
     context.run(_main_thread.set, (jobs, asyncio.Lock()))
     loop = asyncio.new_event_loop()
@@ -151,7 +151,7 @@ class Caller:
     def __init__(self, timeout: float | None, *, parallel: bool = True) -> None:
         self.timeout = timeout
         self.parallel = parallel
-        self._jobs: queue.SimpleQueue[Job | None] | None = None  # of its thread, while it has one
+        self._jobs: queue.SimpleQueue[Work | None] | None = None  # of its thread, while it has one
 
     async def call(self, what: str, function: Callable[[], Any], discard: Discard | None = None) -> Any:
         """Return the function's result, or raise `CallFailed`.
@@ -199,7 +199,7 @@ class Caller:
         elif error is None and discard is not None:
             _attempt(partial(discard, value), self.timeout)
 
-    def _submit(self, job: Job) -> None:
+    def _submit(self, job: Work) -> None:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
             threading.Thread(target=_do_jobs, args=(self._jobs,), name="minirl-call", daemon=True).start()

@@ -143,7 +143,7 @@ class Evaluator:
         """Give every evaluation the same random numbers and state, so only the model differs."""
         trainer = self._trainer
         seeds.seed_globals(trainer.runtime.device, self._config.seed, 0, seeds.Stream.GLOBALS_IN_EVALUATION)
-        trainer.tell_rewards(steps_done=trainer.order.steps)
+        trainer.set_trainer_state(steps_done=trainer.order.steps)
 
     # The curves.
 

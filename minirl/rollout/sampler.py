@@ -14,6 +14,7 @@ from minirl import console, ops, seeds
 from minirl.config import Job
 from minirl.data.batch import Batch, Example
 from minirl.data.cache import Rows
+from minirl.engine.generator import ENTROPY, LOGP, VALUE
 from minirl.engine.sampling import kept_mass
 from minirl.errors import MinirlError
 from minirl.metrics import Mean, Metrics, is_standard
@@ -111,7 +112,9 @@ class Sampler:
             self._evaluated += sampled[: len(groups)]
         else:
             self._require_scores(trajectories)
-            if group_size == 1:  # a completion is then compared with the whole batch
+            if group_size == 1:
+                # A lone completion is compared with the whole batch, so a score that it lacks is
+                # filled in from the batch's mean.
                 add_up_rewards(trajectories, self.collector.rewards)
         self._rollouts += 1
         if self._rollouts == 1:
@@ -121,7 +124,7 @@ class Sampler:
         scores = self._token_scores(batch, trajectories)
         tokens = sum(trajectory.length for trajectory in trajectories)
         if entropy and tokens:
-            metrics["entropy"] = Mean(scores[..., 2].sum(dtype=float) / tokens, tokens)
+            metrics["entropy"] = Mean(scores[..., ENTROPY].sum(dtype=float) / tokens, tokens)
 
         def is_trained(trajectory: Trajectory) -> bool:
             if mask_truncated and trajectory.cut:
@@ -132,9 +135,9 @@ class Sampler:
         if any(masked):
             batch = Batch([to_example(group, is_trained) for group in groups], batch.device)
             scores[masked] = 0
-        values = None if self._policy.value_head is None else batch.tensor(scores[..., 1])
+        values = None if self._policy.value_head is None else batch.tensor(scores[..., VALUE])
         rewards = batch.tensor([trajectory.reward for trajectory in trajectories])
-        return Rollout(batch, batch.tensor(scores[..., 0]), values, rewards, metrics)
+        return Rollout(batch, batch.tensor(scores[..., LOGP]), values, rewards, metrics)
 
     def correction(self, rollout: Rollout) -> Callable[[Batch, Tensor], Tensor]:
         """Return a function that gives the importance weights of a part's tokens.

@@ -295,7 +295,7 @@ class Learner:
 
         `rows` gets the sum and the count of the loss for each row or completion.
         """
-        # Each part is divided by the whole step's count, so its size does not change the gradient.
+        # Each part is divided by the whole update's count, so its size does not change the gradient.
         count = _count(batch, per)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
         for part, is_counted in parts:

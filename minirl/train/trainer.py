@@ -39,7 +39,7 @@ class Trainer:
         self.metrics: Metrics = {}  # of the last step and the last evaluation
         self.run = Run(setup, self.order.steps)
         self.learner = self.run.learner
-        self.tell_rewards(steps_done=0)
+        self.set_trainer_state(steps_done=0)
 
         # The user's environments and the recipe's new weights may both draw random numbers.
         seeds.seed_globals(self.runtime.device, self.config.seed)
@@ -102,7 +102,7 @@ class Trainer:
 
     # Steps.
 
-    def tell_rewards(self, steps_done: int) -> None:
+    def set_trainer_state(self, steps_done: int) -> None:
         """Set the `trainer_state` that reward functions get."""
         epochs = self.order.epochs_in(steps_done)
         self.setup.trainer_state = TrainerState(steps_done, self.order.steps, epochs)
@@ -111,7 +111,7 @@ class Trainer:
         """Take the next step, and return its metrics. By default it has its own batch and rate."""
         run = self.run
         runtime = self.runtime
-        self.tell_rewards(steps_done=run.step)
+        self.set_trainer_state(steps_done=run.step)
         run.step += 1
         if batch is None:
             batch = self.batch(run.step)

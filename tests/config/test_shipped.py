@@ -6,13 +6,14 @@ import re
 
 import pytest
 import transformers
+from minirl.train.estimate import Estimator
 
 import minirl
 from minirl import config
 from minirl.files import shipped_configs
 from minirl.models import selfcheck
 from minirl.models.source import ModelSource
-from minirl.train.estimate import Estimator
+from minirl.train.setup import Setup
 from tests import real_shapes, toys
 
 # Between them, these have 4-bit weights, LoRA, a reward model and reward functions.
@@ -34,7 +35,8 @@ def test_a_gpu_config_states_its_estimate_and_leaves_room(name, monkeypatch):
     """tests/cuda/counted/test_memory.py holds the estimate against the tensors of a step."""
     monkeypatch.setattr(ModelSource, "config", lambda self: real_shapes.shape_config(self.name))
     monkeypatch.setattr(ModelSource, "adapter_config", {})
-    need = Estimator(config.load(name), "cuda", "bf16-mixed").footprint().total / 1e9
+    job = config.load(name)
+    need = Estimator(job, Setup(job).start, "cuda", "bf16-mixed").footprint().total / 1e9
     text = shipped_configs()[name].read_text()
     assert f"Never run on that card. Estimated before activations: {need:.1f} GB" in text
     card_size = int(re.search(r"(\d+)gb", name)[1])
