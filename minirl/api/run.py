@@ -16,15 +16,13 @@ from minirl.config.overrides import Overrides, as_pairs
 from minirl.engine.generator import Generator
 from minirl.errors import MinirlError
 from minirl.eval import tables
-from minirl.eval.evaluator import Evaluation, Evaluator, side_by_side
-from minirl.eval.tables import Measured
+from minirl.eval.evaluator import Evaluator, side_by_side
 from minirl.runs import trackers
-from minirl.runs.checkpoints import Checkpoints
 from minirl.runs.monitor import Monitor
-from minirl.runs.store import RunStore, StartingPoint, is_run, load_job, origin_of
+from minirl.runs.store import RunStore, StartingPoint, load_job, origin_of
 from minirl.runtime import Runtime, explaining_memory
 from minirl.train import resume
-from minirl.train.loop import Loop
+from minirl.train.loop import Loop, save_start_if_best
 from minirl.train.setup import Setup, runtime_for
 from minirl.train.trainer import Trainer
 
@@ -116,14 +114,14 @@ def _train(trainer: Trainer, store: RunStore, start: StartingPoint, *, settings_
             return RunResult(store.path, start.step, metrics)
     _announce(trainer)
 
-    # Until `_restore`, the models have their starting weights, even on a resume.
+    # Until `resume.restore`, the models have their starting weights, even on a resume.
     if start.checkpoint:
         trainer.load_sizes(start.state)
     trainer.score_references()
     samples_before = evaluator.sample()
     evaluation_due = False
     if start.checkpoint:
-        before, evaluation_due = _restore(trainer, evaluator, store, start, settings_changed=settings_changed)
+        before, evaluation_due = resume.restore(trainer, evaluator, store, start, settings_changed=settings_changed)
     elif runtime.is_first:
         store.begin(start, trainer.description() | {"code_changes": []})
 
@@ -132,10 +130,10 @@ def _train(trainer: Trainer, store: RunStore, start: StartingPoint, *, settings_
         monitor = Monitor(store, trainer.job, start.step, trainer.order.steps)
     with monitor or contextlib.nullcontext():
         if not start.checkpoint:
-            first_evaluation = _evaluate_start(trainer, evaluator)
+            first_evaluation = evaluator.evaluate() if trainer.setup.held_out else None
             if monitor and first_evaluation and first_evaluation.metrics:
                 monitor.log(0, first_evaluation.metrics, first_evaluation.samples)
-            _save_start_if_best(trainer, store)
+            save_start_if_best(trainer, store)
             before = evaluator.measure(first_evaluation)
 
         loop = Loop(trainer, evaluator, store, monitor)
@@ -166,75 +164,3 @@ def _announce(trainer: Trainer) -> None:
         f"on {devices} in {runtime.precision}"
     )
     trainer.show_paths()
-
-
-def _evaluate_start(trainer: Trainer, evaluator: Evaluator) -> Evaluation | None:
-    return None if trainer.setup.held_out is None else evaluator.evaluate()
-
-
-def _save_start_if_best(trainer: Trainer, store: RunStore) -> None:
-    """Save step 0 while it is the best, since it may be the one to publish."""
-    runtime = trainer.runtime
-    if trainer.early_stopping.best_step != 0:
-        return
-    if runtime.from_first(lambda: is_run(store.path) and not store.checkpoints.path(0).exists()):
-        state = trainer.description() | trainer.state_dict()
-        store.save(trainer.tensor_parts(), state, writes=runtime.is_first)
-
-
-def _restore(
-    trainer: Trainer, evaluator: Evaluator, store: RunStore, start: StartingPoint, *, settings_changed: bool
-) -> tuple[dict[str, Measured], bool]:
-    """Measure the starting model, load the checkpoint, and begin the run's folder from it.
-
-    Return those measurements, and whether the checkpoint's step has yet to be evaluated.
-    """
-    assert start.checkpoint is not None
-    runtime = trainer.runtime
-    state = start.state
-    # The two differ if the run was stopped after a change of rows, before its next checkpoint.
-    logs_are_stale = resume.held_out_changed(trainer, start.history["held_out"])
-    state_is_stale = resume.held_out_changed(trainer, state["held_out"])
-    held_out_changed = logs_are_stale or state_is_stale
-    first_evaluation = _evaluate_start(trainer, evaluator) if held_out_changed else None
-    before = evaluator.measure(first_evaluation)
-
-    console.note(f"resuming from {start.checkpoint}")
-    trainer.early_stopping.load_state_dict(state)
-    _save_start_if_best(trainer, store)
-    trainer.load(start.checkpoint, state)
-    if state_is_stale:
-        trainer.replace_evaluation({})
-
-    # The best step counts only if its checkpoint is there, and no branch has changed the settings.
-    best = trainer.early_stopping.best_step
-    saved = Checkpoints(start.checkpoint.parent)
-    best_is_lost = False
-    if best is not None:
-        places = store.checkpoints.path(best), saved.path(best)
-        is_there = runtime.from_first(lambda: any(place.exists() for place in places))
-        best_is_lost = settings_changed or not is_there
-    if best_is_lost:
-        trainer.early_stopping.forget()
-
-    evaluation_due = state.get("evaluation_due") or held_out_changed or best_is_lost
-    if not evaluation_due and start.step == trainer.order.steps:
-        # train.steps may have been lowered to a step that was never evaluated.
-        evaluation_due = not runtime.from_first(lambda: store.was_evaluated(start))
-
-    def begin() -> None:
-        description = trainer.description() | {"code_changes": resume.code_changes(trainer, start)}
-        new_evaluations = None
-        if logs_are_stale:
-            metrics = first_evaluation.metrics if first_evaluation else {}
-            new_evaluations = [{"step": 0, **metrics}] if metrics else []
-            console.note(
-                "the held-out rows or their temperature have changed. "
-                "The logs with the older evaluations are kept as metrics-earlier-N.jsonl"
-            )
-        store.begin(start, description, evaluation_due=evaluation_due, new_evaluations=new_evaluations)
-        if best is not None and not best_is_lost:
-            store.checkpoints.copy_from(saved, best)
-
-    runtime.from_first(begin)
-    return before, evaluation_due

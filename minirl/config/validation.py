@@ -7,6 +7,7 @@ errors, the most telling one is then put into words that name the key.
 
 import dataclasses
 import difflib
+import functools
 import re
 import typing
 from decimal import Decimal
@@ -74,6 +75,7 @@ def build(cls: Any, tree: dict[str, Any]) -> Any:
 # From a declared type to a pydantic type
 
 
+@functools.lru_cache(maxsize=64)  # building these is half the time of a load
 def _section_type(cls: Any) -> Any:
     """Return a pydantic type that takes a mapping, and gives an instance of the dataclass `cls`."""
     hints = {}

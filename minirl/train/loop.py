@@ -16,7 +16,7 @@ from minirl.errors import Diverged, Interrupted
 from minirl.eval.evaluator import Evaluation, Evaluator
 from minirl.metrics import Metrics
 from minirl.runs.monitor import Monitor
-from minirl.runs.store import RunStore
+from minirl.runs.store import RunStore, is_run
 from minirl.train import signals
 from minirl.train.trainer import Trainer
 
@@ -182,3 +182,13 @@ class Loop:
         profile.export_chrome_trace(f"{path}.json")
         path.with_suffix(".txt").write_text(profile.key_averages().table(sort_by=order, row_limit=40))
         console.note(f"profile: {path}.txt, and {path}.json for Perfetto")
+
+
+def save_start_if_best(trainer: Trainer, store: RunStore) -> None:
+    """Save step 0 while it is the best, since it may be the one to publish."""
+    runtime = trainer.runtime
+    if trainer.early_stopping.best_step != 0:
+        return
+    if runtime.from_first(lambda: is_run(store.path) and not store.checkpoints.path(0).exists()):
+        state = trainer.description() | trainer.state_dict()
+        store.save(trainer.tensor_parts(), state, writes=runtime.is_first)

@@ -11,9 +11,13 @@ from minirl.config import Job, schema, secrets
 from minirl.config.job import Uses
 from minirl.config.settings import Config
 from minirl.errors import InputError
+from minirl.eval.evaluator import Evaluator
+from minirl.eval.tables import Measured
 from minirl.files import shipped_recipes
+from minirl.runs.checkpoints import Checkpoints
 from minirl.runs.record import Origin
-from minirl.runs.store import StartingPoint
+from minirl.runs.store import RunStore, StartingPoint
+from minirl.train.loop import save_start_if_best
 from minirl.train.setup import with_lengths
 from minirl.train.trainer import Trainer
 
@@ -218,3 +222,64 @@ def code_changes(trainer: Trainer, start: StartingPoint) -> list[dict[str, Any]]
             )
             changes.append({"step": step, "key": key})
     return changes
+
+
+# Once all agrees: the checkpoint.
+
+
+def restore(
+    trainer: Trainer, evaluator: Evaluator, store: RunStore, start: StartingPoint, *, settings_changed: bool
+) -> tuple[dict[str, Measured], bool]:
+    """Measure the starting model, load the checkpoint, and begin the run's folder from it.
+
+    Return those measurements, and whether the checkpoint's step has yet to be evaluated.
+    """
+    assert start.checkpoint is not None
+    runtime = trainer.runtime
+    state = start.state
+    # The two differ if the run was stopped after a change of rows, before its next checkpoint.
+    logs_are_stale = held_out_changed(trainer, start.history["held_out"])
+    state_is_stale = held_out_changed(trainer, state["held_out"])
+    is_stale = logs_are_stale or state_is_stale
+    first_evaluation = evaluator.evaluate() if is_stale and trainer.setup.held_out else None
+    before = evaluator.measure(first_evaluation)
+
+    console.note(f"resuming from {start.checkpoint}")
+    trainer.early_stopping.load_state_dict(state)
+    save_start_if_best(trainer, store)
+    trainer.load(start.checkpoint, state)
+    if state_is_stale:
+        trainer.replace_evaluation({})
+
+    # The best step counts only if its checkpoint is there, and no branch has changed the settings.
+    best = trainer.early_stopping.best_step
+    saved = Checkpoints(start.checkpoint.parent)
+    best_is_lost = False
+    if best is not None:
+        places = store.checkpoints.path(best), saved.path(best)
+        is_there = runtime.from_first(lambda: any(place.exists() for place in places))
+        best_is_lost = settings_changed or not is_there
+    if best_is_lost:
+        trainer.early_stopping.forget()
+
+    evaluation_due = state.get("evaluation_due") or is_stale or best_is_lost
+    if not evaluation_due and start.step == trainer.order.steps:
+        # train.steps may have been lowered to a step that was never evaluated.
+        evaluation_due = not runtime.from_first(lambda: store.was_evaluated(start))
+
+    def begin() -> None:
+        description = trainer.description() | {"code_changes": code_changes(trainer, start)}
+        new_evaluations = None
+        if logs_are_stale:
+            metrics = first_evaluation.metrics if first_evaluation else {}
+            new_evaluations = [{"step": 0, **metrics}] if metrics else []
+            console.note(
+                "the held-out rows or their temperature have changed. "
+                "The logs with the older evaluations are kept as metrics-earlier-N.jsonl"
+            )
+        store.begin(start, description, evaluation_due=evaluation_due, new_evaluations=new_evaluations)
+        if best is not None and not best_is_lost:
+            store.checkpoints.copy_from(saved, best)
+
+    runtime.from_first(begin)
+    return before, evaluation_due
