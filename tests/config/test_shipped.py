@@ -6,13 +6,13 @@ import re
 
 import pytest
 import transformers
-from minirl.train.estimate import Estimator
 
 import minirl
 from minirl import config
 from minirl.files import shipped_configs
 from minirl.models import selfcheck
 from minirl.models.source import ModelSource
+from minirl.train.memory import Estimator
 from minirl.train.setup import Setup
 from tests import real_shapes, toys
 
