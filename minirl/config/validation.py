@@ -106,7 +106,7 @@ def _section_type(cls: Any) -> Any:
 def _pydantic_type(kind: Any, rule: Rule) -> Any:
     """Return `kind` with the rule's bounds, and with a converter for the spellings people use."""
     if dataclasses.is_dataclass(kind):
-        return _section_type(kind)
+        return _section_type(typing.cast(Any, kind))
     if len(schema.union_members(kind)) > 1:
         return _union_type(kind, rule)
     if kind in (int, float):
