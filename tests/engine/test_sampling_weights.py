@@ -29,7 +29,7 @@ def assert_samples_from(policy, steps):
 @pytest.mark.parametrize(("family", "room"), [("llama", True), ("gpt2", True), ("llama", False)])
 def test_adapters_are_merged_while_sampling_where_there_is_room(assemble, tmp_path, monkeypatch, family, room):
     model = toys.save_model(tmp_path / "model", family)
-    policy = assemble("grpo", f"model.name={model}", "model.lora.rank=4").models.policy
+    policy = assemble("grpo", f"model.name={model}", "model.lora.rank=4").learner.policy
     monkeypatch.setattr(weights, "MOST_SHARE", 0.2 if room else 0)
     for name, module in policy.model.named_modules():
         if name.endswith("lora_B.default"):
@@ -104,7 +104,7 @@ def test_an_adapter_far_below_a_half_precision_step_is_kept_on_average():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_prepacked_weights_are_those_of_the_rollouts_own_step(assemble, monkeypatch):
     monkeypatch.setattr(cpu, "prefers_onednn", lambda: True)
-    policy = assemble("grpo").models.policy
+    policy = assemble("grpo").learner.policy
     packed = []
     layer = policy.model.model.layers[0].mlp.up_proj
     layer.register_forward_hook(lambda *_: packed.append(hasattr(layer.weight, cpu._PREPACKED)))
