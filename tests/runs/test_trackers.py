@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from unittest import mock
 
 import pytest
 
@@ -67,8 +68,16 @@ def test_training_goes_on_when_wandb_fails(train, monkeypatch, capsys):
     assert capsys.readouterr().err.count("wandb failed (no route)") == 1
 
 
-def test_tensorboard_has_each_step_once_after_a_resume_that_repeats_some(train):
+@pytest.fixture
+def accelerate_state():
+    """accelerate's global state, emptied for the test, since TRL's trainers leave theirs behind."""
     from accelerate import PartialState
+
+    with mock.patch.dict(PartialState._shared_state, clear=True):
+        yield PartialState._shared_state
+
+
+def test_tensorboard_has_each_step_once_after_a_resume_that_repeats_some(train, accelerate_state):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     common = "trackers=[tensorboard]", "data.eval_fraction=0.2", "checkpoint.every=2"
@@ -81,7 +90,7 @@ def test_tensorboard_has_each_step_once_after_a_resume_that_repeats_some(train):
     for name, lines in ("loss", toys.lines(run)), ("eval/loss", toys.lines(run, evaluations=True)):
         expected = [(line["step"], pytest.approx(line[name])) for line in lines]
         assert [(event.step, event.value) for event in events.Scalars(name)] == expected
-    assert PartialState._shared_state == {}
+    assert accelerate_state == {}
 
 
 @pytest.mark.parametrize(
