@@ -91,13 +91,8 @@ def generate_all(
 ) -> list[Sample]:
     """Return one sample for each prompt, from a session of their own."""
     requests = list(zip(prompts, draws, strict=True))
-
-    async def gather() -> list[Sample]:
-        turns = [generator.generate(prompt, params, own) for prompt, own in requests]
-        return await asyncio.gather(*turns)
-
     with generator.session():
-        return calls.run(gather())
+        return calls.run_all(generator.generate(prompt, params, own) for prompt, own in requests)
 
 
 class Paths(NamedTuple):
