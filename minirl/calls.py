@@ -29,6 +29,7 @@ from minirl import console, plugins
 T = TypeVar("T")
 Work = Callable[[], None]
 Discard = Callable[[Any], Any]  # cleans up after a result that nobody waits for any more
+Clock = Callable[[], float]
 Outcome = tuple[Any, BaseException | None]  # a result and None, or None and what was raised
 
 # Seconds before a line says what the run is waiting for. It doubles with each line about the same.
@@ -145,11 +146,13 @@ class Caller:
     """Makes one episode's calls of the user's code, one at a time.
 
     They are all made on one thread, since objects such as a database connection belong to the
-    thread that made them. That is the main thread, unless the caller is `parallel`.
+    thread that made them. That is the main thread, unless the caller is `parallel`. Then the
+    timeout goes by `clock`.
     """
 
-    def __init__(self, timeout: float | None, *, parallel: bool = True) -> None:
+    def __init__(self, timeout: float | None, *, parallel: bool = True, clock: Clock = time.monotonic) -> None:
         self.timeout = timeout
+        self._clock = clock
         self.parallel = parallel
         self._jobs: queue.SimpleQueue[Work | None] | None = None  # of its thread, while it has one
 
@@ -161,7 +164,7 @@ class Caller:
         if not self.parallel:
             return await on_main_thread(partial(call_here, what, function, self.timeout))
 
-        start = time.monotonic()
+        start = self._clock()
         deadline = start + (self.timeout or math.inf)
         # Either the thread claims this future for its outcome, or it is cancelled here first. So a
         # call that was in time counts, however late a busy event loop comes to look.
@@ -169,8 +172,8 @@ class Caller:
         arrival = asyncio.wrap_future(outcome)
         self._submit(partial(self._make_call, function, deadline, outcome, discard))
         try:
-            while not arrival.done() and time.monotonic() < deadline:
-                now = time.monotonic()
+            while not arrival.done() and self._clock() < deadline:
+                now = self._clock()
                 _tell_of_wait(what, now - start)
                 await asyncio.wait([arrival], timeout=min(_POLL_SECONDS, deadline - now))
         finally:
@@ -193,8 +196,8 @@ class Caller:
         outcome: concurrent.futures.Future[Outcome],
         discard: Discard | None,
     ) -> None:
-        value, error = _attempt(function, self.timeout)
-        if time.monotonic() <= deadline and outcome.set_running_or_notify_cancel():
+        value, error = _attempt(function, self.timeout, self._clock)
+        if self._clock() <= deadline and outcome.set_running_or_notify_cancel():
             outcome.set_result((value, error))
         elif error is None and discard is not None:
             _attempt(partial(discard, value), self.timeout)
@@ -278,11 +281,11 @@ def preserved_process() -> Iterator[None]:
         yield
 
 
-def _attempt(function: Callable[[], Any], timeout: float | None) -> Outcome:
+def _attempt(function: Callable[[], Any], timeout: float | None, clock: Clock = time.monotonic) -> Outcome:
     """Return the function's result and None, or None and whatever it raised."""
     process = os.getpid()
     try:
-        value = _invoke(function, timeout)
+        value = _invoke(function, timeout, clock)
     except BaseException as error:
         _end_forked_child(process, error)
         return None, error
@@ -290,16 +293,18 @@ def _attempt(function: Callable[[], Any], timeout: float | None) -> Outcome:
     return value, None
 
 
-def _invoke(function: Callable[[], Any], timeout: float | None) -> Any:
+def _invoke(function: Callable[[], Any], timeout: float | None, clock: Clock) -> Any:
     """Return the function's result, which is awaited on the users' event loop if it is awaitable."""
     value = function()
     if not inspect.isawaitable(value):
         return value
     future = asyncio.run_coroutine_threadsafe(_awaited(value, os.getpid()), _user_loop())
+    deadline = clock() + (timeout or math.inf)
     try:
-        value, error = future.result(timeout)
-    except TimeoutError:
-        raise TimedOut(timeout) from None
+        while not concurrent.futures.wait([future], min(_POLL_SECONDS, deadline - clock())).done:
+            if clock() >= deadline:
+                raise TimedOut(timeout)
+        value, error = future.result()
     finally:
         future.cancel()
     if error is not None:

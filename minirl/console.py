@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from rich.console import Console
@@ -44,6 +44,18 @@ def note(text: str) -> None:
 def warn(text: str) -> None:
     """Print a warning to standard error."""
     err.print(plain(f"warning: {text}", "yellow"), soft_wrap=True)
+
+
+class WarnOnce:
+    """Prints only the first warning of each kind."""
+
+    def __init__(self) -> None:
+        self._kinds: set[Hashable] = set()
+
+    def __call__(self, kind: Hashable, text: str) -> None:
+        if kind not in self._kinds:
+            self._kinds.add(kind)
+            warn(text)
 
 
 def fail(text: str) -> None:

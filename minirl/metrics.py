@@ -20,6 +20,7 @@ _LOGGED_BY_MINIRL = [
     "reward",
     "completion_length",
     "cut_fraction",
+    "fork_fraction",
     "unrated_fraction",
     "resampled_groups",
 ]

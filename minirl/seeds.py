@@ -32,6 +32,11 @@ def generator(*seed: int) -> np.random.RandomState:
     return np.random.RandomState(seed)
 
 
+def from_draws(draws: np.ndarray) -> list[int]:
+    """Return a seed from the first of some uniform float32 numbers."""
+    return (draws[:4] * 2**24).astype(int).tolist()
+
+
 def seed_globals(device: torch.device, *seed: int) -> None:
     """Seed the global generators of Python, numpy and torch.
 

@@ -150,7 +150,7 @@ class Recipe:
 
         # 3. Estimate the advantages.
         values = self.estimate_values(rollout, rewards)
-        advantages, returns = self.advantages_and_returns(rewards, values, rollout.batch.mask)
+        advantages, returns = self.advantages_and_returns(rewards, values, rollout.batch)
 
         # 4. Update.
         update_metrics = self.update(rollout, values, advantages, returns)
@@ -177,6 +177,7 @@ class Recipe:
         """Return each token's reward: minus its KL penalty, plus the score at the last token."""
         settings = self.settings
         mask = rollout.batch.mask
+        ends = rollout.batch.ends  # where an agent rewrote its history, each segment has one
         scores = rollout.rewards.nan_to_num()
         if settings.group_size > 1:
             groups = rollout.rewards.view(-1, settings.group_size)
@@ -184,10 +185,8 @@ class Recipe:
         if settings.lam == "auto":
             # Summed over a long completion, the penalties' noise would drown the score.
             gamma = settings.gamma
-            penalties = ops.shorten_horizon(penalties, mask, discount=KL_DISCOUNT, gamma=gamma)
-        # This is not always `length - 1`, since observations leave gaps in an episode's mask.
-        last_token = mask.cumsum(1).argmax(1, keepdim=True)
-        rewards = (-penalties).scatter_add(1, last_token, scores[:, None])
+            penalties = ops.shorten_horizon(penalties, mask, discount=KL_DISCOUNT, gamma=gamma, ends=ends)
+        rewards = scores[:, None] * ends - penalties
         if settings.whiten_rewards:
             rewards = ops.masked_whiten(rewards, mask, keep_mean=True)
         return rewards
@@ -214,7 +213,7 @@ class Recipe:
 
         def critic_loss(part: Batch, values: Tensor) -> Tensor:
             old_values = values.detach()
-            _, returns = self.gae(rewards[part.index], old_values, part.mask)
+            _, returns = self.gae(rewards[part.index], old_values, part)
             value_loss = ops.ppo_value_loss(values, old_values, returns, clip=settings.value_clip)
             return settings.value_coef * value_loss
 
@@ -224,19 +223,21 @@ class Recipe:
         self,
         rewards: Tensor,
         values: Tensor,
-        mask: Tensor,
+        batch: Batch,
     ) -> tuple[Tensor, Tensor]:
         """Return the advantages for the policy, and the returns for the critic."""
-        advantages, returns = self.gae(rewards, values, mask)
+        mask = batch.mask
+        advantages, returns = self.gae(rewards, values, batch)
         if self.settings.whiten_advantages:
             advantages = ops.masked_whiten(advantages, mask)
         mean_advantages = (advantages * mask).sum(1) / mask.sum(1).clamp(min=1)
         self.sampler.log_advantages(mean_advantages)
         return advantages, returns
 
-    def gae(self, rewards: Tensor, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        settings = self.settings
-        return ops.gae(rewards, values, mask, gamma=settings.gamma, lam=settings.resolved_lam())
+    def gae(self, rewards: Tensor, values: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        gamma = self.settings.gamma
+        lam = self.settings.resolved_lam()
+        return ops.gae(rewards, values, batch.mask, gamma=gamma, lam=lam, ends=batch.ends)
 
     # Updates.
 
@@ -303,8 +304,9 @@ class Recipe:
         """Fit only the critic, to the sampled returns (VAPO, Yue et al. 2025)."""
         settings = self.settings
         critic = self.critic or self.policy  # the policy's `values` train its value head alone
+        batch = rollout.batch
         no_values = torch.zeros_like(rewards)
-        _, returns = ops.gae(rewards, no_values, rollout.batch.mask, gamma=settings.gamma, lam=1.0)
+        _, returns = ops.gae(rewards, no_values, batch.mask, gamma=settings.gamma, lam=1.0, ends=batch.ends)
 
         def loss(part: Batch, old_logps: Tensor | None) -> tuple[Tensor, dict[str, Tensor]]:
             values = critic.values(part)

@@ -155,7 +155,7 @@ def _measure(run: SavedRun, trainer: Trainer) -> tuple[list[dict[str, Any]], dic
     trainer.load_part(weights.name, weights.parent, run.record)
     after = evaluator.measure()
     # A step that was chosen on other rows does not flatter these.
-    are_own_rows = run.record.get("held_out") == trainer.description()["held_out"]
+    are_own_rows = run.record.get("held_out") == trainer.held_out_description()
     chosen = run.record.get("chosen") if are_own_rows else None
     return tables.records(run.name, before, after, chosen), after
 

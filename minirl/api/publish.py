@@ -22,6 +22,7 @@ from minirl.runs import report
 from minirl.runs.card import LICENCE_KEYS, model_card
 from minirl.runs.checkpoints import read_checkpoint
 from minirl.runs.store import CARD, COMPARISON, EVALUATION, REPORT, RunStore
+from minirl.runs.trained_model import earlier_runs
 from minirl.train import resume
 from minirl.train.trainer import Trainer
 
@@ -93,6 +94,7 @@ def _write_models(trainer: Trainer, store: RunStore, step: int, verdicts: list[d
     licence = _licence(trainer.setup.origin.start(trainer.config.model))
     metrics = trainer.metrics if step == trainer.run.step else {}
     rows = len(trainer.run.data)
+    earlier = [record["config"] for record in earlier_runs(trainer.config.model.name)]
     for name in trainer.learner.trained:
         with store.publishing(name) as folder:
             # transformers cannot load a classifier's head from beside an adapter.
@@ -101,7 +103,7 @@ def _write_models(trainer: Trainer, store: RunStore, step: int, verdicts: list[d
             else:
                 _copy_model(checkpoint, store.checkpoints.manifest(step), name, folder)
             own_verdicts = [] if name == "value" else verdicts  # they are not of the critic
-            card = model_card(name, trainer.job.tree(), step, rows, metrics, own_verdicts, licence)
+            card = model_card(name, trainer.job.tree(), step, rows, metrics, own_verdicts, licence, earlier)
             (folder / CARD).write_text(card, "utf-8")
 
 

@@ -20,6 +20,7 @@ from minirl import files
 from minirl.chat.messages import (
     Content,
     Message,
+    closing_tag,
     is_prefill,
     is_reply,
     joined,
@@ -29,7 +30,7 @@ from minirl.chat.messages import (
 )
 from minirl.chat.spans import SpanFinder, spans_of
 from minirl.chat.template import LIKE_A_TOKEN, MARK, Options, Template
-from minirl.chat.tool_calls import Schema, ToolSyntax
+from minirl.chat.tool_calls import ResponseTemplate, Schema, ToolSyntax
 from minirl.errors import InputError
 
 # Two Unicode noncharacters. Escaping puts them after a spelling's first character, so that the
@@ -326,11 +327,13 @@ class ChatFormat:
         """
         if prefill is not None:
             return bool(open_thought(prefill + text))
+        return bool(open_thought(self.opened_thought(context) + text))
+
+    def opened_thought(self, context: Sequence[int]) -> str:
+        """Return the tag of reasoning with which a generation prompt ends, or "" if it has none."""
         before = self.tokenizer.decode(list(context[-16:])).rstrip()
         tag = open_thought(before)
-        if before.endswith(tag):
-            text = tag + text
-        return bool(open_thought(text))
+        return tag if before.endswith(tag) else ""
 
     def tool_stop_ids(self, options: Options) -> list[int]:
         """Return the ids at which a tool call ends, and refuse a model whose calls cannot be read.
@@ -346,6 +349,27 @@ class ChatFormat:
         """
         return self._find_tool_syntax({}).parse(ids, text, context, tools)
 
+    def response_template(self, options: Options) -> ResponseTemplate:
+        """Return how `parse` reads a turn, as a tokenizer's `response_template`."""
+        # transformers reads from the last such anchor in the prompt, so an open thought must follow it.
+        header = re.sub(r"\s*<think>.*", "", self.template.header, flags=re.DOTALL).strip()
+        return self._find_tool_syntax(options).standalone(header, self.end_ids)
+
+    def call_opening(self, name: str | None, options: Options) -> list[int]:
+        """Return the ids with which a reply begins that calls this tool, or with None any tool."""
+        any_call, _ = self.call_text(_PLACEHOLDER, {}, options)
+        before, _, after = any_call.partition(_PLACEHOLDER)
+        thought = self.opened_thought(self.prompt([turn("user", "Hello")], **options))
+        if thought and closing_tag(thought) not in before:
+            before = closing_tag(thought) + before
+        start = len(before)
+        encoding = self._encode(before + self.as_text(name or _PLACEHOLDER) + after)
+        token_ends = [end for _, end in encoding.offsets]
+        if name is None:
+            return encoding.ids[: bisect_right(token_ends, start)]
+        # With the token after the name, or the model could make another name of it.
+        return encoding.ids[: bisect_right(token_ends, start + len(name)) + 1]
+
     def _find_tool_syntax(self, options: Options) -> ToolSyntax:
         if self._tool_syntax is None:
             self._tool_syntax = ToolSyntax(self.tokenizer, self.call_text, options)
@@ -353,24 +377,16 @@ class ChatFormat:
 
     # Observations
 
-    def observation(
-        self,
-        last: int,
-        end_ids: Collection[int],
-        tool_names: list[str],
-        texts: list[str],
-        options: Options,
-    ) -> list[int]:
+    def observation(self, last: int, end_ids: Collection[int], messages: list[Message], options: Options) -> list[int]:
         """Return the ids between a sampled turn, which ends in `last`, and the model's next turn.
 
-        They close the turn unless it is closed, and give the `texts`: the results of the named
-        tools, or one user turn if there are no names. They are cut out of a made-up conversation.
-        Rendering the real one again would change what was sampled, and many templates rewrite a
-        turn once another follows it.
+        They close the turn unless it is closed, and give the `messages`, of which a tool's needs
+        its `name`. They are cut out of a made-up conversation. Rendering the real one again would
+        change what was sampled, and many templates rewrite a turn once another follows it.
         """
-        placeholders = [_PLACEHOLDER] * len(texts)
-        before, reply, closer = self._split_at_reply(_exchange(tool_names, placeholders), options)
-        exchange = _exchange(tool_names, [self.as_text(text) for text in texts])
+        placeholders = [message | {"content": _PLACEHOLDER} for message in messages]
+        before, reply, closer = self._split_at_reply(_exchange(placeholders), options)
+        exchange = _exchange([message | {"content": self.as_text(message["content"])} for message in messages])
         text = self.template.render(self._turns(exchange), self._escape(options), asking=True)
         if not text.startswith(before + reply + closer):
             raise InputError("the chat template rewrites a turn according to what the next one says")
@@ -391,7 +407,7 @@ class ChatFormat:
         self, name: str, arguments: dict[str, Any], options: Options, count: int = 1
     ) -> tuple[str, list[int]]:
         """Return `count` calls as the model is to write them, and the id that ends them, if any."""
-        exchange = _exchange([name] * count, [_PLACEHOLDER] * count, arguments)
+        exchange = _exchange([turn("tool", _PLACEHOLDER) | {"name": name}] * count, arguments)
         _, reply, closer = self._split_at_reply(exchange, options)
         return reply, self._backend.encode(closer).ids[-1:]
 
@@ -413,9 +429,9 @@ class ChatFormat:
         turns = self._turns(exchange)
         finder = SpanFinder(self.template, turns, self._escape(options), self._control_pattern)
         start, stop, closed = next(iter(finder.spans(1)))
-        if _PLACEHOLDER not in finder.text[stop:]:
-            role = exchange[-1]["role"]
-            raise InputError(f"the chat template does not show a {role} turn after the assistant's")
+        if finder.text[stop:].count(_PLACEHOLDER) < len(exchange[2:]):
+            roles = " and a ".join(message["role"] for message in exchange[2:])
+            raise InputError(f"the chat template does not show a {roles} turn after the assistant's")
         # The span can start inside a tag, since `<tool_call>` begins as `<think>` does.
         half_a_tag = re.search(r"<[^<>\s]{0,40}\Z", finder.text[:start])
         if half_a_tag:
@@ -571,16 +587,16 @@ def _bare_copy(from_str: Any, serialised: str, escaped: frozenset[int] | None) -
     return from_str(json.dumps(spec))
 
 
-def _exchange(tool_names: list[str], texts: list[str], arguments: Any = None) -> list[Message]:
-    """Return a made-up question and reply, and then the tools' results or a user's turn."""
-    question = turn("user", "Hello")
-    if not tool_names:
-        return [question, turn("assistant", "Hello"), turn("user", texts[0])]
+def _exchange(following: list[Message], arguments: Any = None) -> list[Message]:
+    """Return a made-up question and reply before these turns. The reply calls the tools among them."""
     calls = []
-    results = []
-    for number, (name, text) in enumerate(zip(tool_names, texts, strict=True)):
-        call_id = f"call{number:05}"  # Mistral's templates want nine letters and digits
-        function = {"name": name, "arguments": arguments or {}}
-        calls.append({"id": call_id, "type": "function", "function": function})
-        results.append(turn("tool", text) | {"name": name, "tool_call_id": call_id})
-    return [question, turn("assistant", "") | {"tool_calls": calls}, *results]
+    turns = []
+    for number, message in enumerate(following):
+        if message["role"] == "tool":
+            call_id = f"call{number:05}"  # Mistral's templates want nine letters and digits
+            function = {"name": message.get("name", "unknown"), "arguments": arguments or {}}
+            calls.append({"id": call_id, "type": "function", "function": function})
+            message = message | {"name": function["name"], "tool_call_id": call_id}
+        turns.append(message)
+    reply = turn("assistant", "") | {"tool_calls": calls} if calls else turn("assistant", "Hello")
+    return [turn("user", "Hello"), reply, *turns]

@@ -44,6 +44,8 @@ _THOUGHTS = {
     "<|channel>thought": "<channel|>",
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
 }
+_END_OF_CHANNEL = "<|end|>"  # gpt-oss ends its reasoning with this, before it opens its answer
+THOUGHT_TAGS = (*_THOUGHTS, *_THOUGHTS.values(), _END_OF_CHANNEL)
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _TRANSCRIPT_REPLY = "\n\nAssistant:"
@@ -110,6 +112,26 @@ def open_thought(text: str) -> str:
         if opening in text.rpartition(closing)[2]:
             return opening
     return ""
+
+
+def closing_tag(opening: str) -> str:
+    return _THOUGHTS[opening]
+
+
+def reasoning_of(message: Message) -> str:
+    return next((message[key] for key in REASONING if isinstance(message.get(key), str)), "")
+
+
+def with_reasoning_apart(text: str) -> Message:
+    """Return a reply, with the reasoning that it begins with under `reasoning_content`."""
+    start = text.lstrip()
+    for opening, closing in _THOUGHTS.items():
+        if start.startswith((opening, closing)):
+            thought, _, answer = start.removeprefix(opening).partition(closing)
+            reply = turn("assistant", answer.lstrip())
+            thought = thought.partition(_END_OF_CHANNEL)[0].strip()
+            return reply | {"reasoning_content": thought} if thought else reply
+    return turn("assistant", text)
 
 
 def final_text(completion: Content) -> str:

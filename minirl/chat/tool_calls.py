@@ -5,6 +5,7 @@ tokenizers come with one, so this file has those of the common families. The rig
 that reads back a call which the model's chat template has written.
 """
 
+import copy
 import json
 import re
 from collections.abc import Callable
@@ -148,6 +149,14 @@ _PROBE_TOOL = {
 _ADVICE = "Give the environment a `step` method, which needs no tool syntax, or set data.chat_template"
 
 
+def tool_name(tool: Any) -> str | None:
+    """Return the function's name in a schema or a call, or None if it is no such thing."""
+    match tool:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return name
+    return None
+
+
 class MalformedCall(Exception):
     """The model began a call that cannot be read."""
 
@@ -176,6 +185,25 @@ class ToolSyntax:
     def parse(self, ids: list[int], text: str, context: list[int], tools: list[Schema]) -> Message:
         """Return a sampled turn as a message. See `ChatFormat.parse`."""
         return self._parse(self._response_template, ids, text, context, tools)
+
+    def standalone(self, header: str, end_ids: list[int]) -> ResponseTemplate:
+        """Return the response template as other programs need it.
+
+        They give it the whole prompt, which ends in `header`, and a reply with its end token.
+        """
+        if self._response_template is None:
+            return self._tokenizer.response_template
+        fields = copy.deepcopy(self._response_template["fields"])
+        ends = self._tokenizer.convert_ids_to_tokens([*end_ids, *self.stop_ids])
+        if "close" in fields["content"]:
+            ends.append(fields["content"]["close"])
+        fields["content"] |= {"join": "", "close": list(dict.fromkeys(ends))}
+        calls = fields["tool_calls"]
+        if "close" not in calls:  # a call then goes on to the end of the turn
+            patterns = [*map(re.escape, ends), calls.get("close_pattern")]
+            calls["close_pattern"] = "|".join(filter(None, patterns))
+        anchor = {"start_anchor": header} if header else {"start_anchor_pattern": r"\Z"}
+        return {"defaults": {"role": "assistant"}, **anchor, "fields": fields}
 
     def _template_that_reads(self, text: str) -> ResponseTemplate:
         expected = [{"name": _PROBE_NAME, "arguments": _PROBE_ARGUMENTS}]

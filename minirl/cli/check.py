@@ -11,6 +11,7 @@ import torch
 
 from minirl import console, seeds
 from minirl.chat.messages import Content, transcript
+from minirl.config.job import AGENT_REWARD
 from minirl.data.batch import Example
 from minirl.data.splits import PreparedSource
 from minirl.errors import InputError
@@ -65,6 +66,8 @@ def _check_other_parts(setup: Setup) -> None:
         source = setup.start.other(name, key)
         source.auto_class("teacher")  # which refuses any but a causal language model
         check_vocabulary(source, setup.chat.tokenizer, setup.max_length)
+    if setup.agent:
+        console.show("\nThe agent writes its own prompts from these rows. --sample shows them")
     if setup.environments:
         for trajectory in setup.environments.first_trajectories:
             console.show("\nAn episode's prompt, with its tools and the text from reset", "bold")
@@ -81,7 +84,7 @@ def describe_data(setup: Setup) -> None:
         limit -= setup.config.rollout.max_new_tokens
     for source in data.sources:
         _describe_source(source, limit)
-    for hint in dict.fromkeys(hint for source in data.sources for hint in source.hints(setup.chat)):
+    for hint in dict.fromkeys(hint for source in data.sources for hint in source.hints):
         console.show(hint.strip(), "yellow")
 
     console.show(f"Training rows: {len(data.train):,}", "bold")
@@ -229,6 +232,8 @@ def _clipped(content: Content) -> str:
 
 
 def _summarise_rewards(groups: list[Group], names: list[str]) -> None:
+    if len(names) > 1 and all(each.own_reward is None for each in flattened(groups)):
+        names = [name for name in names if name != AGENT_REWARD]  # it leaves the scoring to the others
     shares = {name: varying_share(groups, name) for name in names}
     rows = []
     for name, share in shares.items():

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import gc
 import json
-import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,35 +14,30 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from minirl import calls, config, console, seeds
-from minirl.chat.format import ChatFormat
-from minirl.chat.messages import Content, Message, turn
+from minirl import calls, console, seeds
+from minirl.chat.messages import Message, calls_of, transcript, turn
+from minirl.chat.tool_calls import MalformedCall
+from minirl.cli.named_model import NamedModel
 from minirl.config import Job
-from minirl.config.overrides import as_pairs, escaped
+from minirl.config.overrides import as_pairs
 from minirl.config.settings import DataSettings, SourceSettings
 from minirl.data.batch import Example
+from minirl.data.prepare import without_old_turns
 from minirl.data.splits import like
 from minirl.engine.sampling import uniforms
 from minirl.errors import InputError
-from minirl.models.load import load_model
-from minirl.models.policy import Policy
-from minirl.models.source import ModelSource, context_length
-from minirl.models.vocabulary import TokenUse
+from minirl.models.source import ModelSource
 from minirl.rollout.collect import Collector
 from minirl.rollout.rewards import MissingColumn
-from minirl.rollout.trajectory import flattened, to_records
-from minirl.runs.checkpoints import is_checkpoint
-from minirl.runs.record import Record, require_files
-from minirl.runs.store import is_run, origin_of
-from minirl.runs.trained_model import start_of, trained_model
-from minirl.runtime import Runtime, tune_allocators
+from minirl.rollout.trajectory import Trajectory, flattened, to_records
+from minirl.runs.store import is_run
+from minirl.runtime import tune_allocators
 from minirl.train.setup import Setup
 
-# Tokens in a reply, where --max-new-tokens is not given.
-SHORT_REPLY = 64
-LONG_REPLY = 512
+SHORT_REPLY = 64  # tokens side by side, where --max-new-tokens is not given
 CLEAR = "/clear"
 _CHUNK = 256  # completions that are written at a time, so that an interruption loses no more
+_EPISODE_KEYS = ("tools", "environment", "agent")  # those of `rollout` that name code
 
 
 def main(args: argparse.Namespace) -> None:
@@ -53,7 +47,9 @@ def main(args: argparse.Namespace) -> None:
         model = NamedModel(args, reading)
         if args.file or args.out:
             _write_completions(model)
-        elif args.words:
+            return
+        _tell_of_tools(model)
+        if args.words:
             _side_by_side(model)
         else:
             _chat(model)
@@ -77,94 +73,45 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise InputError(f"--out: {args.out} exists")
 
 
-class NamedModel:
-    """The model that the command names, with what its run says of how to prompt it, if it has one."""
+# A run's tools. Anyone may have written its record, so the code that it names runs only on request.
 
-    def __init__(self, args: argparse.Namespace, reading: contextlib.ExitStack) -> None:
-        self.args = args
-        self.record: Record = {}
-        self.source = ModelSource(args.model, "MODEL_OR_RUN", args.trust_remote_code, base_name=args.base)
-        path = Path(args.model).expanduser()
-        if is_run(path) or is_checkpoint(path):
-            folder, self.record = trained_model(path, reading)
-            self.source = origin_of(self.record).source(str(folder.resolve()), "MODEL_OR_RUN", args.trust_remote_code)
-            if self.source.adapter_config:
-                self.source = self.source.on(self.start())
-        if self.source.is_classifier():
-            raise InputError(f"{args.model} is a reward model, which scores text and cannot write any")
 
-        self.saved_config: dict[str, Any] = self.record.get("config", {})
-        self._data: dict[str, Any] = self.saved_config.get("data", {})
-        tokenizer = self.source.tokenizer()
-        self.chat = ChatFormat(tokenizer, self._data.get("special_tokens", "text"))
-        self.context = context_length(self.source.config()) or sys.maxsize
-        self.as_chat: bool = args.chat
-        if args.chat is None:
-            self.as_chat = self.record["chat"] if self.record else bool(tokenizer.chat_template)
-        if self.as_chat and not tokenizer.chat_template:
-            raise InputError(f"--chat: {args.model} has no chat template")
+def _code_of_episodes(model: NamedModel) -> list[str]:
+    rollout = model.saved_config.get("rollout", {})
+    return [f"rollout.{key}" for key in _EPISODE_KEYS if rollout.get(key)]
 
-        self.runtime = Runtime(args.device)
-        if self.runtime.precision == "bf16-mixed":  # nothing trains, so no float32 copy is needed
-            self.runtime = Runtime(args.device, "bf16")
 
-    def start(self) -> ModelSource:
-        return start_of(self.record, self.args.trust_remote_code, self.args.base)
+def _tell_of_tools(model: NamedModel) -> None:
+    """Say what the prompts on the command line, or the chat, have of the run's episodes."""
+    args = model.args
+    code = _code_of_episodes(model)
+    if code == ["rollout.agent"]:
+        advice = f"To try the agent on it, run minirl serve {args.model}, or give its rows with --prompts FILE --tools"
+        if args.tools:
+            raise InputError(f"--tools: the run has an agent, which takes rows. {advice}")
+        console.warn(f"the model was trained inside an agent, whose prompts and tools it does not get here. {advice}")
+    elif args.tools and not code:
+        raise InputError(f"--tools: {args.model} is no run with rollout.tools or rollout.environment")
+    elif code and not args.tools:
+        shown = "The model sees its tools, but no call is made" if model.tools else "Each reply is one turn"
+        console.warn(f"the run's {' and '.join(code)} are not loaded. {shown}. --tools runs their code")
+    elif model.tools and not args.tools:
+        console.note("the model sees the tools of the run's data, and no call is made")
 
-    def example(self, prompt: str, history: Sequence[Message] = ()) -> Example:
-        """Return a prompt as tokens, rendered as the run's data was."""
-        if re.search("[\ud800-\udfff]", prompt):
-            raise InputError(f"the prompt has bytes that are not UTF-8: {prompt!a:.100}")
-        content: Content = prompt
-        if self.as_chat:
-            system = [turn("system", self._data["system"])] if self._data.get("system") else []
-            content = [*system, *history, turn("user", prompt)]
-        return Example(self.chat.prompt(content, **self._data.get("chat_template_kwargs", {})), source=content)
 
-    def new_tokens(self, default: int | None = None) -> int:
-        """Return the most tokens in a reply, which must leave room for a prompt."""
-        new_tokens = self.args.max_new_tokens or default or min(LONG_REPLY, self.context // 2)
-        if new_tokens >= self.context:
-            raise InputError(f"--max-new-tokens leaves no room for a prompt in the model's {self.context} tokens")
-        return new_tokens
-
-    def job(self, sections: dict[str, Any], overrides: Sequence[tuple[str, Any]] = ()) -> Job:
-        """Return a job that only samples. The run's own recipe is not imported."""
-        model: dict[str, Any] = {"name": escaped(self.args.model)}
-        trained = self.saved_config.get("model")
-        if trained:
-            model["frozen_precision"] = trained["frozen_precision"]
-        if trained and trained["quantize"] != "none":  # the base is loaded as it was trained on
-            model |= {"quantize": trained["quantize"], "lora": {"rank": trained["lora"]["rank"]}}
-        data = self._data | {"path": "-", "eval_path": None, "chat_template": None}
-        tree = {"model": model, "data": data, "train": {"micro_batch_tokens": 4096}, **sections}
-        require_files(tree, self.record.get("paths", []), overrides)
-        return config.load_sampling(tree, overrides)
-
-    def setup(self, job: Job, new_tokens: int, source: ModelSource) -> Setup:
-        rollout = job.config.rollout
-        min_length = min(rollout.min_length, new_tokens)
-        rollout = replace(rollout, max_new_tokens=new_tokens, min_length=min_length, batch_size=32)
-        changes = {
-            "rollout": rollout.at(self.args.temperature),
-            "rollout.max_new_tokens": new_tokens,
-            "data.max_length": self.context,
-        }
-        setup = Setup(job.changed(changes), runtime=self.runtime, start=source)
-        setup.chat = self.chat.with_special_tokens(job.config.data.special_tokens)
-        return setup
-
-    def policy(self, setup: Setup, largest_token: int) -> Policy:
-        tokenizer = self.chat.tokenizer
-        tokens = TokenUse(largest_token, len(tokenizer))
-        return load_model(setup.start, "policy", self.runtime, setup.config.model, tokenizer=tokenizer, tokens=tokens)
-
-    def plain_collector(self, source: ModelSource, new_tokens: int, largest_token: int) -> Collector:
-        """Return what completes single turns. Of the run's sampling settings, only the stops apply."""
-        rollout = self.saved_config.get("rollout", {})
-        stops = {key: rollout[key] for key in ("stop", "stop_token_ids") if key in rollout}
-        setup = self.setup(self.job({"rollout": stops}), new_tokens, source)
-        return setup.collector(self.policy(setup, largest_token))
+def _collector(model: NamedModel, source: ModelSource, new_tokens: int, rows: list[Example]) -> Collector:
+    """Return what completes rows like these: in single turns, or with --tools in whole episodes."""
+    largest_token = max(max(row.prompt) for row in rows)
+    if not model.args.tools:
+        return model.plain_collector(source, new_tokens, largest_token)
+    job = model.job({"rollout": model.saved_config["rollout"]})
+    setup = _setup_for_prompts(model, job, new_tokens, source, ["Hello"])
+    try:
+        first_episodes = setup.environments.first_trajectories if setup.environments else []
+    except InputError as error:
+        raise InputError(f"{error}\nIf it needs the columns of a row, give rows with --prompts FILE") from error
+    largest_token = max([largest_token, *(max(each.prompt) for each in first_episodes)])
+    return setup.collector(model.policy(setup, largest_token), rewards={})
 
 
 # Prompts on the command line.
@@ -183,14 +130,14 @@ def _side_by_side(model: NamedModel) -> None:
 
     prompts = [prompt for prompt in args.words for _ in range(args.count)]
     rows = [model.example(prompt) for prompt in prompts]
-    new_tokens = args.max_new_tokens or SHORT_REPLY
+    new_tokens = args.max_new_tokens or (model.new_tokens() if args.tools or model.tools else SHORT_REPLY)
     if max(len(row.prompt) for row in rows) + new_tokens > model.context:
         raise InputError(f"the prompt and --max-new-tokens are more than the model's {model.context} tokens")
 
     def complete(source: ModelSource) -> list[str]:
-        collector = model.plain_collector(source, new_tokens, max(max(row.prompt) for row in rows))
+        collector = _collector(model, source, new_tokens, rows)
         trajectories = flattened(collector.collect(rows, 1, seeds.generator(args.seed)))
-        return [f"{each.text.rstrip()} [cut off]" if each.cut else each.text for each in trajectories]
+        return [_shown(trajectory) for trajectory in trajectories]
 
     columns = []
     for source in sources.values():
@@ -205,30 +152,70 @@ def _side_by_side(model: NamedModel) -> None:
     console.out.print(table)
 
 
+def _shown(trajectory: Trajectory) -> str:
+    text = transcript(trajectory.completion)
+    return f"{text.rstrip()} [cut off]" if trajectory.cut else text
+
+
 # A conversation in the terminal.
 
 
 def _chat(model: NamedModel) -> None:
     new_tokens = model.new_tokens()
-    collector = model.plain_collector(model.source, new_tokens, max(model.example("Hello").prompt))
+    collector = _collector(model, model.source, new_tokens, [model.example("Hello")])
     how = f"{CLEAR} starts anew" if model.as_chat else "Each line is continued as plain text"
     console.note(f"{how}, Ctrl-C stops a reply, and Ctrl-D leaves.")
     history: list[Message] = []
+    unanswered: list[str] = []  # the names in the model's calls, whose results are typed in turn
     for number, line in enumerate(_typed_lines()):
         if line.strip() == CLEAR:
             history.clear()
+            unanswered.clear()
             continue
         room = model.context - new_tokens
         if len(model.example(line).prompt) > room:
             console.warn(f"that is more than the {room:,} tokens that the model has room for")
             continue
-        while len(model.example(line, history).prompt) > room:
-            console.note("the conversation fills the model's context, so its oldest exchange is dropped")
-            del history[:2]
-        # The first reply is the one that the same prompt gets on the command line.
-        rng = seeds.generator(model.args.seed, number) if number else seeds.generator(model.args.seed)
-        reply = _stream_reply(collector, model.example(line, history), uniforms(1, new_tokens, rng)[0])
-        history += [turn("user", line), turn("assistant", reply)]
+        history.append(turn("tool", line) | {"name": unanswered.pop(0)} if unanswered else turn("user", line))
+        if not unanswered:
+            history = _that_fits(model, history, room) if model.as_chat else history[-1:]
+            row = model.example(history if model.as_chat else line)
+            # The first reply is the one that the same prompt gets on the command line.
+            rng = seeds.generator(model.args.seed, number) if number else seeds.generator(model.args.seed)
+            if model.args.tools:
+                history += _play_episode(collector, row, rng)
+                continue
+            history.append(_reply(model, collector, row, uniforms(1, new_tokens, rng)[0]))
+            unanswered = [call["name"] for call in calls_of(history[-1])]
+        if unanswered:
+            console.note(f"type the result of {unanswered[0]}")
+
+
+def _that_fits(model: NamedModel, history: list[Message], room: int) -> list[Message]:
+    recent = without_old_turns(history, lambda turns: len(model.example(turns).prompt), room)
+    if recent != history:
+        console.note("the conversation fills the model's context, so its oldest exchange is dropped")
+    return recent
+
+
+def _play_episode(collector: Collector, row: Example, rng: np.random.RandomState) -> list[Message]:
+    """Print and return the turns in which the model answers with its tools. Ctrl-C gives them up."""
+    with contextlib.suppress(KeyboardInterrupt):
+        ((trajectory,),) = collector.collect([row], 1, rng)
+        if trajectory.turns:
+            console.show(_shown(trajectory))
+            return trajectory.turns
+    return [turn("assistant", "")]
+
+
+def _reply(model: NamedModel, collector: Collector, row: Example, draws: np.ndarray) -> Message:
+    """Print a reply as it is sampled, and return it with its calls, if it can make any."""
+    text = _stream_reply(collector, row, draws)
+    if model.tools:
+        with contextlib.suppress(MalformedCall, InputError):
+            ids = model.chat.tokenizer.encode(text, add_special_tokens=False)
+            return model.chat.parse(ids, text, row.prompt, model.tools)
+    return turn("assistant", text)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -283,14 +270,8 @@ def _write_completions(model: NamedModel) -> None:
     has_own_length = "rollout" in model.saved_config or "rollout.max_new_tokens" in dict(overrides)
     new_tokens = model.new_tokens(job.config.rollout.max_new_tokens if has_own_length else None)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        path = args.file
-        if path is None:
-            path = Path(scratch, "prompts.jsonl")
-            path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in args.words))
-        data = _prompt_settings(model, job.config.data, str(path), overrides)
-        setup = model.setup(job.changed({"data": data}), new_tokens, model.source)
-        rows = setup.data.train
+    setup = _setup_for_prompts(model, job, new_tokens, model.source, args.file or args.words, overrides)
+    rows = setup.data.train
     rewards = {}
     for name in job.config.rewards:
         try:
@@ -316,11 +297,28 @@ def _write_completions(model: NamedModel) -> None:
         console.show(str(args.out))
 
 
-def _saved_sections(model: NamedModel, overrides: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Return the run's `rollout` and `rewards`, without the code that the command has not asked for.
+def _setup_for_prompts(
+    model: NamedModel,
+    job: Job,
+    new_tokens: int,
+    source: ModelSource,
+    prompts: str | list[str],
+    overrides: Sequence[tuple[str, Any]] = (),
+) -> Setup:
+    """Return a setup whose data is `prompts`, which are the path of a file or else texts."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = prompts
+        if not isinstance(path, str):
+            path = f"{scratch}/prompts.jsonl"
+            Path(path).write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+        data = _prompt_settings(model, job, path, overrides)
+        setup = model.setup(job.changed({"data": data}), new_tokens, source)
+        setup.data = setup.load_data()
+    return setup
 
-    Anyone may have written a run's record, so the code that it names must not run unbidden.
-    """
+
+def _saved_sections(model: NamedModel, overrides: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return the run's `rollout` and `rewards`, without the code that the command has not asked for."""
     for key, _ in overrides:
         if key.partition(".")[0] not in ("data", "rollout", "rewards") or key in ("data.path", "rollout.temperature"):
             raise InputError(f"{key} is not for generate, which takes --temperature and data, rollout and rewards keys")
@@ -334,24 +332,26 @@ def _saved_sections(model: NamedModel, overrides: list[tuple[str, Any]]) -> dict
 
     overridden = [key for key, value in overrides if value not in (None, "", "null")]
     asked_for = {key.split(".")[1] for key in overridden if key.startswith("rewards.")}
-    in_the_run = [f"rollout.{key}" for key in ("tools", "environment") if rollout.get(key)]
-    left_out = " and ".join(key for key in in_the_run if key not in overridden)
+    left_out = [] if model.args.tools else [key for key in _code_of_episodes(model) if key not in overridden]
     if left_out:
-        console.warn(f"without the run's {left_out}, each completion is one turn. --rewards plays whole episodes")
+        advice = "--tools plays whole episodes, and --rewards scores them too"
+        console.warn(f"without the run's {' and '.join(left_out)}, each completion is one turn. {advice}")
     elif rewards and not asked_for:
         console.note("--rewards scores the completions with the run's rewards, which runs their code")
-    return {
-        "rollout": rollout | {"tools": [], "environment": None},
-        "rewards": {name: reward for name, reward in rewards.items() if name in asked_for},
-    }
+    if not model.args.tools:
+        rollout = rollout | {"tools": [], "environment": None, "agent": None}
+    return {"rollout": rollout, "rewards": {name: reward for name, reward in rewards.items() if name in asked_for}}
 
 
-def _prompt_settings(
-    model: NamedModel, data: DataSettings, path: str, overrides: list[tuple[str, Any]]
-) -> DataSettings:
+def _prompt_settings(model: NamedModel, job: Job, path: str, overrides: Sequence[tuple[str, Any]]) -> DataSettings:
     """Return the settings under which the prompts at `path` are read."""
+    data = job.config.data
     # Unless that is asked for, no prompt is cut: a completion must answer what stands beside it.
-    given = {"as_chat": model.as_chat, "overlong": "error"}
+    given: dict[str, Any] = {"as_chat": model.as_chat, "overlong": "error"}
+    if job.config.rollout.agent:  # it gets its rows as it did in training
+        given["as_chat"] = data.as_chat
+    if model.tools and model.as_chat and not job.config.rollout.has_episodes:
+        given["chat_template_kwargs"] = data.chat_template_kwargs | {"tools": model.tools}
     for key, _ in overrides:
         if key.startswith("data."):
             name = key.split(".")[1]

@@ -38,6 +38,13 @@ def make_parser() -> argparse.ArgumentParser:
     generate = command("generate", "generate:main", summary)
     _add_generate_arguments(generate)
 
+    serve = command("serve", "serve:main", "serve a model through an OpenAI-compatible endpoint")
+    serve.add_argument("model", metavar="RUN_OR_MODEL")
+    serve.add_argument("--port", type=int, default=8000, help="default: 8000. 0 takes any that is free")
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1. Any but loopback needs a key")
+    serve.add_argument("--api-key", metavar="KEY", help="the key that requests must have. Default: none")
+    serve.set_defaults(chat=None, temperature=None, max_new_tokens=None)  # the model and the requests decide
+
     report = command("report", "commands:report", "draw one or several runs on one offline HTML page")
     report.add_argument("runs", metavar="RUN", nargs="+", type=Path)
     report.add_argument("--out", type=Path, metavar="FILE", help="default: report.html in the first run")
@@ -50,9 +57,11 @@ def make_parser() -> argparse.ArgumentParser:
     export.add_argument("--push", metavar="OWNER/NAME", help="upload it to this repository on the hub")
     export.add_argument("--public", action="store_true", help="make a new repository public. Default: private")
 
-    for sub in generate, export:
+    for sub in generate, serve:
+        sub.add_argument("--device", choices=["auto", "cuda", "mps", "cpu"], default="auto")
+    for sub in generate, serve, export:
         sub.add_argument("--base", metavar="PATH", help="where the model that the run started from is now")
-    for sub in evaluate, generate, export:
+    for sub in evaluate, generate, serve, export:
         sub.add_argument("--trust-remote-code", action="store_true", help="allow a model's own Python code")
 
     command("ls", "commands:ls", "list the shipped configs")
@@ -72,11 +81,8 @@ def _add_generate_arguments(command: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL_OR_RUN")
     add("words", metavar="PROMPT", nargs="*", default=[], help="none starts a chat. With --prompts: KEY=VALUE")
     add("--prompts", dest="file", metavar="FILE", help="data to complete, as JSON Lines")
-    add(
-        "--rewards",
-        action="store_true",
-        help="with --prompts: run the code of the run's rewards, tools and environment",
-    )
+    add("--tools", action="store_true", help="run the code of the run's tools, environment or agent")
+    add("--rewards", action="store_true", help="with --prompts: as --tools, and also run the code of its rewards")
     add("-n", dest="count", type=int, default=1, metavar="N", help="completions of each prompt")
     add("--out", type=Path, metavar="FILE.jsonl", help="a new file. Default: standard output")
     add(
@@ -87,4 +93,3 @@ def _add_generate_arguments(command: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=int, metavar="N", help="default: 64 side by side, else the run's or 512")
     add("--temperature", type=float, default=0.7, metavar="T", help="default: 0.7. 0 is greedy")
     add("--seed", type=int, default=0, metavar="N")
-    add("--device", choices=["auto", "cuda", "mps", "cpu"], default="auto")

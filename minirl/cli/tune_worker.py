@@ -116,7 +116,9 @@ class Trial:
         generator = _LongestReplies(len(setup.chat.tokenizer))
         for sampler in trainer.run.samplers:
             rewards = dict.fromkeys(sampler.collector.rewards, Reward(_unequal_scores))
-            sampler.collector = replace(sampler.collector, generator=generator, environments=None, rewards=rewards)
+            sampler.collector = replace(
+                sampler.collector, generator=generator, environments=None, agent=None, rewards=rewards
+            )
         self.longest, self.usual = map(self._first_update, batches)
         self.group_size = generator.replies // sum(map(len, batches))
 

@@ -19,7 +19,9 @@ from minirl.errors import InputError
 from minirl.files import shipped_recipes
 
 ONLINE_SECTIONS = ("rollout", "rewards")  # they apply only where completions are sampled
-ENVIRONMENT_REWARD = "environment"  # the name under which an environment's own reward is logged
+# The names under which an environment's and an agent's own rewards are logged.
+ENVIRONMENT_REWARD = "environment"
+AGENT_REWARD = "agent"
 
 SetBy = Literal["user", "shipped config"]
 
@@ -230,18 +232,20 @@ def exists(path: str) -> bool:
 def _check_sampling(job: Job) -> None:
     config = job.config
     rollout = config.rollout
-    if job.online and job.uses.rewards and not config.rewards and not rollout.environment:
+    if job.online and job.uses.rewards and not (config.rewards or rollout.environment or rollout.agent):
         raise InputError(f"rewards: {job.name} needs one, as in rewards.NAME.model=...")
     if rollout.environment and ENVIRONMENT_REWARD in config.rewards:
         raise InputError(f"rewards.{ENVIRONMENT_REWARD}: that name is taken by the environment's own reward")
+    if rollout.agent and AGENT_REWARD in config.rewards:
+        raise InputError(f"rewards.{AGENT_REWARD}: that name is taken by the agent's own reward")
     if rollout.has_episodes:
         data = config.data
         if any(own.special_tokens != data.special_tokens for _, own in data.sources()):
-            raise InputError(
-                "with tools or an environment, no source can have its own special_tokens. Set data.special_tokens"
-            )
+            raise InputError("in episodes, no source can have its own special_tokens. Set data.special_tokens")
         if not job.online:
-            raise InputError(f"rollout.tools and rollout.environment do not apply to the {job.name} recipe")
+            raise InputError(
+                f"rollout.agent, rollout.tools and rollout.environment do not apply to the {job.name} recipe"
+            )
     if config.model.shard and job.online:
         raise InputError("model.shard is for the offline recipes: sampling cannot keep processes in step")
     if config.model.shard and config.rewards:

@@ -28,7 +28,7 @@ MAX_CHAINED = 10
 _LONG_TEXT = 4000  # characters
 
 _DOTTED_KEY = re.compile(r"[\w-]+(\.[\w-]+)*")
-_TAKES_OBJECTS = re.compile(r"rewards\.[^.]+\.function|rollout\.(tools|environment)")
+_TAKES_OBJECTS = re.compile(r"rewards\.[^.]+\.function|rollout\.(tools|environment|agent)")
 _CURLY_QUOTES = ("\u201c", "\u2018")
 
 # Both match only after an even number of backslashes, since an odd number escapes the `${`.

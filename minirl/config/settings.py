@@ -24,6 +24,7 @@ SpecialTokens = Literal["auto", "text", "tokens"]
 
 LORA_ALPHA = 32  # the same at every rank, so that the best learning rate is too
 MAX_AUTO_LENGTH = 32_768  # the most tokens that `data.max_length=auto` allows
+AGENT_TIMEOUT = 600.0  # seconds, unless `rollout.timeout` is set
 OWN_SET = "eval"  # the name under which the held-out rows of `data` are reported
 
 
@@ -337,7 +338,8 @@ class RolloutSettings:
 
     max_new_tokens: int = setting(
         512,
-        "Most tokens in a completion, observations included. If unset, at most half of the context.",
+        "Most tokens in a completion, observations included, or in each reply to an agent. "
+        "If unset, at most half of the context.",
         least=1,
     )
     temperature: float = setting(1.0, "Divides the logits of sampler, policy and reference alike.", above=0)
@@ -356,17 +358,19 @@ class RolloutSettings:
     batch_size: int | Auto = setting("auto", "Sequences decoded at once.", least=1, maths=False)
     tools: list[str] = setting([], "Functions that the model may call, each as `file.py:name`.", path=True)
     environment: str | None = setting(None, "A class or factory that makes one for each episode.", path=True)
+    agent: str | None = setting(None, "A function that plays each episode through an OpenAI client.", path=True)
     max_turns: int = setting(8, "Most turns that the model takes in an episode.", least=1)
     timeout: float | None = setting(
         None,
-        "Seconds for one call of a tool, an environment or a reward function.",
+        "Seconds for one call of a tool, an environment, an agent or a reward. "
+        f"For an agent, `null` is {AGENT_TIMEOUT:g}.",
         above=0,
         most=1e6,
         maths=False,
     )
     parallel_calls: bool = setting(
         True,
-        "Call tools and environments on threads, while decoding goes on. Else one at a time.",
+        "Call tools, environments and agents on threads, while decoding goes on. Else one at a time.",
         maths=False,
     )
 
@@ -375,11 +379,13 @@ class RolloutSettings:
             raise InputError("rollout.stop holds an empty string, which would end every completion at once")
         if self.min_length > self.max_new_tokens:
             raise InputError("rollout.min_length is above rollout.max_new_tokens, so every completion is too short")
+        if self.agent and (self.tools or self.environment):
+            raise InputError("rollout.agent has its own tools and loop, so unset rollout.tools and rollout.environment")
 
     @property
     def has_episodes(self) -> bool:
-        """Whether the model takes several turns, with tools or an environment between them."""
-        return bool(self.tools or self.environment)
+        """Whether the model takes several turns, with tools, an environment or an agent between them."""
+        return bool(self.tools or self.environment or self.agent)
 
     def at(self, temperature: float | None) -> "RolloutSettings":
         """Return these settings at another temperature. None keeps theirs, and 0 is greedy."""

@@ -4,12 +4,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from heapq import heappop, heappush
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from minirl.chat.messages import Content
+
+
+class Fork(NamedTuple):
+    """From `start` on, a completion's tokens follow `context`, and not what stands before them."""
+
+    start: int
+    context: list[int]
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,43 @@ class Example:
     columns: dict[str, Any] = field(default_factory=dict)
     # For a row that is only a prompt, the options with which it was rendered.
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    # For each completion, where an agent rewrote its history. None: nowhere.
+    forks: list[list[Fork]] | None = None
+
+
+class Segment(NamedTuple):
+    """A completion's tokens from `start` up to `stop`, which the model saw after `prompt + lead`.
+
+    `prompt` is the example's own wherever the context begins with that, so that it can be shared.
+    """
+
+    prompt: list[int]
+    lead: list[int]
+    start: int
+    stop: int
+
+    @property
+    def own_length(self) -> int:
+        """The number of tokens after the prompt."""
+        return len(self.lead) + self.stop - self.start
+
+
+def segments(example: Example, number: int) -> list[Segment]:
+    """Return one of the example's completions, cut at its forks. Without any, it is one segment."""
+    prompt = example.prompt
+    length = len(example.completions[number])
+    if not example.forks:
+        return [Segment(prompt, [], 0, length)]
+    forks = [Fork(0, prompt), *example.forks[number], Fork(length, [])]
+    found = []
+    for (start, context), (stop, _) in pairwise(forks):
+        if start == stop:
+            continue
+        if context[: len(prompt)] == prompt:
+            found.append(Segment(prompt, context[len(prompt) :], start, stop))
+        else:
+            found.append(Segment(context, [], start, stop))
+    return found
 
 
 def trained_masks(example: Example) -> list[list[bool]]:
@@ -39,7 +84,8 @@ def trained_masks(example: Example) -> list[list[bool]]:
 def slice_completions(example: Example, start: int, stop: int) -> Example:
     """Return the example with only its completions from `start` up to `stop`."""
     trained = example.trained and example.trained[start:stop]
-    return replace(example, completions=example.completions[start:stop], trained=trained)
+    forks = example.forks and example.forks[start:stop]
+    return replace(example, completions=example.completions[start:stop], trained=trained, forks=forks)
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
@@ -101,6 +147,20 @@ class Batch:
         return self.mask.sum(1)
 
     @cached_property
+    def ends(self) -> Tensor:
+        """[N, T]: the last token that counts in each completion, or in each of its segments."""
+        ends = torch.zeros(len(self.index), self.width, dtype=torch.bool, device="cpu")
+        row = 0
+        for example in self.examples:
+            for number, mask in enumerate(trained_masks(example)):
+                for segment in segments(example, number):
+                    counted = [t for t in range(segment.start, segment.stop) if mask[t]]
+                    if counted:
+                        ends[row, counted[-1]] = True
+                row += 1
+        return self.tensor(ends, torch.bool)
+
+    @cached_property
     def labels(self) -> Tensor:
         """[N]: whether each completion is desirable. For `labelled` rows."""
         return self.tensor([example.label for example in self.examples], torch.bool)
@@ -145,15 +205,18 @@ class Batch:
 def _cost(examples: list[Example], padded: bool) -> int:
     """Return the number of tokens in a forward pass over `examples`.
 
-    Packed, a prompt is there once for all its completions. Padded, each completion has a row of its
+    Packed, a prompt is there once for all its completions. Padded, each segment has a row of its
     own with a copy of the prompt, and every row is as long as the longest.
     """
-    if not padded:
-        return sum(len(example.prompt) + sum(map(len, example.completions)) for example in examples)
+    packed = 0
     lengths = []
     for example in examples:
-        lengths += [len(example.prompt) + len(completion) for completion in example.completions]
-    return len(lengths) * max(lengths, default=0)
+        packed += len(example.prompt)
+        for number in range(len(example.completions)):
+            for segment in segments(example, number):
+                lengths.append(len(segment.prompt) + segment.own_length)
+                packed += segment.own_length if segment.prompt is example.prompt else lengths[-1]
+    return len(lengths) * max(lengths, default=0) if padded else packed
 
 
 def _cut_row(example: Example, numbers: range, limit: int, padded: bool) -> list[_Piece]:

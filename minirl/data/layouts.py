@@ -41,6 +41,10 @@ _MEDIA_FILE = re.compile(rf"\A(data|https?):|\.({_MEDIA_SUFFIXES})\Z", re.IGNORE
 _MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)|\[IMG\]")
 
 
+class MissingColumns(InputError):
+    """A record has none of the layouts that the recipe takes."""
+
+
 @dataclass
 class Row:
     """A prompt with no reply, with one, or with the chosen and the rejected one.
@@ -242,7 +246,7 @@ def parse_row(columns: Columns, kind: RowKind) -> Row:
     is_whole_chat = not replies and any(name in columns.layout for name in CONVERSATION_COLUMNS)
     reply_count = 1 if is_whole_chat else len(replies)
     if not _suffices(kind, reply_count, prompt is not None, row.label is not None):
-        raise InputError(
+        raise MissingColumns(
             f"this recipe needs {_NEEDED_COLUMNS[kind]}, but the row has {columns.listing()}. "
             "Map other names with data.columns, as data.columns.prompt=question"
         )
@@ -268,6 +272,8 @@ def parse_row(columns: Columns, kind: RowKind) -> Row:
     if is_chat and "tools" in columns.values:
         # Parsed, so that a reward model's template can take them.
         row.columns["tools"] = row.options.get("tools")
+        if structured(columns.values["tools"], "`tools`") == []:  # in an episode, it offers no tool
+            row.columns["tools"] = []
     return row
 
 

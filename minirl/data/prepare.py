@@ -16,8 +16,8 @@ from minirl.chat.messages import SYSTEM, Content, Message, calls_of, is_reply
 from minirl.config.settings import DataSettings, RowKind
 from minirl.data import cache
 from minirl.data.batch import Example, slice_completions, trained_masks
-from minirl.data.cache import RowCounts, TableRow
-from minirl.data.layouts import Row
+from minirl.data.cache import RowCounts, Rows, TableRow
+from minirl.data.layouts import MissingColumns, Row
 from minirl.data.sources import DataSource, errors_at, read_rows
 from minirl.errors import InputError
 
@@ -285,6 +285,16 @@ class Preparer:
 
     # Reporting
 
+    def hints(self, rows: Rows, counts: RowCounts) -> list[str]:
+        """Return a line for the user if the model has a chat template that the rows do not use."""
+        has_markup = not isinstance(rows.take([0])[0].source, str) or self.settings.special_tokens == "tokens"
+        if has_markup or not self.chat.tokenizer.chat_template:
+            return []
+        hint = "  the rows are plain text, so the model's chat template is not used"
+        if not counts.layout.startswith("text,"):  # running text has no turns to render
+            hint += ". data.as_chat=true applies it"
+        return [hint]
+
     def _count_doubts(self, row: Row) -> None:
         """Count what is trained on as it stands, but may not be what the user meant."""
         add = self.counts.add
@@ -316,6 +326,23 @@ class Preparer:
         as_text = [call["arguments"] for call in calls if isinstance(call.get("arguments"), str)]
         if any(messages.parsed_arguments(text) is None for text in as_text):
             add("with tool arguments that are no JSON object, given to the template as text")
+
+
+class TaskPreparer(Preparer):
+    """Prepares an agent's rows. The agent writes its own prompts, so the rows need none."""
+
+    def read(self, source: DataSource) -> Iterator[Row]:
+        try:
+            next(super().read(source), None)
+        except MissingColumns:
+            return read_rows(source, self.kind, replace(self.settings, prompt_template=""))
+        return super().read(source)
+
+    def hints(self, rows: Rows, counts: RowCounts) -> list[str]:
+        return []
+
+    def _count_doubts(self, row: Row) -> None:
+        """None applies to a prompt that the model may never see."""
 
 
 def without_old_turns(prompt: list[Message], count_tokens: CountTokens, room: int) -> list[Message]:

@@ -180,7 +180,8 @@ def errors_at(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{where}: {error}") from error
+        error.args = (f"{where}: {error}",)
+        raise
 
 
 def read_rows(source: DataSource, kind: RowKind, settings: DataSettings) -> Iterator[Row]:

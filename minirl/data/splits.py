@@ -20,7 +20,7 @@ from minirl.config.settings import Config, DataSettings, RolloutSettings, RowKin
 from minirl.data import cache
 from minirl.data.cache import RowCounts, Rows
 from minirl.data.layouts import Row
-from minirl.data.prepare import Preparer
+from minirl.data.prepare import Preparer, TaskPreparer
 from minirl.data.sources import DataSource, find_source, read_rows
 from minirl.errors import InputError
 from minirl.files import digest_file
@@ -39,6 +39,7 @@ class PreparedSource(NamedTuple):
     settings: DataSettings  # with the source's own keys in place
     weight: float
     held_out: bool
+    hints: list[str]  # for the user
 
     @property
     def chat(self) -> bool:
@@ -56,16 +57,6 @@ class PreparedSource(NamedTuple):
         if self.weight != 1:
             head += f", at weight {self.weight:g}"
         return [head, *self.counts.lines()]
-
-    def hints(self, chat: ChatFormat) -> list[str]:
-        """Return a line for the user if the model has a chat template that the rows do not use."""
-        has_markup = self.chat or self.settings.special_tokens == "tokens"
-        if has_markup or not chat.tokenizer.chat_template:
-            return []
-        hint = "  the rows are plain text, so the model's chat template is not used"
-        if not self.counts.layout.startswith("text,"):  # running text has no turns to render
-            hint += ". data.as_chat=true applies it"
-        return [hint]
 
 
 class Splits(NamedTuple):
@@ -145,10 +136,12 @@ def load_splits(
         own_chat = chat.with_special_tokens(own.special_tokens)
         own_preparer = preparer(own, kind, own_chat, max_length, reserve, columns)
         rows, counts = _prepare(source, own_preparer, tokenising_key)
-        sources.append(PreparedSource(source.name, rows, counts, own, weight, is_held_out))
+        sources.append(
+            PreparedSource(source.name, rows, counts, own, weight, is_held_out, own_preparer.hints(rows, counts))
+        )
     if not quiet:
         for prepared in sources:
-            console.note("\n".join(prepared.lines() + prepared.hints(chat)))
+            console.note("\n".join(prepared.lines() + prepared.hints))
 
     splits = _divide(sources, settings, seed, split_by, held_out)
     if settings.eval_fraction and splits.eval and not quiet:
@@ -228,10 +221,10 @@ def _prepare(source: DataSource, preparer: Preparer, tokenising_key: list[Any]) 
 def split_key(rollout: RolloutSettings) -> SplitBy:
     """Return what a held-out row must not share with a training row.
 
-    That is its prompt. In an environment, though, rows with the same prompt are different tasks if
+    That is its prompt. In an environment or for an agent, though, rows with the same prompt are different tasks if
     their other columns differ.
     """
-    return "digest" if rollout.environment else "split_key"
+    return "digest" if rollout.environment or rollout.agent else "split_key"
 
 
 def untrained(rows: Rows, trained: Rows, split_by: SplitBy) -> Rows:
@@ -359,6 +352,8 @@ def load_set(name: str, config: Config, chat: ChatFormat, context_length: int, *
     reserve = config.rollout.max_new_tokens
     try:
         settings = like(config.data, **given)
+        if kind == "auto" and config.rollout.agent and not _first_row(settings, "completions"):
+            kind = "prompts"  # an agent's tasks need not have any known column
         if kind == "auto":
             kind = _guess_kind(settings, has_rewards=bool(config.rewards))
         first_row = _first_row(settings, kind) if kind == "completions" else None
@@ -369,7 +364,8 @@ def load_set(name: str, config: Config, chat: ChatFormat, context_length: int, *
         if kind == "prompts" and not online and "max_length" not in given:
             max_length += reserve  # the run's limit is on its own rows, and not on sampled replies
         max_length = min(max_length, context_length)
-        return load_splits(settings, kind, chat, max_length=max_length, reserve=reserve)
+        preparer = TaskPreparer if config.rollout.agent and kind == "prompts" else Preparer
+        return load_splits(settings, kind, chat, max_length=max_length, reserve=reserve, preparer=preparer)
     except InputError as error:
         # Advice to set a key of `data` must name the set's own key.
         data_key = rf"\bdata\.({'|'.join(set_keys)})\b"

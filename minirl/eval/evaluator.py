@@ -117,6 +117,9 @@ class Evaluator:
         if self._collector.environments and not all(part.chat for part in data.parts):
             raise InputError(f"{key}: tools and environments need conversations. Set its as_chat=true")
 
+        if self._collector.agent:
+            self._collector.agent.check_columns(data)
+
         rewards = dict(self._collector.rewards)
         for reward_name, (function, _) in self._collector.rewards.items():
             if not isinstance(function, RewardFunction):
@@ -278,7 +281,7 @@ class Evaluator:
         sampling = schema.to_tree(self._config.rollout.at(settings.temperature), lambda x, rule: rule.maths and x)
         sampling |= {"correction": None, "completions": settings.completions}
         conditions["rewards"] = [tree["rewards"], self._setup.fingerprints.get(job.uses.teacher or "")]
-        conditions["environment"] = [tree["rollout"]["tools"], tree["rollout"]["environment"]]
+        conditions["environment"] = [tree["rollout"][key] for key in ("tools", "environment", "agent")]
         conditions["sampling settings"] = sampling
         return conditions
 
@@ -315,7 +318,7 @@ class Evaluator:
         """Return the first rows with different prompts that fit, or else with their starts cut."""
         data = self._setup.held_out or self._setup.data.train
         rows = data.take(range(min(len(data), 8 * count)))
-        if not self._setup.environments:  # there, other columns can make one prompt several tasks
+        if not self._config.rollout.has_episodes:  # there, other columns can make one prompt several tasks
             rows = list({tuple(row.prompt): row for row in rows}.values())
         fitting = [row for row in rows if len(row.prompt) <= room]
         return fitting[:count] or [replace(row, prompt=row.prompt[-room:]) for row in rows[:count]]

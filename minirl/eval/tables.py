@@ -14,6 +14,7 @@ import numpy as np
 from rich.table import Table
 
 from minirl import console
+from minirl.config.job import AGENT_REWARD
 from minirl.config.settings import OWN_SET
 from minirl.eval.statistics import Interval, Scores, comparable, compare, significant
 
@@ -104,8 +105,10 @@ def _finite_or_none(value: float) -> float | None:
 
 
 def _is_uninformative(metric: str, before: Scores, after: Scores) -> bool:
-    """Return whether `metric` is a share of unrated completions that is not worth a line."""
+    """Return whether `metric` is not worth a line, as a share of unrated completions may be."""
     parts = metric.removeprefix("greedy/").split("/")
+    if parts[-1] == AGENT_REWARD and math.isnan(before.figure) and math.isnan(after.figure):
+        return True  # the agent leaves the scoring to `rewards`
     if parts[0] != UNRATED or (before.sums != after.sums).any():
         return False
     # One reward may leave the same rows unrated all along, as where it is for one task of several.

@@ -17,11 +17,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from minirl import console, files
+from minirl.chat.format import ChatFormat
 from minirl.errors import InputError
 from minirl.models import load
 from minirl.models.source import ModelSource
-from minirl.runs.store import MODELS, RunStore
-from minirl.runs.trained_model import start_of
+from minirl.runs.trained_model import earlier_runs, start_of
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -70,6 +70,7 @@ def write(
     template = source.tokenizer().chat_template
     if template:
         _write_chat_template(template, options, folder)
+        _write_response_template(source.tokenizer(), options, folder)
 
 
 @contextlib.contextmanager
@@ -148,15 +149,10 @@ def _declare_dtype(config: Config, name: str) -> None:
 
 
 def _first_model(start: ModelSource) -> ModelSource:
-    """Return the model that a chain of runs began with, as far back as it can be followed."""
-    seen = set()
-    with contextlib.suppress(InputError, KeyError):
-        while start.folder.name.startswith(MODELS):
-            run = files.run_of(start.folder)
-            if run is None or run in seen:
-                break
-            seen.add(run)
-            start = start_of(RunStore.open(run).record, start.trust_remote_code)
+    """Return the earliest model of a chain of runs that can still be found."""
+    for record in earlier_runs(start.name):
+        with contextlib.suppress(InputError, KeyError):
+            return start_of(record, start.trust_remote_code)
     return start
 
 
@@ -283,3 +279,9 @@ def _write_chat_template(template: str | dict, options: dict[str, Any], folder: 
         else:
             named = [{"name": name, "template": defaults + text} for name, text in template.items()]
             config["chat_template"] = named
+
+
+def _write_response_template(tokenizer: Any, options: dict[str, Any], folder: Path) -> None:
+    """Let `tokenizer.parse_response` read the model's calls as training did, if it can make any."""
+    with _editing(folder / "tokenizer_config.json") as config, contextlib.suppress(InputError):
+        config["response_template"] = ChatFormat(tokenizer).response_template(options)

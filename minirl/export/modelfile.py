@@ -17,6 +17,8 @@ from typing import Any
 
 from minirl import console
 from minirl.chat.format import ChatFormat
+from minirl.export import ollama_tools
+from minirl.export.ollama_tools import ToolMarkup, go_line, go_string
 
 # These stand in for a role before the first turn and after the last.
 _START = "start"
@@ -109,7 +111,7 @@ def _plain_template(tokenizer: Any, automatic_bos: str) -> str:
     """Return a Go template for plain text: the prompt, after BOS if Ollama leaves that out."""
     starts_with_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
     if starts_with_bos and not automatic_bos:
-        return "{{ " + _go_string(tokenizer.bos_token) + " }}{{ .Prompt }}"
+        return "{{ " + go_string(tokenizer.bos_token) + " }}{{ .Prompt }}"
     return "{{ .Prompt }}"
 
 
@@ -135,7 +137,11 @@ def _chat_template(chat: ChatFormat, data: Mapping[str, Any], automatic_bos: str
         console.warn(f"Ollama will put {automatic_bos} before each chat, and the chat template does not")
     for pair, text in openings.items():
         separators[pair] = text.removeprefix(automatic_bos)
-    return _go_template(separators)
+
+    tools = ollama_tools.find(chat, options, data.get("system"), automatic_bos)
+    if tools is None and "tools" in str(chat.tokenizer.chat_template):
+        console.warn("the Modelfile's template has no tools, since the chat template does not write them as plain JSON")
+    return _go_template(separators, tools)
 
 
 def _neighbours(roles: list[str]) -> list[tuple[str, str]]:
@@ -166,35 +172,34 @@ def _differing_chats(between_turns: BetweenTurns, separators: Separators) -> lis
     return differing
 
 
-def _go_template(separators: Separators) -> str:
+def _go_template(separators: Separators, tools: ToolMarkup | None) -> str:
     """Return a Go template that writes each turn after its separator.
 
     A turn that has none is left out, as when Ollama cuts a long chat and a reply comes first.
     """
-
-    def line(*actions: str) -> str:
-        return "{{- " + " }}{{ ".join(actions) + " }}"
-
-    lines = [line(f'$previous := "{_START}"')]
+    lines = [go_line(f'$previous := "{_START}"')]
+    if tools:
+        separators = separators | tools.separators | {("tools", "user"): ""}
+        lines.append(go_line("if .Tools", '$previous = "tools"', "if .System", *tools.openings[True]))
+        lines.append(go_line("else", *tools.openings[False], "end", "end"))
     if (_START, "system") in separators:  # Ollama gathers all system turns in .System
-        opening = _go_string(separators[_START, "system"])
-        lines.append(line("if .System", opening, ".System", '$previous = "system"', "end"))
+        opening = go_string(separators[_START, "system"])
+        condition = f'if and .System (eq $previous "{_START}")'
+        lines.append(go_line(condition, opening, ".System", '$previous = "system"', "end"))
 
-    lines.append(line("range .Messages"))
+    lines.append(go_line("range .Messages", "$shown := true"))
     keyword = "if"
     for (previous, role), text in separators.items():
-        if role in ("user", "assistant"):
-            lines.append(line(f'{keyword} and (eq $previous "{previous}") (eq .Role "{role}")'))
-            lines.append("  " + line(_go_string(text), ".Content", "$previous = .Role"))
+        if role in ("user", "assistant", "tool"):
+            lines.append(go_line(f'{keyword} and (eq $previous "{previous}") (eq .Role "{role}")', go_string(text)))
             keyword = "else if"
-    lines.append(line("end", "end"))
+    lines.append(go_line("else", "$shown = false", "end"))
+    lines.append(go_line("if $shown", ".Content", "$previous = .Role"))
+    if tools:
+        lines.append(tools.calls)
+    lines.append(go_line("end", "end"))
 
-    generation_prompt = _go_string(separators["user", _END])
-    lines.append(line('if eq $previous "user"', generation_prompt, "end"))
+    for (previous, role), generation_prompt in separators.items():
+        if role == _END:
+            lines.append(go_line(f'if eq $previous "{previous}"', go_string(generation_prompt), "end"))
     return "\n".join(lines)
-
-
-def _go_string(text: str) -> str:
-    """Return a Go literal, with the characters escaped that a Modelfile's reader would drop."""
-    quoted = json.dumps(text, ensure_ascii=False)
-    return "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in quoted)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import varlen
 
-from minirl.data.batch import Batch, Example, to_device
+from minirl.data.batch import Batch, Example, Segment, segments, to_device
 from minirl.errors import InputError
 from minirl.models.attention import AttentionOptions, Biases, Unsupported, attend
 
@@ -36,6 +36,17 @@ class _Row(NamedTuple):
     is_long: bool  # to LongRoPE
 
 
+class _Sequence(NamedTuple):
+    """What is fed and what is read for one segment of a completion."""
+
+    prompt: list[int]
+    fed: list[int]
+    is_long: bool
+    reads: list[int]  # counted from the prompt's last token
+    targets: list[int]
+    slots: list[int]  # where each result belongs in a flattened [N, T]
+
+
 class Layout:
     """The `inputs` of a model for a batch, and where in its flattened output to read.
 
@@ -53,25 +64,23 @@ class Layout:
     def __init__(self, batch: Batch, *, ends: bool = False, short: int | None = None) -> None:
         self.batch = batch
         self.device = batch.device
+        sequences = []
         rows = []
+        first = 0  # the number of the example's first completion, in the batch
         for example in batch.examples:
-            rows += _rows_to_feed(example, ends, short)
-        places = self._arrange(rows)
+            own = _sequences(example, first, batch.width, ends, short)
+            sequences += own
+            for (prompt, is_long), sharing in groupby(own, lambda each: (each.prompt, each.is_long)):
+                rows.append(_Row(prompt, [each.fed for each in sharing], is_long))
+            first += len(example.completions)
 
         reads = []
         targets = []
-        slots = []  # where each result belongs in a flattened [N, T]
-        number = 0  # of the completion, in the batch
-        for example in batch.examples:
-            for i, completion in enumerate(example.completions):
-                if ends:
-                    reads.append(places[number][-1])
-                else:
-                    trained = _trained_positions(example, i)
-                    reads += [places[number][t] for t in trained]
-                    targets += [completion[t] for t in trained]
-                    slots += [number * batch.width + t for t in trained]
-                number += 1
+        slots = []
+        for sequence, places in zip(sequences, self._arrange(rows), strict=True):
+            reads += [places[offset] for offset in sequence.reads]
+            targets += sequence.targets
+            slots += sequence.slots
         self._reads = to_device(reads, self.device)
         self.targets = to_device(targets, self.device)
         self._slots = to_device(slots, self.device)
@@ -94,39 +103,28 @@ class Layout:
         return flat.view(count, self.batch.width)
 
 
-def _rows_to_feed(example: Example, ends: bool, short: int | None) -> list[_Row]:
-    """Return the example as one row, or as several where some of its sequences are long."""
+def _sequences(example: Example, first: int, width: int, ends: bool, short: int | None) -> list[_Sequence]:
+    """Return what to feed of an example, whose first completion has the number `first` in its batch."""
 
-    def is_long(number: int) -> bool:
-        length = len(example.prompt) + len(example.completions[number])
-        return short is not None and length > short
-
-    def fed(number: int) -> list[int]:
+    def sequence(number: int, segment: Segment) -> _Sequence:
+        prompt, lead, start, stop = segment
         completion = example.completions[number]
-        return completion if ends else completion[: _last_trained_position(example, number)]
+        tokens = lead + completion[start:stop]
+        is_long = short is not None and len(prompt) + len(tokens) > short
+        if ends:
+            return _Sequence(prompt, tokens, is_long, [len(tokens)], [], [])
+        trained = [t for t in range(start, stop) if not example.trained or example.trained[number][t]]
+        reads = [len(lead) + t - start for t in trained]
+        targets = [completion[t] for t in trained]
+        slots = [(first + number) * width + t for t in trained]
+        return _Sequence(prompt, tokens[: max(reads, default=0)], is_long, reads, targets, slots)
 
-    rows = []
-    for long, numbers in groupby(range(len(example.completions)), is_long):
-        rows.append(_Row(example.prompt, [fed(number) for number in numbers], long))
-    return rows
-
-
-def _trained_positions(example: Example, number: int) -> list[int]:
-    """Return the positions of the tokens that train, in one of the example's completions."""
-    positions = range(len(example.completions[number]))
-    if not example.trained:
-        return list(positions)
-    return [t for t in positions if example.trained[number][t]]
-
-
-def _last_trained_position(example: Example, number: int) -> int:
-    """Return the position of a completion's last token that trains, or 0 if none does."""
-    if not example.trained:
-        return len(example.completions[number]) - 1
-    flags = example.trained[number]
-    if not any(flags):
-        return 0
-    return len(flags) - 1 - flags[::-1].index(True)
+    numbers = range(len(example.completions))
+    if ends:
+        return [sequence(number, segments(example, number)[-1]) for number in numbers]
+    found = [sequence(number, segment) for number in numbers for segment in segments(example, number)]
+    # Only neighbours share a prompt.
+    return sorted(found, key=lambda each: each.prompt is not example.prompt)
 
 
 class Padded(Layout):

@@ -12,13 +12,17 @@ _HUGE_REWARD = 2.0**50  # above this, a sum of squares could overflow float32
 _HUGE_UNIT = 2.0**75  # what such rewards are divided by. A power of two rounds nothing
 
 
-def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+def gae(
+    rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: float, ends: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Return `(advantages, returns)` by generalised advantage estimation (Schulman et al. 2015).
 
     All tensors are [B, T]. Positions outside `mask` are passed over wherever they are, and give 0.
-    A row ends with its last real token.
+    A row ends with its last real token. It may also end at the real tokens that `ends` marks, and
+    what follows such a token then begins anew.
     """
     mask = mask.bool()
+    ends = torch.zeros_like(mask) if ends is None else ends.bool()
     dtype = torch.promote_types(rewards.dtype, values.dtype)
     dtype = torch.promote_types(dtype, torch.float32)
     rewards = torch.where(mask, rewards, 0).to(dtype)
@@ -26,24 +30,26 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, *, gamma: float, lam: flo
 
     # A discount of 1 in the gaps and 0 elsewhere fills each gap with the next real token's value.
     filled_values = _discounted_sums(values, (~mask).to(dtype))
-    next_values = _shift_left(filled_values, 1)
+    next_values = _shift_left(filled_values, 1).masked_fill(ends, 0)
     td_errors = torch.where(mask, rewards + gamma * next_values - values, 0)
 
-    discounts = torch.ones_like(td_errors).masked_fill(mask, gamma * lam)
+    discounts = torch.ones_like(td_errors).masked_fill(mask, gamma * lam).masked_fill(ends, 0)
     advantages = torch.where(mask, _discounted_sums(td_errors, discounts), 0)
     return advantages, advantages + values
 
 
-def shorten_horizon(rewards: Tensor, mask: Tensor, *, discount: float, gamma: float = 1.0) -> Tensor:
+def shorten_horizon(
+    rewards: Tensor, mask: Tensor, *, discount: float, gamma: float = 1.0, ends: Tensor | None = None
+) -> Tensor:
     """Return rewards [B, T] whose returns are those of `rewards`, further discounted.
 
     Their returns under `gamma` are the given rewards' under `gamma * discount`. One kind of reward
     can then have a short horizon, while `gae` carries the others through the whole row.
     """
     zeros = torch.zeros_like(rewards)
-    returns, _ = gae(rewards, zeros, mask, gamma=gamma * discount, lam=1.0)
+    returns, _ = gae(rewards, zeros, mask, gamma=gamma * discount, lam=1.0, ends=ends)
     # A reward is its token's return less gamma times the next one's: the TD error of `-returns`.
-    shortened, _ = gae(zeros, -returns, mask, gamma=gamma, lam=0.0)
+    shortened, _ = gae(zeros, -returns, mask, gamma=gamma, lam=0.0, ends=ends)
     return shortened
 
 

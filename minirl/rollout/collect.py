@@ -6,15 +6,16 @@ from functools import partial
 
 import numpy as np
 
-from minirl import calls
+from minirl import calls, seeds
 from minirl.chat.format import ChatFormat
 from minirl.config.settings import RolloutSettings
 from minirl.data.batch import Example
 from minirl.engine.generator import Generator
 from minirl.engine.sampling import SamplingParams, uniforms
+from minirl.rollout.agent import Agent
 from minirl.rollout.environments import Environments
 from minirl.rollout.episode import Episode, opened
-from minirl.rollout.rewards import Reward, add_up_rewards, give_rewards
+from minirl.rollout.rewards import Reward, add_up_rewards, give_rewards, rate_those_that_gave_up
 from minirl.rollout.trajectory import Group, Trajectory
 from minirl.runtime import Runtime
 
@@ -30,6 +31,12 @@ class Collector:
     runtime: Runtime
     environments: Environments | None = None  # with tools or an environment
     rewards: dict[str, Reward] = field(default_factory=dict)
+    agent: Agent | None = None
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether the user's code runs between turns, so that batches depend on its timing."""
+        return self.environments is not None or self.agent is not None
 
     def at(self, temperature: float | None) -> "Collector":
         """Return this collector at another temperature, where 0 is greedy. None changes nothing."""
@@ -43,7 +50,7 @@ class Collector:
         groups, and gets all of them.
         """
         draws = uniforms(len(rows) * n, self.settings.max_new_tokens, rng)
-        noise_seed = int(rng.randint(2**31)) if self.environments else 0
+        noise_seed = int(rng.randint(2**31)) if self.has_episodes else 0
 
         runtime = self.runtime
         # Trajectory `i` belongs to row `i // n`, and the processes take the rows in turn.
@@ -53,6 +60,7 @@ class Collector:
             played = self.play([rows[i // n] for i in own], draws[own], noise_seed, entropy=entropy)
         by_number = dict(runtime.all_gather(list(zip(own, played, strict=True))))
 
+        rate_those_that_gave_up(list(by_number.values()))
         groups = []
         for start in range(0, len(draws), n):
             group = [by_number[i] for i in range(start, start + n)]
@@ -64,13 +72,17 @@ class Collector:
         self, rows: list[Example], draws: np.ndarray, noise_seed: int, *, entropy: bool = False
     ) -> list[Trajectory]:
         """Return one scored trajectory for each row, played in this process with the row's draws."""
+        if self.agent is not None:
+            return self._play_agent(self.agent, rows, draws, self.params(noise_seed, entropy=entropy))
         attempt = partial(self._play, rows, draws, noise_seed, entropy)
         return self.environments.on_the_right_thread(attempt) if self.environments else attempt()
 
     def _play(self, rows: list[Example], draws: np.ndarray, noise_seed: int, entropy: bool) -> list[Trajectory]:
         episodes = []
+        task_seeds: dict[int, int] = {}  # the episodes of a group get the same
         for row, own_draws in zip(rows, draws, strict=True):
-            episodes.append(Episode(row, own_draws, self.chat, self.environments))
+            task_seed = task_seeds.setdefault(id(row), seeds.from_draws(own_draws)[0])
+            episodes.append(Episode(row, own_draws, self.chat, self.environments, task_seed=task_seed))
         trajectories = [episode.trajectory for episode in episodes]
 
         # The environments stay open for the rewards, which may look into them.
@@ -83,6 +95,15 @@ class Collector:
                     calls.run_all(each.play(self.generator, params, end_ids) for each in episodes)
             with self.runtime.phase("reward"):
                 give_rewards(trajectories, self.rewards, self.settings)
+        return trajectories
+
+    def _play_agent(
+        self, agent: Agent, rows: list[Example], draws: np.ndarray, params: SamplingParams
+    ) -> list[Trajectory]:
+        with self.runtime.phase("rollout"), calls.preserved_process(), self.generator.session():
+            trajectories = calls.run(agent.play(rows, draws, self.generator, params, self.turn_end_ids()))
+        with self.runtime.phase("reward"):
+            give_rewards(trajectories, self.rewards, self.settings)
         return trajectories
 
     def params(self, noise_seed: int = 0, *, entropy: bool = False) -> SamplingParams:
@@ -99,7 +120,7 @@ class Collector:
             return_entropy=entropy,
             # Which episodes are decoded together depends on how long their calls take. With Gumbel
             # noise, the rounding that follows from that does not change a token.
-            noise_seed=noise_seed if self.environments else None,
+            noise_seed=noise_seed if self.has_episodes else None,
         )
 
     def turn_end_ids(self) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from minirl import console, plugins
 from minirl.chat.format import ChatFormat
+from minirl.chat.tool_calls import tool_name
 from minirl.config.settings import RolloutSettings
 from minirl.data.batch import Example
 from minirl.errors import InputError, MinirlError, first_line
@@ -36,8 +37,14 @@ class EnvironmentSpec(NamedTuple):
 class Environments:
     """What all of a run's episodes share. With tools alone, an episode's environment is None."""
 
-    def __init__(self, settings: RolloutSettings, chat: ChatFormat, max_length: int, *, truncates: bool) -> None:
-        """If it `truncates`, a prompt that has grown too long loses its oldest turns."""
+    def __init__(
+        self, settings: RolloutSettings, chat: ChatFormat, max_length: int, *, truncates: bool, rows_choose: bool = True
+    ) -> None:
+        """If it `truncates`, a prompt that has grown too long loses its oldest turns.
+
+        If `rows_choose`, a row's `tools` column says which tools it offers.
+        """
+        self._rows_choose = rows_choose
         self.settings = settings
         self.chat = chat
         self.max_length = max_length
@@ -55,7 +62,7 @@ class Environments:
             found = plugins.attribute(settings.environment, KEY, or_mapping=True)
             self._factories = found if isinstance(found, Mapping) else {None: found}
         self._specs: dict[type, EnvironmentSpec] = {}
-        self._warned_of: set[tuple[str, str]] = set()
+        self.warn_once = console.WarnOnce()
 
     @property
     def are_several(self) -> bool:
@@ -72,11 +79,18 @@ class Environments:
             raise InputError(f"{KEY} has {names}, and a row's `environment` is {name!r}")
         return self._factories[name]
 
-    def reset_arguments(self, environment: Any, row: Example) -> dict[str, Any]:
-        """Return copies of those of the row's columns that the environment's `reset` takes."""
+    def reset_arguments(self, environment: Any, row: Example, task_seed: int) -> dict[str, Any]:
+        """Return copies of those of the row's columns that the environment's `reset` takes.
+
+        Gymnasium's takes a seed, and all the columns as its options.
+        """
         columns = row.columns | {"prompt": row.source}
         if self.are_several:
             del columns["environment"]
+        if _is_gymnasium(environment):
+            seed = row.columns.get("seed")
+            columns.setdefault("options", dict(columns))
+            columns["seed"] = task_seed if seed is None else seed
         return copy.deepcopy(plugins.accepted(environment.reset, columns))
 
     def spec(self, environment: Any) -> EnvironmentSpec:
@@ -92,27 +106,34 @@ class Environments:
         # The class is inspected, since looking at the instance would run its properties.
         functions = inspect.getmembers(kind, inspect.isfunction)
         public = [name for name, _ in functions if not name.startswith("_")]
-        has_step = "step" in public and _answers_turns(environment.step)
+        has_step = "step" in public and (_is_gymnasium(environment) or _answers_turns(environment.step))
         methods = [] if has_step else [name for name in public if name not in _NOT_TOOLS]
         schemas = self._schemas + [_schema(getattr(environment, name), KEY) for name in methods]
 
-        names = [schema["function"]["name"] for schema in schemas]
+        names = list(map(tool_name, schemas))
         for name in names:
             if names.count(name) > 1:
                 raise InputError(f"rollout.tools: two tools are named {name}")
         return EnvironmentSpec(schemas, methods, has_step, has_step or hasattr(kind, "get_reward"))
 
-    def tools(self, environment: Any) -> dict[str, Callable[..., Any]]:
-        """Return all that the model may call in this environment, by name."""
-        spec = self.spec(environment)
-        names = [schema["function"]["name"] for schema in spec.schemas]
-        methods = [getattr(environment, name) for name in spec.methods]
-        return dict(zip(names, self._functions + methods, strict=True))
+    def schemas(self, spec: EnvironmentSpec, row: Example) -> list[dict[str, Any]]:
+        """Return the schemas of the tools that a row offers: its own, or else those of all."""
+        own = row.columns.get("tools")
+        if own is None or not spec.schemas or not self._rows_choose:
+            return spec.schemas
+        known = list(map(tool_name, spec.schemas))
+        for schema in own:
+            if tool_name(schema) not in known:
+                there_are = ", ".join(map(str, known))
+                raise InputError(f"rollout.tools: a row's `tools` has {tool_name(schema)!r}, and there are {there_are}")
+        return own
 
-    def warn_once(self, what: str, kind: str, text: str) -> None:
-        if (what, kind) not in self._warned_of:
-            self._warned_of.add((what, kind))
-            console.warn(f"{text:.600}. The run goes on, and episodes/{kind} counts these")
+    def tools(self, environment: Any, schemas: list[dict[str, Any]]) -> dict[str | None, Callable[..., Any]]:
+        """Return the functions and methods that these schemas describe, by name."""
+        spec = self.spec(environment)
+        methods = [getattr(environment, name) for name in spec.methods]
+        by_name = dict(zip(map(tool_name, spec.schemas), self._functions + methods, strict=True))
+        return {name: by_name[name] for name in map(tool_name, schemas)}
 
     def on_the_right_thread(self, play: Callable[[], T]) -> T:
         """Return `play()`, which starts again if the user's code turns out to need the main thread."""
@@ -139,6 +160,10 @@ def needs_main_thread(error: BaseException | None) -> bool:
             return True
         error = error.__cause__ or error.__context__
     return False
+
+
+def _is_gymnasium(environment: Any) -> bool:
+    return {"seed", "options"} <= inspect.signature(environment.reset).parameters.keys()
 
 
 def _answers_turns(step: Callable[..., Any]) -> bool:

@@ -21,8 +21,8 @@ import torch
 from minirl import calls, plugins, seeds
 from minirl.calls import Caller, CallFailed, Discard
 from minirl.chat.format import ChatFormat
-from minirl.chat.messages import Message, calls_of, is_prefill, text_parts, turn
-from minirl.chat.tool_calls import MalformedCall
+from minirl.chat.messages import SYSTEM, Content, Message, calls_of, is_prefill, messages_of, text_parts, turn
+from minirl.chat.tool_calls import MalformedCall, tool_name
 from minirl.data.batch import Example
 from minirl.data.prepare import without_old_turns
 from minirl.data.splits import Splits
@@ -30,12 +30,18 @@ from minirl.engine.generator import Generator, Sample
 from minirl.engine.sampling import SamplingParams
 from minirl.errors import InputError, MinirlError
 from minirl.rollout.environments import KEY, Environments, EnvironmentSpec, needs_main_thread
+from minirl.rollout.rewards import column_names
 from minirl.rollout.trajectory import Ending, Trajectory
 
 # What is counted in each episode, and logged as `episodes/NAME`.
 COUNTS = "tool_calls", "malformed_calls", "unknown_tools", "errors", "timeouts", "failed", "overlong", "out_of_turns"
 _UNKNOWN_TOOL = "unknown"  # the name under which a call that reached no tool is answered
 _TRIED_ROWS = 8  # at the start of a run, until the episode of one begins
+
+
+def counted(kind: str, text: str) -> str:
+    """Return the warning of a fault that is counted as `episodes/KIND`."""
+    return f"{text:.600}. The run goes on, and episodes/{kind} counts these"
 
 
 class _EnvironmentFailed(Exception):
@@ -52,13 +58,18 @@ class Episode:
         chat: ChatFormat,
         environments: Environments | None,
         *,
+        task_seed: int = 0,
         quiet: bool = False,
     ) -> None:
-        """`draws` has a random number for each token that may follow the prompt."""
+        """`draws` has a random number for each token that may follow the prompt.
+
+        `task_seed` is for an environment that draws its own task.
+        """
         self.trajectory = Trajectory(row, row.prompt, row.source)
         self.failure: str | None = None  # why the environment could not see it through
         self._draws = draws
         self._chat = chat
+        self._task_seed = task_seed
         self._quiet = quiet
         self._template_options = row.chat_template_kwargs
         self.is_interactive = environments is not None
@@ -134,9 +145,9 @@ class Episode:
         trajectory.turns.append(turn("assistant", trajectory.text))
         if spec.has_step:  # the episode has a reward then, even if it never reaches `step`
             self._add_reward(0.0)
-        if spec.schemas:
+        if spec.schemas:  # even if the row offers none, so that a call is answered
             try:
-                trajectory.turns[-1] = self._chat.parse(sample.tokens, trajectory.text, context, spec.schemas)
+                trajectory.turns[-1] = self._chat.parse(sample.tokens, trajectory.text, context, trajectory.tools)
             except MalformedCall as error:
                 if not trajectory.cut:
                     trajectory.counts["malformed_calls"] += 1
@@ -152,11 +163,13 @@ class Episode:
         step = partial(self.environment.step, trajectory.text)
         observation, reward, done = await self._ask("step", step, _read_step)
         self._add_reward(reward)
-        return [] if done else [turn("user", observation)]
+        if done:
+            return []
+        return [turn("user", observation)] if isinstance(observation, str) else observation
 
     async def _use_tools(self, tool_calls: list[dict[str, Any]]) -> list[Message]:
         """Return the calls' results. They are made in order, since one may rest on the one before."""
-        tools = self._environments.tools(self.environment)
+        tools = self._environments.tools(self.environment, self.trajectory.tools)
         counts = self.trajectory.counts
         results = []
         for call in tool_calls:
@@ -194,13 +207,11 @@ class Episode:
             return False
 
         room = len(self._draws) - len(trajectory.tokens)
-        texts = [each["content"] for each in observations]
-        tool_names = [each["name"] for each in observations if "name" in each]
         tokens = None
-        if sum(map(len, texts)) < room * self._chat.longest_token:  # or it is not worth tokenising
+        if _characters(observations) < room * self._chat.longest_token:  # or it is not worth tokenising
             last = trajectory.tokens[-1]
             try:
-                tokens = self._chat.observation(last, end_ids, tool_names, texts, self._template_options)
+                tokens = self._chat.observation(last, end_ids, observations, self._template_options)
             except InputError as error:  # as for several calls, under a template that takes one
                 self._fail("template", "errors", str(error))
         if not tokens or len(tokens) >= room:
@@ -215,14 +226,13 @@ class Episode:
 
     def _add_reward(self, reward: float | None) -> None:
         if reward is not None:
-            self.trajectory.environment_reward = (self.trajectory.environment_reward or 0.0) + reward
+            self.trajectory.own_reward = (self.trajectory.own_reward or 0.0) + reward
 
     # Before and after play.
 
     async def make_environment(self) -> None:
         # The user's code gets the episode's own random numbers, whatever was made before it.
-        seed = (self._draws[:4] * 2**24).astype(int).tolist()
-        seeds.seed_globals(torch.device("cpu"), *seed)
+        seeds.seed_globals(torch.device("cpu"), *seeds.from_draws(self._draws))
         factory = self._environments.factory(self.trajectory.row)
         if factory is not None:
             with self._until_failure():
@@ -233,19 +243,20 @@ class Episode:
         """Reset the environment, and render the prompt with the tools and with what `reset` gave."""
         environments = self._environments
         row = self.trajectory.row
-        schemas = environments.spec(self.environment).schemas
-        if schemas:
-            self._template_options = row.chat_template_kwargs | {"tools": schemas}
+        spec = environments.spec(self.environment)
+        if spec.schemas:
+            self.trajectory.tools = environments.schemas(spec, row)
+            self._template_options = row.chat_template_kwargs | {"tools": self.trajectory.tools or None}
             environments.tool_stop_ids = self._chat.tool_stop_ids(row.chat_template_kwargs)
         with self._until_failure():
-            addition = ""
+            addition: Content = ""
             if self.environment is not None:
-                arguments = environments.reset_arguments(self.environment, row)
+                arguments = environments.reset_arguments(self.environment, row, self._task_seed)
                 reset = partial(self.environment.reset, **arguments)
                 addition = await self._ask("reset", reset, _read_reset)
             self._render_prompt(addition)
 
-    def _render_prompt(self, addition: str) -> None:
+    def _render_prompt(self, addition: Content) -> None:
         trajectory = self.trajectory
         max_length = self._environments.max_length
 
@@ -253,12 +264,15 @@ class Episode:
             return self._chat.prompt(messages, **self._template_options)
 
         prompt = None
-        if len(addition) < max_length * self._chat.longest_token:  # or it is not worth tokenising
-            messages = _with_addition(trajectory.row.source, self._chat.as_text(addition))
+        if _characters(addition) < max_length * self._chat.longest_token:  # or it is not worth tokenising
+            messages = _with_addition(trajectory.row.source, addition, self._chat.as_text)
             if self._environments.truncates:
                 room = max_length - len(self._draws)
                 messages = without_old_turns(messages, lambda turns: len(render(turns)), room)
-            prompt = render(messages)
+            try:
+                prompt = render(messages)
+            except InputError as error:  # as for turns in an order that the template does not take
+                self._fail("template", "errors", str(error))
         if prompt is None or len(prompt) >= max_length:
             text = f"a prompt fills data.max_length={max_length} once it has its tools and the text from reset"
             self._fail("prompt", "overlong", text)
@@ -310,7 +324,7 @@ class Episode:
     def _count(self, what: str, kind: str, text: str) -> None:
         self.trajectory.counts[kind] += 1
         if not self._quiet:
-            self._environments.warn_once(what, kind, text)
+            self._environments.warn_once((what, kind), counted(kind, text))
 
     def _count_failure(self, what: str, failure: CallFailed) -> None:
         self._count(what, "timeouts" if failure.timed_out else "errors", str(failure))
@@ -326,7 +340,7 @@ class Episode:
             yield
         except _EnvironmentFailed as failure:
             self.failure = str(failure)
-            self.trajectory.environment_reward = None
+            self.trajectory.own_reward = None
             self.trajectory.counts["failed"] = 1
 
 
@@ -368,17 +382,22 @@ def try_environments(environments: Environments, data: Splits) -> None:
     if not all(part.chat for part in data.parts):
         raise InputError("rollout: tools and environments need conversations. Set data.as_chat=true")
     rows: Iterable[Example] = islice(data.train, _TRIED_ROWS)
-    if environments.are_several:
+    rows_have_tools = "tools" in column_names(data.train)
+    if environments.are_several or rows_have_tools:
         rows = chain(data.train, data.eval or ())
     by_factory: dict[int, list[Example]] = defaultdict(list)
+    offers: dict[int, dict[tuple, Example]] = defaultdict(dict)  # a row for each choice of tools
     for row in rows:
-        own_rows = by_factory[id(environments.factory(row))]
-        if len(own_rows) < _TRIED_ROWS:
-            own_rows.append(row)
+        factory = id(environments.factory(row))
+        if len(by_factory[factory]) < _TRIED_ROWS:
+            by_factory[factory].append(row)
+        offers[factory].setdefault(tuple(map(tool_name, row.columns.get("tools") or ())), row)
 
-    for own_rows in by_factory.values():
+    for factory, own_rows in by_factory.items():
         attempt = partial(_first_to_begin, environments, own_rows)
         trajectory, spec = environments.on_the_right_thread(attempt)
+        for row in offers[factory].values():
+            environments.schemas(spec, row)  # which refuses a tool that is not there
         environments.first_trajectories.append(trajectory)
         environments.gives_reward |= spec.gives_reward
 
@@ -396,18 +415,33 @@ def _first_to_begin(environments: Environments, rows: list[Example]) -> tuple[Tr
                 continue
             spec = environments.spec(episode.environment)
             if spec.has_step:  # this raises if the template cannot show a user's turn after the model's
-                chat.observation(0, (), [], ["Hello"], row.chat_template_kwargs)
+                chat.observation(0, (), [turn("user", "Hello")], row.chat_template_kwargs)
             return episode.trajectory, spec
     key = KEY if environments.settings.environment else "rollout.tools"
     raise InputError(f"{key}: {failures[0]}")
 
 
-def _with_addition(source: Any, text: str) -> list[Message]:
-    """Return a copy of a conversation whose last turn, other than a prefill, ends in `text`."""
+def _with_addition(source: Any, addition: Content, escape: Callable[[str], str] = str) -> list[Message]:
+    """Return a copy of a conversation with what `reset` gave, before any prefill.
+
+    Text goes at the end of the last turn. Messages follow that turn, or replace it if it is empty,
+    and a system turn among them takes the place of the conversation's own.
+    """
     messages = copy.deepcopy(source)
-    place = -2 if is_prefill(messages) and len(messages) > 1 else -1
-    messages[place]["content"] += text
-    return messages
+    prefill = [messages.pop()] if is_prefill(messages) and len(messages) > 1 else []
+    if isinstance(addition, str):
+        messages[-1]["content"] += escape(addition)
+        return messages + prefill
+    added = [each | {"content": escape(each["content"])} for each in addition]
+    if not messages[-1]["content"]:
+        messages.pop()
+    if added[0]["role"] in SYSTEM:
+        messages = [added.pop(0), *(each for each in messages if each["role"] not in SYSTEM)]
+    return messages + added + prefill
+
+
+def _characters(content: Content) -> int:
+    return len(content) if isinstance(content, str) else sum(len(each["content"]) for each in content)
 
 
 def _as_text(value: Any) -> str:
@@ -425,11 +459,23 @@ def _tool_error(name: str, message: str) -> Message:
     return _tool_turn(name, {"error": message})
 
 
-def _read_reset(value: Any) -> str:
+def _read_observation(value: Any) -> Content:
+    """Return one or more messages as messages, and anything else as text."""
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if items and all(isinstance(each, dict) and "role" in each for each in items):
+        return [each | {"content": _as_text(each["content"])} for each in messages_of(items, "the messages")]
+    return "" if value is None or (isinstance(value, list) and not value) else _as_text(value)
+
+
+def _read_reset(value: Any) -> Content:
+    match value:
+        case (observation, dict(info)) if isinstance(value, tuple) and "role" not in info:  # Gymnasium's
+            return _read_observation(observation)
+    read = _read_observation(value)
     is_parts = isinstance(value, list) and text_parts(value) is not None
-    if value is not None and not isinstance(value, str) and not is_parts:
-        raise TypeError("it must return text or None")
-    return _as_text(value or "")
+    if isinstance(read, str) and value is not None and not isinstance(value, str) and not is_parts:
+        raise TypeError("it must return text, messages or None, or else (observation, info)")
+    return read
 
 
 def _read_reward(value: Any) -> float | None:
@@ -440,11 +486,13 @@ def _read_reward(value: Any) -> float | None:
     return float(value)
 
 
-def _read_step(value: Any) -> tuple[str, float | None, bool]:
-    if not isinstance(value, tuple | list) or len(value) != 3:
-        raise TypeError("it must return (observation, reward, done)")
-    observation, reward, done = value
-    return _as_text("" if observation is None else observation), _read_reward(reward), bool(done)
+def _read_step(value: Any) -> tuple[Content, float | None, bool]:
+    match value:
+        case (observation, reward, done) | (observation, reward, done, dict()):
+            return _read_observation(observation), _read_reward(reward), bool(done)
+        case (observation, reward, terminated, truncated, dict()):
+            return _read_observation(observation), _read_reward(reward), bool(terminated or truncated)
+    raise TypeError("it must return (observation, reward, done), or (observation, reward, terminated, truncated, info)")
 
 
 def _is_done(environment: Any) -> bool:

@@ -46,7 +46,7 @@ class RewardModel:
         # A decoder is read at its end token. An encoder brings special tokens of its own.
         is_decoder = hasattr(classifier.model, "score")
         self._chat = ChatFormat(self._tokenizer, special_tokens) if is_decoder else None
-        self._warned_of: set[str] = set()
+        self._warn_once = console.WarnOnce()
 
     def __call__(self, trajectories: list[Trajectory]) -> list[float | None]:
         sequences = [self._tokenise(trajectory) for trajectory in trajectories]
@@ -54,8 +54,8 @@ class RewardModel:
         if len(fitting) < len(sequences):
             self._warn_once(
                 "length",
-                f"{self.source.name} reads {self._context:,} tokens, and gives no score to a longer "
-                "prompt and completion. With data.overlong=truncate, it scores their end",
+                f"{self.source.key}: {self.source.name} reads {self._context:,} tokens, and gives no score to a "
+                "longer prompt and completion. With data.overlong=truncate, it scores their end",
             )
         scores = self._scores([sequences[place] for place in fitting]) if fitting else []
         by_place = dict(zip(fitting, scores, strict=True))
@@ -84,7 +84,8 @@ class RewardModel:
         try:
             return self._encode(joined(prompt, turns[:-1]), trajectory.text, tools)
         except InputError as error:  # what the policy wrote must not end the run
-            self._warn_once("turns", f"{error}. It reads such an episode as one reply that holds all turns")
+            outcome = "It reads such an episode as one reply that holds all turns"
+            self._warn_once("turns", f"{self.source.key}: {error}. {outcome}")
             return self._encode(prompt, transcript(turns), tools)
 
     def _encode(self, prompt: Content, reply: str, tools: Any) -> list[int]:
@@ -129,11 +130,6 @@ class RewardModel:
             verbose=False,
         )
         return encoding["input_ids"]
-
-    def _warn_once(self, kind: str, text: str) -> None:
-        if kind not in self._warned_of:
-            self._warned_of.add(kind)
-            console.warn(f"{self.source.key}: {text}")
 
 
 def _label_column(config: Any, label: str | None, source: ModelSource) -> int:

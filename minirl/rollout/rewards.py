@@ -14,6 +14,7 @@ import numpy as np
 from minirl import console, plugins
 from minirl.calls import CallFailed, call_here
 from minirl.chat.messages import Content, turn
+from minirl.config.job import AGENT_REWARD
 from minirl.config.settings import Config, RewardSettings, RolloutSettings
 from minirl.data.cache import Rows
 from minirl.data.splits import Splits
@@ -30,8 +31,22 @@ class Reward(NamedTuple):
     weight: float = 1.0
 
 
-def from_environment(trajectories: list[Trajectory]) -> list[float | None]:
-    return [trajectory.environment_reward for trajectory in trajectories]
+def own_rewards(trajectories: list[Trajectory]) -> list[float | None]:
+    """Return what the environments or the agents gave."""
+    return [trajectory.own_reward for trajectory in trajectories]
+
+
+def rate_those_that_gave_up(trajectories: list[Trajectory]) -> None:
+    """Give each agent that raised at a limit 0, or the lowest reward of the others if that is less.
+
+    Left unrated, running out of turns or tokens would cost the policy nothing.
+    """
+    for trajectory in trajectories:
+        if trajectory.gave_up and AGENT_REWARD in trajectory.rewards:
+            given = [each.own_reward for each in trajectories if each.own_reward is not None]
+            leaves_it_to_others = not given and len(trajectory.rewards) > 1
+            if not leaves_it_to_others:
+                trajectory.rewards[AGENT_REWARD] = min([0.0, *given])
 
 
 def give_rewards(trajectories: list[Trajectory], rewards: Mapping[str, Reward], settings: RolloutSettings) -> None:
@@ -133,7 +148,7 @@ class RewardFunction:
         self._has_environments = config.rollout.environment is not None
         self._trainer_state = trainer_state
         self._takes_doubtful_answers = takes_doubtful_answers
-        self._columns = _column_names(data.train)
+        self._columns = column_names(data.train)
         self._is_builtin = settings.function in answers.BUILTIN_REWARDS
         self._function = self._load(settings)
 
@@ -180,7 +195,7 @@ class RewardFunction:
 
     def missing_column(self, data: Splits) -> str | None:
         """Return an argument that the function needs and `data` does not give, if there is one."""
-        offered = self._offered(_column_names(data.train)) | {"trainer_state", "log_metric", "log_extra"}
+        offered = self._offered(column_names(data.train)) | {"trainer_state", "log_metric", "log_extra"}
         missing = plugins.missing_argument(self._function, offered)
         if self._is_builtin and not missing:
             answers.check_answers(
@@ -253,7 +268,7 @@ class RewardFunction:
         raise MinirlError(f"{self.key} must return a list of numbers or None, not {plugins.shown(result):.200}")
 
 
-def _column_names(rows: Rows) -> set[str]:
+def column_names(rows: Rows) -> set[str]:
     """Return the names of the columns in the first rows, and in the first row of each source."""
     # A row's origin is its number in its source, which starts again with each source.
     source_starts = np.flatnonzero(np.diff(rows.column("origin")) <= 0)[:1000] + 1

@@ -19,6 +19,7 @@ from minirl.engine.sampling import kept_mass
 from minirl.errors import MinirlError
 from minirl.metrics import Mean, Metrics, is_standard
 from minirl.models.policy import Policy
+from minirl.rollout.agent import AGENT_COUNTS
 from minirl.rollout.collect import Collector
 from minirl.rollout.episode import COUNTS
 from minirl.rollout.rewards import add_up_rewards
@@ -204,7 +205,7 @@ class Sampler:
         is_tempered = settings.at(self._temperature).temperature != settings.temperature
         # In episodes, the sampler's last digits depend on which were decoded together, and so on
         # the timing of their calls. Where a run can be exact, a pass of its own makes it so.
-        is_timing_dependent = self.collector.environments is not None and self._policy.is_exact()
+        is_timing_dependent = self.collector.has_episodes and self._policy.is_exact()
         if is_tempered or is_timing_dependent:
             return self._score(batch, self._outputs).cpu().numpy()
 
@@ -221,7 +222,8 @@ class Sampler:
     def _require_scores(self, trajectories: list[Trajectory]) -> None:
         """Stop a run whose rollouts have given nothing to learn from for too long."""
         if all(trajectory.ended == "failed" for trajectory in trajectories):
-            cause = "rollout.environment has failed in every episode"
+            key = "rollout.agent" if self.collector.agent else "rollout.environment"
+            cause = f"{key} has failed in every episode"
             advice = "The first warnings have the cause"
         elif self._uses.rewards and all(math.isnan(each.reward) for each in trajectories):
             cause = "rewards: none has scored any completion"
@@ -252,6 +254,12 @@ class Sampler:
         if self.collector.rewards and np.isnan(rewards).any():
             metrics["unrated_fraction"] = float(np.isnan(rewards).mean())
 
+        if self.collector.agent:
+            # The share of the turns after an episode's first that began a further segment.
+            later_turns = sum(max(each.counts["turns"] - 1, 0) for each in flattened(groups))
+            forks = sum(len(each.forks) for each in flattened(groups))
+            metrics["fork_fraction"] = Mean(forks / max(later_turns, 1), max(later_turns, 1))
+
         if self._evaluated is None:
             for name, reward in self.collector.rewards.items():
                 share = varying_share(groups, name)
@@ -266,9 +274,9 @@ class Sampler:
             values[f"reward/{name}"] = [each.rewards[name] for each in trajectories]
         values["completion_length"] = [each.length for each in trajectories]
         values["cut_fraction"] = [each.cut for each in trajectories]
-        if self.collector.environments:
+        if self.collector.has_episodes:
             values["turns"] = [each.counts["turns"] for each in trajectories]
-            for name in COUNTS:
+            for name in (*COUNTS, *AGENT_COUNTS) if self.collector.agent else COUNTS:
                 values[f"episodes/{name}"] = [each.counts[name] for each in trajectories]
 
         # What a reward function logs must not take the place of another metric.

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from minirl.chat.messages import Content, Message, shared_length
-from minirl.data.batch import Example
+from minirl.data.batch import Example, Fork
 from minirl.engine.generator import Sample
 
 Ending = Literal["end_token", "stop", "done", "max_new_tokens", "out_of_turns", "overlong", "failed"]
@@ -22,22 +22,25 @@ class Trajectory:
     # may have added to the row's.
     prompt: list[int]
     source: Content
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the schemas that an episode's prompt has
 
     # All tokens after the prompt. Those that the model did not sample are observations.
     tokens: list[int] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)
     # [tokens, 3]: each sampled token's log-prob, a shared critic's value, and the entropy.
     scores: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.float32))
+    forks: list[Fork] = field(default_factory=list)  # where an agent's history was not the tokens so far
 
     text: str = ""  # of the model's last turn
     still_thinking: bool = False  # that turn ends inside its reasoning
-    turns: list[Message] | None = None  # with tools or an environment, all that followed the prompt
+    turns: list[Message] | None = None  # in an episode, all that followed the prompt
     ended: Ending = "failed"
     cut: bool = False  # it ran out of tokens
     counts: Counter[str] = field(default_factory=Counter)  # of turns, tool calls and faults
 
     environment: Any = None  # until it is closed
-    environment_reward: float | None = None
+    own_reward: float | None = None  # the environment's, or the agent's
+    gave_up: bool = False  # the agent raised once the model had run into a limit
     rewards: dict[str, float] = field(default_factory=dict)  # by name, with NaN for no score
     penalty: float = 0.0  # for being cut off or too short
     reward: float = math.nan  # the weighted sum of the rewards, less the penalty
@@ -45,6 +48,13 @@ class Trajectory:
     # What reward functions have logged: values for this trajectory, and metrics of their call.
     extra: dict[str, Any] = field(default_factory=dict)
     logged: list[tuple[str, float]] = field(default_factory=list)
+
+    def begin_segment(self, context: list[int]) -> None:
+        """Make `context` all that the model saw before the next sample."""
+        if self.tokens:
+            self.forks.append(Fork(len(self.tokens), context))
+        else:
+            self.prompt = context
 
     def add_sample(self, sample: Sample) -> None:
         self.tokens += sample.tokens
@@ -77,26 +87,35 @@ def flattened(groups: Iterable[Group]) -> list[Trajectory]:
 def to_example(group: Group, is_trained: Callable[[Trajectory], bool] = lambda _: True) -> Example:
     """Return a group as a row to train on, with an empty mask for a trajectory unless it `is_trained`.
 
-    A row has one prompt. Where an environment gave each episode its own, the row has the part that
-    they share, and the rest of each opens its completion.
+    A row has one prompt. Where each episode had its own, the row has the part that they share, and
+    the rest of each opens its completion.
     """
     row = group[0].row
     prompts = [trajectory.prompt for trajectory in group if trajectory.tokens] or [row.prompt]
     shared = min(shared_length(prompts[0], prompt) for prompt in prompts)
     completions = []
     masks = []
+    forks: list[list[Fork]] = []
     for trajectory in group:
         if not trajectory.tokens:  # its episode never began, and a completion cannot be empty
             completions.append([0])
             masks.append([False])
+            forks.append([])
             continue
-        own_prompt = trajectory.prompt[shared:]
+        own_prompt = trajectory.prompt[shared:] if shared else []
         mask = trajectory.sampled if is_trained(trajectory) else [False] * len(trajectory.tokens)
         completions.append(own_prompt + trajectory.tokens)
         masks.append([False] * len(own_prompt) + mask)
+        own_forks = [Fork(len(own_prompt) + start, context) for start, context in trajectory.forks]
+        forks.append(own_forks if shared else [Fork(0, trajectory.prompt), *own_forks])
     all_trained = all(all(mask) for mask in masks)
-    trained = None if all_trained else masks
-    return replace(row, prompt=prompts[0][:shared], completions=completions, trained=trained)
+    return replace(
+        row,
+        prompt=prompts[0][: shared or 1],
+        completions=completions,
+        trained=None if all_trained else masks,
+        forks=forks if any(forks) else None,
+    )
 
 
 def to_records(groups: Sequence[Group]) -> list[dict[str, Any]]:

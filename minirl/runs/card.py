@@ -41,25 +41,27 @@ def model_card(
     metrics: dict[str, float],
     table: list[tables.Record],
     licence: dict[str, str],
+    earlier: Sequence[dict[str, Any]] = (),
 ) -> str:
     """Return the card of a run's model `part`, such as "policy", trained on `rows` rows to `step`.
 
     The results are those of `table`, or without one the last `metrics`. `licence` has those of the
-    `LICENCE_KEYS` that the base model's own card has.
+    `LICENCE_KEYS` that the base model's own card has. `earlier` has the configs of the runs that
+    made the starting model, in order.
     """
     kept = {key: value for key, value in shareable(config).items() if key not in _LEFT_OUT}
     public = _public(kept)
-    base = public["model"]["name"]
+    first_name = (earlier[0] if earlier else config)["model"]["name"]
+    base = _public(first_name)
     recipe = PurePath(config["recipe"]).stem
 
     header: dict[str, Any] = {"tags": ["minirl", recipe]}
-    if base == config["model"]["name"]:  # a path that `_public` shortened is no model on the hub
+    if base == first_name:  # a path that `_public` shortened is no model on the hub
         header["base_model"] = base
     header |= licence
 
     terms = licence.get("license_name") or licence.get("license")
     batch_size = config["train"]["batch_size"]
-    sources = ", ".join(_code(literal(path)) for path in _data_paths(public["data"]["path"]))
     lines = [
         f"---\n{yaml.safe_dump(header)}---\n",
         f"# {_escaped(literal(base))}: {part} model trained with {_escaped(recipe)}\n",
@@ -68,8 +70,9 @@ def model_card(
         "## Training\n",
         f"- Base: {_code(literal(base))}",
         f"- Licence of the base: {_code(terms) if terms else 'its card states none'}",
+        *(f"- Earlier run: {_code(PurePath(each['recipe']).stem)} on {_sources(each)}" for each in earlier),
         f"- Recipe: {_code(recipe)}, {step} steps of {batch_size} rows, with minirl {__version__}",
-        f"- Data: {sources}, {rows:,} rows\n",
+        f"- Data: {_sources(config)}, {rows:,} rows\n",
         "## Settings\n",
         *_settings(public),
         "",
@@ -96,10 +99,11 @@ def _public(value: Any, key: str = "") -> Any:
     return path.name if path.is_absolute() else value
 
 
-def _data_paths(setting: Any) -> list[str]:
-    """Return the paths in `data.path`, which is one source or a list, each a path or a mapping."""
+def _sources(config: dict[str, Any]) -> str:
+    """Return the names in `data.path`, which is one source or a list, each a path or a mapping."""
+    setting = _public(config["data"]["path"])
     sources = setting if isinstance(setting, list) else [setting]
-    return [source if isinstance(source, str) else source["path"] for source in sources]
+    return ", ".join(_code(literal(each if isinstance(each, str) else each["path"])) for each in sources)
 
 
 def _results(table: list[tables.Record], metrics: dict[str, float]) -> list[str]:

@@ -68,7 +68,12 @@ class Format2Preparer(Preparer):
         return parse_records(records, self.kind, self.settings, self.columns_class)
 
     def adapt(self, row: Row) -> Row:
-        """Format 2 neither renamed reasoning nor refused text that was rendered already."""
+        """Format 2 neither renamed reasoning nor refused text that was rendered already.
+
+        To it, an empty list of tools was the same as none.
+        """
+        if isinstance(row.prompt, list) and row.columns.get("tools") == []:
+            return replace(row, columns=row.columns | {"tools": None})
         return row
 
     def require_shown(self, omitted: list[str]) -> None:

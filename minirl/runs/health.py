@@ -154,7 +154,7 @@ class Health:
         failures = self._recent_mean("episodes/errors") + self._recent_mean("episodes/timeouts")
         if failures > 0.5:
             return (
-                f"the tools or the environment fail {failures:.1f} times in an episode. "
+                f"the tools, the environment or the agent fail {failures:.1f} times in an episode. "
                 "Read samples.jsonl and the first warnings, "
                 "to see whether the model or the code is at fault"
             )

@@ -89,6 +89,7 @@ class _Format2Origin(Origin):
     preparer = Format2Preparer
     always_truncates = True
     evaluates_trained_rows = True
+    rows_choose_tools = False
     takes_doubtful_answers = True
 
     def with_earlier_types(self, job: Job, earlier: Job) -> Job:

@@ -35,6 +35,7 @@ class Origin:
     preparer = Preparer
     always_truncates = False  # reward models and episodes cut long text, whatever the config says
     evaluates_trained_rows = False  # the curves keep held-out rows whose prompts are trained on
+    rows_choose_tools = True  # in episodes, by their column `tools`
     takes_doubtful_answers = False  # built-in rewards leave those unrated, and do not refuse them
 
     def __init__(self, pins: Pins | None = None) -> None:

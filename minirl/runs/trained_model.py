@@ -13,7 +13,7 @@ from minirl.errors import InputError
 from minirl.models.source import ModelSource
 from minirl.runs.checkpoints import is_checkpoint, read_checkpoint
 from minirl.runs.record import Record
-from minirl.runs.store import RunStore, origin_of
+from minirl.runs.store import MODELS, RunStore, origin_of
 
 
 def trained_model(path: Path, reading: contextlib.ExitStack) -> tuple[Path, Record]:
@@ -102,3 +102,17 @@ def start_of(record: Record, trust_remote_code: bool, moved_to: str | None = Non
     except InputError as error:
         cause = str(error)
     raise InputError(f"{cause}. Say where the starting model is now with --base PATH")
+
+
+def earlier_runs(model_name: str) -> list[Record]:
+    """Return the records of the chain of runs that made a model, from the first that is still there."""
+    records: dict[Path, Record] = {}
+    with contextlib.suppress(InputError, KeyError, OSError):
+        while (folder := Path(model_name).expanduser()).name.startswith(MODELS) and folder.parent.is_dir():
+            run = files.run_of(folder)
+            if run is None or run in records:
+                break
+            record = RunStore.open(run).record
+            model_name = literal(record["config"]["model"]["name"])
+            records[run] = record
+    return list(records.values())[::-1]

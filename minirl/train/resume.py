@@ -205,7 +205,7 @@ def check_contents(trainer: Trainer, start: StartingPoint) -> None:
 
 def held_out_changed(trainer: Trainer, saved: dict[str, Any] | None) -> bool:
     """Return whether the held-out rows or their temperature differ from those that were `saved`."""
-    now = trainer.description()["held_out"]
+    now = trainer.held_out_description()
     if saved and now:
         return any(now[key] != value for key, value in saved.items())
     return saved != now

@@ -67,7 +67,7 @@ class Run:
             setup.start, "policy", tokenizer=self.tokenizer, tokens=self._token_use, temperature=temperature
         )
         self._rng_after_policy = torch.get_rng_state()
-        if setup.data.marked_up:
+        if setup.is_marked_up:
             add_end_tokens(policy.model, setup.chat.end_ids)
         self.learner.add_trained("policy", policy)
         self._describe("policy", policy, setup.start)

@@ -16,11 +16,13 @@ import numpy as np
 
 from minirl import console, files
 from minirl.chat.format import ChatFormat
+from minirl.chat.messages import turn
 from minirl.chat.template import add_tokens
 from minirl.config import Job
-from minirl.config.job import ENVIRONMENT_REWARD
+from minirl.config.job import AGENT_REWARD, ENVIRONMENT_REWARD
 from minirl.config.settings import MAX_AUTO_LENGTH, Config
 from minirl.data.cache import Rows
+from minirl.data.prepare import TaskPreparer
 from minirl.data.splits import Splits, load_set, load_splits, split_key, untrained
 from minirl.engine.generator import Engine, Generator
 from minirl.errors import InputError, first_line
@@ -30,11 +32,12 @@ from minirl.models.policy import Policy
 from minirl.models.scorer import Classifier
 from minirl.models.source import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
+from minirl.rollout.agent import Agent
 from minirl.rollout.collect import Collector
 from minirl.rollout.environments import Environments
 from minirl.rollout.episode import try_environments
 from minirl.rollout.reward_model import RewardModel
-from minirl.rollout.rewards import Reward, RewardFunction, TrainerState, from_environment
+from minirl.rollout.rewards import Reward, RewardFunction, TrainerState, own_rewards
 from minirl.runs.record import Origin
 from minirl.runtime import BatchSize, Runtime, warn_if_bf16_is_emulated
 from minirl.text import read_text
@@ -134,8 +137,17 @@ class Setup:
             split_by=split_key(self.config.rollout),
             held_out=held_out,
             quiet=quiet,
-            preparer=self.origin.preparer,
+            preparer=TaskPreparer if self.config.rollout.agent else self.origin.preparer,
         )
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether the model trains on conversations. An agent sends them, whatever its rows are."""
+        return self.data.chat or bool(self.config.rollout.agent)
+
+    @property
+    def is_marked_up(self) -> bool:
+        return self.is_chat or self.data.marked_up
 
     @cached_property
     def trained_rows(self) -> Rows:
@@ -177,15 +189,19 @@ class Setup:
         chat = self.chat
         data = self.data
         self._warn_of_odd_tokens()
-        ends = chat.end_ids if data.marked_up else [chat.eos]
-        markup = {*data.added_tokens(), *ends} if data.marked_up else set()
+        ends = chat.end_ids if self.is_marked_up else [chat.eos]
+        markup = {*data.added_tokens(), *ends} if self.is_marked_up else set()
+        of_agent: frozenset[int] = frozenset()  # its conversations are not in the data
+        if self.agent:
+            of_agent = chat.added.intersection(chat.prompt([turn("user", "Hello")]))
+            markup |= of_agent
         new = set(self._added_tokens)
         if self._has_first_template:  # the model has seen only the tokens around a document
             new |= markup.intersection(chat.controls) - {chat.eos, chat.bos}
 
         # Held-out rows may change between resumes, so the model's shape does not follow them.
         largest_trained = [part.counts.largest for part in data.parts if not part.held_out]
-        largest = max([*new, *ends, *largest_trained])
+        largest = max([*new, *ends, *of_agent, *largest_trained])
         largest_held_out = max(part.counts.largest for part in data.parts)
         if largest < embeddings(self.start) <= largest_held_out:
             token = chat.tokenizer.convert_ids_to_tokens(largest_held_out)
@@ -198,7 +214,7 @@ class Setup:
     def _warn_of_odd_tokens(self) -> None:
         """Warn of template tokens that the model lacks, and of added tokens with no use."""
         chat = self.chat
-        if self.data.chat:
+        if self.is_chat:
             # A model's own template may mark its turns with plain text, which it has learned.
             is_foreign = bool(self.config.data.chat_template)
             has_calls = any(part.counts.calls for part in self.data.parts)
@@ -234,13 +250,31 @@ class Setup:
     def environments(self) -> Environments | None:
         """The tools and environments, if any. Each has begun one episode, as a check."""
         rollout = self.config.rollout
-        if not rollout.has_episodes:
+        if not rollout.tools and not rollout.environment:
             return None
-        environments = Environments(rollout, self.chat, self.max_length, truncates=self._truncates)
+        environments = Environments(
+            rollout, self.chat, self.max_length, truncates=self._truncates, rows_choose=self.origin.rows_choose_tools
+        )
         try_environments(environments, self.data)
         if self.job.uses.rewards and not self.config.rewards and not environments.gives_reward:
             raise InputError(f"rewards: {self.job.name} needs one, and the environment has no `step` or `get_reward`")
         return environments
+
+    @cached_property
+    def agent(self) -> Agent | None:
+        if not self.config.rollout.agent:
+            return None
+        return Agent(self.config.rollout, self.chat, self.data, self.max_length, lambda: self.rollout_size.value)
+
+    @cached_property
+    def tools(self) -> list[dict[str, Any]]:
+        """The schemas of the tools that the first rows are all shown, or none if they differ."""
+        if self.environments:
+            offers = [trajectory.tools for trajectory in self.environments.first_trajectories]
+        else:
+            rows = self.data.train.take(range(min(len(self.data.train), 1000))) if self.data.chat else []
+            offers = [row.columns["tools"] for row in rows if row.columns.get("tools")]
+        return offers[0] if offers and all(each == offers[0] for each in offers) else []
 
     @property
     def _truncates(self) -> bool:
@@ -275,15 +309,17 @@ class Setup:
         if rewards is None:
             rewards = {name: self.reward(name) for name in self.config.rewards}
         if self.environments and self.environments.gives_reward:
-            rewards = rewards | {ENVIRONMENT_REWARD: Reward(from_environment)}
+            rewards = rewards | {ENVIRONMENT_REWARD: Reward(own_rewards)}
+        if self.agent:
+            rewards = rewards | {AGENT_REWARD: Reward(own_rewards)}
 
         model = policy.model
         settings = self.config.rollout
         if any(id >= vocabulary.size(model) for id in settings.stop_token_ids):
             raise InputError("rollout.stop_token_ids holds an id beyond the model's vocabulary")
-        end_ids = self.chat.stop_ids(model.config.get_text_config(), getattr(model, "generation_config", None))
+        end_ids = self.chat.stop_ids(model.config, getattr(model, "generation_config", None))
         generator = self._generator or self._engine(policy)
-        return Collector(generator, self.chat, settings, end_ids, self.runtime, self.environments, rewards)
+        return Collector(generator, self.chat, settings, end_ids, self.runtime, self.environments, rewards, self.agent)
 
     def _engine(self, policy: Policy) -> Engine:
         if policy not in self.engines:
@@ -305,7 +341,9 @@ class Setup:
         prompt = int(self.data.train.lengths.max())
         for trajectory in self.environments.first_trajectories if self.environments else ():
             prompt = max(prompt, len(trajectory.prompt))
-        length = min(prompt + self.config.rollout.max_new_tokens, self.max_length)
+        rollout = self.config.rollout
+        replies = rollout.max_turns if rollout.agent else 1
+        length = min(prompt + replies * rollout.max_new_tokens, self.max_length)
         return memory.auto_rollout_batch_size(policy, self.config, self.runtime, length)
 
     def paths(self) -> dict[str, list[str]]:

@@ -153,7 +153,7 @@ class Trainer:
     # for each part that holds tensors.
 
     def _functions(self) -> dict[str, list[str]]:
-        """Return the references to the user's rewards, tools and environment, by config key."""
+        """Return the references to the user's rewards, tools, environment and agent, by config key."""
         functions = {}
         for name, reward in self.config.rewards.items():
             if reward.function:
@@ -162,6 +162,8 @@ class Trainer:
             functions["rollout.tools"] = list(self.config.rollout.tools)
         if self.config.rollout.environment:
             functions["rollout.environment"] = [self.config.rollout.environment]
+        if self.config.rollout.agent:
+            functions["rollout.agent"] = [self.config.rollout.agent]
         return functions
 
     def _identity(self) -> dict[str, str]:
@@ -175,17 +177,19 @@ class Trainer:
         # The rewards of a recipe that samples nothing only evaluate.
         return {key: value for key, value in identity.items() if not key.startswith("rewards.")}
 
+    def held_out_description(self) -> dict[str, Any] | None:
+        rows = self.setup.held_out
+        if rows is None:
+            return None
+        return {
+            "rows": len(rows),
+            "tokens": rows.fingerprint,
+            "columns": rows.context_fingerprint,
+            "temperature": self.config.eval.temperature if self.run.samplers else None,
+        }
+
     def description(self) -> dict[str, Any]:
         """Return what the run is, as opposed to how far it has got."""
-        rows = self.setup.held_out
-        held_out = None
-        if rows is not None:
-            held_out = {
-                "rows": len(rows),
-                "tokens": rows.fingerprint,
-                "columns": rows.context_fingerprint,
-                "temperature": self.config.eval.temperature if self.run.samplers else None,
-            }
         return {
             "versions": versions(),
             "config": self.job.tree(),
@@ -194,8 +198,9 @@ class Trainer:
             "identity": self._identity(),
             "columns": self.run.data.context_fingerprint,
             "code": self.code,
-            "held_out": held_out,
-            "chat": self.setup.data.chat,
+            "held_out": self.held_out_description(),
+            "chat": self.setup.is_chat,
+            "tools": self.setup.tools,
             **self.setup.origin.state_dict(),
         }
 

@@ -34,19 +34,25 @@ def load(name):
     return oracle, ChatFormat(oracle.tokenizer)
 
 
+def answers(tools, texts):
+    if not tools:
+        return [{"role": "user", "content": texts[0]}]
+    return [{"role": "tool", "name": name, "content": text} for name, text in zip(tools, texts, strict=True)]
+
+
 def assert_continues(oracle, renderer, turns, word, tools, observations):
     """What the model wrote, its end token and our tokens must be the end of the conversation's own text."""
     options = {"tools": TOOLS} if tools else {}
     whole = oracle.text(turns, options.get("tools"), add_generation_prompt=True)
     after = whole.rpartition(word)[2]
-    unended = oracle.tokenizer.decode(renderer.observation(-1, [], tools, observations, options))
+    unended = oracle.tokenizer.decode(renderer.observation(-1, [], answers(tools, observations), options))
     assert re.sub(r"call\d{5}", "", after).endswith(re.sub(r"call\d{5}", "", unended))
     assert [unended.count(each) for each in observations] == [1] * len(observations)
     if not tools:
         assert after.lstrip() == unended.lstrip()
     if closer := oracle.control.match(unended.lstrip()):
         last = oracle.tokenizer.encode(closer[0])[-1]
-        ended = oracle.tokenizer.decode(renderer.observation(last, [last], tools, observations, options))
+        ended = oracle.tokenizer.decode(renderer.observation(last, [last], answers(tools, observations), options))
         assert closer[0] + ended == unended.lstrip()
 
 
@@ -89,7 +95,7 @@ def test_observations_and_calls(name):
 def test_a_turn_that_ends_in_another_token_than_the_templates_ends_once(name, sampled, tools, start):
     oracle, renderer = load(name)
     (last,) = oracle.tokenizer.encode(oracle.tokenizer.eos_token if sampled == "the end of text" else sampled)
-    assert oracle.tokenizer.decode(renderer.observation(last, [last], tools, ["Hi"], {})).startswith(start)
+    assert oracle.tokenizer.decode(renderer.observation(last, [last], answers(tools, ["Hi"]), {})).startswith(start)
 
 
 def test_a_thought_that_the_template_opened_is_no_call():
