@@ -40,6 +40,7 @@ ONLINE = BASE | {
 }
 # What a page takes its reader to have already: the config that its fragments go into, and commands given before.
 CONFIGS = {
+    "agents.md": ONLINE,
     "episodes.md": ONLINE | {"model": {"name": "calls-tools"}},
     "evaluation.md": ONLINE | {"data": BASE["data"] | {"path": "rows.jsonl"}},
     "export.md": ONLINE | {"data": BASE["data"] | {"path": "rows.jsonl"}},
@@ -54,7 +55,8 @@ BEFORE = {
     "models.md": ["minirl run mine.yaml model.lora.rank=2"],
     "watching.md": ["minirl run ppo/sentiment", "minirl run grpo/sentiment"],
 }
-MODULES = {"episodes.md": ["my_env.py", "my_tools.py"], "rewards.md": ["my_rewards.py"]}  # its Python blocks, in turn
+# The files that a page's Python blocks are, in turn.
+MODULES = {"agents.md": ["my_agent.py"], "episodes.md": ["my_env.py", "my_tools.py"], "rewards.md": ["my_rewards.py"]}
 NEEDS_A_SERVER = "owner/name", "revision:", "http://"  # such settings are only loaded
 
 

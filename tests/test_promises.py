@@ -67,7 +67,7 @@ def public_names(run):
     members = "config data eval_data learner max_length state step tokenizer"
     yield from (f"Run.{name}" for name in members.split() if hasattr(run, name))
     batch = recipe.Batch(run.data.take([0]))
-    for owner, names in (batch, "index mask lengths labels examples device"), (run.data, "labels"):
+    for owner, names in (batch, "index mask ends lengths labels examples device"), (run.data, "labels"):
         yield from (f"{type(owner).__name__}.{name}" for name in names.split() if getattr(owner, name) is not None)
     modules = {name: importlib.import_module(f"minirl.recipes.{name}") for name in toys.RECIPES}
     yield from (f"config {name}: optimizer.lr = {module.LR}" for name, module in modules.items())

@@ -126,7 +126,8 @@ def with_reasoning_apart(text: str) -> Message:
     """Return a reply, with the reasoning that it begins with under `reasoning_content`."""
     start = text.lstrip()
     for opening, closing in _THOUGHTS.items():
-        if start.startswith((opening, closing)):
+        # A closing tag that opens the answer's channel also stands where there was no reasoning.
+        if start.startswith(opening) or (start.startswith(closing) and "final" in closing):
             thought, _, answer = start.removeprefix(opening).partition(closing)
             reply = turn("assistant", answer.lstrip())
             thought = thought.partition(_END_OF_CHANNEL)[0].strip()

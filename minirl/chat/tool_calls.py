@@ -197,7 +197,7 @@ class ToolSyntax:
         ends = self._tokenizer.convert_ids_to_tokens([*end_ids, *self.stop_ids])
         if "close" in fields["content"]:
             ends.append(fields["content"]["close"])
-        fields["content"] |= {"join": "", "close": list(dict.fromkeys(ends))}
+        fields["content"] |= {"join": "", "content_args": {"strip": True}, "close": list(dict.fromkeys(ends))}
         calls = fields["tool_calls"]
         if "close" not in calls:  # a call then goes on to the end of the turn
             patterns = [*map(re.escape, ends), calls.get("close_pattern")]

@@ -248,20 +248,21 @@ class _Reader:
         """Return the whole turn. A call that is cut off or cannot be read stays text."""
         tokens = self._forced + sample.tokens
         text = self._chat.decode(tokens, self._end_ids)
+        plain = messages.with_reasoning_apart(self._open_thought + text)
         if not self._has_calls:
-            return messages.with_reasoning_apart(self._open_thought + text)
+            return plain
         try:
             parsed = self._chat.parse(tokens, text, self._prompt, self._request.tools)
         except MalformedCall:
             parsed = None
             self._turn.is_malformed = sample.stopped
         if parsed is None or (calls_of(parsed) and not sample.stopped):
-            message = messages.with_reasoning_apart(self._open_thought + text)
-            return message | {"content": message["content"].strip()}
+            return plain | {"content": plain["content"].strip()}
 
         message = messages.turn("assistant", parsed["content"])
-        if messages.reasoning_of(parsed):
-            message["reasoning_content"] = messages.reasoning_of(parsed).strip()
+        reasoning = messages.reasoning_of(plain) or messages.reasoning_of(parsed).strip()
+        if reasoning:
+            message["reasoning_content"] = reasoning
         calls = parsed.get("tool_calls", [])[: None if self._request.parallel_tool_calls else 1]
         if calls:
             message["tool_calls"] = [{"id": self._call_id(sample, n), **call} for n, call in enumerate(calls)]

@@ -9,12 +9,14 @@ import transformers
 
 import minirl
 from minirl import config
+from minirl.api.run import train
 from minirl.files import shipped_configs
 from minirl.models import selfcheck
 from minirl.models.source import ModelSource
 from minirl.train.memory import Estimator
 from minirl.train.setup import Setup
 from tests import real_shapes, toys
+from tests.scripted import ScriptedGenerator
 
 # Between them, these have 4-bit weights, LoRA, a reward model and reward functions.
 RUN_IN_CI = ("dpo/7b-qlora-24gb", "ppo/1.5b-lora-24gb", "grpo/1.5b-24gb")
@@ -78,3 +80,19 @@ def test_dpo_on_smollm2_under_its_chat_template(tmp_path, capsys, fallback_note)
     first, second = toys.lines(minirl.run("dpo/sentiment", [*overrides, f"output_dir={tmp_path}"]))
     assert not fallback_note.search(capsys.readouterr().err)
     assert second["loss"] < first["loss"] == pytest.approx(math.log(2), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["grpo/lookup-agent", "grpo/reasoning-gym"])
+@pytest.mark.slow
+def test_an_example_agent_rewards_the_right_answer_alone(name, toy, tmp_path):
+    def script(context, _):
+        if sum_asked := re.search(r"(\d+) ([-+]) (\d+) =", context):
+            return str(int(sum_asked[1]) + int(sum_asked[2] + sum_asked[3]))
+        asked, person = re.search(r"Find the (\w+) of (\w+)", context).groups()
+        shown = re.search(rf"{asked}: (\w+)", context)
+        return shown[1] if shown else person
+
+    overrides = [f"model.name={toy}/model", "train.steps=1", "train.batch_size=2", "grpo.group_size=2", "data.limit=5"]
+    for said, reward in (script, 1), (["?"], 0):
+        job = config.load(name, [*overrides, f"output_dir={tmp_path}/{reward}", "eval.samples=0"])
+        assert train(job, generator=ScriptedGenerator(said)).metrics["reward"] == reward

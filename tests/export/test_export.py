@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import minirl
 from minirl.cli import main
 from minirl.export import proof
+from scripts import template_sweep
 from tests import toys
 from tests.mock_hub import MockHub
 
@@ -212,3 +213,31 @@ def test_a_push_needs_no_right_to_create(full_run, hub, tmp_path):
     hub.refusals["/repos/create"] = (403, None)
     assert export(full_run, tmp_path / "out", "--push", "me/empty") == 0
     assert "model.safetensors" in hub.uploads["me/empty"]
+
+
+def test_a_chained_runs_card_names_the_first_model_and_the_runs_between(train, toy):
+    first = train("sft", out="first").output_dir
+    second = train("dpo", f"model.name={first}/policy", out="second").output_dir
+    card = (train("kto", f"model.name={second}/policy").output_dir / "policy/README.md").read_text()
+    earlier = "".join(f"- Earlier run: `{recipe}` on `pairs.jsonl`\n" for recipe in ("sft", "dpo"))
+    assert "# model: policy model trained with kto" in card
+    assert "- Base: `model`" in card
+    assert earlier in card
+    assert str(toy) not in card
+
+
+def test_an_export_parses_its_own_tool_calls(train, tmp_path):
+    template = template_sweep.installed() / "qwen2_5.jinja"
+    run = train("sft", "data.as_chat=true", f"data.chat_template={template}", "data.max_length=256")
+    assert export(run.output_dir, tmp_path / "out") == 0
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    chat = [{"role": "user", "content": "Add"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    prompt = tokenizer.apply_chat_template(
+        chat[:1], tools=template_sweep.TOOLS, add_generation_prompt=True, return_dict=False
+    )
+    whole = tokenizer.apply_chat_template(chat, tools=template_sweep.TOOLS, return_dict=False)
+    assert tokenizer.parse_response(whole[len(prompt) : -1], prefix=prompt) == {
+        "role": "assistant",
+        "tool_calls": [call],
+    }

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import minirl
 from minirl.cli import main
+from scripts import template_sweep
 from tests import toys
 from tests.toy_tokenizers import make_tokenizer
 
@@ -57,8 +58,8 @@ class Ollama:
         with opener.open(f"http://{self.host}/api/{route}", json.dumps(body).encode(), 300) as answer:
             return json.load(answer)
 
-    def rendered(self, chat):
-        return self.ask("chat", messages=chat, _debug_render_only=True)["_debug_info"]["rendered_template"]
+    def rendered(self, chat, **body):
+        return self.ask("chat", messages=chat, _debug_render_only=True, **body)["_debug_info"]["rendered_template"]
 
 
 @pytest.fixture(scope="module")
@@ -125,3 +126,27 @@ def test_a_model_of_plain_text_gets_its_prompt_as_it_is_and_the_runs_stops(ollam
     assert ollama.rendered(TURNS[:1]) == TURNS[0]["content"]
     lines = [line.split(maxsplit=1) for line in ollama.ask("show")["parameters"].splitlines()]
     assert [json.loads(value) for name, value in lines if name == "stop"][-3:] == stops
+
+
+@pytest.mark.parametrize(("template", "system"), [("qwen2_5", None), ("qwen3", "Be brief.")])
+@pytest.mark.slow
+def test_tools_calls_and_results_are_rendered_alike(ollama, toy, tmp_path, template, system):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = (template_sweep.installed() / f"{template}.jinja").read_text()
+    base = toys.save_model(tmp_path / "base", tokenizer=tokenizer, max_position_embeddings=4096)
+    data = {"as_chat": True, "system": system, "max_length": 256}
+    run = minirl.run(toys.config(toy, "sft", tmp_path / "run"), {"model.name": base, "data": data}).output_dir
+    ollama.create(run, tmp_path / "out")
+
+    properties = {"city": {"type": "string", "description": "Where."}, "unit": {"type": "string", "enum": ["m", "ft"]}}
+    parameters = {"type": "object", "properties": properties, "required": ["unit", "city"]}
+    functions = [{"name": name, "description": "Measures.", "parameters": parameters} for name in ("tide", "wind")]
+    tools = [{"type": "function", "function": function} for function in functions]
+    calls = [{"function": {"name": name, "arguments": {"city": "Leith", "unit": "m"}}} for name in ("tide", "wind")]
+    results = [{"role": "tool", "content": text} for text in ("3", "4")]
+    one = [TURNS[0], {"role": "assistant", "content": "", "tool_calls": calls[:1]}, results[0]]
+    two = [SYSTEM, TURNS[0], {"role": "assistant", "content": "Wait.", "tool_calls": calls}, *results]
+    for chat in TURNS[:1], one, two, [*two, *TURNS[1:]], [*one, TURNS[2]]:
+        opening = [{"role": "system", "content": system}] if system and chat[0] != SYSTEM else []
+        expected = tokenizer.apply_chat_template(opening + chat, tools, tokenize=False, add_generation_prompt=True)
+        assert ollama.rendered(chat, tools=tools) == expected

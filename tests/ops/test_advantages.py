@@ -109,3 +109,15 @@ def test_batch_normalized_divides_by_the_deviation_of_every_rated_reward(size):
     deviation = statistics.stdev(reward for row in rows for reward in row if not math.isnan(reward))
     centred = torch.tensor([[-2, -1, 3], [0, 0, 0], [-1.5 * size, 0, 1.5 * size]])
     assert_close(group_advantages(torch.tensor(rows), method="batch_normalized"), centred / (deviation + 1e-4))
+
+
+def test_gae_with_ends_is_gae_of_each_piece_alone():
+    torch.manual_seed(0)
+    rewards, values = torch.randn(2, 1, 12)
+    mask = torch.tensor([[1, 1, 0, 1, 0, 0, 1, 1, 1, 0, 1, 0]]).bool()
+    ends = torch.zeros_like(mask).index_fill(1, torch.tensor([3, 7, 10]), True)
+    pieces = list(zip(*(x.tensor_split([5, 8], 1) for x in (rewards, values, mask)), strict=True))
+    alone = [gae(*piece, gamma=0.9, lam=0.8)[0] for piece in pieces]
+    torch.testing.assert_close(gae(rewards, values, mask, gamma=0.9, lam=0.8, ends=ends)[0], torch.cat(alone, 1))
+    alone = [shorten_horizon(piece, own_mask, discount=0.5) for piece, _, own_mask in pieces]
+    torch.testing.assert_close(shorten_horizon(rewards, mask, discount=0.5, ends=ends), torch.cat(alone, 1))

@@ -119,3 +119,24 @@ def test_calls_as_a_json_list():
         {"name": "a", "arguments": {}},
         {"name": "b", "arguments": {"x": 1}},
     ]
+
+
+@pytest.mark.parametrize("name", [name for name in USUAL if re.match(PARSED, name)])
+def test_a_call_can_be_begun_for_the_model_and_is_read_by_the_exported_response_template(name):
+    oracle, renderer = load(name)
+    tokenizer = oracle.tokenizer
+    options = {"tools": TOOLS}
+    prompt = renderer.prompt([ask(1), say(1), ask(2)], **options)
+    text, end = renderer.call_text("tide", {"port": "Leith"}, options)
+    text = "</think>" * (name == "deepseekv3") + text  # its generation prompt opens a thought
+    any_call, this_call = (tokenizer.decode(renderer.call_opening(tool, options)) for tool in (None, "tide"))
+    assert text.startswith(this_call)
+    assert "tide" in this_call[:-1]
+    assert any_call == text.partition("tide")[0]
+
+    ids = tokenizer.encode(text, add_special_tokens=False) + end
+    parsed = tokenizer.parse_response(ids, renderer.response_template({}), prefix=prompt, tools=TOOLS)
+    assert not parsed.get("content", "").strip()
+    (function,) = [each["function"] for each in parsed["tool_calls"]]
+    assert function["name"] == "tide"
+    assert function.get("arguments", function.get("parameters")) == {"port": "Leith"}

@@ -267,3 +267,11 @@ class Undocumented(Unrewarding):
 class NeverOpens(Counting):
     def reset(self):
         raise OSError("no server")
+
+
+class Talking:
+    def reset(self):
+        return [{"role": "system", "content": "Rules"}, {"role": "user", "content": "Begin"}]
+
+    def step(self, text):
+        return [{"role": "tool", "content": "Seen"}, {"role": "user", "content": "More"}], 1, text == "Done"
