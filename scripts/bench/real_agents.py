@@ -3,24 +3,33 @@
     .venv/bin/pip install openai-agents
     .venv/bin/python scripts/bench/real_agents.py FOLDER [on_the_agents_sdk] [in_a_subprocess]
 
-Ten steps of SFT teach SmolLM2-135M-Instruct to make the call, and show it no answer. GRPO then trains each of the named
-agents from that model. One is written on the OpenAI Agents SDK, and the other runs this file as a program of its own.
+Ten steps of SFT teach SmolLM2-135M-Instruct to make the call, and to answer with any fact of the record. GRPO then
+teaches it which, through each of the named agents. One is written on the OpenAI Agents SDK, and the other runs this
+file as a program of its own.
 """
 
 import json
 import os
+import random
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 SYSTEM = "Be brief."
-TOOL = {
+TOOL = {  # as the SDK describes it
     "type": "function",
     "function": {
         "name": "look_up",
         "description": "Gives a person's record.",
-        "parameters": {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]},
+        "parameters": {
+            "properties": {"name": {"title": "Name", "type": "string"}},
+            "required": ["name"],
+            "title": "look_up_args",
+            "type": "object",
+            "additionalProperties": False,
+        },
+        "strict": True,
     },
 }
 
@@ -89,10 +98,14 @@ def main(folder, *names):
 
     import minirl
 
+    draw = random.Random(0)
+
     def calling(row):
         call = {"type": "function", "function": {"name": "look_up", "arguments": {"name": row["person"]}}}
         asking = {"role": "user", "content": question(row["asked"], row["person"])}
-        return {"messages": [asking, {"role": "assistant", "tool_calls": [call]}], "tools": [TOOL]}
+        result = {"role": "tool", "content": shown(row["person"], row["person"], row["record"])}
+        guess = {"role": "assistant", "content": draw.choice(list(row["record"].values()))}
+        return {"messages": [asking, {"role": "assistant", "tool_calls": [call]}, result, guess], "tools": [TOOL]}
 
     lines = (Path(minirl.__file__).parent / "configs/data/lookup.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in lines]
@@ -114,7 +127,7 @@ def main(folder, *names):
             "model": {"name": f"{folder}/sft/policy"},
             "train": {"steps": 8, "batch_size": 3},
             "optimizer": {"lr": 3e-5},
-            "rollout": {"agent": f"{__file__}:{name}", "max_new_tokens": 32},
+            "rollout": {"agent": f"{__file__}:{name}", "max_new_tokens": 48},
             "eval": {"samples": 2, "temperature": 0},
         }
         minirl.run(grpo, data=rows[80:], eval_data=rows[40:80])
