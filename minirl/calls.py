@@ -36,6 +36,8 @@ Outcome = tuple[Any, BaseException | None]  # a result and None, or None and wha
 PATIENCE = 15.0
 # Set once a call has timed out, since threads of its own may keep the process from ending.
 left_running = threading.Event()
+# Set while a run is stopping for a signal, which may also have ended the programs that users' code ran.
+signalled = threading.Event()
 
 _POLL_SECONDS = 0.5
 _patience: dict[str, float] = defaultdict(lambda: PATIENCE)

@@ -5,6 +5,7 @@ has made for an object that was passed from Python.
 """
 
 import contextlib
+import copy
 import importlib.machinery
 import inspect
 import os
@@ -22,6 +23,7 @@ from typing import Any
 
 from minirl.errors import InputError
 from minirl.files import PACKAGE, cache_dir, digest, digest_file, locate
+from minirl.images import for_user_code
 
 OBJECT_PREFIX = "<python>:"  # of a reference to an object in this process
 _MODULE_PREFIX = "minirl_user_"  # of the names under which users' files are imported
@@ -175,6 +177,11 @@ def accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return keywords
     return {name: value for name, value in keywords.items() if name in parameters}
+
+
+def arguments_for(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return copies of the `accepted` arguments, which the function may change, with images as PIL's."""
+    return {name: for_user_code(copy.deepcopy(value)) for name, value in accepted(function, keywords).items()}
 
 
 def missing_argument(function: Callable[..., Any], offered: Collection[str]) -> str | None:

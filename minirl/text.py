@@ -157,7 +157,7 @@ def check_limits(value: Any) -> None:
         next_level: list[Any] = []
         for item in level:
             if isinstance(item, str):
-                size += len(item)
+                size += 1 if item.startswith("data:image/") else len(item)  # an image has limits of its own
                 if not item.isascii():
                     _check_unicode(item)
                 continue

@@ -21,6 +21,7 @@ from minirl.config import load
 from scripts import template_sweep
 from tests import toys
 from tests.toy_tokenizers import make_tokenizer
+from tests.vision import tiny
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -71,6 +72,7 @@ def clone(tmp_path_factory):
     calling.chat_template = (template_sweep.installed() / "qwen3.jinja").read_text()
     toys.save_model(folder / "calls-tools", tokenizer=calling, **long)
     toys.save_base_model(folder / "HuggingFaceTB/SmolLM2-135M", **long)
+    tiny.save(folder / "HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3")
     classifier = folder / "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     labels = {"id2label": {0: "NEGATIVE", 1: "POSITIVE"}}
     toys.save_model(classifier, kind="AutoModelForSequenceClassification", **labels, **long)

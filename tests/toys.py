@@ -25,7 +25,7 @@ SAMPLING = [*ONLINE, "distill"]
 FOR_GPUS = [name for name in shipped_configs() if name.endswith("gb")]
 VOCABULARY = 384
 
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -85,7 +85,7 @@ WITH_VISION = {
 
 def make_model(family="llama", *, seed=0, kind="AutoModelForCausalLM", **changes):
     text, vision = WITH_VISION.get(family, (family, None))
-    options = _SHAPE | FAMILIES.get(text, {})
+    options = SHAPE | FAMILIES.get(text, {})
     options = {k: v for k, v in options.items() if v is not None or k.endswith("_id")} | changes
     if vision:
         kind = "AutoModelForImageTextToText"

@@ -4,6 +4,7 @@ They are saved in the run's folder, and the config is pointed at the files. From
 read like any others, so such a run can be resumed, evaluated and exported without the objects.
 """
 
+import base64
 import contextlib
 import json
 import re
@@ -225,13 +226,19 @@ def _json_line(row: Any, where: str) -> str:
         wanted = "a dict of columns, as {'prompt': ...}"
         raise InputError(f"{where} must be {wanted}, and it is a {type(row).__name__}")
     try:
-        return json.dumps(dict(row), default=_array_to_list) + "\n"
+        return json.dumps(dict(row), default=_to_json) + "\n"
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{where} cannot be saved with the run: {first_line(error)}") from error
 
 
-def _array_to_list(value: Any) -> Any:
-    """Return a tensor, an array or a NumPy number in plain Python. `json` cannot write those."""
+def _to_json(value: Any) -> Any:
+    """Return a tensor, an array, a NumPy number, a path or an image in a form that `json` can write."""
+    if isinstance(value, PathLike):
+        return str(Path(value).absolute())
+    if isinstance(value, bytes) or hasattr(value, "getexif"):
+        from minirl.vision.pictures import to_bytes
+
+        return f"data:image/*;base64,{base64.b64encode(to_bytes(value)).decode()}"
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}, which JSON cannot")

@@ -11,12 +11,12 @@ import copy
 import json
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
 
-from minirl import files
+from minirl import files, images
 from minirl.chat.messages import (
     Content,
     Message,
@@ -59,17 +59,19 @@ class ChatFormat:
     """How one model reads and writes. Make it once the tokenizer has its template and its tokens.
 
     `special_tokens` says what a control token's spelling in the data is: `text`, or that token if
-    it is `tokens`.
+    it is `tokens`. A model that reads images has a function to `load_processor`.
     """
 
     _template_class = Template
 
-    def __init__(self, tokenizer: Any, special_tokens: str = "text") -> None:
+    def __init__(
+        self, tokenizer: Any, special_tokens: str = "text", load_processor: Callable[[], Any] | None = None
+    ) -> None:
         if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
             name = tokenizer.name_or_path
             raise InputError(f"the tokenizer of {name} needs a tokenizer.json and an end token")
         self.tokenizer = tokenizer
-        self.template = self._template_class(tokenizer)
+        self.template = self._template_class(tokenizer, load_processor)
         self.eos: int = tokenizer.eos_token_id
         self.bos: int | None = tokenizer.bos_token_id
         self._escapes = special_tokens != "tokens"
@@ -162,6 +164,7 @@ class ChatFormat:
         else:
             options = self._escape(options | {"tools": tools})
             ids = self._encode(self.template.render(self._turns(content), options, asking=True)).ids
+            ids = self._with_images(ids, content)
         return ids or self._empty_prompt()
 
     def supervised(self, prompt: Content, replies: list[Any], options: Options) -> Tokens:
@@ -265,10 +268,15 @@ class ChatFormat:
                 stop = bisect_left(token_ends, span.stop) + 1
             trained[first:stop] = [True] * (stop - first)
         return Side(
-            ids=encoding.ids[:stop] + ending,
+            ids=self._with_images(encoding.ids[:stop], turns) + ending,
             trained=trained[:stop] + [True] * len(ending),
             before=finder.text[: spans[0].start],
         )
+
+    def _with_images(self, ids: list[int], messages: list[Message]) -> list[int]:
+        """Return a conversation's ids, in which each image's first token names its picture."""
+        shown = images.pictures_of(messages)
+        return self.template.processor.marked(ids, shown) if shown else ids
 
     def _turns(self, messages: list[Message]) -> list[Message]:
         """Return the messages ready for the template."""
@@ -397,7 +405,7 @@ class ChatFormat:
         backend = self._backend_escaping_tags if BREAK in text else self._backend
         encoding = backend.encode(text)
         tokens = zip(encoding.ids, encoding.offsets, strict=True)
-        return [id for id, (_, stop) in tokens if stop > start]
+        return self._with_images([id for id, (_, stop) in tokens if stop > start], messages)
 
     def as_text(self, observation: str) -> str:
         """Return an observation escaped, so that none of it is read as a control token or tag."""

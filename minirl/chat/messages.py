@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from minirl import images
 from minirl.errors import InputError
 from minirl.text import MAX_TURNS, TOO_DEEP, Struct, check_limits, normalise_name
 
@@ -47,6 +48,8 @@ _THOUGHTS = {
 _END_OF_CHANNEL = "<|end|>"  # gpt-oss ends its reasoning with this, before it opens its answer
 THOUGHT_TAGS = (*_THOUGHTS, *_THOUGHTS.values(), _END_OF_CHANNEL)
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_IMAGE_PART_TYPES = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "source", "value")
 _TRANSCRIPT_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 _TRANSCRIPT_REPLY = "\n\nAssistant:"
 _BREAKS_WITHOUT_SPACE = "\n\u3002\uff01\uff1a\uff1f"  # a newline, and CJK punctuation
@@ -85,7 +88,8 @@ def as_text(content: Content) -> str:
     """Return the turns' texts, each followed by a blank line, for a model without a template."""
     if isinstance(content, str):
         return content
-    return "".join(f"{message['content']}\n\n" for message in content if message.get("content"))
+    text = "".join(f"{message['content']}\n\n" for message in content if message.get("content"))
+    return text.replace(images.MARK, "")
 
 
 def transcript(content: Content) -> str:
@@ -100,7 +104,7 @@ def transcript(content: Content) -> str:
             parts += [json.dumps(call, ensure_ascii=False, default=str) for call in calls]
         text = " ".join(part for part in parts if part)
         lines.append(f"{message['role']}: {text}")
-    return "\n".join(lines)
+    return "\n".join(lines).replace(images.MARK, images.WRITTEN)
 
 
 # Reasoning
@@ -326,7 +330,10 @@ def _read_message(item: Any, what: str) -> Message:
 
     may_be_empty = any(fields.get(key) for key in ("tool_calls", "function_call", *REASONING))
     content = fields.pop("value", "" if may_be_empty else None)
-    content = _read_content(fields.pop("content", content), role, what)
+    content, shown = _without_images(fields.pop("content", content))
+    content = _read_content(content, role, what)
+    if shown:
+        fields["images"] = shown
 
     if speaker == "function_call":  # in ShareGPT, the text of such a turn is its calls
         functions = _as_list(structured(content, what))
@@ -338,6 +345,21 @@ def _read_message(item: Any, what: str) -> Message:
     elif isinstance(calls, list):
         fields["tool_calls"] = [_call_without_nulls(call) for call in calls]
     return turn(role, content) | fields
+
+
+def _without_images(content: Any) -> tuple[Any, list[Any]]:
+    """Return content with a mark for each image part, and those parts' images as they are given.
+
+    A part that only holds an image's place gives None. `vision.pictures.placed` reads them all.
+    """
+    parts = []
+    shown = []
+    for part in _as_list(content):
+        if isinstance(part, dict) and part.get("type") in _IMAGE_PART_TYPES:
+            shown.append(next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None))
+            part = {"type": "text", "text": images.MARK}
+        parts.append(part)
+    return (parts if shown else content), shown
 
 
 def _read_content(content: Any, role: str, what: str) -> str:
@@ -353,7 +375,7 @@ def _read_content(content: Any, role: str, what: str) -> str:
         if text is not None:
             return text
         if role != "tool" or any(_is_media(part) for part in parts):
-            raise InputError(f"{what} has a part that is not text. minirl trains on text alone")
+            raise InputError(f"{what} has a part that is neither text nor an image. minirl takes no video or sound")
     if role == "tool" and isinstance(content, dict | list | float | bool):
         return json.dumps(content, ensure_ascii=False, default=str)
     return text_of(content, f"the content of {what}")

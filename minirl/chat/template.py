@@ -7,11 +7,12 @@ with marks in it, and the marks are looked for in the text.
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from minirl import images
 from minirl.chat.messages import (
     REASONING,
     Message,
@@ -48,8 +49,16 @@ class _CallForm(NamedTuple):
 class Template:
     """Renders conversations as text. It is a part of `ChatFormat`, which turns that into ids."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, load_processor: Callable[[], Any] | None = None) -> None:
         self.tokenizer = tokenizer
+        self.load_processor = load_processor
+
+    @cached_property
+    def processor(self) -> Any:
+        """The model's `vision.processor.Processor`, which is loaded when the first image comes."""
+        if self.load_processor is None:
+            raise InputError(f"there is an image, and {self.tokenizer.name_or_path} reads text alone")
+        return self.load_processor()
 
     # Rendering
 
@@ -57,8 +66,14 @@ class Template:
         """Return the text of a conversation.
 
         If `asking`, the text ends where the model is to go on: after the generation prompt, or
-        inside a last turn that is a prefill.
+        inside a last turn that is a prefill. Each image is spelt out as all of its tokens.
         """
+        shown = images.pictures_of(messages)
+        processor = self.processor if shown else None
+        text = self._render(messages, options, asking)
+        return processor.expanded(text, shown) if processor else text
+
+    def _render(self, messages: list[Message], options: Options, asking: bool) -> str:
         if not self.tokenizer.chat_template:
             raise InputError(
                 "this is a conversation, but the model has no chat template. "
@@ -123,6 +138,8 @@ class Template:
             return _in_parts(messages)
         formed = []
         for message in messages:
+            if images.has_images(message):
+                (message,) = _in_parts([message])
             if "tool_calls" in message and not message["content"]:
                 message = message | {"content": self._call_form.empty_content}
             formed.append(message)
@@ -345,7 +362,11 @@ def _calling_turn(content: str | None, arguments: Any) -> Message:
 
 
 def _in_parts(messages: list[Message]) -> list[Message]:
-    return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+    formed = []
+    for message in messages:
+        others = {key: value for key, value in message.items() if key != "images"}
+        formed.append(others | {"content": images.in_parts(message)})
+    return formed
 
 
 @lru_cache(maxsize=8)

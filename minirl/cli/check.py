@@ -83,7 +83,7 @@ def describe_data(setup: Setup) -> None:
     if setup.job.online:
         limit -= setup.config.rollout.max_new_tokens
     for source in data.sources:
-        _describe_source(source, limit)
+        _describe_source(source, None if setup.config.rollout.agent else limit)
     for hint in dict.fromkeys(hint for source in data.sources for hint in source.hints):
         console.show(hint.strip(), "yellow")
 
@@ -94,7 +94,7 @@ def describe_data(setup: Setup) -> None:
         console.show(f"Evaluation rows: {len(data.eval):,}", "bold")
         console.show(f"  with a prompt that is also trained on: {_share(seen, len(data.eval))}{outcome}")
 
-    trained = [part for part in data.parts if not part.held_out]
+    trained = [part for part in data.parts if not part.held_out and not setup.config.rollout.agent]
     for part in trained:
         places = np.unique(np.linspace(0, len(part.rows) - 1, SHOWN_ROWS).astype(int))
         numbers = part.rows.column("origin")[places]
@@ -105,7 +105,8 @@ def describe_data(setup: Setup) -> None:
             _show_example(example, setup.chat.tokenizer)
 
 
-def _describe_source(source: PreparedSource, limit: int) -> None:
+def _describe_source(source: PreparedSource, limit: int | None) -> None:
+    """Without a `limit`, the rows are an agent's, and have no tokens."""
     rows = source.rows
     heading, *reasons = source.lines()
     console.show(heading, "bold")
@@ -119,7 +120,8 @@ def _describe_source(source: PreparedSource, limit: int) -> None:
     for name, histogram in source.counts.sizes.items():
         sizes[name] = np.repeat([int(size) for size in histogram], list(histogram.values()))
     differences = sizes.pop("difference", None)
-    _describe_lengths(sizes, limit)
+    if limit is not None:
+        _describe_lengths(sizes, limit)
 
     duplicates = len(rows) - len(np.unique(rows.column("digest")))
     console.show(f"  duplicates of an earlier row: {_share(duplicates, len(rows))}")

@@ -32,7 +32,7 @@ from minirl.rollout.rewards import MissingColumn
 from minirl.rollout.trajectory import Trajectory, flattened, to_records
 from minirl.runs.store import is_run
 from minirl.runtime import tune_allocators
-from minirl.train.setup import Setup
+from minirl.train.setup import Setup, image_use
 
 SHORT_REPLY = 64  # tokens side by side, where --max-new-tokens is not given
 CLEAR = "/clear"
@@ -67,6 +67,8 @@ def _check_arguments(args: argparse.Namespace) -> None:
         raise InputError("give prompts on the command line or in --prompts FILE, but not both")
     if not args.words and not args.file and (args.out or args.count > 1):
         raise InputError("--out and -n need prompts")
+    if args.images and (args.file or args.out or args.chat is False):
+        raise InputError("--image does not go with --prompts, --out or --no-chat. A file's rows can have an `image`")
     if args.rewards and not args.file and not args.out:
         raise InputError("--rewards needs --prompts FILE or --out")
     if args.out and args.out.exists():
@@ -102,8 +104,9 @@ def _tell_of_tools(model: NamedModel) -> None:
 def _collector(model: NamedModel, source: ModelSource, new_tokens: int, rows: list[Example]) -> Collector:
     """Return what completes rows like these: in single turns, or with --tools in whole episodes."""
     largest_token = max(max(row.prompt) for row in rows)
+    images = image_use(model.chat, is_certain=True) if model.args.images else None
     if not model.args.tools:
-        return model.plain_collector(source, new_tokens, largest_token)
+        return model.plain_collector(source, new_tokens, largest_token, images)
     job = model.job({"rollout": model.saved_config["rollout"]})
     setup = _setup_for_prompts(model, job, new_tokens, source, ["Hello"])
     try:
@@ -111,7 +114,7 @@ def _collector(model: NamedModel, source: ModelSource, new_tokens: int, rows: li
     except InputError as error:
         raise InputError(f"{error}\nIf it needs the columns of a row, give rows with --prompts FILE") from error
     largest_token = max([largest_token, *(max(each.prompt) for each in first_episodes)])
-    return setup.collector(model.policy(setup, largest_token), rewards={})
+    return setup.collector(model.policy(setup, largest_token, images or setup.images), rewards={})
 
 
 # Prompts on the command line.
@@ -129,7 +132,7 @@ def _side_by_side(model: NamedModel) -> None:
             console.warn(f"there is nothing to show from before training. {error}")
 
     prompts = [prompt for prompt in args.words for _ in range(args.count)]
-    rows = [model.example(prompt) for prompt in prompts]
+    rows = [model.example(model.question(prompt)) for prompt in prompts]
     new_tokens = args.max_new_tokens or (model.new_tokens() if args.tools or model.tools else SHORT_REPLY)
     if max(len(row.prompt) for row in rows) + new_tokens > model.context:
         raise InputError(f"the prompt and --max-new-tokens are more than the model's {model.context} tokens")
@@ -176,7 +179,11 @@ def _chat(model: NamedModel) -> None:
         if len(model.example(line).prompt) > room:
             console.warn(f"that is more than the {room:,} tokens that the model has room for")
             continue
-        history.append(turn("tool", line) | {"name": unanswered.pop(0)} if unanswered else turn("user", line))
+        if unanswered:
+            history.append(turn("tool", line) | {"name": unanswered.pop(0)})
+        else:
+            asked = line if history else model.question(line)
+            history += [turn("user", asked)] if isinstance(asked, str) else asked
         if not unanswered:
             history = _that_fits(model, history, room) if model.as_chat else history[-1:]
             row = model.example(history if model.as_chat else line)
@@ -279,7 +286,7 @@ def _write_completions(model: NamedModel) -> None:
         except MissingColumn as error:
             console.warn(f"{error}. That reward is left out")
     largest_token = max(part.counts.largest for part in setup.data.parts)
-    collector = setup.collector(model.policy(setup, largest_token), rewards)
+    collector = setup.collector(model.policy(setup, largest_token, setup.images), rewards)
 
     rng = seeds.generator(args.seed)
     seeds.seed_globals(model.runtime.device, args.seed)
@@ -366,6 +373,8 @@ def _with_columns(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, 
     """Return the record with the row's other columns. One whose name is taken gets a prefix."""
     record = dict(record)
     others = {name: value for name, value in columns.items() if (name, value) != ("prompt", record["prompt"])}
+    if hasattr(others.get("image"), "to_pil"):  # the prompt has them
+        del others["image"], others["images"]
     for name, value in others.items():
         free_name = name
         while free_name in record or (free_name != name and free_name in others):

@@ -17,6 +17,7 @@ from minirl.config.overrides import escaped
 from minirl.data.batch import Example
 from minirl.errors import InputError
 from minirl.models.load import load_model
+from minirl.models.network import ImageUse
 from minirl.models.policy import Policy
 from minirl.models.source import ModelSource, context_length
 from minirl.models.vocabulary import TokenUse
@@ -53,10 +54,13 @@ class NamedModel:
         self.template_options: dict[str, Any] = self._data.get("chat_template_kwargs", {})
         self.tools: list[dict[str, Any]] = self.record.get("tools", [])  # the schemas that it was shown
         tokenizer = self.source.tokenizer()
-        self.chat = ChatFormat(tokenizer, self._data.get("special_tokens", "text"))
+        load_processor = self.source.processor_loader(self._data.get("processor_kwargs", {}))
+        self.chat = ChatFormat(tokenizer, self._data.get("special_tokens", "text"), load_processor)
         self.context = context_length(self.source.config()) or sys.maxsize
         self.as_chat: bool = args.chat
-        if args.chat is None:
+        if args.images:
+            self.as_chat = True
+        elif args.chat is None:
             self.as_chat = self.record["chat"] if self.record else bool(tokenizer.chat_template)
         if self.as_chat and not tokenizer.chat_template:
             raise InputError(f"--chat: {args.model} has no chat template")
@@ -67,6 +71,14 @@ class NamedModel:
 
     def start(self) -> ModelSource:
         return start_of(self.record, self.args.trust_remote_code, self.args.base)
+
+    def question(self, text: str) -> Content:
+        """Return the start of a conversation, with the images of the command line."""
+        if not self.args.images:
+            return text
+        from minirl.vision import pictures
+
+        return pictures.placed([turn("user", text)], self.args.images, Path())
 
     def example(self, prompt: Content) -> Example:
         """Return a prompt, or a conversation, as tokens that are rendered as the run's data was."""
@@ -111,14 +123,19 @@ class NamedModel:
         setup.chat = self.chat.with_special_tokens(job.config.data.special_tokens)
         return setup
 
-    def policy(self, setup: Setup, largest_token: int) -> Policy:
+    def policy(self, setup: Setup, largest_token: int, images: ImageUse | None) -> Policy:
         tokenizer = self.chat.tokenizer
         tokens = TokenUse(largest_token, len(tokenizer))
-        return load_model(setup.start, "policy", self.runtime, setup.config.model, tokenizer=tokenizer, tokens=tokens)
+        settings = setup.config.model
+        return load_model(
+            setup.start, "policy", self.runtime, settings, tokenizer=tokenizer, tokens=tokens, images=images
+        )
 
-    def plain_collector(self, source: ModelSource, new_tokens: int, largest_token: int) -> Collector:
+    def plain_collector(
+        self, source: ModelSource, new_tokens: int, largest_token: int, images: ImageUse | None
+    ) -> Collector:
         """Return what completes single turns. Of the run's sampling settings, only the stops apply."""
         rollout = self.saved_config.get("rollout", {})
         stops = {key: rollout[key] for key in ("stop", "stop_token_ids") if key in rollout}
         setup = self.setup(self.job({"rollout": stops}), new_tokens, source)
-        return setup.collector(self.policy(setup, largest_token))
+        return setup.collector(self.policy(setup, largest_token, images))

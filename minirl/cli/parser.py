@@ -43,7 +43,7 @@ def make_parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, default=8000, help="default: 8000. 0 takes any that is free")
     serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1. Any but loopback needs a key")
     serve.add_argument("--api-key", metavar="KEY", help="the key that requests must have. Default: none")
-    serve.set_defaults(chat=None, temperature=None, max_new_tokens=None)  # the model and the requests decide
+    serve.set_defaults(chat=None, temperature=None, max_new_tokens=None, images=[])  # the model and the requests decide
 
     report = command("report", "commands:report", "draw one or several runs on one offline HTML page")
     report.add_argument("runs", metavar="RUN", nargs="+", type=Path)
@@ -81,6 +81,7 @@ def _add_generate_arguments(command: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL_OR_RUN")
     add("words", metavar="PROMPT", nargs="*", default=[], help="none starts a chat. With --prompts: KEY=VALUE")
     add("--prompts", dest="file", metavar="FILE", help="data to complete, as JSON Lines")
+    add("--image", dest="images", action="append", default=[], metavar="FILE", help="to ask about. It may be repeated")
     add("--tools", action="store_true", help="run the code of the run's tools, environment or agent")
     add("--rewards", action="store_true", help="with --prompts: as --tools, and also run the code of its rewards")
     add("-n", dest="count", type=int, default=1, metavar="N", help="completions of each prompt")

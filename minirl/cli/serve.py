@@ -20,6 +20,7 @@ from minirl.engine.sampling import SamplingParams, uniforms
 from minirl.errors import InputError, MinirlError
 from minirl.rollout.collect import Collector
 from minirl.runtime import tune_allocators
+from minirl.train.setup import image_use
 
 _REMEMBERED_REPLIES = 1024  # that a request can extend with their own tokens
 _KEPT_CACHES = 8  # of conversations between their turns. Nothing says when one is over
@@ -39,7 +40,9 @@ def main(args: argparse.Namespace) -> None:
         if not model.chat.tokenizer.chat_template:
             raise InputError(f"{args.model} has no chat template, so it cannot answer conversations")
         largest_token = max(model.chat.prompt([turn("user", "Hello")]) + model.chat.end_ids)
-        collector = model.plain_collector(model.source, model.new_tokens(), largest_token)
+        collector = model.plain_collector(
+            model.source, model.new_tokens(), largest_token, image_use(model.chat, is_certain=False)
+        )
 
     server = Server(Path(args.model).resolve().name)
     server.answers[args.api_key] = _answering(model, collector)

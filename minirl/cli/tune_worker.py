@@ -32,7 +32,7 @@ from minirl.rollout.trajectory import Trajectory
 from minirl.runtime import is_out_of_memory, tune_allocators
 from minirl.train.learner import Learner, LossFunction, Per
 from minirl.train.memory import HEADROOM
-from minirl.train.setup import Setup, runtime_for
+from minirl.train.setup import AGENT_PROMPT, Setup, runtime_for
 from minirl.train.trainer import Trainer
 
 SECONDS = 45  # for the sizes of one key
@@ -67,8 +67,8 @@ class _TrialLearner(Learner):
 class _LongestReplies:
     """A generator of the worst case, without the wait: no reply ends early."""
 
-    def __init__(self, vocab: int) -> None:
-        self._vocab = vocab
+    def __init__(self, ids: list[int]) -> None:
+        self._ids = np.array(ids)
         self.replies = 0
 
     def session(self) -> contextlib.AbstractContextManager:
@@ -78,7 +78,7 @@ class _LongestReplies:
         self, tokens: list[int], params: SamplingParams, draws: np.ndarray, cached: Sample | None = None, **options: Any
     ) -> Sample:
         self.replies += 1
-        reply = (draws.astype(float) * (self._vocab - 1)).astype(int).tolist()
+        reply = self._ids[(draws.astype(float) * (len(self._ids) - 1)).astype(int)].tolist()
         return Sample(reply, np.zeros((len(reply), 3), np.float32), stopped=True)
 
     def release(self, sample: Sample) -> None:
@@ -109,11 +109,17 @@ class Trial:
         count = self.step_rows if setup.config.optimizer.in_backward else LONGEST_ROWS
         longest_rows = np.argsort(-data.lengths)[:count].tolist()
         batches = [Batch(data.take(rows), setup.runtime.device) for rows in (longest_rows, first_step[:USUAL_ROWS])]
+        if setup.config.rollout.agent:  # its rows have no tokens
+            rollout = setup.config.rollout
+            length = min(AGENT_PROMPT + rollout.max_turns * rollout.max_new_tokens, setup.max_length)
+            prompt = setup.chat.prompt("a")[-1:] * max(length - rollout.max_new_tokens, 1)
+            console.note(f"the agent is not run. Its episodes are taken to have {length:,} tokens")
+            batches = [Batch([replace(row, prompt=prompt) for row in each.examples], each.device) for each in batches]
         for reference in trainer.run.references:
             # Scores that are rounded under these sizes must not reach a real run's cache.
             reference.prepare(batches, len(batches), scratch)
 
-        generator = _LongestReplies(len(setup.chat.tokenizer))
+        generator = _LongestReplies([id for id in range(len(setup.chat.tokenizer)) if id not in setup.chat.added])
         for sampler in trainer.run.samplers:
             rewards = dict.fromkeys(sampler.collector.rewards, Reward(_unequal_scores))
             sampler.collector = replace(

@@ -77,6 +77,9 @@ class ModelSettings:
         "For LoRA's base, reward models and the online reference. `auto` follows `precision`.",
     )
     quantize: Literal["none", "nf4"] = setting("none", "`nf4` holds LoRA's base weights in 4 bits (QLoRA).")
+    train_vision: Literal["none", "projector", "all"] = setting(
+        "none", "Which image parts train too: the projector, or also the encoder. Under LoRA, they get adapters."
+    )
     lora: LoraSettings = field(default_factory=LoraSettings)
     activation_checkpointing: bool = setting(False, "Recompute each layer in backward to save memory.", maths=False)
     compile: bool = setting(False, "Fuse the layers' and the head's elementwise work with torch.compile.", maths=False)
@@ -167,6 +170,7 @@ class DataSettings:
         "A Jinja file, or a model whose chat template to use. Default: the model's own.",
         path=True,
     )
+    processor_kwargs: dict[str, Any] = setting({}, "For the model's image processor, as `{do_image_splitting: false}`.")
     max_length: int | Auto = setting(
         "auto",
         f"Most tokens in a prompt and one completion. `auto` is the model's context, up to {MAX_AUTO_LENGTH:,}.",

@@ -4,8 +4,10 @@ An entry is written once, checked when it is opened, and read through a memory m
 not grow with the data. Beside each example lie the hashes by which rows are compared and held out.
 """
 
+import contextlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from functools import cached_property
 from itertools import islice
@@ -16,7 +18,7 @@ import numpy as np
 import xxhash
 from filelock import FileLock
 
-from minirl import files
+from minirl import files, images
 from minirl.config.settings import RowKind
 from minirl.data.batch import Example
 from minirl.errors import MinirlError
@@ -26,6 +28,9 @@ from minirl.text import normalise_name
 TRAINED_FIELDS = ("prompt", "completions", "trained", "label")
 # Its other fields share one column of JSON, since Arrow would force one type on each user's column.
 _CONTEXT_FIELDS = tuple(each.name for each in fields(Example) if each.name not in TRAINED_FIELDS)
+
+_IMAGE_TOKENS = "image_tokens"  # a further key there
+_PICTURE = f"{images.MARK}picture"  # the only key of an object that stands for one
 
 _READ_BATCH = 1024  # rows
 _WRITE_BATCH = 2048
@@ -72,7 +77,7 @@ class Rows:
         examples = []
         for index, context in enumerate(table["context"]):
             trained_on = {name: table[name][index] for name in TRAINED_FIELDS}
-            examples.append(Example(**trained_on, **json.loads(context)))
+            examples.append(_example(trained_on, context))
         return examples
 
     def select(self, keep: np.ndarray) -> "Rows":
@@ -117,6 +122,8 @@ class RowCounts:
     unshown: int = 0  # rows that were dropped since the chat template leaves a part of them out
     added: list[int] = field(default_factory=list)  # the added tokens that the rows hold
     largest: int = 0  # the highest token id in the rows
+    images: bool = False  # whether any row has one
+    image_files: str = ""  # a hash of their sizes and dates, and of how they were processed
     calls: bool = False  # whether any row has a tool call
 
     def add(self, reason: str) -> None:
@@ -151,27 +158,52 @@ class RowCounts:
         return lines
 
 
-def load_or_write(key: Any, kind: RowKind, table: Iterable[TableRow], counts: RowCounts) -> tuple[Rows, RowCounts]:
+def load_or_write(
+    key: Any, kind: RowKind, table: Iterable[TableRow], counts: RowCounts, processor_digest: Callable[[], str]
+) -> tuple[Rows, RowCounts]:
     """Return the rows and the counts that are cached under `key`.
 
     If there are none, they are written first: `table` is lazy, and fills `counts` as it is read. Of
     several processes that want the same entry, one writes it while the others wait for the lock.
+    Rows with images are written again if an image's file or the processor has changed.
     """
     import datasets
+
+    def rows_in(folder: Path) -> Rows:
+        return Rows(datasets.Dataset.from_file(str(folder / "rows.arrow")), kind)
+
+    def counts_in(folder: Path) -> RowCounts:
+        return RowCounts(**json.loads((folder / "counts.json").read_bytes()))
 
     try:
         entry = files.cache_dir("data") / files.digest(_canonical_json(key).encode())
         with FileLock(entry.with_suffix(".lock")):
-            if not files.is_cached(entry):
+            is_cached = files.is_cached(entry)
+            stamp = counts_in(entry).image_files if is_cached else ""
+            if stamp and stamp != _stamp(rows_in(entry), processor_digest()):
+                shutil.rmtree(entry)
+                is_cached = False
+            if not is_cached:
                 with files.write_sealed(entry) as folder:
                     _write_table(folder / "rows.arrow", iter(table))
+                    if counts.images:
+                        counts.image_files = _stamp(rows_in(folder), processor_digest())
                     (folder / "counts.json").write_text(json.dumps(asdict(counts)))
-            dataset = datasets.Dataset.from_file(str(entry / "rows.arrow"))
-            saved_counts = json.loads((entry / "counts.json").read_bytes())
-            return Rows(dataset, kind), RowCounts(**saved_counts)
+            return rows_in(entry), counts_in(entry)
     except OSError as error:
         advice = "Set MINIRL_CACHE to another folder"
         raise MinirlError(f"the data cache cannot be used: {error}. {advice}") from error
+
+
+def _stamp(rows: Rows, processor_digest: str) -> str:
+    stamp = xxhash.xxh3_128(processor_digest.encode())
+    for example in rows:
+        shown = [token.picture for _, _, token in _image_tokens(example)]
+        for picture in shown or images.pictures_of(example.source):  # an agent's rows have no tokens
+            with contextlib.suppress(OSError):  # a file that is gone then changes the hash too
+                status = Path(picture.path).stat()
+                stamp.update(f"{status.st_size} {status.st_mtime_ns} ".encode())
+    return stamp.hexdigest()
 
 
 def _schema() -> Any:
@@ -208,11 +240,41 @@ def table_row(example: Example, kind: RowKind, columns: Sequence[str]) -> TableR
     """Return the table's columns that describe an example. `columns` count towards its digest."""
     row = {name: getattr(example, name) for name in TRAINED_FIELDS}
     context = {name: getattr(example, name) for name in _CONTEXT_FIELDS}
-    row["context"] = json.dumps(context, default=str)
+    placed = [[part, place, token.picture, token.grid] for part, place, token in _image_tokens(example)]
+    if placed:
+        context[_IMAGE_TOKENS] = placed
+    row["context"] = json.dumps(context, default=_to_json)
     row["length"] = len(example.prompt) + sum(map(len, example.completions))
     row["digest"] = _digest(example, kind, columns)
     row["context_digest"] = row_hash(_hashed_context(example))
     return row
+
+
+def _image_tokens(example: Example) -> list[tuple[int, int, images.ImageToken]]:
+    """Return each image's token with its place in its part, of which the prompt is the first."""
+    parts = enumerate([example.prompt, *example.completions])
+    return [(part, place, token) for part, tokens in parts for place, token in images.image_tokens(tokens)]
+
+
+def _to_json(value: Any) -> Any:
+    return {_PICTURE: [value.digest, value.size, value.path]} if hasattr(value, "to_pil") else str(value)
+
+
+def _from_json(value: dict[str, Any]) -> Any:
+    if _PICTURE not in value:
+        return value
+    from minirl.vision.pictures import Picture
+
+    digest, size, path = value[_PICTURE]
+    return Picture(digest, tuple(size), path)
+
+
+def _example(trained_on: dict[str, Any], context: str) -> Example:
+    others = json.loads(context, object_hook=_from_json)
+    parts = [trained_on["prompt"], *trained_on["completions"]]
+    for part, place, picture, grid in others.pop(_IMAGE_TOKENS, ()):
+        parts[part][place] = images.ImageToken(parts[part][place], picture, grid and tuple(grid))
+    return Example(**trained_on, **others)
 
 
 def row_hash(value: Any) -> int:
@@ -227,6 +289,7 @@ def _canonical_json(value: Any) -> str:
 def _digest(example: Example, kind: RowKind, columns: Sequence[str]) -> int:
     """Return a hash of all in an example that decides what is learned from it."""
     content = [getattr(example, name) for name in TRAINED_FIELDS]
+    content += [str(token.picture) for _, _, token in _image_tokens(example)]
     if kind == "prompts":  # reward functions can read any column
         content += _hashed_context(example)
 

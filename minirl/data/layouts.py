@@ -5,9 +5,11 @@ Alpaca's `instruction`/`input`/`output`. Which of them are read depends on the k
 recipe takes, so one file of pairs also serves a recipe that needs only prompts.
 """
 
+import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from minirl.chat import messages
@@ -35,14 +37,11 @@ _NEEDED_COLUMNS = {
 _TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")  # a doubled brace, or `{name}`
 _CHAT_COLUMN = re.compile(r"(\w+_)?history|reasoning(_content)?|thinking|system_(prompt|message)|tool_calls")
 
+_IMAGE_COLUMNS = ("images", "image")
 _MEDIA_KEY = re.compile(r"(image|video|audio)s?(_(url|path)s?)?")
 _MEDIA_SUFFIXES = "png|jpe?g|webp|gif|bmp|tiff?|mp[34]|mov|avi|webm|wav|flac|ogg"
 _MEDIA_FILE = re.compile(rf"\A(data|https?):|\.({_MEDIA_SUFFIXES})\Z", re.IGNORECASE)
-_MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)|\[IMG\]")
-
-
-class MissingColumns(InputError):
-    """A record has none of the layouts that the recipe takes."""
+_MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)|\[IMG\]|\\ufdd2")
 
 
 @dataclass
@@ -61,6 +60,8 @@ class Row:
     columns: dict[str, Any] = field(default_factory=dict)  # the others, for recipes and rewards
     document: bool = False  # the reply is running text that answers nothing
     notes: list[str] = field(default_factory=list)  # to be counted and reported
+    images: list[Any] = field(default_factory=list)  # as its column gives them, until they are placed
+    folder: Path = Path()  # to which their paths are relative
 
 
 def column_names(settings: DataSettings) -> frozenset[str]:
@@ -78,6 +79,8 @@ class Columns:
 
     It remembers which columns were read: they name the layout, and the rest go with the row.
     """
+
+    reads_images = True
 
     def __init__(self, record: Record, settings: DataSettings) -> None:
         self.record = record
@@ -185,6 +188,19 @@ class Columns:
             return messages_of(value, f"`{name}`")
         return text_of(value, f"`{name}`")
 
+    def images(self) -> list[Any]:
+        """Return the images in the row's `images` or `image`, which may be a container's instead."""
+        name = self.first(*_IMAGE_COLUMNS)
+        value = self.values[name] if name else None
+        if isinstance(value, str) and value.lstrip().startswith("["):  # a list in a table's cell
+            value = structured(value, f"`{name}`")
+        items = _items_of(value)
+        if not items or any(map(_is_media_file, items)):
+            return items
+        is_file = any(os.path.isfile(self.record.folder / str(item)) for item in items)  # noqa: PTH113 - it never raises
+        has_place = _MEDIA_PLACEHOLDER.search(str([each for key, each in self.values.items() if key != name]))
+        return items if is_file or has_place else []
+
     def needing_chat(self) -> list[str]:
         """Return the columns that the row has, and for which only a conversation has a place."""
         present = [name for name in ("system", "tools") if self.values.get(name)]
@@ -211,6 +227,13 @@ class Columns:
         return kept | self._mapped
 
 
+def has_images(record: Record, settings: DataSettings) -> bool:
+    """Return whether a record has images in a column. What else is wrong with it shows later."""
+    with suppress(InputError):
+        return bool(Columns(record, settings).images())
+    return False
+
+
 def _fields_of(value: Any) -> dict[str, Any]:
     """Return an object's values by their normalised keys, or a list's by their indices."""
     if isinstance(value, list):
@@ -232,7 +255,8 @@ def parse_row(columns: Columns, kind: RowKind) -> Row:
     if kind == "prompts" and prompt is not None and not replies_are_turns:
         reply_names = []
     replies = [columns.content(name) for name in reply_names]
-    row = Row("", replies, columns.record.where, notes=columns.notes)
+    row = Row("", replies, columns.record.where, notes=columns.notes, folder=columns.record.folder)
+    row.images = columns.images() if columns.reads_images else []
     if reply_names == ["text"]:
         prompt = ""
         row.document = True
@@ -246,13 +270,13 @@ def parse_row(columns: Columns, kind: RowKind) -> Row:
     is_whole_chat = not replies and any(name in columns.layout for name in CONVERSATION_COLUMNS)
     reply_count = 1 if is_whole_chat else len(replies)
     if not _suffices(kind, reply_count, prompt is not None, row.label is not None):
-        raise MissingColumns(
+        raise InputError(
             f"this recipe needs {_NEEDED_COLUMNS[kind]}, but the row has {columns.listing()}. "
             "Map other names with data.columns, as data.columns.prompt=question"
         )
 
     has_turns = any(isinstance(part, list) for part in (prompt, *replies))
-    is_chat = is_chat_layout or has_turns or columns.settings.as_chat
+    is_chat = is_chat_layout or has_turns or columns.settings.as_chat or bool(row.images)
     if is_chat:
         if is_whole_chat and isinstance(prompt, list):
             _split_conversation(row, prompt, kind)
@@ -269,6 +293,10 @@ def parse_row(columns: Columns, kind: RowKind) -> Row:
 
     row.layout = f"{'/'.join(columns.layout)}, {'chat' if is_chat else 'plain'}"
     row.columns = columns.others(kind)
+    if row.images:  # the preparer puts them back once it has read them
+        theirs = {normalise_name(columns.settings.columns.get(name, name)) for name in _IMAGE_COLUMNS}
+        given = {*_IMAGE_COLUMNS, *theirs}
+        row.columns = {name: value for name, value in row.columns.items() if normalise_name(name) not in given}
     if is_chat and "tools" in columns.values:
         # Parsed, so that a reward model's template can take them.
         row.columns["tools"] = row.options.get("tools")
@@ -503,8 +531,10 @@ def _check_nothing_is_lost(row: Row, columns: Columns, kind: RowKind) -> None:
     """Refuse a row that makes no sense without what was not read, and note the doubtful cases."""
     media = _find_media(row, columns)
     if media:
-        advice = "If the text stands without it, remove it"
-        columns.refuse(f"the row has `{media}`, and minirl trains on text alone. {advice}")
+        problem = "minirl takes no video or sound"
+        if media.startswith("image"):
+            problem = f"images must be in `images`, as data.columns.images={media} makes a column"
+        columns.refuse(f"the row has `{media}`, and {problem}. If the text stands without it, remove it")
 
     if isinstance(row.prompt, str):
         for name in columns.needing_chat():
@@ -524,17 +554,19 @@ def _check_nothing_is_lost(row: Row, columns: Columns, kind: RowKind) -> None:
 
 
 def _find_media(row: Row, columns: Columns) -> str | None:
-    """Return the name of a column, or of a turn's key, that holds images, video or sound."""
+    """Return the name of a column, or of a turn's key, that holds media which is not read."""
     parts = [row.prompt, *row.replies]
     # A column's name is not enough, since `image` may be a container's.
     for name in filter(_MEDIA_KEY.fullmatch, columns.values):
+        if row.images and name.startswith("image"):  # the others then only say where they came from
+            continue
         items = _items_of(columns.values[name])
         if any(map(_is_media_file, items)) or (items and _MEDIA_PLACEHOLDER.search(str(parts))):
             return name
     for part in parts:
         for message in part if isinstance(part, list) else ():
             for key in filter(_MEDIA_KEY.fullmatch, message):
-                if _items_of(message[key]):
+                if _items_of(message[key]) and not (key == "images" and columns.reads_images):
                     return key
     return None
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
+from minirl import images
 from minirl.chat import messages
 from minirl.chat.format import ChatFormat, Tokens
 from minirl.chat.messages import SYSTEM, Content, Message, calls_of, is_reply
@@ -17,7 +18,8 @@ from minirl.config.settings import DataSettings, RowKind
 from minirl.data import cache
 from minirl.data.batch import Example, slice_completions, trained_masks
 from minirl.data.cache import RowCounts, Rows, TableRow
-from minirl.data.layouts import MissingColumns, Row
+from minirl.data.dialects import CONVERSATION_COLUMNS
+from minirl.data.layouts import Columns, Row
 from minirl.data.sources import DataSource, errors_at, read_rows
 from minirl.errors import InputError
 
@@ -79,14 +81,17 @@ class Preparer:
         """Return a prompt's words, alike as text and as a turn, with or without `data.system`."""
         if isinstance(prompt, list):
             default_system = messages.turn("system", self.settings.system or "")
-            prompt = messages.transcript([turn for turn in prompt if turn != default_system])
+            shown = "".join(f" {picture}" for picture in images.pictures_of(prompt))
+            prompt = messages.transcript([turn for turn in prompt if turn != default_system]) + shown
         return " ".join(prompt.removeprefix("user: ").split())
 
     def adapt(self, row: Row) -> Row:
-        """Return the row with its reasoning under the key that the chat template reads.
+        """Return the row with its images read, and its reasoning under the key that the chat template reads.
 
         Text that holds a template's markup is refused, unless the user has said how to read it.
         """
+        if any(turn.get("images") for turn in chain.from_iterable(_conversations(row))) or row.images:
+            row = self._with_pictures(row)
         texts = [row.prompt, *row.replies]
         if self.settings.special_tokens == "auto" and any(map(self.chat.is_rendered, texts)):
             raise InputError(
@@ -101,6 +106,27 @@ class Preparer:
             return [self.chat.with_reasoning_renamed(turn) for turn in turns]
 
         return replace(row, prompt=renamed(row.prompt), replies=list(map(renamed, row.replies)))
+
+    def _with_pictures(self, row: Row) -> Row:
+        """Return the row with its images read, and placed in its turns."""
+        if self.chat.template.load_processor is None:
+            model = self.chat.tokenizer.name_or_path
+            raise InputError(
+                f"the row has an image, and {model} reads text alone. If the text stands without it, remove it"
+            )
+        from minirl.vision import pictures
+
+        given = [pictures.read(each, row.folder) for each in row.images]
+        sides = [pictures.placed(row.prompt + reply, given, row.folder) for reply in row.replies or [[]]]
+        for message in chain.from_iterable(sides):
+            if "images" in message:  # so that the rows in the cache stay small
+                message["images"] = [picture.stored() for picture in message["images"]]
+        self.counts.images = True
+
+        prompt = sides[0][: len(row.prompt)]
+        replies = [side[len(prompt) :] for side in sides if row.replies]
+        shown = images.pictures_of(sides[0])
+        return replace(row, prompt=prompt, replies=replies, columns=row.columns | {"images": shown, "image": shown[0]})
 
     def examples(self, row: Row) -> list[Example]:
         """Return an adapted row's examples: none if it is dropped, and several if it is split."""
@@ -241,7 +267,7 @@ class Preparer:
         shortened = self._tokenise(replace(row, prompt=prompt))
         after_prompt = 1 if shortened.completions else self.reserve
         if len(shortened.prompt) + after_prompt > self.max_length:
-            markup = "the system turn and the template's markup"
+            markup = "the images" if images.pictures_of(prompt) else "the system turn and the template's markup"
             raise _Dropped(f"{markup} leave no room within {self.max_length:,} tokens")
         lost = []
         if recent != row.prompt:
@@ -266,7 +292,7 @@ class Preparer:
     ) -> list[Message]:
         """Return the prompt with the start of its longest user or tool turn cut off.
 
-        Just enough is cut for the prompt to fit in `room`, but the turn keeps `least` tokens.
+        Just enough is cut for the prompt to fit in `room`, but the turn keeps `least` tokens, and its images.
         """
         cuttable = [index for index, turn in enumerate(prompt) if turn["role"] in ("user", "tool")]
         if not cuttable:
@@ -276,7 +302,9 @@ class Preparer:
 
         def cut_at(start: int) -> list[Message]:
             turns = list(prompt)
-            turns[longest] = prompt[longest] | {"content": text[start:]}
+            turns[longest] = prompt[longest] | {
+                "content": images.MARK * text.count(images.MARK, 0, start) + text[start:]
+            }
             return turns
 
         starts = self.chat.token_starts(text)
@@ -328,15 +356,27 @@ class Preparer:
             add("with tool arguments that are no JSON object, given to the template as text")
 
 
+class _TaskColumns(Columns):
+    def translate_dialects(self) -> None:
+        super().translate_dialects()
+        if not self.first("prompt", "instruction", "text", *CONVERSATION_COLUMNS):
+            self.values["prompt"] = ""
+
+    def needing_chat(self) -> list[str]:
+        return []
+
+
 class TaskPreparer(Preparer):
-    """Prepares an agent's rows. The agent writes its own prompts, so the rows need none."""
+    """Prepares an agent's rows. It writes its own prompts, so theirs are optional and are not tokenised."""
 
     def read(self, source: DataSource) -> Iterator[Row]:
-        try:
-            next(super().read(source), None)
-        except MissingColumns:
-            return read_rows(source, self.kind, replace(self.settings, prompt_template=""))
-        return super().read(source)
+        return read_rows(source, self.kind, self.settings, _TaskColumns)
+
+    def _tokens(self, row: Row) -> Tokens:
+        return Tokens(self.chat.prompt(""), [], [])
+
+    def _omitted(self, row: Row) -> list[str]:
+        return []
 
     def hints(self, rows: Rows, counts: RowCounts) -> list[str]:
         return []

@@ -41,6 +41,7 @@ class Record(NamedTuple):
     values: dict[str, Any]
     notes: tuple[str, ...] = ()  # what the reader had to decide, to be counted and reported
     refusal: str | None = None  # why the row is not what it seems
+    folder: Path = Path()  # to which the paths in it are relative
 
 
 def format_of(path: Path) -> str:

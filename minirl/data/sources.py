@@ -13,10 +13,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from minirl import console, hub
+from minirl import hub
 from minirl.config.settings import DataSettings, RowKind
 from minirl.data import readers
-from minirl.data.layouts import LABELS, Columns, Row, column_names, parse_row
+from minirl.data.layouts import LABELS, Columns, Row, column_names, has_images, parse_row
 from minirl.data.readers import SUFFIXES, Record, format_of
 from minirl.errors import InputError
 from minirl.files import digest_file, locate
@@ -26,7 +26,7 @@ from minirl.text import check_limits, find_encoding, normalise_name
 _HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")  # in order of preference
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _NOT_DATA = ("readme", "license", "dataset_info", "dataset_infos", "dataset_dict", "state")
-_LABEL_SAMPLE = 100  # rows that show what `label` holds
+_SAMPLE = 100  # rows that show what `label` holds, and whether there are images
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,11 @@ class DataSource:
         else:
             names = column_names(settings)
             encoding = settings.encoding
-            by_file = (readers.read_file(file, names, encoding, detect) for file in self.files)
-            records = chain.from_iterable(by_file)
+            records = (
+                record._replace(folder=file.parent)
+                for file in self.files
+                for record in readers.read_file(file, names, encoding, detect)
+            )
         return islice(records, settings.limit)
 
     def identity(self) -> list[str]:
@@ -180,21 +183,22 @@ def errors_at(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        error.args = (f"{where}: {error}",)
-        raise
+        raise InputError(f"{where}: {error}") from error
 
 
-def read_rows(source: DataSource, kind: RowKind, settings: DataSettings) -> Iterator[Row]:
+def read_rows(
+    source: DataSource, kind: RowKind, settings: DataSettings, columns_class: type[Columns] = Columns
+) -> Iterator[Row]:
     """Return the source's first `settings.limit` rows, as a recipe of this kind sees them."""
     records = source.records(settings)
-    if kind == "completions" and (settings.columns or settings.prompt_template is not None):
-        sample = list(islice(records, _LABEL_SAMPLE))
-        records = chain(sample, records)
-        if _label_is_a_class(sample, settings):
-            advice = "For a verdict, set data.columns.label=label"
-            console.note(f"`label` is taken for a class, so every row is kept. {advice}")
-            settings = replace(settings, columns=settings.columns | {"label": ""})
-    return parse_records(records, kind, settings)
+    sample = list(islice(records, _SAMPLE))
+    records = chain(sample, records)
+    if any(has_images(record, settings) for record in sample):
+        settings = replace(settings, as_chat=True)  # also for the rows that have no image
+    is_mapped = settings.columns or settings.prompt_template is not None
+    if kind == "completions" and is_mapped and _label_is_a_class(sample, settings):
+        settings = replace(settings, columns=settings.columns | {"label": ""})
+    return parse_records(records, kind, settings, columns_class)
 
 
 def parse_records(

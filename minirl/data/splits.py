@@ -82,6 +82,10 @@ class Splits(NamedTuple):
         modes = [part.settings.special_tokens for part in self._training_parts()]
         return self.chat or "tokens" in modes
 
+    @property
+    def has_images(self) -> bool:
+        return any(part.counts.images for part in self.parts)
+
     def added_tokens(self) -> set[int]:
         """Return the tokenizer's added tokens that occur in the training rows."""
         ids: set[int] = set()
@@ -178,6 +182,8 @@ def _tokenising_key(chat: ChatFormat, preparer: type[Preparer]) -> list[Any]:
     code = [
         *sorted(package.glob("data/*.py")),
         *sorted(package.glob("chat/*.py")),
+        *sorted(package.glob("vision/*.py")),
+        package / "images.py",
         package / "text.py",
         Path(inspect.getfile(preparer)),
     ]
@@ -198,8 +204,11 @@ def _prepare(source: DataSource, preparer: Preparer, tokenising_key: list[Any]) 
         [preparer.kind, preparer.max_length, preparer.reserve, preparer.columns],
         tokenising_key,
     ]
+    template = preparer.chat.template
+    if template.load_processor is not None:  # the rows may then name files beside their own
+        key += [[str(file.resolve().parent) for file in source.files], preparer.settings.processor_kwargs]
     table = console.track(preparer.table(source), "Tokenising", None)
-    rows, counts = cache.load_or_write(key, preparer.kind, table, preparer.counts)
+    rows, counts = cache.load_or_write(key, preparer.kind, table, preparer.counts, lambda: template.processor.digest)
 
     if not counts.read:
         raise InputError(f"{source.name} has no rows")
@@ -322,7 +331,7 @@ def _weighted_rows(part: PreparedSource, seed: int) -> Rows:
 
 # Other data than the run's own
 
-_INHERITED = ("as_chat", "system", "chat_template_kwargs", "special_tokens", "max_length")
+_INHERITED = ("as_chat", "system", "chat_template_kwargs", "processor_kwargs", "special_tokens", "max_length")
 _INHERITED_IF_THEY_FIT = ("columns", "prompt_template")
 _KINDS: tuple[RowKind, ...] = ("pairs", "completions", "prompts")
 

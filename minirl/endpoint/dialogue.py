@@ -8,6 +8,7 @@ Any other request is rendered anew. The turns of a dialogue thus form trees.
 
 import asyncio
 import json
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +25,7 @@ from minirl.endpoint.protocol import OnText, Refusal, Reply, Request
 from minirl.engine.generator import Generator, Sample
 from minirl.engine.sampling import SamplingParams
 from minirl.errors import InputError
+from minirl.images import pictures_of
 
 OVERLONG = "context_length_exceeded"  # OpenAI's code, by which agents know to trim their history
 _CALL_MARKS = ("<", "[", "{", "to=")  # in each syntax, a call begins with one of these
@@ -36,7 +38,7 @@ class Turn:
     parent: "Turn | None"  # the turn whose tokens it goes on from
     added: list[int]  # what the model sees after those, or else the whole prompt
     forced: int  # how many of the last of these are the start of the reply, under `tool_choice`
-    key: str  # a hash of the conversation
+    key: str  # a hash of all in the request that its reply depends on
     sample: Sample = field(init=False)
     reply: Message = field(init=False)
     is_malformed: bool = False  # it began a call that cannot be read
@@ -78,23 +80,24 @@ class ServedModel:
             cached = turn.parent.sample
         self._sampling += 1
         try:
-            self._make_room(owner)
+            self._make_room()
             turn.sample = await self.generator.generate(
                 turn.context(), params, draws, cached, keep=True, on_tokens=on_tokens
             )
             self._idle[turn] = owner
         finally:
             self._sampling -= 1
-            self._make_room(owner)
+            self._make_room()
 
-    def _make_room(self, owner: "Dialogue") -> None:
+    def _make_room(self) -> None:
         """Give up idle caches, so that no request waits for a client that may never come back.
 
-        A dialogue's own go first, since it has most often left them behind.
+        The dialogue that has most loses one: its oldest single exchange, or else its oldest.
         """
         while self._idle and len(self._idle) + self._sampling > self.seats():
-            own = (turn for turn, dialogue in self._idle.items() if dialogue is owner)
-            self._release(next(own, next(iter(self._idle))))
+            ((owner, _),) = Counter(self._idle.values()).most_common(1)
+            own = [turn for turn, dialogue in self._idle.items() if dialogue is owner]
+            self._release(min(own, key=lambda turn: turn.parent is not None))
 
     def release(self, owner: "Dialogue") -> None:
         """Free all of a dialogue's caches."""
@@ -110,7 +113,11 @@ class Dialogue:
     """The requests of one episode, or of all the clients of `minirl serve`."""
 
     def __init__(self, model: ServedModel, options: Options, remembered: int | None = None) -> None:
-        """`options` are the template's. Only the latest `remembered` replies can be extended."""
+        """`options` are the template's.
+
+        With a number of replies that are `remembered`, only so many can be extended, and of equal
+        ones only the latest, so that memory is bounded.
+        """
         self._model = model
         self._chat = model.chat
         self._options = options
@@ -123,7 +130,11 @@ class Dialogue:
         """Return the turn that a request asks for, or raise a `Refusal`."""
         model = self._model
         options = self._template_options(request)
-        characters = len(json.dumps([request.messages, options], ensure_ascii=False))
+        if "developer" not in str(self._chat.tokenizer.chat_template):  # which is OpenAI's newer name
+            request.messages = [
+                each | {"role": "system"} if each["role"] == "developer" else each for each in request.messages
+            ]
+        characters = len(json.dumps([request.messages, options], ensure_ascii=False, default=str))
         if characters > model.max_length * self._chat.longest_token:  # which is not worth tokenising
             raise _overlong(model.max_length)
         try:
@@ -132,20 +143,20 @@ class Dialogue:
             raise Refusal(f"`tools`: {str(error).removeprefix('rollout: ')}", "tools") from error
 
         parent, added = self._extension(request.messages, options) or (None, self._prompt(request.messages, options))
-        turn = Turn(parent, added + opening, len(opening), _key(request.messages, options))
+        limits = [request.max_tokens, request.max_completion_tokens, request.stops, request.tool_choice]
+        turn = Turn(parent, added + opening, len(opening), _key(request.messages, options | {"": limits}))
         if len(turn.context()) >= model.max_length:
             raise _overlong(model.max_length)
         return turn
 
     def _template_options(self, request: Request) -> Options:
-        template = str(self._chat.tokenizer.chat_template)
-        # An option that the template does not read has no effect, whoever renders it.
-        asked = {name: value for name, value in request.chat_template_kwargs.items() if name in template}
+        asked = dict(request.chat_template_kwargs)
         if request.reasoning_effort is not None:
-            if "reasoning_effort" not in template:
-                message = "This model's chat template has no `reasoning_effort`"
-                raise Refusal(message, "reasoning_effort", "unsupported_parameter")
             asked["reasoning_effort"] = request.reasoning_effort
+        for name in asked:
+            if name not in str(self._chat.tokenizer.chat_template):
+                param = "chat_template_kwargs" if name in request.chat_template_kwargs else name
+                raise Refusal(f"`{param}`: the chat template does not read {name:.100}", param, "unsupported_parameter")
         return self._options | asked | {"tools": request.tools or None}
 
     def _forced_opening(self, request: Request, options: Options) -> list[int]:
@@ -179,6 +190,9 @@ class Dialogue:
                 message = message | {"content": chat.as_text(message["content"])}
             escaped.append(message)
         try:
+            lost = [what for what in chat.omits(escaped, options) if what.endswith(" turn")]
+            if lost:
+                raise InputError(f"the chat template leaves out {lost[0]} in that place")
             return chat.prompt(escaped, **options)
         except (InputError, TypeError) as error:  # the latter for an option with a name that is taken
             raise Refusal(f"`messages`: {error}", "messages") from error
@@ -336,7 +350,7 @@ def _key(conversation: list[Message], options: Options) -> str:
             arguments = call.get("arguments", {})
             parsed = parsed_arguments(arguments) if isinstance(arguments, str) else None
             calls.append([call.get("name"), arguments if parsed is None else parsed])
-        said.append([message["role"], content, calls])
+        said.append([message["role"], content, calls, *map(str, pictures_of([message]))])
     return files.digest(json.dumps(said, sort_keys=True).encode())
 
 

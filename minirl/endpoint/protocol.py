@@ -138,6 +138,10 @@ def _read_messages(sent: list[Message]) -> list[Message]:
             message["content"] = ""  # a client may send an empty reply back as null
     try:
         messages = messages_of(sent, "`messages`")
+        if any(message.get("images") for message in messages):
+            from minirl.vision import pictures
+
+            messages = pictures.placed(messages, [], folder=None)  # a client may name no file
         calls = [calls_of(message) for message in messages]
     except InputError as error:
         raise Refusal(str(error), "messages") from error

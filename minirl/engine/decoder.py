@@ -19,8 +19,10 @@ from torch.nn import functional as F
 
 from minirl.data.batch import Batch, Example, to_device
 from minirl.engine.graphs import Graphs
+from minirl.images import total_shift
+from minirl.models import vocabulary
 from minirl.models.attention import Unsupported
-from minirl.models.packing import pad
+from minirl.models.packing import images_in, pad
 from minirl.models.policy import NextToken, Policy
 from minirl.models.selfcheck import expect_close, probe
 from minirl.models.source import context_length
@@ -120,10 +122,19 @@ def check_decoder(policy: Policy, kind: type[Decoder], graphs: Graphs | None = N
     a, b, c = short.completions[0]
     observation = long.completions[1][:2]
     context = context_length(model.config) or 2**30
-    vocab = len(model.get_input_embeddings().weight)
+    vocab = vocabulary.size(model)
     filler = [(11 + 5 * i) % vocab for i in range(min(kind.probe_tokens, context - 16))]
     shared = filler + long.prompt
     alone = filler[::-1] + short.prompt
+    if policy.tower:  # one prompt has an image, and so has what extends it
+
+        def text(ids: list[int]) -> list[int]:
+            return [0 if id in policy.tower.placeholders else id for id in ids]
+
+        a, b, c = text([a, b, c])
+        shared = text(shared) + policy.tower.probe_ids
+        alone = text(alone)
+        observation = policy.tower.probe_ids
 
     with contextlib.closing(kind(policy, graphs=graphs)) as decoder:
 
@@ -160,6 +171,7 @@ class _CachedBatch:
 
     mask: Tensor
     cache: Any = None
+    shifts: Tensor | None = None  # [rows, 1]: by how much images have set back the rotary positions
 
 
 class StockDecoder(Decoder):
@@ -207,10 +219,15 @@ class StockDecoder(Decoder):
     def _prefill(self, prompts: list[list[int]]) -> tuple[_CachedBatch, NextToken]:
         inputs = pad(prompts, self.device, left=True)
         batch = _CachedBatch(inputs["attention_mask"])
-        return batch, self._feed(batch, inputs["input_ids"])
+        if self.policy.tower:
+            batch.shifts = torch.zeros_like(batch.mask[:, :1])
+        return batch, self._feed(batch, inputs["input_ids"], prompts)
 
-    def _feed(self, batch: _CachedBatch, ids: Tensor) -> NextToken:
-        """Feed `ids` [rows, tokens] to the batch, and return what follows each row."""
+    def _feed(self, batch: _CachedBatch, ids: Tensor, rows: list[list[int]] | None = None) -> NextToken:
+        """Feed `ids` [rows, tokens] to the batch, and return what follows each row.
+
+        `rows` are the same tokens on the host, where they may have images.
+        """
         policy = self.policy
         if batch.cache is not None:
             batch.mask = F.pad(batch.mask, (0, ids.shape[1]), value=1)
@@ -220,10 +237,17 @@ class StockDecoder(Decoder):
         if self._takes_positions:
             positions = (batch.mask.cumsum(1) - 1).clamp(min=0)
             inputs["position_ids"] = positions[:, -ids.shape[1] :]
+            if batch.shifts is not None:
+                inputs["position_ids"] = inputs["position_ids"] - batch.shifts
         elif batch.cache is not None and not self._attends:
             del inputs["attention_mask"]  # a recurrent model's state has allowed for the padding
 
-        output = policy.model(**inputs, use_cache=True, output_hidden_states=True)
+        if rows is not None:
+            inputs |= images_in(rows, ids.shape[1], left=True)
+            if batch.shifts is not None:
+                batch.shifts = batch.shifts + to_device([[total_shift(row)] for row in rows], self.device)
+
+        output = policy.call(policy.model, inputs | {"use_cache": True, "output_hidden_states": True})
         batch.cache = output[self._cache_name]
         hidden = output.hidden_states[-1][:, -1]
         if policy.logit_transform is not None and policy.is_half():
@@ -272,8 +296,9 @@ class RegroupingDecoder(StockDecoder):
             batch = _regroup([row])
             # Given several tokens, transformers' purely recurrent models start from an empty state.
             at_once = len(more) if self._attends else 1
-            for ids in to_device([more], self.device).split(at_once, 1):
-                output = self._feed(batch, ids)
+            for start in range(0, len(more), at_once):
+                piece = [more[start : start + at_once]]
+                output = self._feed(batch, to_device(piece, self.device), piece)
             outputs.append(output)
             row.length += len(more)
         return concatenated(outputs)
@@ -310,6 +335,8 @@ def _regroup(rows: list[_MovableRow], spent: _CachedBatch | None = None) -> _Cac
 
     mask = _joined([source.mask[..., None] for source in sources], picks, width)[..., 0]
     batch = _CachedBatch(mask, copy.copy(sources[0].cache))
+    if sources[0].shifts is not None:
+        batch.shifts = _joined([source.shifts for source in sources], picks)
     batch.cache.layers = []
     for number in range(len(sources[0].cache.layers)):
         layers = [source.cache.layers[number] for source in sources]

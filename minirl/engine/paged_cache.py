@@ -28,6 +28,7 @@ class Segment:
     length: int = 0
     blocks: list[int] = field(default_factory=list)
     users: int = 1  # the rows that read it
+    shift: int = 0  # by how much the images so far have set back the rotary positions
 
     @property
     def end(self) -> int:

@@ -16,8 +16,9 @@ from minirl.engine.decoder import Decoder, Draw
 from minirl.engine.graphs import Graphs, batch_sizes
 from minirl.engine.paged_attention import BlockAttention, SpanAttention, StepShape
 from minirl.engine.paged_cache import BlockPool, CachedRow, LayerKind, PagedCache, Segment, next_places
+from minirl.images import total_shift
 from minirl.models import packing, selfcheck
-from minirl.models.attention import AttentionOptions, Uncompiled, attend
+from minirl.models.attention import AttentionOptions, Uncompiled
 from minirl.models.packing import Packed
 from minirl.models.policy import NextToken, Policy
 
@@ -35,7 +36,6 @@ class _Prefill:
         self.packed = packed
         self._cache = cache
         self._layer = 0  # the next to attend
-        self._biases: dict[tuple, Tensor] = {}
 
         segments = [row.own for row in rows]
         cache.reserve(segments, packed.sizes)
@@ -43,8 +43,9 @@ class _Prefill:
         self._writes = self._new_places(segments)
 
         ranges = []
-        for segment, size in zip(segments, packed.sizes, strict=True):
-            positions = np.arange(segment.end, segment.end + size)
+        for segment, size, own_tokens in zip(segments, packed.sizes, tokens, strict=True):
+            positions = np.arange(segment.end, segment.end + size) - segment.shift
+            segment.shift += total_shift(own_tokens)
             if policy.original_context and positions[-1] >= policy.original_context:  # long, under LongRoPE
                 positions = packing.marked(positions)
             ranges.append(positions)
@@ -93,7 +94,7 @@ class _Prefill:
         for row, past in enumerate(self._pasts):
             all_keys = _after_past(past, layer, 0, keys[row])
             all_values = _after_past(past, layer, 1, values[row])
-            output = attend(queries[row], all_keys, all_values, options, self._biases)
+            output = self.packed.attend_segment(row, queries[row], all_keys, all_values, options)
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
@@ -130,7 +131,7 @@ class PagedDecoder(Decoder):
             if prompt.users == 1:
                 groups.append([CachedRow(prompt)])
             else:
-                tails = [Segment(own, prompt.end) for _ in range(prompt.users)]
+                tails = [Segment(own, prompt.end, shift=prompt.shift) for _ in range(prompt.users)]
                 groups.append([CachedRow(tail, prompt) for tail in tails])
         return groups, output
 
@@ -145,6 +146,7 @@ class PagedDecoder(Decoder):
         self._layout.load(self.cache, rows, steps)
         padding = (0, 0), (0, 0), (0, self._layout.size - len(rows))
         self._places = iter(to_device(np.pad(next_places(rows, steps), padding), self.device))
+        self._shifts = [to_device([row.own.shift for row in rows], self.device)] if self.policy.tower else []
         for row in rows:
             row.own.length += steps
 
@@ -176,13 +178,15 @@ class PagedDecoder(Decoder):
     def step(self, tokens: Tensor, draw: Draw, uniforms: Tensor) -> list[Tensor]:
         self._layout.current.copy_(next(self._places))
         if self.graphs is None:
-            return self._feed(draw, self._layout, tokens, uniforms)
-        return self.graphs.run(self._layout.size, partial(self._feed, draw), tokens, uniforms)
+            return self._feed(draw, self._layout, tokens, uniforms, *self._shifts)
+        return self.graphs.run(self._layout.size, partial(self._feed, draw), tokens, uniforms, *self._shifts)
 
-    def _feed(self, draw: Draw, layout: Any, tokens: Tensor, uniforms: Tensor) -> list[Tensor]:
+    def _feed(
+        self, draw: Draw, layout: Any, tokens: Tensor, uniforms: Tensor, shifts: Tensor | None = None
+    ) -> list[Tensor]:
         """Make a step's pass and draw. To the model it is one packed row of lone tokens."""
         layout.begin()
-        positions = layout.current[:1]
+        positions = layout.current[:1] if shifts is None else layout.current[:1] - shifts
         short = self.policy.original_context
         if short:
             positions = torch.where(positions < short, positions, packing.marked(positions))
@@ -202,7 +206,7 @@ class PagedDecoder(Decoder):
 
     def unshared(self, row: Any) -> Any:
         self.release(row)
-        return CachedRow(Segment(self.cache.own, length=row.own.end))
+        return CachedRow(Segment(self.cache.own, length=row.own.end, shift=row.own.shift))
 
     def close(self) -> None:
         self.cache.free()

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minirl import ops
 from minirl.data.batch import to_device
 from minirl.engine.decoder import Decoder, concatenated, prefill_tokens, rows_of, whole_pass
 from minirl.engine.sampling import FusedDraw, SamplingParams, close_races, gumbel_noise, sample_tokens
@@ -149,7 +150,7 @@ class Scheduler:
             self._fused_draw.configure(params, self._noise)
         if self.decoder.graphs is not None:
             # A graph holds the settings as constants, unless the kernel reads them from tensors.
-            held = params.batch_key if self._fused_draw is None else params.return_logits
+            held = params.batch_key if self._fused_draw is None or self.policy.tower else params.return_logits
             self.decoder.graphs.require("draw", held)
 
     @property
@@ -394,13 +395,18 @@ class Scheduler:
 
         Where there is no critic, or no entropy was asked for, the log-prob fills that column.
         """
+        tower = self.policy.tower
+        allowed = tower.without_placeholders if tower else lambda logits: logits
         if self._exact and self._noise is not None:
-            for row in close_races(output.logits, uniforms, self.params, self._noise):
+            for row in close_races(allowed(output.logits), uniforms, self.params, self._noise):
                 # A pass over the row alone rounds the same way whatever else is being decoded.
                 context = sequences[row].prompt + sequences[row].tokens
                 output.logits[row] = whole_pass(self.policy, [context]).logits[0]
         sample = self._fused_draw or partial(sample_tokens, params=self.params, noise=self._noise)
-        tokens, logps, entropy = sample(output.logits, uniforms)
+        tokens, logps, entropy = sample(allowed(output.logits), uniforms)
+        if tower:  # the log-probs are the policy's own, as they are under top-k
+            scaled = output.logits / self.params.temperature
+            logps = ops.selective_log_softmax(scaled, tokens.long())
         critic = self.policy.value_head
         values = logps if critic is None else critic(output.hidden)
         entropy = logps if entropy is None else entropy

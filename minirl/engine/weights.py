@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from minirl import console
-from minirl.models import selfcheck
+from minirl.models import families, selfcheck
 from minirl.models.fast_layers import is_plain_lora
 from minirl.models.policy import Policy
 from minirl.models.sharding import is_sharded
@@ -219,7 +219,8 @@ def add_unbiased(weight: Tensor, delta: Tensor, generator: torch.Generator) -> T
 def _prepacked_weights(model: Any, head: Tensor | None) -> AbstractContextManager:
     """Return a context in which the fast linear layers and `head` are prepacked for a CPU."""
     weights: list[Tensor] = []
-    for module in model.base_model.modules():
+    # An image's encoding is kept, so it must be the same whether sampling or training asked first.
+    for module in families.text_modules(model.base_model).values():
         if type(module) is nn.Linear and "forward" in vars(module):
             weights.append(module.weight)
     if head is not None:

@@ -28,6 +28,7 @@ from minirl.errors import InputError
 from minirl.eval import scores
 from minirl.eval.statistics import Scores, standard_error
 from minirl.eval.tables import Measured
+from minirl.images import for_logs, image_tokens
 from minirl.metrics import Metrics, pooled
 from minirl.models import vocabulary
 from minirl.rollout.collect import Collector
@@ -307,6 +308,8 @@ class Evaluator:
         new_tokens = min(settings.max_new_tokens, room - 1)
 
         rows = self._rows_to_sample(count, room - new_tokens)
+        if not rows:
+            return []
         rng = seeds.generator(self._config.seed, 0, seeds.Stream.COMPARISON)
         settings = replace(settings, max_new_tokens=new_tokens)
         collector = setup.collector(self._policy, rewards={})
@@ -321,7 +324,8 @@ class Evaluator:
         if not self._config.rollout.has_episodes:  # there, other columns can make one prompt several tasks
             rows = list({tuple(row.prompt): row for row in rows}.values())
         fitting = [row for row in rows if len(row.prompt) <= room]
-        return fitting[:count] or [replace(row, prompt=row.prompt[-room:]) for row in rows[:count]]
+        cut = [replace(row, prompt=row.prompt[-room:]) for row in rows if not image_tokens(row.prompt)]
+        return fitting[:count] or cut[:count]
 
 
 def side_by_side(before: list[Trajectory], after: list[Trajectory]) -> list[dict[str, Any]]:
@@ -331,5 +335,5 @@ def side_by_side(before: list[Trajectory], after: list[Trajectory]) -> list[dict
         both = {"before": old, "after": new}
         texts = {when: transcript(trajectory.completion) for when, trajectory in both.items()}
         cut = [when for when, trajectory in both.items() if trajectory.cut]
-        records.append({"prompt": old.source, **texts, "cut": cut})
+        records.append({"prompt": for_logs(old.source), **texts, "cut": cut})
     return records

@@ -9,13 +9,16 @@ import torch
 import transformers
 from torch import Tensor
 
-from minirl import console
+from minirl import console, images
+from minirl.chat.format import ChatFormat
 from minirl.chat.messages import as_text, turn
 from minirl.config.settings import LoraSettings, ModelSettings
 from minirl.data.batch import Batch, Example
 from minirl.errors import MinirlError
-from minirl.models import load
-from minirl.models.source import ModelSource, context_length
+from minirl.models import load, vocabulary
+from minirl.models.network import ImageUse
+from minirl.models.policy import Policy
+from minirl.models.source import ModelSource, Role, context_length
 from minirl.models.vocabulary import TokenUse
 from minirl.runtime import Runtime
 
@@ -129,34 +132,75 @@ def _trained_logprobs(
     tokenizer: Any,
     ids: list[int],
 ) -> tuple[list[int], Tensor]:
-    """Return the ids that a trained policy can read, and their log-probs as training computes them.
-
-    That is with its adapters unmerged, and on a 4-bit base if it had one.
-    """
-    lora = LoraSettings(rank=trained["lora"]["rank"] if source.base else 0)
-    settings = ModelSettings(name=source.name, quantize=trained["quantize"], lora=lora)
-    runtime = Runtime("cpu", "fp32")
-    tokens = TokenUse(0, len(tokenizer))
-    policy = load.load_model(source, "policy", runtime, settings, tokenizer=tokenizer, tokens=tokens)
+    """Return the ids that a trained policy can read, and their log-probs."""
+    policy = _trained_policy(source, trained, tokenizer)
     ids = _with_embeddings(policy.model, ids)
     return ids, policy.logprobs(Batch([Example(ids[:1], [ids[1:]])]))[0]
 
 
+def _trained_policy(
+    source: ModelSource, trained: dict[str, Any], tokenizer: Any, use: ImageUse | None = None
+) -> Policy:
+    """Return the policy as training computes it: with its adapters unmerged, and on a 4-bit base if it had one."""
+    lora = LoraSettings(rank=trained["lora"]["rank"] if source.base else 0)
+    settings = ModelSettings(name=source.name, quantize=trained["quantize"], lora=lora)
+    tokens = TokenUse(0, len(tokenizer))
+    runtime = Runtime("cpu", "fp32")
+    return load.load_model(source, "policy", runtime, settings, tokenizer=tokenizer, tokens=tokens, images=use)
+
+
+def _exported_model(export: ModelSource, role: Role) -> Any:
+    loader = getattr(transformers, export.auto_class(role))
+    with export.reading("the export"):
+        return loader.from_pretrained(export.name, dtype=torch.float32, trust_remote_code=export.trust_remote_code)
+
+
 def _with_embeddings(model: Any, ids: list[int]) -> list[int]:
     """Return the ids for which the model has an embedding. A tokenizer may know more."""
-    size = model.get_input_embeddings().weight.shape[0]
+    size = vocabulary.size(model)
     return [id for id in ids if id < size]
 
 
 @torch.no_grad()
 def _exported_outputs(export: ModelSource, ids: list[int], is_classifier: bool) -> Tensor:
     """Return the export's score for the ids, or their log-probs, from stock transformers."""
-    loader = getattr(transformers, export.auto_class("reward" if is_classifier else "policy"))
-    trust = export.trust_remote_code
+    model = _exported_model(export, "reward" if is_classifier else "policy")
     with export.reading("the export"):
-        model = loader.from_pretrained(export.name, dtype=torch.float32, trust_remote_code=trust)
         logits = model(torch.tensor([ids])).logits[0]
     if is_classifier:
         return logits
     logprobs = logits[:-1].log_softmax(1)
     return logprobs[range(len(ids) - 1), ids[1:]]
+
+
+@torch.no_grad()
+def prove_images(source: ModelSource, config: dict[str, Any], folder: Path, *, is_exact: bool) -> str:
+    """Return a line that says how closely the export matches `source` on an image, or raise.
+
+    The export's side is its own processor, without options, and its own forward.
+    """
+    data = config["data"]
+    tokenizer = source.tokenizer()
+    chat = ChatFormat(tokenizer, load_processor=source.processor_loader(data["processor_kwargs"]))
+    processor = chat.template.processor
+    question = turn("user", f"{images.MARK}What is this?") | {"images": [processor.probe()]}
+    ids = chat.prompt([question], **data["chat_template_kwargs"])
+    start = len(ids) - 3  # the image's own tokens are not predicted
+    policy = _trained_policy(source, config["model"], tokenizer, ImageUse(processor, is_certain=True))
+    expected = policy.logprobs(Batch([Example(ids[:start], [ids[start:]])]))[0]
+    del policy
+    gc.collect()
+
+    export = ModelSource(str(folder), "DEST", source.trust_remote_code)
+    load_processor = export.processor_loader({})
+    assert load_processor is not None
+    parts = [question | {"content": images.in_parts(question)}]
+    text = export.tokenizer().apply_chat_template(parts, add_generation_prompt=True, tokenize=False)
+    inputs = load_processor().inputs([text], [[processor.probe().to_pil()]])
+    if inputs["input_ids"][0].tolist() != ids:
+        raise MinirlError("the export's processor gives an image other tokens than the run's. Nothing was written")
+    logits = _exported_model(export, "policy")(**inputs).logits[0, start - 1 : -1]
+    gap = (logits.log_softmax(1)[range(len(ids) - start), ids[start:]] - expected).abs().mean().item()
+    if is_exact and not gap <= MAX_EXACT_GAP:
+        raise MinirlError(f"the export's log-probs after an image differ by {gap:.2g}. Nothing was written")
+    return f"gap in log-probs after an image: a mean of {gap:.2g}"

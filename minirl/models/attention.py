@@ -61,7 +61,10 @@ def use_attention(model: Any, name: str) -> None:
     import transformers
 
     transformers.AttentionInterface.register(NAME, _attention)
-    model.set_attn_implementation(name)
+    if getattr(model.config, "vision_config", None) is not None and hasattr(model.config, "text_config"):
+        model.set_attn_implementation({"": name, "text_config": name})  # the image encoder keeps its own
+    else:
+        model.set_attn_implementation(name)
 
 
 def _attention(
@@ -115,6 +118,24 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, biases: B
     fitting = 4 * TILE_ENTRIES // (per_pair * min(keys, window))
     tile_size = min(max(fitting, fewest), most)
     return _TiledAttention.apply(q, k, v, options.sinks, options, tile_size)
+
+
+def attend_both_ways(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, spans: list[tuple[int, int]]
+) -> Tensor:
+    """Return the causal attention `out`, but with the queries of each span seeing all of that span."""
+    past = k.shape[2] - q.shape[2]
+    pieces = []
+    done = 0
+    for start, stop in spans:
+        first_key = 0 if options.window is None else max(0, past + start - options.window + 1)
+        keys = np.s_[:, :, first_key : past + stop]
+        bias = q.new_zeros(stop - start, past + stop - first_key)
+        if options.window is not None:
+            bias = torch.full_like(bias, -torch.inf).tril_(past + start - first_key - options.window)
+        pieces += [out[:, :, done:start], _attend(q[:, :, start:stop], k[keys], v[keys], bias, options)]
+        done = stop
+    return torch.cat([*pieces, out[:, :, done:]], 2)
 
 
 class _TiledAttention(torch.autograd.Function):

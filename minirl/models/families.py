@@ -25,6 +25,7 @@ _BIDIRECTIONAL: list[tuple[str, object]] = [
     ("causal", False),
     ("attn_type", "bi"),
 ]
+_SOUND = re.compile("audio|speech")
 _NOT_TEXT = re.compile("vision|visual|image|audio|speech|projector|connector|cross_?att")
 
 
@@ -91,13 +92,36 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
     return found
 
 
-def freeze_all_but_text(model: Any) -> None:
-    """Freeze the parts for images and sound, so that they are saved exactly as they came."""
-    text_weights: set[int] = set()
-    for module in text_modules(model).values():
-        text_weights.update(id(weight) for weight in module.parameters(recurse=False))
+def image_parts(backbone: Any) -> dict[str, nn.Module]:
+    """Return the parts of an image-text backbone that images pass through before its decoder."""
+    decoder = decoder_path(backbone)
+    children = backbone.named_children()
+    return {name: part for name, part in children if decoder and name != decoder and not _SOUND.search(name)}
+
+
+def is_encoder(part: nn.Module) -> bool:
+    """Return whether an image part is a model of its own, where a projector is only a few layers."""
+    return hasattr(part, "base_model")
+
+
+def image_modules(model: Any, which: str) -> dict[str, nn.Module]:
+    """Return the modules that `model.train_vision` names, by their names in the model."""
+    chosen: set[int] = set()
+    for part in image_parts(model.base_model).values() if which != "none" else ():
+        for name, module in part.named_modules():
+            # Qwen-VL's projector is inside its encoder.
+            if which == "all" or not is_encoder(part) or "merger" in name:
+                chosen.add(id(module))
+    return {name: module for name, module in model.named_modules() if id(module) in chosen}
+
+
+def freeze_all_but_text(model: Any, train_vision: str = "none") -> None:
+    """Freeze the parts for images and sound that are not to train, so that they are saved as they came."""
+    kept: set[int] = set()
+    for module in (text_modules(model) | image_modules(model, train_vision)).values():
+        kept.update(id(weight) for weight in module.parameters(recurse=False))
     for weight in model.parameters():
-        if id(weight) not in text_weights:
+        if id(weight) not in kept:
             weight.requires_grad_(False)
 
 

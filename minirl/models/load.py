@@ -16,12 +16,12 @@ from torch import nn
 
 from minirl import console
 from minirl.config.job import Uses
-from minirl.config.settings import LoraSettings, ModelSettings
+from minirl.config.settings import ModelSettings
 from minirl.errors import InputError
 from minirl.models import families, lora, quantization, selfcheck, vocabulary
 from minirl.models.families import CLASSIFIER
 from minirl.models.fast_layers import use_fast_layers
-from minirl.models.network import Network
+from minirl.models.network import ImageUse, Network
 from minirl.models.policy import Policy
 from minirl.models.saving import Extras, processor_files, record_base, save_model, unloaded_tensors
 from minirl.models.scorer import Classifier, Embedder, ScalarHead, Scorer
@@ -40,6 +40,7 @@ class _Options(TypedDict, total=False):
     tokens: TokenUse
     temperature: float
     ending: Sequence[int]
+    images: ImageUse | None
 
 
 @overload
@@ -82,6 +83,7 @@ def load_model(
     tokens: TokenUse = TokenUse(),  # noqa: B008
     temperature: float = 1.0,
     ending: Sequence[int] = (),
+    images: ImageUse | None = None,
 ) -> Policy | Scorer | Classifier | Embedder:
     """Return the model of `source`, ready to run in its `role`.
 
@@ -93,7 +95,7 @@ def load_model(
         encoder     a frozen `Embedder`
 
     `tokenizer` is by default the source's own. `temperature` is a policy's, and `ending` a
-    scorer's: the tokens that close a turn of a chat.
+    scorer's: the tokens that close a turn of a chat. With `images`, its passes may hold some.
     """
     if role == "encoder":  # it runs once, as it is, and needs none of the steps below
         model, _ = source.weights(source.auto_class(role), torch.float32, runtime.device)
@@ -122,9 +124,9 @@ def load_model(
 
     # Settle which weights train. The faster layers are then proved for exactly those gradients.
     if with_lora:
-        _add_lora(source, model, adapter, settings.lora)
+        _add_lora(source, model, adapter, settings)
     if trains:
-        source.freeze(model)
+        source.freeze(model, settings.train_vision)
     else:
         model.requires_grad_(False)
     use_fast_layers(model, source.name, gradients=trains)
@@ -147,11 +149,13 @@ def load_model(
         return Classifier(model, tokenizer, name, autocast)
     if role == "teacher":
         teacher = Policy(model, tokenizer, name, autocast, temperature=temperature)
+        teacher.take_images(images)
         if known < tokens.size:  # it reads the ids that it has grown by, and never predicts them
             teacher.vocab = known
         return teacher
     if role == "policy":
         policy = Policy(model, tokenizer, name, autocast, temperature=temperature, extras=extras)
+        policy.take_images(images)
         _warn_of_coarse_logits(policy)
         return policy
     if auto_class == CLASSIFIER:
@@ -160,6 +164,7 @@ def load_model(
             model.score.float().requires_grad_(True)
         _set_pad_token(model, tokenizer)
     scorer = Scorer(model, tokenizer, name, autocast, ending=ending, extras=extras)
+    scorer.take_images(images)
     if source.optional_file(HEAD):  # an earlier run's
         with source.reading("the head"):
             scorer.head.load(source.folder)
@@ -274,11 +279,11 @@ def _report_quantization(source: ModelSource, model: Any, settings: ModelSetting
         console.warn(f"model.quantize: bitsandbytes leaves the experts of {source.name} as they are")
 
 
-def _add_lora(source: ModelSource, model: Any, adapter: lora.SavedAdapter | None, settings: LoraSettings) -> None:
+def _add_lora(source: ModelSource, model: Any, adapter: lora.SavedAdapter | None, settings: ModelSettings) -> None:
     """Continue the saved `adapter` if there is one, and else add new adapters."""
     if adapter:
         with lora.using_peft(), source.reading("the adapter"):
-            adapter.resume(settings)
+            adapter.resume(settings.lora)
     else:
         source.add_adapters(model, settings)
     record_base(model, source.base or source)
@@ -345,7 +350,9 @@ def critic_like(policy: Policy) -> Scorer:
     model = policy.copy_model()
     if not lora.has_adapters(model):  # an adapter's names are those of the whole class
         model = model.base_model
-    return Scorer(model, policy.tokenizer, policy.name, policy.autocast, layout=policy.layout)
+    critic = Scorer(model, policy.tokenizer, policy.name, policy.autocast, layout=policy.layout)
+    critic.tower = policy.tower
+    return critic
 
 
 def merge(source: ModelSource, destination: Path) -> None:
@@ -403,6 +410,8 @@ def check_kind(source: ModelSource, settings: ModelSettings, uses: Uses) -> str:
     """Check a run's starting model as far as its config shows, and return its auto class."""
     _check_quantization(source, settings)
     source.check_causal()
+    if settings.train_vision != "none" and source.processor_loader({}) is None:
+        raise InputError(f"model.train_vision: {source.name} reads text alone")
     is_scorer = uses.reward_model or source.is_classifier()
     return source.auto_class("reward" if is_scorer else "policy")
 
@@ -424,7 +433,7 @@ def check_all(source: ModelSource, settings: ModelSettings, uses: Uses) -> None:
     ):
         model.eval()(input_ids=ids, use_cache=False)
     if settings.lora.rank and source.base is None:
-        source.add_adapters(model, settings.lora)
+        source.add_adapters(model, settings)
 
 
 def check_vocabulary(source: ModelSource, tokenizer: Any, max_length: int, may_lack: Sequence[str] = ()) -> None:

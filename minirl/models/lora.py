@@ -110,6 +110,17 @@ def text_layers(model: Any, targets: list[str]) -> set[str]:
     return chosen
 
 
+def image_layers(model: Any, which: str) -> set[str]:
+    """Return the linear layers of the image parts that `model.train_vision` names."""
+    found = set(linear_layers(model, families.image_modules(model, which)))
+    if which != "none" and not found:
+        raise InputError(f"model.train_vision={which} has no linear layer for LoRA to adapt in this model")
+    # torch's own attention reads its layers' weights, and never calls them.
+    return {
+        name for name in found if not isinstance(model.get_submodule(name.rpartition(".")[0]), nn.MultiheadAttention)
+    }
+
+
 def _expert_targets(model: Any, targets: list[str]) -> list[str]:
     """Return the `targets` that name only experts' matrices, which transformers 5 has fused."""
     if not families.has_fused_experts(model):

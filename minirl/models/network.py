@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from types import MethodType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 from minirl.data.batch import Batch
 from minirl.errors import InputError
-from minirl.models import lora, packing, selfcheck
-from minirl.models.packing import FlashPacked, Layout, Packed
+from minirl.models import families, lora, packing, selfcheck
+from minirl.models.attention import Unsupported, use_attention
+from minirl.models.packing import IMAGES, FlashPacked, Layout
 from minirl.models.saving import Extras, adapter_state, load_adapter, save_adapter, save_model
 from minirl.models.sharding import shaped_like, unsharded
 from minirl.models.source import (
@@ -33,6 +34,13 @@ _COMPILED_NAMES = {
     "in parts": "layers compiled in parts",
     None: "uncompiled layers",
 }
+
+
+class ImageUse(NamedTuple):
+    """That a run's passes hold images, or may come to."""
+
+    processor: Any  # a `vision.processor.Processor`
+    is_certain: bool  # if not, images are not worth a slower path for the text
 
 
 class Network:
@@ -62,10 +70,45 @@ class Network:
             selfcheck.report_fallback(name, reason, fallback)
         self.layout = layout
         self.original_context = packing.original_context(model)  # under LongRoPE
+        self.tower: Any = None  # a `tower.Tower`, once it takes images
+        self._why_no_images = "was loaded for text alone"
+
+    def take_images(self, use: ImageUse | None) -> None:
+        """Prove a layout for passes with images, and use that from now on."""
+        if use is None:
+            return
+        from minirl.models.tower import Tower
+
+        attention = self.model.config._attn_implementation
+
+        def prove() -> None:
+            if not families.image_parts(self.model.base_model):
+                raise Unsupported("has no image part")
+            tower = Tower(self.model, use.processor, self.autocast)
+            with self.autocast(), quiet_transformers():
+                layout, reason = tower.choose_layout(self.model, self.layout)
+            if reason and not use.is_certain:
+                raise Unsupported(f"{reason}, and the rows have no image that would be worth a slower path")
+            fallback = layout.description if tower.encodes_apart else "padded batches, each of which encodes its images"
+            selfcheck.report_fallback(self.name, reason, fallback)
+            self.layout = layout
+            self.tower = tower
+
+        failure = selfcheck.failure_of(prove)
+        if failure is None:
+            return
+        use_attention(self.model, attention)
+        self._why_no_images = failure
+        if use.is_certain:
+            raise self._no_images()
+
+    def _no_images(self) -> InputError:
+        return InputError(f"{self.name} cannot take images, because it {self._why_no_images}")
 
     def paths(self) -> list[str]:
         """Return the ways of computing that are in use, in words."""
-        return [self.layout.description, _COMPILED_NAMES[self.compiled]]
+        paths = [self.layout.description, _COMPILED_NAMES[self.compiled]]
+        return [*paths, "images encoded apart"] if self.tower and self.tower.encodes_apart else paths
 
     # Forward passes
 
@@ -82,10 +125,18 @@ class Network:
                 stack.enter_context(packing.long_rope_by_sequence(self.model))
             yield
 
+    def call(self, module: Any, inputs: dict[str, Any]) -> Any:
+        """Return the output of the model, or of its backbone, for inputs that may have images."""
+        if IMAGES not in inputs:
+            return module(**inputs)
+        if self.tower is None:
+            raise self._no_images()
+        return self.tower.call(self.model, module, inputs)
+
     def hidden(self, inputs: dict[str, Any]) -> Tensor:
         """Return the last hidden states for a layout's `inputs`."""
         with self._forward_pass():
-            return self.model.base_model(**inputs, use_cache=False)[0]
+            return self.call(self.model.base_model, inputs | {"use_cache": False})[0]
 
     def read_hidden(self, layout: Layout) -> Tensor:
         """Return [n, H]: the last hidden states at the places that the layout reads."""
@@ -113,8 +164,7 @@ class Network:
             stack.callback(setattr, self, "autocast", self.autocast)
             stack.callback(setattr, self, "layout", self.layout)
             self.autocast = contextlib.nullcontext
-            if self.layout is FlashPacked:  # flash attention has no float32
-                self.layout = Packed
+            self.layout = self.layout.without_flash or self.layout  # flash attention has no float32
             if self.compiled:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(selfcheck.in_float32(self.model))
@@ -248,7 +298,12 @@ class Network:
 
 
 def layers(model: Any, key: str) -> list[nn.Module]:
-    """Return the model's repeated blocks. `key` is the setting to blame if it names none."""
+    """Return the repeated blocks that text passes through. `key` is to blame if there are none."""
+    of_text = {id(module) for module in families.text_modules(model).values()}
+    return [layer for layer in _all_layers(model, key) if id(layer) in of_text]
+
+
+def _all_layers(model: Any, key: str) -> list[nn.Module]:
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     modules = list(model.modules())
@@ -297,5 +352,9 @@ def _wrap_layers(model: Any, *, checkpointed: bool, compiled: Compiled) -> None:
         return chosen(self, *args, **kwargs)
 
     key = "model.activation_checkpointing" if checkpointed else "model.compile"
-    for layer in layers(model, key):
-        layer.forward = MethodType(forward, layer)
+    of_text = layers(model, key)
+    for layer in _all_layers(model, key):
+        if layer in of_text:
+            layer.forward = MethodType(forward, layer)
+        elif checkpointed and any(weight.requires_grad for weight in layer.parameters()):
+            layer.forward = MethodType(_checkpointed_forward, layer)  # its shapes vary too much to compile

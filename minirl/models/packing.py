@@ -16,6 +16,7 @@ from torch.nn.attention import varlen
 
 from minirl.data.batch import Batch, Example, Segment, segments, to_device
 from minirl.errors import InputError
+from minirl.images import ImageToken, image_tokens
 from minirl.models.attention import AttentionOptions, Biases, Unsupported, attend
 
 LONG_AND_PADDED = (
@@ -26,6 +27,27 @@ LONG_AND_PADDED = (
 # torch 2.11 has no such argument, and takes fewer key heads than query heads without being told.
 _TAKES_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 _GQA_OPTION = {"enable_gqa": True} if _TAKES_GQA else {}
+
+
+IMAGES = "minirl_images"  # the key of a pass's inputs that has its `PlacedImage`s, if it has any
+
+
+class PlacedImage(NamedTuple):
+    """Where an image begins in a pass's `input_ids`, and up to where the tokens follow it."""
+
+    row: int
+    start: int
+    reach: int
+    token: ImageToken
+
+
+def images_in(rows: list[list[int]], width: int, *, left: bool = False) -> dict[str, list[PlacedImage]]:
+    """Return what to add to the inputs of rows that are padded to `width`, on the right or the `left`."""
+    placed = []
+    for row, tokens in enumerate(rows):
+        padding = width - len(tokens) if left else 0
+        placed += [PlacedImage(row, padding + place, width, token) for place, token in image_tokens(tokens)]
+    return {IMAGES: placed} if placed else {}
 
 
 class _Row(NamedTuple):
@@ -60,6 +82,7 @@ class Layout:
     inputs: dict[str, Any]
     description: str
     padded = False
+    without_flash: "type[Layout] | None" = None  # the same layout for float32, if that is another
 
     def __init__(self, batch: Batch, *, ends: bool = False, short: int | None = None) -> None:
         self.batch = batch
@@ -140,8 +163,9 @@ class Padded(Layout):
         if any(row.is_long for row in rows):
             raise InputError(LONG_AND_PADDED)
         pairs = [(row.prompt, completion) for row in rows for completion in row.completions]
-        self.inputs = unmasked([prompt + completion for prompt, completion in pairs], self.device)
-        width = self.inputs["input_ids"].shape[1]
+        sequences = [prompt + completion for prompt, completion in pairs]
+        width = max(map(len, sequences))
+        self.inputs = unmasked(sequences, self.device) | images_in(sequences, width)
         places = []
         for number, (prompt, completion) in enumerate(pairs):
             prompt_end = number * width + len(prompt)
@@ -182,7 +206,9 @@ class Packed(Layout):
         self.sizes: list[int] = []  # of the segments
         self.parents: list[int | None] = []  # the segment that each continues
         self._biases: Biases = {}
-        tokens: list[int] = []
+        self.images: list[PlacedImage] = []
+        self.tokens: list[int] = []
+        tokens = self.tokens
         positions: list[int] = []
         places = []
         for prompt, completions, is_long in rows:
@@ -193,7 +219,9 @@ class Packed(Layout):
             self.sizes.append(len(prompt))
             self.parents.append(None)
             last_of_prompt = len(tokens) - 1
+            self._note_images(prompt, row_start, len(tokens) + sum(map(len, completions)))
             for completion in completions:
+                self._note_images(completion, len(tokens), len(tokens) + len(completion))
                 places.append([last_of_prompt, *range(len(tokens), len(tokens) + len(completion))])
                 tokens += completion
                 positions += range(len(prompt), len(prompt) + len(completion))
@@ -210,10 +238,13 @@ class Packed(Layout):
         }
         return places
 
+    def _note_images(self, tokens: list[int], start: int, reach: int) -> None:
+        self.images += [PlacedImage(0, start + place, reach, token) for place, token in image_tokens(tokens)]
+
     @property
     def inputs(self) -> dict[str, Any]:  # type: ignore[override]
         # Made anew each time: a stored one would be a reference cycle, and outlive its pass.
-        return {**self._flat, "minirl_layout": self}
+        return {**self._flat, "minirl_layout": self} | ({IMAGES: self.images} if self.images else {})
 
     @torch.compiler.disable  # each new number of segments would compile again
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
@@ -222,12 +253,16 @@ class Packed(Layout):
         keys = self._segments(k)
         values = self._segments(v)
         outputs = []
-        for query, key, value, parent in zip(queries, keys, values, self.parents, strict=True):
+        for number, (query, key, value, parent) in enumerate(zip(queries, keys, values, self.parents, strict=True)):
             if parent is not None:
                 key = torch.cat([keys[parent], key], 2)
                 value = torch.cat([values[parent], value], 2)
-            outputs.append(attend(query, key, value, options, self._biases).transpose(1, 2))
+            outputs.append(self.attend_segment(number, query, key, value, options).transpose(1, 2))
         return torch.cat(outputs, 1)
+
+    def attend_segment(self, number: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        """Return one segment's attention, given the keys and values of all that it sees."""
+        return attend(q, k, v, options, self._biases)
 
     def _segments(self, x: Tensor) -> list[Tensor]:
         """Return `x` [1, heads, L, D] by segment.
@@ -245,6 +280,7 @@ class FlashPacked(Packed):
     """
 
     description = "packed rows with flash attention"
+    without_flash = Packed
 
     def __init__(self, batch: Batch, *, ends: bool = False, short: int | None = None) -> None:
         super().__init__(batch, ends=ends, short=short)

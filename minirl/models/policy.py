@@ -206,7 +206,7 @@ class Policy(Network):
         """Return the logits and hidden states at the places that `read` picks from an output."""
         if self.logit_transform is None:
             with self._forward_pass():
-                output = self.model(**inputs, use_cache=False, output_hidden_states=True)
+                output = self.call(self.model, inputs | {"use_cache": False, "output_hidden_states": True})
                 return NextToken(read(output.logits).float(), read(output.hidden_states[-1]))
         hidden = read(self.hidden(inputs))
         return NextToken(self.logits(hidden), hidden)

@@ -18,15 +18,11 @@ from minirl.models.source import (
     ADAPTER_WEIGHTS,
     BASE_NOTE,
     GENERATION_CONFIG,
+    PROCESSOR_FILES,
     ModelSource,
     quiet_transformers,
 )
 
-_PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-)
 # Buffers that older versions of transformers saved, and that no version needs.
 _STALE = re.compile(r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$")
 
@@ -53,7 +49,7 @@ def processor_files(source: ModelSource) -> dict[str, bytes]:
     if not hasattr(config, "vision_config") and not hasattr(config, "audio_config"):
         return {}
     files = {}
-    for name in _PROCESSOR_FILES:
+    for name in PROCESSOR_FILES:
         path = source.file(name) or base.file(name)
         if path:
             files[name] = path.read_bytes()

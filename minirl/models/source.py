@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import chain
@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from minirl import hub
 from minirl.config.overrides import literal
-from minirl.config.settings import LoraSettings, ModelSettings
+from minirl.config.settings import ModelSettings
 from minirl.errors import InputError
 from minirl.files import RUN_FILE, digest, digest_file, run_of
 from minirl.models import families, lora, quantization, vocabulary
@@ -41,6 +41,7 @@ _WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"
 _TOKENIZER_FILES = "tokenizer_config.json", "tokenizer.json", "chat_template.jinja"
 
 
@@ -305,12 +306,35 @@ class ModelSource:
         # Without files, transformers makes an empty tokenizer and does not complain.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise self.error("has no tokenizer files")
-        if not tokenizer.chat_template:
+        if self.takes_processors_template(tokenizer):
             path = self.optional_file(PROCESSOR_TEMPLATE)
             if path:
                 with self.reading("the chat template"):
                     tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
         return tokenizer
+
+    def takes_processors_template(self, tokenizer: Any) -> bool:
+        """Return whether the tokenizer lacks a template, or has one that cannot show the model's images."""
+        template = tokenizer.chat_template
+        return not template or ("image" not in str(template) and hasattr(self.config(), "vision_config"))
+
+    def processor_loader(self, options: dict[str, Any]) -> Callable[[], Any] | None:
+        """Return a function that loads its `vision.processor.Processor`, or None if it reads no images."""
+        config = self.config()
+        if getattr(config, "vision_config", None) is None:
+            return None
+
+        def load() -> Any:
+            from minirl.vision.processor import Processor
+
+            sources = [source for source in (self, self.base) if source]
+            owner = next((each for each in sources if list(filter(None, map(each.file, PROCESSOR_FILES)))), None)
+            if owner is None:
+                raise self.error(f"has no {PROCESSOR_FILES[0]}, so it cannot read images")
+            with self.reading("the processor"):
+                return Processor(owner.folder, config, self.tokenizer(), options, trusted=self.trust_remote_code)
+
+        return load
 
     def weights(
         self,
@@ -419,18 +443,22 @@ class ModelSource:
         known = vocabulary.size(model)
         return tokens.size if tokens.largest >= known else known
 
-    def add_adapters(self, model: Any, settings: LoraSettings) -> None:
-        """Add new LoRA adapters to the model's text part."""
-        reloads = lora.add(model, settings)
+    def add_adapters(self, model: Any, settings: ModelSettings) -> None:
+        """Add new LoRA adapters to the model's text part, and to the image parts that are to train."""
+
+        def choose_layers(model: Any, targets: list[str]) -> set[str]:
+            return lora.text_layers(model, targets) | lora.image_layers(model, settings.train_vision)
+
+        reloads = lora.add(model, settings.lora, choose_layers)
         if not reloads:
             raise InputError(
                 f"model.lora: peft renames the adapters of {type(model).__name__} wrongly as it "
                 "loads them, so they could not be used again. Set model.lora.rank=0"
             )
 
-    def freeze(self, model: Any) -> None:
+    def freeze(self, model: Any, train_vision: str) -> None:
         """Freeze the weights that must stay as they came."""
-        families.freeze_all_but_text(model)
+        families.freeze_all_but_text(model, train_vision)
 
     def token_rows(self, model: Any, auto_class: str, new: set[int], markup: frozenset[int]) -> list[int]:
         """Return the tokens whose rows train beside LoRA: the `new` ones, and untrained `markup`.

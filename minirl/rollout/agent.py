@@ -6,7 +6,6 @@ one trajectory, with a segment for each history that does not extend another.
 
 import asyncio
 import contextlib
-import copy
 import itertools
 import math
 import os
@@ -37,8 +36,9 @@ from minirl.rollout.trajectory import Ending, Trajectory
 
 KEY = "rollout.agent"
 # What is counted in each episode beside `episode.COUNTS`, and logged as `episodes/NAME`.
-AGENT_COUNTS = "forks", "refused_requests", "repeated_requests", "disconnects", "no_requests"
+AGENT_COUNTS = "forks", "refused_requests", "repeated_requests", "disconnects", "no_requests", "gave_up"
 _OUT_OF_TURNS = "max_turns_exceeded"
+_LIMITS: dict[str, Ending] = {OVERLONG: "overlong", _OUT_OF_TURNS: "out_of_turns"}  # by an error's code
 _QUIET_SECONDS = 0.5  # without a further agent's first request, after which sampling begins anyway
 _OPEN_FILES = 10_240  # the most that macOS allows
 
@@ -79,7 +79,8 @@ class Agent:
         self, rows: list[Example], draws: np.ndarray, generator: Generator, params: SamplingParams, end_ids: list[int]
     ) -> list[Trajectory]:
         """Return a trajectory for each row. Its draws seed all that is sampled for it."""
-        at_once = min(len(rows), self._seats()) if self.settings.parallel_calls else 1
+        # The generator keeps twice as many caches, so each agent can have a second conversation.
+        at_once = min(len(rows), self._batch_size()) if self.settings.parallel_calls else 1
         rollout = _Rollout(ServedModel(generator, self._chat, end_ids, self._max_length, self._seats), params, at_once)
         episodes = {}
         for row, own_draws in zip(rows, draws, strict=True):
@@ -141,6 +142,31 @@ class _Rollout:
         await self._has_begun.wait()
 
 
+class _OwnTime:
+    """A clock that stands still while an agent waits for the model, so that a busy device times none out."""
+
+    def __init__(self) -> None:
+        self._requests = 0
+        # The seconds that it has stood still, and since when it does now. Other threads read both at once.
+        self._stopped: tuple[float, float | None] = (0.0, None)
+
+    def __call__(self) -> float:
+        lost, since = self._stopped
+        return (time.monotonic() if since is None else since) - lost
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        if not self._requests:
+            self._stopped = self._stopped[0], time.monotonic()
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._stopped = time.monotonic() - self(), None
+
+
 class _Exchange(NamedTuple):
     """An answered request."""
 
@@ -163,9 +189,8 @@ class _AgentEpisode:
         self._taken: set[tuple[str, int]] = set()  # each request's hash, and its number among equal ones
         self._answering: set[Any] = set()  # tasks
         self._is_over = False
-        self._is_overlong = False  # and the agent has not gone on with a shorter history
-        # The seconds that the agent has spent waiting for the model, and since when it waits now.
-        self._waited = (0.0, math.inf)
+        self._limit: Ending | None = None  # that the latest request or reply ran into
+        self._own_time = _OwnTime()
 
     # The agent's call
 
@@ -173,7 +198,7 @@ class _AgentEpisode:
         agent = self._agent
         row = self._trajectory.row
         offered = row.columns | {"prompt": row.source, "base_url": base_url, "api_key": api_key}
-        call = partial(agent.function, **copy.deepcopy(plugins.accepted(agent.function, offered)))
+        call = partial(agent.function, **plugins.arguments_for(agent.function, offered))
         result = None
         failure = None
         with contextlib.closing(Caller(agent.settings.timeout or AGENT_TIMEOUT, clock=self._own_time)) as caller:
@@ -187,40 +212,25 @@ class _AgentEpisode:
                     task.cancel()
                 self._rollout.model.release(self._dialogue)
         self._write_turns()
-        self._conclude(result, failure)
+        self._trajectory.ended = self._conclude(result, failure)
+        self._trajectory.cut |= self._limit == "overlong"
         return self._trajectory
 
-    def _own_time(self) -> float:
-        """A clock that stands still while the model samples, so that a busy device times no agent out."""
-        waited, since = self._waited
-        return min(time.monotonic(), since) - waited
-
-    def _conclude(self, result: Any, failure: CallFailed | None) -> None:
-        """Give the trajectory the agent's reward and its ending, or else leave it failed."""
-        trajectory = self._trajectory
-        trajectory.cut |= self._is_overlong
-        met_a_limit = trajectory.cut or self._counts["out_of_turns"]
-        if failure is not None and not failure.timed_out and met_a_limit and self._exchanges:
-            trajectory.gave_up = True  # which is the policy's doing, so it must be trained on
-        elif failure is not None:
-            self._fail("timeouts" if failure.timed_out else "errors", str(failure))
-        if not self._exchanges and not failure:
-            self._fail("no_requests", "the agent returned without a reply from the endpoint at its base_url")
-        if self._counts["failed"]:
-            return
+    def _conclude(self, result: Any, failure: CallFailed | None) -> Ending:
+        """Take the agent's reward, or count why there is none, and return how the episode ended."""
+        if failure is not None:
+            if failure.timed_out or self._limit is None or not self._exchanges:
+                return self._fail("timeouts" if failure.timed_out else "errors", str(failure))
+            self._count("gave_up", f"{failure}. It had just met a limit ({self._limit}), so it gets the lowest reward")
+            return self._limit
+        if not self._exchanges:
+            advice = "If it keeps its key or its client in a global, set rollout.parallel_calls=false"
+            return self._fail("no_requests", f"the agent returned without a reply under its own api_key. {advice}")
         try:
             self._take_reward(result)
         except Exception as error:
-            self._fail("errors", f"the agent returned {plugins.shown(result):.200}: {error}")
-            return
-        trajectory.ended = self._ending()
-
-    def _ending(self) -> Ending:
-        if self._is_overlong:
-            return "overlong"
-        if self._counts["out_of_turns"]:
-            return "out_of_turns"
-        return "max_new_tokens" if self._trajectory.cut else "done"
+            return self._fail("errors", f"the agent returned {plugins.shown(result):.200}: {error}")
+        return self._limit or "done"
 
     def _take_reward(self, result: Any) -> None:
         """Named numbers are added up, and each is logged."""
@@ -232,16 +242,16 @@ class _AgentEpisode:
         if parts:
             self._trajectory.own_reward = sum(parts.values())
         if isinstance(result, Mapping):
-            self._trajectory.extra |= parts
-            self._trajectory.logged += [(f"reward/{name}", value) for name, value in parts.items()]
+            self._trajectory.own_reward_parts = parts
 
     def _count(self, kind: str, text: str, cause: str = "") -> None:
         self._counts[kind] += 1
         self._agent.warn_once((kind, cause), counted(kind, text))
 
-    def _fail(self, kind: str, text: str) -> None:
+    def _fail(self, kind: str, text: str) -> Ending:
         self._count(kind, text)
         self._counts["failed"] = 1
+        return "failed"
 
     # Its requests
 
@@ -254,13 +264,12 @@ class _AgentEpisode:
             raise Refusal(f"The episode has used its rollout.max_turns={max_turns} requests", code=_OUT_OF_TURNS)
         turn = self._dialogue.begin(request)
         after = len(self._exchanges)
-        self._is_overlong = False
 
         # The draws follow from what is asked, and not from the order in which requests arrive.
         number = next(n for n in itertools.count() if (turn.key, n) not in self._taken)
         rng = seeds.generator(*self._seed, int(turn.key[:8], 16), number)
         room = min(self._rollout.params.max_new_tokens, self._dialogue.room(turn))
-        with self._waiting_for((turn.key, number)):
+        with self._in_flight((turn.key, number)), self._own_time.stopped():
             await self._rollout.begin_together(self)
             reply = await self._dialogue.answer(turn, request, self._rollout.params, uniforms(1, room, rng)[0])
 
@@ -269,15 +278,16 @@ class _AgentEpisode:
         self._counts["repeated_requests"] += number > 0
         # A reply that only met the agent's own `max_tokens` is as the agent meant it.
         asked_limit = request.max_completion_tokens or request.max_tokens or math.inf
-        self._trajectory.cut |= reply.is_cut and room < asked_limit
+        is_cut = reply.is_cut and room < asked_limit
+        self._trajectory.cut |= is_cut
+        if self._limit != "out_of_turns":
+            self._limit = "max_new_tokens" if is_cut else None
         return reply
 
     @contextlib.contextmanager
-    def _waiting_for(self, request: tuple[str, int]) -> Iterator[None]:
-        """Stop the agent's clock inside. A request that is given up leaves no trace but a count."""
+    def _in_flight(self, request: tuple[str, int]) -> Iterator[None]:
+        """Count a request as a turn. One that is given up leaves no trace but a count."""
         task = asyncio.current_task()
-        if not self._answering:
-            self._waited = (self._waited[0], time.monotonic())
         self._answering.add(task)
         self._taken.add(request)
         try:
@@ -293,20 +303,18 @@ class _AgentEpisode:
             raise Refusal("The run has stopped", code="server_error", status=500) from error
         finally:
             self._answering.remove(task)
-            if not self._answering:
-                waited, since = self._waited
-                self._waited = (waited + time.monotonic() - since, math.inf)
 
     def count_refusal(self, refusal: Refusal) -> None:
         if self._is_over or refusal.status >= 500:
             return
         text = f"the endpoint refused a request of the agent: {refusal}"
-        kind = {OVERLONG: "overlong", _OUT_OF_TURNS: "out_of_turns"}.get(refusal.code)
-        if kind is None:
+        limit = _LIMITS.get(refusal.code)
+        if limit is None:
             self._count("refused_requests", text, f"{refusal.code} {refusal.param}")
-        elif not self._counts[kind]:
-            self._count(kind, text)
-        self._is_overlong |= kind == "overlong"
+            return
+        self._limit = limit
+        if not self._counts[limit]:
+            self._count(limit, text)
 
     # The trajectory
 

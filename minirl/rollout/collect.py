@@ -12,6 +12,7 @@ from minirl.config.settings import RolloutSettings
 from minirl.data.batch import Example
 from minirl.engine.generator import Generator
 from minirl.engine.sampling import SamplingParams, uniforms
+from minirl.errors import MinirlError
 from minirl.rollout.agent import Agent
 from minirl.rollout.environments import Environments
 from minirl.rollout.episode import Episode, opened
@@ -58,6 +59,9 @@ class Collector:
         played = []
         if own:
             played = self.play([rows[i // n] for i in own], draws[own], noise_seed, entropy=entropy)
+        if calls.signalled.is_set() and (self.agent or any(each.counts["errors"] for each in played)):
+            # Ctrl-C reaches the programs that episodes start too, and an agent may hide their end.
+            raise MinirlError("the episodes were interrupted")
         by_number = dict(runtime.all_gather(list(zip(own, played, strict=True))))
 
         rate_those_that_gave_up(list(by_number.values()))

@@ -1,6 +1,5 @@
 """The user's tools and environments: loaded, checked, and described as a chat template wants them."""
 
-import copy
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -91,7 +90,7 @@ class Environments:
             seed = row.columns.get("seed")
             columns.setdefault("options", dict(columns))
             columns["seed"] = task_seed if seed is None else seed
-        return copy.deepcopy(plugins.accepted(environment.reset, columns))
+        return plugins.arguments_for(environment.reset, columns)
 
     def spec(self, environment: Any) -> EnvironmentSpec:
         kind = type(environment)

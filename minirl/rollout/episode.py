@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -29,6 +30,7 @@ from minirl.data.splits import Splits
 from minirl.engine.generator import Generator, Sample
 from minirl.engine.sampling import SamplingParams
 from minirl.errors import InputError, MinirlError
+from minirl.images import pictures_of
 from minirl.rollout.environments import KEY, Environments, EnvironmentSpec, needs_main_thread
 from minirl.rollout.rewards import column_names
 from minirl.rollout.trajectory import Ending, Trajectory
@@ -424,7 +426,7 @@ def _first_to_begin(environments: Environments, rows: list[Example]) -> tuple[Tr
 def _with_addition(source: Any, addition: Content, escape: Callable[[str], str] = str) -> list[Message]:
     """Return a copy of a conversation with what `reset` gave, before any prefill.
 
-    Text goes at the end of the last turn. Messages follow that turn, or replace it if it is empty,
+    Text and images go at the end of the last turn. Messages follow that turn, or replace it if it is empty,
     and a system turn among them takes the place of the conversation's own.
     """
     messages = copy.deepcopy(source)
@@ -433,7 +435,10 @@ def _with_addition(source: Any, addition: Content, escape: Callable[[str], str] 
         messages[-1]["content"] += escape(addition)
         return messages + prefill
     added = [each | {"content": escape(each["content"])} for each in addition]
-    if not messages[-1]["content"]:
+    if len(added) == 1 and "images" in added[0] and added[0]["role"] == messages[-1]["role"]:
+        last = messages.pop()
+        added[0] |= {"content": last["content"] + added[0]["content"], "images": pictures_of([last, *added])}
+    elif not messages[-1]["content"]:
         messages.pop()
     if added[0]["role"] in SYSTEM:
         messages = [added.pop(0), *(each for each in messages if each["role"] not in SYSTEM)]
@@ -451,8 +456,34 @@ def _as_text(value: Any) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _is_image(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((3,), (4,))
+    return is_array or hasattr(value, "getexif")
+
+
+def _turn_with_images(value: Any) -> Message | None:
+    """Return a user turn for an image, or for a list of images, texts and parts. For all else, None."""
+    parts = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if _is_image(item):
+            item = {"type": "image", "image": item}
+        parts.append({"type": "text", "text": item} if isinstance(item, str) else item)
+    if not any(isinstance(part, dict) and str(part.get("type")).startswith("image") for part in parts):
+        return None
+    return _read_messages([{"role": "user", "content": parts}])[0]
+
+
+def _read_messages(items: list[Any]) -> list[Message]:
+    messages = [each | {"content": _as_text(each["content"])} for each in messages_of(items, "the messages")]
+    if not any(message.get("images") for message in messages):
+        return messages
+    from minirl.vision import pictures
+
+    return pictures.placed(messages, [], Path())
+
+
 def _tool_turn(name: str, result: Any) -> Message:
-    return {"role": "tool", "name": name, "content": _as_text(result)}
+    return (_turn_with_images(result) or turn("tool", _as_text(result))) | {"role": "tool", "name": name}
 
 
 def _tool_error(name: str, message: str) -> Message:
@@ -460,10 +491,13 @@ def _tool_error(name: str, message: str) -> Message:
 
 
 def _read_observation(value: Any) -> Content:
-    """Return one or more messages as messages, and anything else as text."""
+    """Return messages and images as messages, and anything else as text."""
     items = list(value) if isinstance(value, list | tuple) else [value]
     if items and all(isinstance(each, dict) and "role" in each for each in items):
-        return [each | {"content": _as_text(each["content"])} for each in messages_of(items, "the messages")]
+        return _read_messages(items)
+    shown = _turn_with_images(value)
+    if shown:
+        return [shown]
     return "" if value is None or (isinstance(value, list) and not value) else _as_text(value)
 
 

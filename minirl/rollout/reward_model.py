@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
-from minirl import console
+from minirl import console, images
 from minirl.chat.format import ChatFormat
 from minirl.chat.messages import Content, Message, as_text, joined, transcript
 from minirl.data.batch import Batch, Example
 from minirl.data.prepare import without_old_turns
 from minirl.errors import InputError
 from minirl.models import vocabulary
+from minirl.models.network import ImageUse
 from minirl.models.scorer import Classifier
 from minirl.models.source import ModelSource, context_length
 from minirl.rollout.trajectory import Trajectory
@@ -33,6 +34,7 @@ class RewardModel:
         special_tokens: str = "text",
         *,
         truncates: bool = False,
+        processor_options: dict[str, Any] | None = None,
     ) -> None:
         config = classifier.model.config
         self.source = source
@@ -45,7 +47,11 @@ class RewardModel:
         self._column = _label_column(config, label, source)
         # A decoder is read at its end token. An encoder brings special tokens of its own.
         is_decoder = hasattr(classifier.model, "score")
-        self._chat = ChatFormat(self._tokenizer, special_tokens) if is_decoder else None
+        self._chat = (
+            ChatFormat(self._tokenizer, special_tokens, source.processor_loader(processor_options or {}))
+            if is_decoder
+            else None
+        )
         self._warn_once = console.WarnOnce()
 
     def __call__(self, trajectories: list[Trajectory]) -> list[float | None]:
@@ -76,8 +82,8 @@ class RewardModel:
         return self._size.retry_on_oom(score, whole, max(map(len, sequences)))
 
     def _tokenise(self, trajectory: Trajectory) -> list[int]:
-        prompt = trajectory.source
-        turns = trajectory.turns
+        prompt = self._readable(trajectory.source)
+        turns = self._readable(trajectory.turns or [])
         tools = trajectory.row.columns.get("tools")
         if not turns or isinstance(prompt, str):
             return self._encode(prompt, trajectory.text, tools)
@@ -88,6 +94,18 @@ class RewardModel:
             self._warn_once("turns", f"{self.source.key}: {error}. {outcome}")
             return self._encode(prompt, transcript(turns), tools)
 
+    def _readable(self, content: Any) -> Any:
+        """Return a conversation as it is if the model can be shown its images, and else without them."""
+        if not images.pictures_of(content):
+            return content
+        scorer = self.classifier.packed
+        if scorer is not None and self._chat is not None and self._chat.template.load_processor is not None:
+            if scorer.tower is None:
+                scorer.take_images(ImageUse(self._chat.template.processor, is_certain=True))
+            return content
+        self._warn_once("images", f"{self.source.key}: {self.source.name} reads text alone, and scores without images")
+        return [message | {"content": message["content"].replace(images.MARK, "")} for message in content]
+
     def _encode(self, prompt: Content, reply: str, tools: Any) -> list[int]:
         if self._chat is None:
             return self._encode_for_encoder(as_text(prompt) + reply)
@@ -97,7 +115,7 @@ class RewardModel:
         else:
             ids = self._encode_chat(self._chat, prompt, reply, tools)
 
-        if len(ids) > self._context and self._truncates:
+        if len(ids) > self._context and self._truncates and not images.image_tokens(ids):
             start = ids[:1] if ids[0] == self._tokenizer.bos_token_id else []
             ids = start + ids[len(ids) - self._context + len(start) :]
         # The model's own forward reads its score before any padding at the end.

@@ -19,6 +19,7 @@ from minirl.config.settings import Config, RewardSettings, RolloutSettings
 from minirl.data.cache import Rows
 from minirl.data.splits import Splits
 from minirl.errors import InputError, MinirlError
+from minirl.images import for_user_code
 from minirl.rollout import answers
 from minirl.rollout.trajectory import Trajectory, varies
 
@@ -41,12 +42,15 @@ def rate_those_that_gave_up(trajectories: list[Trajectory]) -> None:
 
     Left unrated, running out of turns or tokens would cost the policy nothing.
     """
+    given = [each.own_reward for each in trajectories if each.own_reward is not None]
+    lowest_parts: dict[str, float] = {}
+    for name, value in chain.from_iterable(each.own_reward_parts.items() for each in trajectories):
+        lowest_parts[name] = min(value, lowest_parts.get(name, 0.0))
     for trajectory in trajectories:
-        if trajectory.gave_up and AGENT_REWARD in trajectory.rewards:
-            given = [each.own_reward for each in trajectories if each.own_reward is not None]
-            leaves_it_to_others = not given and len(trajectory.rewards) > 1
-            if not leaves_it_to_others:
-                trajectory.rewards[AGENT_REWARD] = min([0.0, *given])
+        leaves_it_to_others = not given and len(trajectory.rewards) > 1
+        if trajectory.counts["gave_up"] and AGENT_REWARD in trajectory.rewards and not leaves_it_to_others:
+            trajectory.rewards[AGENT_REWARD] = min([0.0, *given])
+            trajectory.own_reward_parts = lowest_parts
 
 
 def give_rewards(trajectories: list[Trajectory], rewards: Mapping[str, Reward], settings: RolloutSettings) -> None:
@@ -235,7 +239,7 @@ class RewardFunction:
         # The function gets copies, so that it can change them without changing anything else.
         arguments = {}
         for name, values in plugins.accepted(self._function, lists).items():
-            arguments[name] = [copy.deepcopy(value) for value in values]
+            arguments[name] = [for_user_code(copy.deepcopy(value)) for value in values]
 
         objects: dict[str, Any] = {
             "trainer_state": self._trainer_state(),

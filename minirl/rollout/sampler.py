@@ -282,7 +282,8 @@ class Sampler:
         # What a reward function logs must not take the place of another metric.
         taken = {*values, *self._uses.metrics}
         for trajectory in trajectories:
-            for name, value in trajectory.logged:
+            parts = [(f"reward/{name}", value) for name, value in trajectory.own_reward_parts.items()]
+            for name, value in parts + trajectory.logged:
                 free_name = f"logged/{name}" if name in taken or is_standard(name) else name
                 values.setdefault(free_name, []).append(value)
         return values

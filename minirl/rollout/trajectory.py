@@ -11,6 +11,7 @@ import numpy as np
 from minirl.chat.messages import Content, Message, shared_length
 from minirl.data.batch import Example, Fork
 from minirl.engine.generator import Sample
+from minirl.images import for_logs
 
 Ending = Literal["end_token", "stop", "done", "max_new_tokens", "out_of_turns", "overlong", "failed"]
 
@@ -40,7 +41,7 @@ class Trajectory:
 
     environment: Any = None  # until it is closed
     own_reward: float | None = None  # the environment's, or the agent's
-    gave_up: bool = False  # the agent raised once the model had run into a limit
+    own_reward_parts: dict[str, float] = field(default_factory=dict)  # where an agent named them
     rewards: dict[str, float] = field(default_factory=dict)  # by name, with NaN for no score
     penalty: float = 0.0  # for being cut off or too short
     reward: float = math.nan  # the weighted sum of the rewards, less the penalty
@@ -125,12 +126,12 @@ def to_records(groups: Sequence[Group]) -> list[dict[str, Any]]:
         for trajectory in group:
             record: dict[str, Any] = {
                 "group": number,
-                "prompt": trajectory.source,
-                "completion": trajectory.completion,
+                "prompt": for_logs(trajectory.source),
+                "completion": for_logs(trajectory.completion),
                 "ended": trajectory.ended,
             }
-            if trajectory.extra:
-                record["extra"] = trajectory.extra
+            if trajectory.extra or trajectory.own_reward_parts:
+                record["extra"] = trajectory.own_reward_parts | trajectory.extra
             record["tokens"] = trajectory.length
             if trajectory.rewards:
                 record["reward"] = _number(trajectory.reward)

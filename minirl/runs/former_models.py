@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from minirl import console
-from minirl.config.settings import LoraSettings
+from minirl.config.settings import ModelSettings
 from minirl.models import families, lora, vocabulary
 from minirl.models.families import BACKBONE, CAUSAL, IMAGE_TEXT
 from minirl.models.source import GENERATION_CONFIG, PROCESSOR_TEMPLATE, ModelSource, Role
@@ -25,6 +25,12 @@ class Format2Source(ModelSource):
     """A model as format 2 loaded it, which merged an adapter of a tied head into both ends."""
 
     adapter_class = Format2Adapter
+
+    def takes_processors_template(self, tokenizer: Any) -> bool:
+        return not tokenizer.chat_template
+
+    def processor_loader(self, options: dict[str, Any]) -> None:
+        """It read no images."""
 
 
 class Format1Adapter(Format2Adapter):
@@ -75,11 +81,11 @@ class Format1Source(Format2Source):
         """Return as many as the model has, since it never grew."""
         return vocabulary.size(model)
 
-    def add_adapters(self, model: Any, settings: LoraSettings) -> None:
+    def add_adapters(self, model: Any, settings: ModelSettings) -> None:
         """Add adapters in the image part too, whether or not peft could load them again."""
-        lora.add(model, settings, _layers_of_all_parts)
+        lora.add(model, settings.lora, _layers_of_all_parts)
 
-    def freeze(self, model: Any) -> None:
+    def freeze(self, model: Any, train_vision: str) -> None:
         """Leave the image part open to training."""
 
     def token_rows(self, model: Any, auto_class: str, new: set[int], markup: frozenset[int]) -> list[int]:

@@ -45,6 +45,8 @@ def _find_encoding(path: Path) -> str:
 
 
 class _Format2Columns(Columns):
+    reads_images = False
+
     def is_template_field(self, name: str) -> bool:
         """Format 2 left `{x.y}` in the prompt as text."""
         return "." not in name

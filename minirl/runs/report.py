@@ -8,6 +8,7 @@ import base64
 import io
 import json
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -164,8 +165,18 @@ def _example_groups(samples: Iterable[Sample], steps: list[int]) -> dict[int, li
 
 def _as_text(sample: Sample) -> Sample:
     """Return `sample` with its prompt and its completion as text, where they are conversations."""
-    texts = {key: transcript(sample[key]) for key in ("prompt", "completion") if key in sample}
-    return sample | texts
+    keys = [key for key in ("prompt", "completion") if key in sample]
+    texts = {key: transcript(sample[key]) for key in keys}
+    return sample | texts | {"thumbnails": {key: _thumbnails(sample[key]) for key in keys}}
+
+
+def _thumbnails(content: Any) -> list[str]:
+    """Return the `data:` URLs of a logged conversation's images, and nothing that only claims to be one."""
+    found = []
+    for message in content if isinstance(content, list) else ():
+        shown = message.get("images")
+        found += [each.get("thumbnail") for each in shown if isinstance(each, dict)] if isinstance(shown, list) else []
+    return [str(url) for url in found if re.fullmatch(r"data:image/jpeg;base64,[\w+/=]+", str(url))]
 
 
 # The page

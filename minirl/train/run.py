@@ -117,6 +117,8 @@ class Run:
         weights = self._setup.fingerprints["model.name"]
         numerics = runtime.precision, runtime.device.type, self.config.model.quantize, policy.model.dtype
         identity = f"{weights} {numerics} {policy.temperature} {versions()}"
+        if policy.tower:  # the same tokens can stand for other pixels
+            identity += f" {policy.tower.processor.digest}"
         reference = Reference(policy, self.learner, identity, also)
         self.references.append(reference)
         return reference

@@ -26,8 +26,10 @@ from minirl.data.prepare import TaskPreparer
 from minirl.data.splits import Splits, load_set, load_splits, split_key, untrained
 from minirl.engine.generator import Engine, Generator
 from minirl.errors import InputError, first_line
+from minirl.images import image_tokens
 from minirl.models import vocabulary
 from minirl.models.load import embeddings, load_model
+from minirl.models.network import ImageUse
 from minirl.models.policy import Policy
 from minirl.models.scorer import Classifier
 from minirl.models.source import ModelSource, context_length
@@ -43,6 +45,8 @@ from minirl.runtime import BatchSize, Runtime, warn_if_bf16_is_emulated
 from minirl.text import read_text
 from minirl.train import memory
 from minirl.train.learner import Learner
+
+AGENT_PROMPT = 2048  # the tokens that an agent's own messages are taken to have, for a first batch size
 
 
 class Setup:
@@ -99,7 +103,8 @@ class Setup:
             self._has_first_template = not tokenizer.chat_template
             tokenizer.chat_template = self._read_template(template)
         self._added_tokens = add_tokens(tokenizer, self.config.model.add_tokens)
-        return ChatFormat(tokenizer, self.config.data.special_tokens)
+        data = self.config.data
+        return ChatFormat(tokenizer, data.special_tokens, self.start.processor_loader(data.processor_kwargs))
 
     def _read_template(self, name: str) -> Any:
         key = "data.chat_template"
@@ -195,6 +200,8 @@ class Setup:
         if self.agent:
             of_agent = chat.added.intersection(chat.prompt([turn("user", "Hello")]))
             markup |= of_agent
+        if data.has_images:
+            markup.discard(chat.template.processor.image_id)  # its embedding is never read
         new = set(self._added_tokens)
         if self._has_first_template:  # the model has seen only the tokens around a document
             new |= markup.intersection(chat.controls) - {chat.eos, chat.bos}
@@ -232,10 +239,24 @@ class Setup:
             more = ", ..." if len(unused) > 8 else ""
             console.warn(f"model.add_tokens: no training row has {listed}{more}")
 
+    @cached_property
+    def images(self) -> ImageUse | None:
+        """How the run's passes hold images, if they can."""
+        if self.chat.template.load_processor is None:
+            return None
+        episodes = self.environments.first_trajectories if self.environments else []
+        in_episodes = any(image_tokens(each.prompt) for each in episodes)
+        if in_episodes or any(data.has_images for data in [self.data, *self.eval_sets.values()]):
+            return image_use(self.chat, is_certain=True)
+        # An observation may have one.
+        return image_use(self.chat, is_certain=False) if self.config.rollout.has_episodes else None
+
     # Models.
 
     def load(self, source: ModelSource, role: Any, **options: Any) -> Any:
         """Return `load_model` under the run's settings, and note which weights the source had."""
+        if role not in ("classifier", "encoder"):
+            options["images"] = self.images
         model = load_model(source, role, self.runtime, self.config.model, **options)
         self.fingerprints[source.key] = source.fingerprint()
         return model
@@ -300,8 +321,17 @@ class Setup:
         if classifier.packed is not None:
             self.learner.add_frozen(f"rewards.{name}", classifier.packed)
         size = self.learner.size
-        special_tokens = self.config.data.special_tokens
-        model = RewardModel(source, classifier, settings.label, size, special_tokens, truncates=self._truncates)
+        data = self.config.data
+        is_one_family = source.config().model_type == self.start.config().model_type
+        model = RewardModel(
+            source,
+            classifier,
+            settings.label,
+            size,
+            data.special_tokens,
+            truncates=self._truncates,
+            processor_options=data.processor_kwargs if is_one_family else {},
+        )
         return Reward(model, settings.weight)
 
     def collector(self, policy: Policy, rewards: dict[str, Reward] | None = None) -> Collector:
@@ -342,7 +372,10 @@ class Setup:
         for trajectory in self.environments.first_trajectories if self.environments else ():
             prompt = max(prompt, len(trajectory.prompt))
         rollout = self.config.rollout
-        replies = rollout.max_turns if rollout.agent else 1
+        replies = 1
+        if rollout.agent:
+            prompt = AGENT_PROMPT
+            replies = rollout.max_turns
         length = min(prompt + replies * rollout.max_new_tokens, self.max_length)
         return memory.auto_rollout_batch_size(policy, self.config, self.runtime, length)
 
@@ -354,6 +387,13 @@ class Setup:
             if isinstance(network, Policy) and network in self.engines:
                 paths[name].append(self.engines[network].paths.description)
         return paths
+
+
+def image_use(chat: ChatFormat, *, is_certain: bool) -> ImageUse | None:
+    """Unless images are certain to come, a processor that cannot be had is an error only if one does."""
+    with contextlib.nullcontext() if is_certain else contextlib.suppress(InputError):
+        return ImageUse(chat.template.processor, is_certain)
+    return None
 
 
 def runtime_for(config: Config) -> Runtime:

@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from minirl import calls
+
 # Seconds for a step to finish. Whoever sends SIGTERM may send SIGKILL after ten, and saving takes
 # time too.
 GRACE = 3.0
@@ -89,6 +91,7 @@ class Stop:
             yield
         finally:
             finished.set()
+            calls.signalled.clear()
             watchdog.join()
             _handlers_for_children.clear()
             for number, handler in earlier_handlers.items():
@@ -108,6 +111,7 @@ class Stop:
         is_first = self.signal is None
         if is_first:
             self.signal = number
+            calls.signalled.set()
 
         # Under a launcher, which passes signals on, one key press can give two SIGINTs.
         by_hand = number == signal.SIGINT and "RANK" not in os.environ

@@ -200,6 +200,7 @@ class Trainer:
             "code": self.code,
             "held_out": self.held_out_description(),
             "chat": self.setup.is_chat,
+            "images": any(network.tower for network in self.learner.networks.values()),
             "tools": self.setup.tools,
             **self.setup.origin.state_dict(),
         }

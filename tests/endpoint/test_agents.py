@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import signal
 import sys
 import threading
 import time
@@ -17,8 +18,11 @@ from transformers import AutoTokenizer
 import minirl
 from minirl import InputError, MinirlError
 from minirl.cli import main
+from minirl.config import load
 from minirl.engine.paged_decoder import PagedDecoder
 from minirl.recipe import Batch, Example
+from minirl.train.setup import Setup
+from minirl.train.trainer import Trainer
 from tests import toys
 from tests.endpoint import agents
 from tests.endpoint.agents import Client, assistant, user
@@ -70,30 +74,34 @@ def test_exactly_the_sampled_tokens_are_trained_each_in_the_context_that_it_had(
         torch.testing.assert_close(policy.model.get_parameter(name).grad, weight.grad, rtol=1e-3, atol=2e-3)
 
 
-def test_a_long_conversation_feeds_each_token_once(trainer_with, monkeypatch):
+@pytest.mark.parametrize("aside", [False, True])
+def test_a_long_conversation_feeds_each_token_once(trainer_with, monkeypatch, aside):
     def chatty(base_url, api_key):
         client = Client(base_url, api_key)
         history = []
         for turn in range(30):
+            if aside:
+                client.ask([user(f"Is {turn} safe?")])
             history.append(user(f"Turn {turn}"))
             history.append(assistant(client.ask(history)))
         return 1
 
-    trainer = trainer_with(chatty, rollout__max_turns=30)
+    trainer = trainer_with(chatty, rollout__max_turns=60, rollout__batch_size=1)
     prefilled = []
-    for method, place in ("start", 0), ("extend", 1):
+    extend = PagedDecoder.extend
 
-        def counting(self, *args, original=getattr(PagedDecoder, method), place=place):  # noqa: B008
-            prefilled.extend(map(len, args[place]))
-            return original(self, *args)
+    def counting(self, rows, tokens):
+        prefilled.extend(map(len, tokens))
+        return extend(self, rows, tokens)
 
-        monkeypatch.setattr(PagedDecoder, method, counting)
+    monkeypatch.setattr(PagedDecoder, "extend", counting)
     sampler, recording = recorded(trainer)
     rollout = sampler.rollout(trainer.batch(1).rows([0]))
     whole = sum(map(len, recording.turns[-1]))
-    assert rollout.metrics["fork_fraction"] == 0
-    assert rollout.batch.tokens() == whole
-    assert whole / 2 < sum(prefilled) < whole
+    whole += sum(len(context + tokens) for context, tokens in recording.turns[::2]) * aside
+    assert rollout.metrics["episodes/forks"] == 30 * aside
+    assert sum(prefilled) <= whole - rollout.batch.lengths.sum() + 29  # each turn's last token is fed with the next
+    assert whole * 0.8 < rollout.batch.tokens() <= whole
 
 
 def test_under_ppo_each_segment_gets_the_episodes_reward(trainer_with):
@@ -320,3 +328,58 @@ def test_the_commands_play_the_agent(settings, tmp_path, capsys):
     assert [len(json.loads(line)["completion"]) for line in capsys.readouterr().out.splitlines()] == [8] * 6
     assert main(["generate", run, "Hi"]) == 0
     assert "minirl serve" in capsys.readouterr().err
+
+
+def test_an_error_is_the_models_fault_only_right_after_a_limit_and_is_shown_even_then(played, capsys):
+    def agent(turns):
+        def play(base_url, api_key):
+            for turn in range(turns):
+                Client(base_url, api_key).ask([user("long" if turn == 0 else "short")])
+            raise OSError("the sandbox is down")
+
+        return played(play, lambda context, _: "x" * 300 * ("long" in context))
+
+    assert (agent(1).counts["gave_up"], agent(1).reward) == (1, 0)
+    assert "the sandbox is down" in capsys.readouterr().err
+    assert agent(2).ended == "failed"
+
+
+def test_episodes_that_a_signal_may_have_spoilt_are_played_again_on_the_resume(settings):
+    calls = []
+
+    def agent(base_url, api_key, question):
+        reply = Client(base_url, api_key).ask([user(question)])
+        calls.append(question)
+        if len(calls) == 20:  # in the second step of the second run
+            signal.raise_signal(signal.SIGINT)
+            return 0  # as one does whose subprocess has died
+        return agents.score(reply)
+
+    whole = minirl.run(*settings(agent, out="whole"))
+    with pytest.raises(minirl.Interrupted, match="after step 1"):
+        minirl.run(*settings(agent))
+    toys.assert_same_run(whole, minirl.run(*settings(agent)))
+
+
+def test_an_agents_rows_are_passed_on_whatever_they_hold(trainer_with, tmp_path):
+    rows = [{"prompt": "x" * 9000, "system": "linux", "tools": ["search"]}, {"system": "mac", "tools": []}]
+    seen = []
+
+    def agent(base_url, api_key, **row):
+        seen.append(row)
+        return len(Client(base_url, api_key).ask([user("Hi")]))
+
+    trainer_with(agent, data__path=str(toys.write_rows(tmp_path / "tasks.jsonl", rows))).step()
+    assert all(({"prompt": ""} | row) in seen for row in rows)
+
+
+def test_the_lookup_agent_is_trained_on_the_same_tokens_as_the_lookup_environment(toy, tmp_path):
+    def first_batch(name):
+        overrides = [f"model.name={toy}/model", f"output_dir={tmp_path}", "data.limit=10", "train.batch_size=3"]
+        job = load(name, [*overrides, "data.eval_fraction=0", "rollout.max_new_tokens=100"])
+        trainer = Trainer(Setup(job, generator=ScriptedGenerator(["Mia. Then", "Lima\n"])))
+        rollout = trainer.recipe.sampler.rollout(Batch(trainer.run.data.take([0, 1])), group_size=2)
+        return [(row.prompt, row.completions, row.trained) for row in rollout.batch.examples], rollout.rewards.tolist()
+
+    assert first_batch("grpo/lookup-agent") == first_batch("grpo/lookup")
+    assert first_batch("grpo/lookup")[1] == [1, 1, 0, 0]

@@ -144,6 +144,7 @@ def test_a_stream_adds_up_to_the_same_reply(using):
         {"logit_bias": {"1": 2}},
         {"reasoning_effort": "low"},
         {"made_up": 1},
+        {"chat_template_kwargs": {"enable_thinkng": False}},
         {"max_tokens": 0},
         {"max_tokens": "3"},
         {"stop": ["x"] * 17},
@@ -248,3 +249,8 @@ def test_a_proxy_of_the_users_is_not_given_the_requests(using, monkeypatch):
         proxy.bind(("127.0.0.1", 0))
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         assert using(lambda client: client.ask([user("Hi")]))[0] == "Hi"
+
+
+def test_a_developer_turn_is_shown_as_a_system_turn(using):
+    _, trajectory = using(lambda client: client.ask([{"role": "developer", "content": "In French"}, user("Hi")]))
+    assert trajectory.decode(trajectory.prompt).startswith("<|im_start|>system\nIn French")

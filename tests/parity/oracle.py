@@ -60,13 +60,14 @@ class Sides:
             "disable_tqdm": True,
         }
         kind = "AutoModelForSequenceClassification" if recipe == "reward" else "AutoModelForCausalLM"
-        return trainer(
-            model=getattr(transformers, kind).from_pretrained(self.model(recipe), dtype=torch.float32),
-            args=config(**shared | options),
-            train_dataset=datasets.Dataset.from_list(rows),
-            processing_class=transformers.AutoTokenizer.from_pretrained(self.model(recipe)),
-            **parts or {},
-        )
+        parts = parts or {}
+        if "model" not in parts:
+            parts = parts | {
+                "model": getattr(transformers, kind).from_pretrained(self.model(recipe), dtype=torch.float32),
+                "train_dataset": datasets.Dataset.from_list(rows),
+                "processing_class": transformers.AutoTokenizer.from_pretrained(self.model(recipe)),
+            }
+        return trainer(args=config(**shared | options), **parts)
 
     def theirs(self, *args, **options):
         trainer = self.trainer(*args, **options)

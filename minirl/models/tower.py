@@ -1,0 +1,373 @@
+"""Images in a model's passes: encoded once, and fed in whatever layout proves right.
+
+An image-text model's forward calls its own `get_image_features`, and puts the result in the place
+of the placeholders. minirl answers that call with what it has encoded before, and leaves the rest of
+the pass to the model. So it need not know how a family's encoder is built.
+"""
+
+import contextlib
+import copy
+import io
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate, groupby
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from minirl import files
+from minirl.data.batch import Batch, Example, to_device
+from minirl.images import Picture
+from minirl.models import families, selfcheck
+from minirl.models.attention import NAME, AttentionOptions, Unsupported, attend_both_ways, use_attention
+from minirl.models.packing import IMAGES, FlashPacked, Layout, Packed, Padded, PlacedImage
+from minirl.vision.processor import Processor
+
+MAX_STORED_BYTES = 2**34  # on disk, of the latest images' encodings
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # by which a model knows where images are
+_OF_TEXT = ("input_ids", "attention_mask", *_TOKEN_TYPES)
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
+
+
+class _Encoded(Exception):
+    """Ends a forward pass that was made only for its call of the encoder."""
+
+
+class Tower:
+    """The image part of a model. Copies of the model share this, and give themselves in each call."""
+
+    def __init__(self, model: Any, processor: Processor, autocast: Callable[[], Any]) -> None:
+        self.processor = processor
+        self.encodes_apart = True  # if not, the model's own forward gets each pass's pixels
+        self.probe_ids: list[int] = []  # a short prompt with an image, once `choose_layout` has run
+        self._autocast = autocast
+        self._store = _Store()
+        self._token_types: list[str] = []
+
+        ids = [getattr(model.config, name, None) for name in _PLACEHOLDERS]
+        size = len(model.get_input_embeddings().weight)
+        self.placeholders = [id for id in ids if id is not None and id < size]
+        self._placeholder_index = to_device(self.placeholders, model.device)
+
+        # What is frozen gives the same for an image in every pass, and in every copy of the model.
+        def is_frozen(module: Any) -> bool:
+            return not any(weight.requires_grad for weight in module.parameters())
+
+        parts = families.image_parts(model.base_model)
+        self._is_frozen = all(map(is_frozen, parts.values()))
+        self._frozen_encoders = [name for name, part in parts.items() if families.is_encoder(part) and is_frozen(part)]
+
+    def without_placeholders(self, logits: Tensor) -> Tensor:
+        """Return logits under which no placeholder is sampled, since no image would fill it."""
+        return logits.index_fill(1, self._placeholder_index, -1e30)
+
+    # A pass
+
+    def call(self, model: Any, module: Any, inputs: dict[str, Any]) -> Any:
+        """Return the output of `module`, which is the model or its backbone, for inputs with images."""
+        inputs = dict(inputs)
+        images: list[PlacedImage] = inputs.pop(IMAGES)
+        if "minirl_layout" not in inputs:  # the model makes its own masks
+            types = (inputs["input_ids"] == self.processor.image_id).long()
+            inputs |= dict.fromkeys(self._token_types, types)
+        if not self.encodes_apart:
+            rows = [[each.token.picture for each in row] for _, row in groupby(images, lambda each: each.row)]
+            pixels = self._own_inputs(model, rows)
+            return module(**inputs, **{name: value for name, value in pixels.items() if name not in _OF_TEXT})
+
+        if images[0].token.grid:
+            inputs["position_ids"] = _grid_positions(inputs, images)
+        pictures = [each.token.picture for each in images]
+        encodings = {picture: self._encoding(model, picture) for picture in dict.fromkeys(pictures)}
+        joined = _joined([encodings[picture] for picture in pictures])
+        with _replacing(model.base_model, "get_image_features", lambda *args, **kwargs: joined):
+            return module(**inputs, pixel_values=torch.empty(0, device=model.device))
+
+    def _own_inputs(self, model: Any, rows: list[list[Picture]], texts: list[str] | None = None) -> dict[str, Any]:
+        texts = texts or [self.processor.placeholder * len(row) for row in rows]
+        inputs = self.processor.inputs(texts, [[picture.to_pil() for picture in row] for row in rows])
+        dtype = model.get_input_embeddings().weight.dtype
+
+        def moved(x: Any) -> Any:
+            if not isinstance(x, Tensor):
+                return x
+            return x.to(model.device, dtype if x.is_floating_point() else None)
+
+        return {name: moved(value) for name, value in inputs.items()}
+
+    # Encoding
+
+    def _encoding(self, model: Any, picture: Picture) -> Any:
+        """Return `get_image_features` of one picture. Alone, it is the same in every batch."""
+        encode = partial(self._encode, model, picture)
+        if self._is_frozen:
+            return self._stored(picture.digest, encode, model.device)
+        with contextlib.ExitStack() as stack:
+            for name in self._frozen_encoders:
+                encoder = getattr(model.base_model, name)
+
+                def forward(*args: Any, own: Any = encoder.forward, name: str = name, **kwargs: Any) -> Any:
+                    return self._stored(f"{picture.digest} {name}", partial(own, *args, **kwargs), model.device)
+
+                stack.enter_context(_replacing(encoder, "forward", forward))
+            return encode()
+
+    def _stored(self, key: str, compute: Callable[[], Any], device: torch.device) -> Any:
+        value = self._store.get(key, device)
+        if value is None:
+            with torch.no_grad():
+                value = compute()
+            self._store.put(key, value)
+        return value
+
+    def _encode(self, model: Any, picture: Picture) -> Any:
+        """Begin the model's own forward, which knows what its encoder takes, and end it there."""
+        backbone = model.base_model
+        own = backbone.get_image_features
+
+        def encode(*args: Any, **kwargs: Any) -> None:
+            raise _Encoded(_features_alone(own(*args, **kwargs)))
+
+        try:
+            with self._autocast(), _replacing(backbone, "get_image_features", encode):
+                backbone(**self._own_inputs(model, [[picture]]), use_cache=False)
+        except _Encoded as encoded:
+            return encoded.args[0]
+        raise Unsupported("does not call its get_image_features")
+
+    # The self-check
+
+    @torch.no_grad()
+    def choose_layout(self, model: Any, layout: type[Layout]) -> tuple[type[Layout], str | None]:
+        """Return the fastest layout under which images give the model's own states, and why no faster.
+
+        `layout` is the one that text has proved. The model is left on the attention that is needed.
+        """
+        stock = model.config._attn_implementation
+        if stock == NAME:
+            stock = "sdpa" if model._supports_sdpa else "eager"
+        picture = self.processor.probe()
+        text = f"Look at {self.processor.placeholder} and say what it shows."
+        inputs = self._own_inputs(model, [[picture]], [text])
+        self._token_types = [name for name in _TOKEN_TYPES if name in inputs]
+        ids = self.probe_ids = self.processor.marked(inputs["input_ids"][0].tolist(), [picture])
+
+        def own_states(attention: str) -> Tensor:
+            use_attention(model, attention)
+            states = model.base_model(**inputs, use_cache=False)[0][0, :-1]
+            return torch.cat([states, states[-3:], states[-3:]])
+
+        with self._noting_the_encoding(model, picture):
+            own = own_states("eager")
+        # One row is read at every token, and in the other, two completions share the image.
+        batch = Batch([Example(ids[:1], [ids[1:]]), Example(ids[:-3], [ids[-3:]] * 2)], model.device)
+
+        def exact() -> Tensor:
+            with selfcheck.in_float32(model):
+                return own_states("eager")
+
+        def best_of(kinds: list[type[Layout]], attention: str, chosen: list[type[Layout]]) -> None:
+            use_attention(model, attention)
+            results = {}
+            for kind in kinds:
+                arranged = kind(batch)
+                output = self.call(model, model.base_model, arranged.inputs | {"use_cache": False})
+                results[kind] = arranged.gather(output[0])
+                if selfcheck.is_close(results[kind], own, 1e-4):
+                    break
+            best = min(results, key=lambda kind: float((results[kind].float() - own.float()).norm()))
+            try:
+                selfcheck.expect_close(results[best], own, model, "gives other results for images", exact=exact)
+            finally:
+                use_attention(model, attention)
+            chosen.append(best)
+
+        chosen: list[type[Layout]] = []
+        reason = None
+        if not layout.padded:
+            kinds = [layout, _two_way(layout, only_windowed=False), _two_way(layout, only_windowed=True)]
+            reason = selfcheck.failure_of(partial(best_of, kinds, NAME, chosen))
+        if not chosen:
+            reason = selfcheck.failure_of(partial(best_of, [Padded], stock, chosen)) or reason
+        if chosen:
+            return chosen[0], reason
+        self.encodes_apart = False
+        failure = selfcheck.failure_of(partial(best_of, [Padded], stock, chosen))
+        if failure:
+            raise Unsupported(f"{failure}, even in padded batches")
+        return Padded, reason
+
+    @contextlib.contextmanager
+    def _noting_the_encoding(self, model: Any, picture: Picture) -> Iterator[None]:
+        """Store what the model encodes inside, since on a CPU that is most of the check's time."""
+        own = getattr(model.base_model, "get_image_features", None)
+        if own is None or not self._is_frozen:
+            yield
+            return
+
+        def encode(*args: Any, **kwargs: Any) -> Any:
+            output = own(*args, **kwargs)
+            if hasattr(output, "pooler_output"):
+                self._store.put(picture.digest, _features_alone(output))
+            return output
+
+        with _replacing(model.base_model, "get_image_features", encode):
+            yield
+
+
+@contextlib.contextmanager
+def _replacing(module: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(module).get(name)
+    vars(module)[name] = method
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        if earlier is not None:
+            vars(module)[name] = earlier
+
+
+# What `get_image_features` returns. The features are in `pooler_output`, and in Qwen3-VL some layers
+# get more in `deepstack_features`. Each is a tensor, or a list with one for each image.
+
+
+def _features_alone(output: Any) -> Any:
+    kept = {name: getattr(output, name, None) for name in ("pooler_output", "deepstack_features")}
+    return type(output)(**{name: value for name, value in kept.items() if value is not None})
+
+
+def _joined(outputs: list[Any]) -> Any:
+    def join(values: Any) -> Any:
+        if isinstance(values[0], Tensor):
+            return torch.cat(list(values))
+        return [item for value in values for item in value]
+
+    joined = copy.copy(outputs[0])
+    joined.pooler_output = join([output.pooler_output for output in outputs])
+    if getattr(joined, "deepstack_features", None):
+        by_layer = zip(*(output.deepstack_features for output in outputs), strict=True)
+        joined.deepstack_features = [join(values) for values in by_layer]
+    return joined
+
+
+class _Store:
+    """The latest values, in two files of which the older is dropped when the newer is full.
+
+    The files have no names, so the system frees them however the process ends.
+    """
+
+    def __init__(self) -> None:
+        self._files: list[tuple[IO[bytes], dict[str, tuple[int, int]]]] = []  # with each key's offset and size
+        self._limit = 0
+
+    def get(self, key: str, device: torch.device) -> Any:
+        for file, places in self._files:
+            if key in places:
+                offset, size = places[key]
+                file.seek(offset)
+                value = torch.load(io.BytesIO(file.read(size)), weights_only=False)
+                return tree_map_only(Tensor, lambda x: to_device(x, device, x.dtype), value)
+        return None
+
+    def put(self, key: str, value: Any) -> None:
+        data = io.BytesIO()
+        torch.save(tree_map_only(Tensor, Tensor.cpu, value), data)
+        with contextlib.suppress(OSError):  # what a full disk does not take is computed again
+            if not self._files or self._files[-1][0].seek(0, io.SEEK_END) >= self._limit:
+                self._begin_file()
+            file, places = self._files[-1]
+            offset = file.seek(0, io.SEEK_END)
+            file.write(data.getbuffer())
+            file.flush()
+            places[key] = offset, data.tell()
+
+    def _begin_file(self) -> None:
+        folder = files.cache_dir("images")
+        self._limit = self._limit or min(MAX_STORED_BYTES, shutil.disk_usage(folder).free // 4) // 2
+        if len(self._files) == 2:
+            self._files.pop(0)[0].close()
+        self._files.append((tempfile.TemporaryFile(dir=folder), {}))  # noqa: SIM115
+
+    def __del__(self) -> None:
+        for file, _ in self._files:
+            with contextlib.suppress(OSError):
+                file.close()
+
+
+# Qwen-VL's positions
+
+
+def _grid_positions(inputs: dict[str, Any], images: list[PlacedImage]) -> Tensor:
+    """Return [3, B, L]: each token's time, row and column.
+
+    Text has its position as all three. An image's tokens count their rows and columns from the
+    position at which it begins, and the text after it goes on from the larger of the two.
+    """
+    ids = inputs["input_ids"]
+    plain = inputs.get("position_ids")
+    if plain is None:
+        plain = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+    changes = torch.zeros(3, *ids.shape, dtype=torch.long, device="cpu")
+    for row, start, reach, token in images:
+        assert token.grid is not None
+        rows, columns = token.grid
+        stop = start + rows * columns
+        index = torch.arange(rows * columns, device="cpu")
+        changes[:, row, start:stop] += torch.stack([0 * index, index // columns, index % columns]) - index
+        changes[:, row, stop:reach] -= token.shift
+    return plain + to_device(changes, ids.device)
+
+
+# Gemma's attention
+
+
+def _two_way(base: type[Layout], *, only_windowed: bool) -> type[Layout]:
+    """Return a packed layout in which the tokens of an image all see each other.
+
+    Gemma 3 has that in every layer, and Gemma 4 in those with a sliding window.
+    """
+
+    class TwoWay(base):  # type: ignore[valid-type, misc]
+        description = f"{base.description} and two-way attention in images"
+
+        @torch.compiler.disable
+        def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+            kind: Any = Packed if self.images else base  # flash attention is causal throughout
+            return kind.attend(self, q, k, v, options)
+
+        def attend_segment(self, number: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+            out = super().attend_segment(number, q, k, v, options)
+            if only_windowed and options.window is None:
+                return out
+            spans = self.spans[number]
+            return attend_both_ways(out, q, k, v, options, spans) if spans else out
+
+        def _arrange(self, rows: Any) -> list[list[int]]:
+            places = super()._arrange(rows)
+            image_id = int(self.images[0].token) if self.images else None
+            edges = accumulate(self.sizes)
+            self.spans = [
+                _runs_of(image_id, self.tokens[stop - size : stop])
+                for stop, size in zip(edges, self.sizes, strict=True)
+            ]
+            return places
+
+    if base is FlashPacked:
+        TwoWay.without_flash = _two_way(Packed, only_windowed=only_windowed)
+    return TwoWay
+
+
+def _runs_of(id: int | None, tokens: list[int]) -> list[tuple[int, int]]:
+    """Return where each unbroken run of `id` starts and stops."""
+    runs = []
+    start = 0
+    for is_image, run in groupby(tokens, lambda token: token == id):
+        stop = start + len(list(run))
+        if is_image:
+            runs.append((start, stop))
+        start = stop
+    return runs
