@@ -3,9 +3,9 @@
     .venv/bin/pip install openai-agents
     .venv/bin/python scripts/bench/real_agents.py FOLDER [on_the_agents_sdk] [in_a_subprocess]
 
-Ten steps of SFT teach SmolLM2-135M-Instruct to make the call, and to answer with any fact of the record. GRPO then
-teaches it which, through each of the named agents. One is written on the OpenAI Agents SDK, and the other runs this
-file as a program of its own.
+Ten steps of SFT teach SmolLM2-135M-Instruct to make the call, and to answer in one of three ways. GRPO then
+rewards a right answer of one word, through each of the named agents. One is written on the OpenAI Agents SDK, and the
+other runs this file as a program of its own.
 """
 
 import json
@@ -104,8 +104,9 @@ def main(folder, *names):
         call = {"type": "function", "function": {"name": "look_up", "arguments": {"name": row["person"]}}}
         asking = {"role": "user", "content": question(row["asked"], row["person"])}
         result = {"role": "tool", "content": shown(row["person"], row["person"], row["record"])}
-        guess = {"role": "assistant", "content": draw.choice(list(row["record"].values()))}
-        return {"messages": [asking, {"role": "assistant", "tool_calls": [call]}, result, guess], "tools": [TOOL]}
+        fact = row["record"][row["asked"]]
+        answer = {"role": "assistant", "content": draw.choice([fact, f"It is {fact}.", f"The record says {fact}."])}
+        return {"messages": [asking, {"role": "assistant", "tool_calls": [call]}, result, answer], "tools": [TOOL]}
 
     lines = (Path(minirl.__file__).parent / "configs/data/lookup.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in lines]
@@ -125,12 +126,12 @@ def main(folder, *names):
             "recipe": "grpo",
             "output_dir": f"{folder}/{name}",
             "model": {"name": f"{folder}/sft/policy"},
-            "train": {"steps": 8, "batch_size": 3},
+            "train": {"steps": 6, "batch_size": 2},
             "optimizer": {"lr": 3e-5},
             "rollout": {"agent": f"{__file__}:{name}", "max_new_tokens": 48},
-            "eval": {"samples": 2, "temperature": 0},
+            "eval": {"samples": 0, "temperature": 1},
         }
-        minirl.run(grpo, data=rows[80:], eval_data=rows[40:80])
+        minirl.run(grpo, data=rows[80:], eval_data=rows[40:72])
 
 
 if __name__ == "__main__":

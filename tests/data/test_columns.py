@@ -99,7 +99,7 @@ def test_tools_reach_the_template_and_the_columns(examples, tokenizer):
     assert f"Tools: {json.dumps(tools)}" in tokenizer.decode(example.prompt)
     assert trained_text(example, tokenizer) == ['<call>{"name": "paint"}</call><|im_end|>', "b<|im_end|>"]
     assert example.columns == {"tools": tools}
-    assert normal({"messages": [Q], "tools": "[]"}, "prompts").columns["tools"] is None
+    assert normal({"messages": [Q], "tools": "[]"}, "prompts").columns["tools"] == []
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_doubtful_rows_are_reported(data, capsys, values, note):
         ([{"prompt": "a"}], "prompts", {"prompt_template": "{query}"}, "prompt_template names"),
         ([{"text": "a"}], "completions", {"as_chat": True}, "no prompt column"),
         ([{"messages": [{"role": "narrator", "content": "a"}]}], "prompts", {}, "role 'narrator'"),
-        ([{"messages": [user([{"type": "image"}])]}], "prompts", {}, "not text"),
+        ([{"messages": [user([{"type": "image"}])]}], "prompts", {}, "reads text alone"),
         ([{"messages": [Q] * 1001}], "prompts", {}, "more than 1,000 turns"),
         ([{"prompt": [Q, GOOD | {"tool_calls": [{"name": "f"}]}]}], "prompts", {}, "ends with a tool call"),
         ([{"prompt": [user("other")], "chosen": [Q, GOOD], "rejected": [Q, BAD]}], "pairs", {}, "do not begin with"),

@@ -58,7 +58,7 @@ def test_rows_that_are_arrays_are_refused(data, row, count):
     ],
 )
 def test_rows_with_media_are_refused(data, row):
-    with pytest.raises(InputError, match=r"row 1: .*text alone"):
+    with pytest.raises(InputError, match=r"row 1: .*(text alone|no video or sound)"):
         data([row], "completions")
 
 

@@ -356,7 +356,7 @@ def test_episodes_that_a_signal_may_have_spoilt_are_played_again_on_the_resume(s
         return agents.score(reply)
 
     whole = minirl.run(*settings(agent, out="whole"))
-    with pytest.raises(minirl.Interrupted, match="after step 1"):
+    with pytest.raises(MinirlError, match="after step 1"):
         minirl.run(*settings(agent))
     toys.assert_same_run(whole, minirl.run(*settings(agent)))
 
