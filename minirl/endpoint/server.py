@@ -5,7 +5,8 @@ import contextlib
 import hmac
 import ipaddress
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 from minirl.chat.messages import Message
@@ -20,6 +21,7 @@ except ImportError as error:
 
 LOOPBACK = "127.0.0.1"
 MAX_REQUEST_BYTES = 32 * 2**20
+_OPEN_FILES = 10_240  # the most that macOS allows
 _SHUTDOWN_SECONDS = 0.1  # that a request may go on for, once the server stops
 
 
@@ -61,6 +63,11 @@ class Server:
             yield f"http://{name}:{runner.addresses[0][1]}/v1"
         finally:
             await runner.cleanup()
+
+    def for_local_clients(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which many clients of this process, or of its children, can connect."""
+        _allow_many_sockets()
+        return _without_proxy()
 
     async def _handle(self, http: web.Request) -> web.StreamResponse:
         try:
@@ -148,3 +155,29 @@ async def _running(awaitable: Awaitable[Any]) -> AsyncIterator[asyncio.Future[An
         yield task
     finally:
         task.cancel()
+
+
+@contextlib.contextmanager
+def _without_proxy() -> Iterator[None]:
+    """Keep clients from sending their requests for loopback, and their keys, to a proxy."""
+    before = {name: os.environ.get(name) for name in ("no_proxy", "NO_PROXY")}
+    exempt = before["no_proxy"] or before["NO_PROXY"]
+    if exempt != "*":
+        os.environ.update(dict.fromkeys(before, f"{exempt},127.0.0.1" if exempt else "127.0.0.1"))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
+
+
+def _allow_many_sockets() -> None:
+    """Each running agent takes two, and macOS allows a process 256 files unless it asks for more."""
+    with contextlib.suppress(ImportError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES) if hard >= 0 else _OPEN_FILES, hard))

@@ -7,27 +7,23 @@ the pass to the model. So it need not know how a family's encoder is built.
 
 import contextlib
 import copy
-import io
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate, groupby
-from typing import IO, Any
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from minirl import files
 from minirl.data.batch import Batch, Example, to_device
 from minirl.images import Picture
 from minirl.models import families, selfcheck
-from minirl.models.attention import NAME, AttentionOptions, Unsupported, attend_both_ways, use_attention
-from minirl.models.packing import IMAGES, FlashPacked, Layout, Packed, Padded, PlacedImage
+from minirl.models.attention import NAME, Unsupported, use_attention
+from minirl.models.image_layouts import grid_positions, two_way
+from minirl.models.packing import IMAGES, Layout, Padded, PlacedImage
 from minirl.vision.processor import Processor
+from minirl.vision.store import Store
 
-MAX_STORED_BYTES = 2**34  # on disk, of the latest images' encodings
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # by which a model knows where images are
 _OF_TEXT = ("input_ids", "attention_mask", *_TOKEN_TYPES)
 _PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
@@ -45,7 +41,7 @@ class Tower:
         self.encodes_apart = True  # if not, the model's own forward gets each pass's pixels
         self.probe_ids: list[int] = []  # a short prompt with an image, once `choose_layout` has run
         self._autocast = autocast
-        self._store = _Store()
+        self._store = Store()
         self._token_types: list[str] = []
 
         ids = [getattr(model.config, name, None) for name in _PLACEHOLDERS]
@@ -80,7 +76,7 @@ class Tower:
             return module(**inputs, **{name: value for name, value in pixels.items() if name not in _OF_TEXT})
 
         if images[0].token.grid:
-            inputs["position_ids"] = _grid_positions(inputs, images)
+            inputs["position_ids"] = grid_positions(inputs, images)
         pictures = [each.token.picture for each in images]
         encodings = {picture: self._encoding(model, picture) for picture in dict.fromkeys(pictures)}
         joined = _joined([encodings[picture] for picture in pictures])
@@ -189,7 +185,7 @@ class Tower:
         chosen: list[type[Layout]] = []
         reason = None
         if not layout.padded:
-            kinds = [layout, _two_way(layout, only_windowed=False), _two_way(layout, only_windowed=True)]
+            kinds = [layout, two_way(layout, only_windowed=False), two_way(layout, only_windowed=True)]
             reason = selfcheck.failure_of(partial(best_of, kinds, NAME, chosen))
         if not chosen:
             reason = selfcheck.failure_of(partial(best_of, [Padded], stock, chosen)) or reason
@@ -252,122 +248,3 @@ def _joined(outputs: list[Any]) -> Any:
         by_layer = zip(*(output.deepstack_features for output in outputs), strict=True)
         joined.deepstack_features = [join(values) for values in by_layer]
     return joined
-
-
-class _Store:
-    """The latest values, in two files of which the older is dropped when the newer is full.
-
-    The files have no names, so the system frees them however the process ends.
-    """
-
-    def __init__(self) -> None:
-        self._files: list[tuple[IO[bytes], dict[str, tuple[int, int]]]] = []  # with each key's offset and size
-        self._limit = 0
-
-    def get(self, key: str, device: torch.device) -> Any:
-        for file, places in self._files:
-            if key in places:
-                offset, size = places[key]
-                file.seek(offset)
-                value = torch.load(io.BytesIO(file.read(size)), weights_only=False)
-                return tree_map_only(Tensor, lambda x: to_device(x, device, x.dtype), value)
-        return None
-
-    def put(self, key: str, value: Any) -> None:
-        data = io.BytesIO()
-        torch.save(tree_map_only(Tensor, Tensor.cpu, value), data)
-        with contextlib.suppress(OSError):  # what a full disk does not take is computed again
-            if not self._files or self._files[-1][0].seek(0, io.SEEK_END) >= self._limit:
-                self._begin_file()
-            file, places = self._files[-1]
-            offset = file.seek(0, io.SEEK_END)
-            file.write(data.getbuffer())
-            file.flush()
-            places[key] = offset, data.tell()
-
-    def _begin_file(self) -> None:
-        folder = files.cache_dir("images")
-        self._limit = self._limit or min(MAX_STORED_BYTES, shutil.disk_usage(folder).free // 4) // 2
-        if len(self._files) == 2:
-            self._files.pop(0)[0].close()
-        self._files.append((tempfile.TemporaryFile(dir=folder), {}))  # noqa: SIM115
-
-    def __del__(self) -> None:
-        for file, _ in self._files:
-            with contextlib.suppress(OSError):
-                file.close()
-
-
-# Qwen-VL's positions
-
-
-def _grid_positions(inputs: dict[str, Any], images: list[PlacedImage]) -> Tensor:
-    """Return [3, B, L]: each token's time, row and column.
-
-    Text has its position as all three. An image's tokens count their rows and columns from the
-    position at which it begins, and the text after it goes on from the larger of the two.
-    """
-    ids = inputs["input_ids"]
-    plain = inputs.get("position_ids")
-    if plain is None:
-        plain = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
-    changes = torch.zeros(3, *ids.shape, dtype=torch.long, device="cpu")
-    for row, start, reach, token in images:
-        assert token.grid is not None
-        rows, columns = token.grid
-        stop = start + rows * columns
-        index = torch.arange(rows * columns, device="cpu")
-        changes[:, row, start:stop] += torch.stack([0 * index, index // columns, index % columns]) - index
-        changes[:, row, stop:reach] -= token.shift
-    return plain + to_device(changes, ids.device)
-
-
-# Gemma's attention
-
-
-def _two_way(base: type[Layout], *, only_windowed: bool) -> type[Layout]:
-    """Return a packed layout in which the tokens of an image all see each other.
-
-    Gemma 3 has that in every layer, and Gemma 4 in those with a sliding window.
-    """
-
-    class TwoWay(base):  # type: ignore[valid-type, misc]
-        description = f"{base.description} and two-way attention in images"
-
-        @torch.compiler.disable
-        def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-            kind: Any = Packed if self.images else base  # flash attention is causal throughout
-            return kind.attend(self, q, k, v, options)
-
-        def attend_segment(self, number: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-            out = super().attend_segment(number, q, k, v, options)
-            if only_windowed and options.window is None:
-                return out
-            spans = self.spans[number]
-            return attend_both_ways(out, q, k, v, options, spans) if spans else out
-
-        def _arrange(self, rows: Any) -> list[list[int]]:
-            places = super()._arrange(rows)
-            image_id = int(self.images[0].token) if self.images else None
-            edges = accumulate(self.sizes)
-            self.spans = [
-                _runs_of(image_id, self.tokens[stop - size : stop])
-                for stop, size in zip(edges, self.sizes, strict=True)
-            ]
-            return places
-
-    if base is FlashPacked:
-        TwoWay.without_flash = _two_way(Packed, only_windowed=only_windowed)
-    return TwoWay
-
-
-def _runs_of(id: int | None, tokens: list[int]) -> list[tuple[int, int]]:
-    """Return where each unbroken run of `id` starts and stops."""
-    runs = []
-    start = 0
-    for is_image, run in groupby(tokens, lambda token: token == id):
-        stop = start + len(list(run))
-        if is_image:
-            runs.append((start, stop))
-        start = stop
-    return runs

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import itertools
 import math
-import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -40,7 +39,6 @@ AGENT_COUNTS = "forks", "refused_requests", "repeated_requests", "disconnects", 
 _OUT_OF_TURNS = "max_turns_exceeded"
 _LIMITS: dict[str, Ending] = {OVERLONG: "overlong", _OUT_OF_TURNS: "out_of_turns"}  # by an error's code
 _QUIET_SECONDS = 0.5  # without a further agent's first request, after which sampling begins anyway
-_OPEN_FILES = 10_240  # the most that macOS allows
 
 
 class Agent:
@@ -96,8 +94,7 @@ class Agent:
                 finally:
                     del server.answers[key]
 
-        _allow_many_sockets()
-        with _without_proxy():
+        with server.for_local_clients():
             async with server.listening() as base_url:
                 playing: asyncio.Future[Any] = asyncio.gather(*(play_one(key, base_url) for key in episodes))
                 try:
@@ -366,29 +363,3 @@ def _segments(turns: list[Turn]) -> list[list[Turn]]:
         chain.append(turn)
         by_last_turn[turn] = chain
     return sorted(chains, key=lambda chain: (len(chain[0].context()), chain[0].context(), list(map(tokens, chain))))
-
-
-@contextlib.contextmanager
-def _without_proxy() -> Iterator[None]:
-    """Keep clients from sending their requests for loopback, and their keys, to a proxy."""
-    before = {name: os.environ.get(name) for name in ("no_proxy", "NO_PROXY")}
-    exempt = before["no_proxy"] or before["NO_PROXY"]
-    if exempt != "*":
-        os.environ.update(dict.fromkeys(before, f"{exempt},127.0.0.1" if exempt else "127.0.0.1"))
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
-
-
-def _allow_many_sockets() -> None:
-    """Each running agent takes two, and macOS allows a process 256 files unless it asks for more."""
-    with contextlib.suppress(ImportError, ValueError):
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < _OPEN_FILES:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES) if hard >= 0 else _OPEN_FILES, hard))

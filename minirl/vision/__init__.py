@@ -1,1 +1,1 @@
-"""Reading images and tokenising them. A run on text imports none of this, nor `models/tower.py`."""
+"""Reading and tokenising images, and keeping their encodings. A run on text imports none of this."""

@@ -15,7 +15,7 @@ from PIL import Image
 import minirl
 from minirl import InputError
 from minirl.cli import main
-from minirl.models import tower
+from minirl.vision.store import Store
 from tests import toys
 from tests.endpoint.agents import Client, assistant, user
 from tests.scripted import ScriptedGenerator
@@ -184,8 +184,8 @@ def test_the_commands_take_images(settings, tmp_path, capsys, monkeypatch):
 
 
 def test_encodings_take_bounded_room(monkeypatch):
-    monkeypatch.setattr(tower, "MAX_STORED_BYTES", 100_000)
-    store = tower._Store()
+    monkeypatch.setattr("minirl.vision.store.MAX_STORED_BYTES", 100_000)
+    store = Store()
     for number in range(100):
         store.put(str(number), torch.full((1000,), float(number)))
     kept = [number for number in range(100) if store.get(str(number), torch.device("cpu")) is not None]
@@ -203,7 +203,9 @@ def test_a_run_on_text_imports_nothing_of_images(settings, rows):
     )
     modules = shown.stdout.split()
     assert "minirl.models.policy" in modules
-    assert not [name for name in modules if name.startswith(("minirl.vision", "minirl.models.tower"))]
+    assert not [
+        name for name in modules if name.startswith(("minirl.vision", "minirl.models.tower", "minirl.models.image"))
+    ]
 
 
 def test_an_image_that_changes_is_noticed(settings, tmp_path):
