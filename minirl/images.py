@@ -11,6 +11,8 @@ from typing import Any
 MARK = "\ufdd2"  # a Unicode noncharacter
 WRITTEN = "<image>"  # the mark, as people write it
 
+BASE64_IMAGE = "iVBORw0|/9j/|R0lGOD|UklGR"  # how a PNG, a JPEG, a GIF and a WebP begin in base64
+
 Picture = Any  # `vision.pictures.Picture`, which a run on text does not import
 Grid = tuple[int, int]
 
@@ -19,6 +21,9 @@ class ImageToken(int):
     """A placeholder's id that also names its picture, and so differs from that of another picture.
 
     `grid` has the rows and columns of the image's tokens, in a model whose positions follow them.
+
+    It equals the plain id, so code that looks for that finds it. Ids that have been through a tensor
+    have lost their pictures, so derive rows from each other as lists.
     """
 
     picture: Picture
@@ -87,15 +92,20 @@ def in_parts(message: dict[str, Any]) -> list[dict[str, Any]]:
     return parts[:-1]
 
 
-def for_user_code(value: Any) -> Any:
-    """Return a value with its pictures as PIL images, which in messages are parts, as TRL has them."""
+def for_user_code(value: Any, decoded: dict[Picture, Any]) -> Any:
+    """Return a value with its pictures as PIL images, which in messages are parts, as TRL has them.
+
+    `decoded` has those of one call, in which a picture is decoded once however often it occurs.
+    """
     if hasattr(value, "to_pil"):
-        return value.to_pil()
+        if value not in decoded:
+            decoded[value] = value.to_pil()
+        return decoded[value]
     if isinstance(value, list):
-        return [for_user_code(item) for item in value]
+        return [for_user_code(item, decoded) for item in value]
     if not has_images(value):
         return value
-    images = iter(for_user_code(value["images"]))
+    images = iter(for_user_code(value["images"], decoded))
     parts = [part | {"image": next(images)} if part["type"] == "image" else part for part in in_parts(value)]
     return {key: item for key, item in value.items() if key != "images"} | {"content": parts}
 

@@ -181,7 +181,8 @@ def accepted(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str
 
 def arguments_for(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
     """Return copies of the `accepted` arguments, which the function may change, with images as PIL's."""
-    return {name: for_user_code(copy.deepcopy(value)) for name, value in accepted(function, keywords).items()}
+    decoded: dict[Any, Any] = {}
+    return {name: for_user_code(copy.deepcopy(value), decoded) for name, value in accepted(function, keywords).items()}
 
 
 def missing_argument(function: Callable[..., Any], offered: Collection[str]) -> str | None:

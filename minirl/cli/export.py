@@ -55,9 +55,6 @@ def _export(args: argparse.Namespace, model: Path, record: Record) -> list[str]:
     try:
         with files.write_folder(args.destination.resolve()) as folder:
             write(source, start, options, folder, args.dtype)
-            load_processor = source.processor_loader(settings["data"].get("processor_kwargs", {}))
-            if load_processor and record.get("images"):
-                load_processor().write_options(folder)
             findings = proof.prove(source, settings["model"], options, folder, rounded=is_rounded)
             if record.get("images") and model.name == "policy":
                 is_exact = not is_rounded and settings["model"]["quantize"] == "none"

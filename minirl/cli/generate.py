@@ -187,6 +187,9 @@ def _chat(model: NamedModel) -> None:
         if not unanswered:
             history = _that_fits(model, history, room) if model.as_chat else history[-1:]
             row = model.example(history if model.as_chat else line)
+            if len(row.prompt) > room:
+                console.warn(f"the conversation fills the model's context. {CLEAR} starts anew")
+                continue
             # The first reply is the one that the same prompt gets on the command line.
             rng = seeds.generator(model.args.seed, number) if number else seeds.generator(model.args.seed)
             if model.args.tools:

@@ -124,6 +124,8 @@ class RowCounts:
     largest: int = 0  # the highest token id in the rows
     images: bool = False  # whether any row has one
     image_files: str = ""  # a hash of their sizes and dates, and of how they were processed
+    dropped_images: list[str] = field(default_factory=list)  # their paths, which count in that hash too
+    by_working_directory: bool = False  # whether an image may have been found from there
     calls: bool = False  # whether any row has a tool call
 
     def add(self, reason: str) -> None:
@@ -180,14 +182,14 @@ def load_or_write(
         with FileLock(entry.with_suffix(".lock")):
             is_cached = files.is_cached(entry)
             stamp = counts_in(entry).image_files if is_cached else ""
-            if stamp and stamp != _stamp(rows_in(entry), processor_digest()):
+            if stamp and stamp != _stamp(rows_in(entry), counts_in(entry), processor_digest()):
                 shutil.rmtree(entry)
                 is_cached = False
             if not is_cached:
                 with files.write_sealed(entry) as folder:
                     _write_table(folder / "rows.arrow", iter(table))
                     if counts.images:
-                        counts.image_files = _stamp(rows_in(folder), processor_digest())
+                        counts.image_files = _stamp(rows_in(folder), counts, processor_digest())
                     (folder / "counts.json").write_text(json.dumps(asdict(counts)))
             return rows_in(entry), counts_in(entry)
     except OSError as error:
@@ -195,14 +197,21 @@ def load_or_write(
         raise MinirlError(f"the data cache cannot be used: {error}. {advice}") from error
 
 
-def _stamp(rows: Rows, processor_digest: str) -> str:
+def _stamp(rows: Rows, counts: RowCounts, processor_digest: str) -> str:
+    def paths() -> Iterator[str]:
+        yield from counts.dropped_images
+        for example in rows:
+            shown = [token.picture for _, _, token in _image_tokens(example)]
+            # An agent's rows have no tokens.
+            yield from (picture.path for picture in shown or images.pictures_of(example.source))
+
     stamp = xxhash.xxh3_128(processor_digest.encode())
-    for example in rows:
-        shown = [token.picture for _, _, token in _image_tokens(example)]
-        for picture in shown or images.pictures_of(example.source):  # an agent's rows have no tokens
-            with contextlib.suppress(OSError):  # a file that is gone then changes the hash too
-                status = Path(picture.path).stat()
-                stamp.update(f"{status.st_size} {status.st_mtime_ns} ".encode())
+    if counts.by_working_directory:
+        stamp.update(bytes(Path.cwd()))
+    for path in paths():
+        with contextlib.suppress(OSError):  # a file that is gone then changes the hash too
+            status = Path(path).stat()
+            stamp.update(f"{status.st_size} {status.st_mtime_ns} ".encode())
     return stamp.hexdigest()
 
 

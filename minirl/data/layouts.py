@@ -17,8 +17,9 @@ from minirl.chat.messages import Content, Message, messages_of, structured, text
 from minirl.config.settings import DataSettings, RowKind
 from minirl.data import dialects
 from minirl.data.dialects import CONVERSATION_COLUMNS
-from minirl.data.readers import Record
+from minirl.data.readers import Record, parse_cell
 from minirl.errors import InputError
+from minirl.images import BASE64_IMAGE, WRITTEN
 from minirl.text import normalise_name
 
 COLUMNS = frozenset(
@@ -39,8 +40,9 @@ _CHAT_COLUMN = re.compile(r"(\w+_)?history|reasoning(_content)?|thinking|system_
 
 _IMAGE_COLUMNS = ("images", "image")
 _MEDIA_KEY = re.compile(r"(image|video|audio)s?(_(url|path)s?)?")
-_MEDIA_SUFFIXES = "png|jpe?g|webp|gif|bmp|tiff?|mp[34]|mov|avi|webm|wav|flac|ogg"
-_MEDIA_FILE = re.compile(rf"\A(data|https?):|\.({_MEDIA_SUFFIXES})\Z", re.IGNORECASE)
+_MEDIA_SUFFIXES = "png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|mp[34]|mov|avi|webm|wav|flac|ogg"
+_MEDIA_FILE = re.compile(rf"\A((data|https?):|{BASE64_IMAGE})|\.({_MEDIA_SUFFIXES})\s*\Z", re.IGNORECASE)
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp)\Z", re.IGNORECASE)
 _MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)|\[IMG\]|\\ufdd2")
 
 
@@ -190,12 +192,16 @@ class Columns:
 
     def images(self) -> list[Any]:
         """Return the images in the row's `images` or `image`, which may be a container's instead."""
-        name = self.first(*_IMAGE_COLUMNS)
-        value = self.values[name] if name else None
+        name = next((name for name in _IMAGE_COLUMNS if _items_of(self.values.get(name))), None)
+        if name is None:
+            return []
+        value = self.values[name]
         if isinstance(value, str) and value.lstrip().startswith("["):  # a list in a table's cell
-            value = structured(value, f"`{name}`")
+            value = parse_cell(value)
         items = _items_of(value)
-        if not items or any(map(_is_media_file, items)):
+        if isinstance(value, list) and items and len(items) < len(value):
+            raise InputError(f"`{name}` has an empty entry among its images")
+        if self.record.among_images or any(map(_is_media_file, items)):
             return items
         is_file = any(os.path.isfile(self.record.folder / str(item)) for item in items)  # noqa: PTH113 - it never raises
         has_place = _MEDIA_PLACEHOLDER.search(str([each for key, each in self.values.items() if key != name]))
@@ -225,6 +231,18 @@ class Columns:
         both = self.original | self.record.values
         kept = {name: value for name, value in both.items() if normalise_name(name) not in consumed}
         return kept | self._mapped
+
+
+def unread_images(row: Row) -> dict[str, bool]:
+    """Return the row's other columns that may hold images, each with whether it surely does."""
+    found = {}
+    for name, value in row.columns.items():
+        for item in _items_of(value)[:1]:
+            if isinstance(item, dict) and item.keys() == {"bytes", "path"}:  # as `datasets` stores one
+                found[name] = True
+            elif isinstance(item, str) and (name in _IMAGE_COLUMNS or _IMAGE_FILE.search(item[-8:])):
+                found[name] = False
+    return found
 
 
 def has_images(record: Record, settings: DataSettings) -> bool:
@@ -535,6 +553,11 @@ def _check_nothing_is_lost(row: Row, columns: Columns, kind: RowKind) -> None:
         if media.startswith("image"):
             problem = f"images must be in `images`, as data.columns.images={media} makes a column"
         columns.refuse(f"the row has `{media}`, and {problem}. If the text stands without it, remove it")
+
+    if columns.record.among_images and not row.images and isinstance(row.prompt, list):
+        asked = [each for each in row.prompt if each["role"] == "user" and not each.get("images")]
+        if any(WRITTEN in each["content"] for each in asked):
+            columns.refuse(f"the row has `{WRITTEN}`, and no image for that place")
 
     if isinstance(row.prompt, str):
         for name in columns.needing_chat():

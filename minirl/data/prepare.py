@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from pathlib import Path
 
 from minirl import images
 from minirl.chat import messages
@@ -19,7 +20,7 @@ from minirl.data import cache
 from minirl.data.batch import Example, slice_completions, trained_masks
 from minirl.data.cache import RowCounts, Rows, TableRow
 from minirl.data.dialects import CONVERSATION_COLUMNS
-from minirl.data.layouts import Columns, Row
+from minirl.data.layouts import Columns, Row, unread_images
 from minirl.data.sources import DataSource, errors_at, read_rows
 from minirl.errors import InputError
 
@@ -92,6 +93,14 @@ class Preparer:
         """
         if any(turn.get("images") for turn in chain.from_iterable(_conversations(row))) or row.images:
             row = self._with_pictures(row)
+        elif self.chat.template.load_processor is not None:
+            for name, is_sure in unread_images(row).items():
+                advice = f"data.columns.images={name} reads it"
+                if is_sure:
+                    raise InputError(
+                        f"`{name}` holds an image that the model would not see. {advice}, or else remove it"
+                    )
+                self.counts.add(f"with `{name}`, which is not read as an image. {advice}")
         texts = [row.prompt, *row.replies]
         if self.settings.special_tokens == "auto" and any(map(self.chat.is_rendered, texts)):
             raise InputError(
@@ -118,6 +127,9 @@ class Preparer:
 
         given = [pictures.read(each, row.folder) for each in row.images]
         sides = [pictures.placed(row.prompt + reply, given, row.folder) for reply in row.replies or [[]]]
+        for picture in images.pictures_of(chain.from_iterable(sides)):
+            is_beside_data = picture.path is None or Path(picture.path).is_relative_to(row.folder.absolute())
+            self.counts.by_working_directory |= not is_beside_data or row.folder == Path()
         for message in chain.from_iterable(sides):
             if "images" in message:  # so that the rows in the cache stay small
                 message["images"] = [picture.stored() for picture in message["images"]]
@@ -142,6 +154,7 @@ class Preparer:
             examples = self._fit(row, example)
         except _Dropped as reason:
             self.counts.add(f"dropped: {reason}")
+            self.counts.dropped_images += [each.path for each in images.pictures_of(chain(*_conversations(row)))]
             return []
 
         self._count_doubts(row)
@@ -386,12 +399,17 @@ class TaskPreparer(Preparer):
 
 
 def without_old_turns(prompt: list[Message], count_tokens: CountTokens, room: int) -> list[Message]:
-    """Return the system turn and the latest exchanges that fit in `room`, but at least one."""
+    """Return the system turn and the latest exchanges that fit in `room`, but at least one.
+
+    An exchange with an image always stays, since later turns are most likely about it.
+    """
     system_turns = 0
     while system_turns < len(prompt) and prompt[system_turns]["role"] in SYSTEM:
         system_turns += 1
     starts = [system_turns]
     for index in range(system_turns + 1, len(prompt)):
+        if images.has_images(prompt[index - 1]):
+            break
         if prompt[index]["role"] == "user":
             starts.append(index)
 

@@ -42,6 +42,7 @@ class Record(NamedTuple):
     notes: tuple[str, ...] = ()  # what the reader had to decide, to be counted and reported
     refusal: str | None = None  # why the row is not what it seems
     folder: Path = Path()  # to which the paths in it are relative
+    among_images: bool = False  # other rows of its source have images
 
 
 def format_of(path: Path) -> str:
@@ -449,7 +450,9 @@ def _read_columnar(path: Path) -> Iterator[Record]:
             magic = stream.read(6)
             stream.seek(0)
             if format_of(path) == ".parquet":
-                batches = pq.ParquetFile(stream).iter_batches(batch_size=ARROW_BATCH)
+                batches = pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20).iter_batches(
+                    batch_size=ARROW_BATCH
+                )
             elif magic == b"ARROW1":
                 reader = pa.ipc.open_file(stream)
                 batches = map(reader.get_batch, range(reader.num_record_batches))

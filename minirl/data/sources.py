@@ -195,6 +195,7 @@ def read_rows(
     records = chain(sample, records)
     if any(has_images(record, settings) for record in sample):
         settings = replace(settings, as_chat=True)  # also for the rows that have no image
+        records = (record._replace(among_images=True) for record in records)
     is_mapped = settings.columns or settings.prompt_template is not None
     if kind == "completions" and is_mapped and _label_is_a_class(sample, settings):
         settings = replace(settings, columns=settings.columns | {"label": ""})

@@ -206,7 +206,7 @@ def _prepare(source: DataSource, preparer: Preparer, tokenising_key: list[Any]) 
     ]
     template = preparer.chat.template
     if template.load_processor is not None:  # the rows may then name files beside their own
-        key += [[str(file.resolve().parent) for file in source.files], preparer.settings.processor_kwargs]
+        key += [[str(file.absolute().parent) for file in source.files], preparer.settings.processor_kwargs]
     table = console.track(preparer.table(source), "Tokenising", None)
     rows, counts = cache.load_or_write(key, preparer.kind, table, preparer.counts, lambda: template.processor.digest)
 

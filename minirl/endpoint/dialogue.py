@@ -25,9 +25,10 @@ from minirl.endpoint.protocol import OnText, Refusal, Reply, Request
 from minirl.engine.generator import Generator, Sample
 from minirl.engine.sampling import SamplingParams
 from minirl.errors import InputError
-from minirl.images import pictures_of
+from minirl.images import image_tokens, pictures_of
 
 OVERLONG = "context_length_exceeded"  # OpenAI's code, by which agents know to trim their history
+_REMEMBERED_WITH_IMAGES = 16
 _CALL_MARKS = ("<", "[", "{", "to=")  # in each syntax, a call begins with one of these
 
 
@@ -123,6 +124,7 @@ class Dialogue:
         self._options = options
         self._remembered = remembered
         self._replies: dict[str, list[Turn]] = {}  # by the hash of the conversation that each ends
+        self._with_images: list[str] = []  # some of those hashes
 
     # From a request to tokens
 
@@ -239,6 +241,10 @@ class Dialogue:
         self._replies[key] = [turn]
         if len(self._replies) > self._remembered:
             del self._replies[next(iter(self._replies))]
+        if image_tokens(turn.context()):  # which hold their files' bytes
+            self._with_images.append(key)
+            if len(self._with_images) > _REMEMBERED_WITH_IMAGES:
+                self._replies.pop(self._with_images.pop(0), None)
 
 
 class _Reader:

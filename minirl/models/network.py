@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import MethodType
@@ -93,6 +94,7 @@ class Network:
             selfcheck.report_fallback(self.name, reason, fallback)
             self.layout = layout
             self.tower = tower
+            self.extras = replace(self.extras, files=use.processor.with_options(self.extras.files))
 
         failure = selfcheck.failure_of(prove)
         if failure is None:

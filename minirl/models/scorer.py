@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from minirl.chat.messages import as_text
 from minirl.data.batch import Batch, Example
+from minirl.errors import InputError
+from minirl.images import pictures_of
 from minirl.models import lora, selfcheck
 from minirl.models.attention import use_attention
 from minirl.models.network import Autocast, Network
@@ -236,6 +238,8 @@ class Embedder:
     @torch.no_grad()
     def __call__(self, examples: list[Example]) -> Tensor:
         """Return [len(examples), H]: the embedding of each example's prompt."""
+        if any(pictures_of(example.source) for example in examples):
+            raise InputError("an embedding model reads text alone, so it would not tell the rows' images apart")
         texts = [as_text(example.source) for example in examples]
         sums = []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):

@@ -44,20 +44,25 @@ def large_probe(model: Any) -> Batch:
 
 
 def failure_of(check: Callable[[], object]) -> str | None:
-    """Return why `check` fails, or None if it passes.
-
-    A model may raise anything on a path that it was not written for, so every error counts, except
-    for a lack of memory.
-    """
+    """Return why `check` fails, or None if it passes."""
     try:
         check()
-    except Unsupported as reason:
-        return str(reason)
     except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        return f"fails on that path ({type(error).__name__}: {first_line(error)})"
+        return reason_for(error)
     return None
+
+
+def reason_for(error: Exception) -> str:
+    """Return a check's error as the reason for a fallback.
+
+    A model may raise anything on a path that it was not written for, so every error counts, except
+    for a lack of memory, which is raised again.
+    """
+    if isinstance(error, Unsupported):
+        return str(error)
+    if is_out_of_memory(error):
+        raise error
+    return f"fails on that path ({type(error).__name__}: {first_line(error)})"
 
 
 def report_fallback(name: str, reason: str | None, fallback: str) -> None:

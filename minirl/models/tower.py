@@ -166,36 +166,36 @@ class Tower:
             with selfcheck.in_float32(model):
                 return own_states("eager")
 
-        def best_of(kinds: list[type[Layout]], attention: str, chosen: list[type[Layout]]) -> None:
+        def states_in(kind: type[Layout]) -> Tensor:
+            arranged = kind(batch)
+            return arranged.gather(self.call(model, model.base_model, arranged.inputs | {"use_cache": False})[0])
+
+        def closest_of(kinds: list[type[Layout]]) -> type[Layout]:
+            attention = stock if kinds[0].padded else NAME
             use_attention(model, attention)
             results = {}
             for kind in kinds:
-                arranged = kind(batch)
-                output = self.call(model, model.base_model, arranged.inputs | {"use_cache": False})
-                results[kind] = arranged.gather(output[0])
-                if selfcheck.is_close(results[kind], own, 1e-4):
+                results[kind] = states_in(kind)
+                if selfcheck.is_close(results[kind], own, 1e-4):  # no other could be closer
                     break
             best = min(results, key=lambda kind: float((results[kind].float() - own.float()).norm()))
-            try:
-                selfcheck.expect_close(results[best], own, model, "gives other results for images", exact=exact)
-            finally:
-                use_attention(model, attention)
-            chosen.append(best)
+            selfcheck.expect_close(results[best], own, model, "gives other results for images", exact=exact)
+            use_attention(model, attention)
+            return best
 
-        chosen: list[type[Layout]] = []
-        reason = None
+        # From the fastest on: whether images are encoded apart, and the layouts of which one may suit.
+        attempts: list[tuple[bool, list[type[Layout]]]] = [(True, [Padded]), (False, [Padded])]
         if not layout.padded:
-            kinds = [layout, two_way(layout, only_windowed=False), two_way(layout, only_windowed=True)]
-            reason = selfcheck.failure_of(partial(best_of, kinds, NAME, chosen))
-        if not chosen:
-            reason = selfcheck.failure_of(partial(best_of, [Padded], stock, chosen)) or reason
-        if chosen:
-            return chosen[0], reason
-        self.encodes_apart = False
-        failure = selfcheck.failure_of(partial(best_of, [Padded], stock, chosen))
-        if failure:
-            raise Unsupported(f"{failure}, even in padded batches")
-        return Padded, reason
+            both_ways = [two_way(layout, only_windowed=only) for only in (False, True)]
+            attempts.insert(0, (True, [layout, *both_ways]))
+        reason = None
+        for encodes_apart, kinds in attempts:
+            self.encodes_apart = encodes_apart
+            try:
+                return closest_of(kinds), reason
+            except Exception as error:
+                reason = selfcheck.reason_for(error)
+        raise Unsupported(f"{reason}, even in padded batches")
 
     @contextlib.contextmanager
     def _noting_the_encoding(self, model: Any, picture: Picture) -> Iterator[None]:

@@ -38,6 +38,7 @@ from minirl.rollout.trajectory import Ending, Trajectory
 # What is counted in each episode, and logged as `episodes/NAME`.
 COUNTS = "tool_calls", "malformed_calls", "unknown_tools", "errors", "timeouts", "failed", "overlong", "out_of_turns"
 _UNKNOWN_TOOL = "unknown"  # the name under which a call that reached no tool is answered
+_SMALLEST_IMAGE = 16  # pixels a side. A smaller array is more likely the cells of a board
 _TRIED_ROWS = 8  # at the start of a run, until the episode of one begins
 
 
@@ -456,20 +457,31 @@ def _as_text(value: Any) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _is_image(value: Any) -> bool:
-    is_array = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((3,), (4,))
-    return is_array or hasattr(value, "getexif")
+def _image_in(value: Any) -> Any:
+    """Return the image that a value is or holds as a part, or None. A path or a link is only text."""
+    match value:
+        case np.ndarray(dtype=np.uint8, shape=(height, width, 3 | 4)) if min(height, width) >= _SMALLEST_IMAGE:
+            return value
+        case {"type": "image", "data": str(data), "mimeType": str()}:  # MCP's
+            return f"data:;base64,{data}"
+        case {"type": "image", "image": inner} | {"type": "image_url", "image_url": {"url": inner}}:
+            return inner if str(inner).startswith("data:") else _image_in(inner)
+    return value if hasattr(value, "getexif") else None
 
 
 def _turn_with_images(value: Any) -> Message | None:
-    """Return a user turn for an image, or for a list of images, texts and parts. For all else, None."""
-    parts = []
-    for item in value if isinstance(value, list | tuple) else [value]:
-        if _is_image(item):
-            item = {"type": "image", "image": item}
-        parts.append({"type": "text", "text": item} if isinstance(item, str) else item)
-    if not any(isinstance(part, dict) and str(part.get("type")).startswith("image") for part in parts):
+    """Return a user turn for an image, or for a list or a dict with images in it. For all else, None."""
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if isinstance(value, dict) and _image_in(value) is None:
+        others = {key: item for key, item in value.items() if _image_in(item) is None}
+        items = [item for key, item in value.items() if key not in others] + ([others] if others else [])
+    if all(_image_in(item) is None for item in items):
         return None
+    parts = []
+    for item in items:
+        image = _image_in(item)
+        text = {"type": "text", "text": text_parts([item]) or str(item)}
+        parts.append(text if image is None else {"type": "image", "image": image})
     return _read_messages([{"role": "user", "content": parts}])[0]
 
 

@@ -1,5 +1,6 @@
 """The reward that a sequence classifier gives."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ class RewardModel:
             if is_decoder
             else None
         )
+        self._has_tried_images = False
         self._warn_once = console.WarnOnce()
 
     def __call__(self, trajectories: list[Trajectory]) -> list[float | None]:
@@ -99,11 +101,15 @@ class RewardModel:
         if not images.pictures_of(content):
             return content
         scorer = self.classifier.packed
-        if scorer is not None and self._chat is not None and self._chat.template.load_processor is not None:
-            if scorer.tower is None:
+        if scorer is not None and self._chat is not None and not self._has_tried_images:
+            self._has_tried_images = True
+            with contextlib.suppress(InputError):
                 scorer.take_images(ImageUse(self._chat.template.processor, is_certain=True))
+        if scorer is not None and scorer.tower is not None:
             return content
-        self._warn_once("images", f"{self.source.key}: {self.source.name} reads text alone, and scores without images")
+        self._warn_once(
+            "images", f"{self.source.key}: {self.source.name} cannot read images, and scores the text without them"
+        )
         return [message | {"content": message["content"].replace(images.MARK, "")} for message in content]
 
     def _encode(self, prompt: Content, reply: str, tools: Any) -> list[int]:

@@ -238,8 +238,9 @@ class RewardFunction:
         lists["completion_ids"] = [each.tokens for each in trajectories]
         # The function gets copies, so that it can change them without changing anything else.
         arguments = {}
+        decoded: dict[Any, Any] = {}
         for name, values in plugins.accepted(self._function, lists).items():
-            arguments[name] = [for_user_code(copy.deepcopy(value)) for value in values]
+            arguments[name] = [for_user_code(copy.deepcopy(value), decoded) for value in values]
 
         objects: dict[str, Any] = {
             "trainer_state": self._trainer_state(),

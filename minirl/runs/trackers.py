@@ -118,7 +118,7 @@ class _WandbBackend:
         rows = []
         for sample in samples:
             cells = sample.values()
-            rows.append([json.dumps(cell) if isinstance(cell, list) else cell for cell in cells])
+            rows.append([json.dumps(_without_images(cell)) if isinstance(cell, list) else cell for cell in cells])
         table = wandb.Table(columns=list(samples[0]), data=rows)
         self._run.log({"step": step, "samples": table})
 
@@ -178,3 +178,8 @@ def _accelerate_state() -> Iterator[None]:
         yield
     finally:
         PartialState._reset_state()
+
+
+def _without_images(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return logged messages without their images' paths and thumbnails, which stay on this machine."""
+    return [{key: value for key, value in message.items() if key != "images"} for message in messages]

@@ -256,10 +256,28 @@ class Setup:
     def load(self, source: ModelSource, role: Any, **options: Any) -> Any:
         """Return `load_model` under the run's settings, and note which weights the source had."""
         if role not in ("classifier", "encoder"):
-            options["images"] = self.images
+            options["images"] = self._images_for(source)
         model = load_model(source, role, self.runtime, self.config.model, **options)
         self.fingerprints[source.key] = source.fingerprint()
         return model
+
+    def _images_for(self, source: ModelSource) -> ImageUse | None:
+        """Return how a model takes the run's images: with its own pixels, and the policy's tokens."""
+        if self.images is None or source is self.start:
+            return self.images
+        load_processor = source.processor_loader(self.config.data.processor_kwargs)
+        try:
+            if load_processor is None:
+                raise source.error("reads text alone, and the run has images")
+            own = load_processor()
+            probe = [own.probe()]
+            if own.expanded(own.placeholder, probe) != self.images.processor.expanded(own.placeholder, probe):
+                raise source.error("gives an image other tokens than the policy does")
+        except InputError:
+            if self.images.is_certain:
+                raise
+            return None
+        return self.images._replace(processor=own)
 
     @cached_property
     def learner(self) -> Learner:

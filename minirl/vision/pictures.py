@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from minirl import files
 from minirl.errors import InputError, first_line
-from minirl.images import MARK, WRITTEN
+from minirl.images import BASE64_IMAGE, MARK, WRITTEN
 
 Message = dict[str, Any]
 
@@ -96,12 +96,13 @@ def _unwrapped(given: Any) -> Any:
     """Return the image in one of the objects that `datasets`, OpenAI and Anthropic put around it."""
     match given:
         case {"bytes": bytes() | str() as data} if data:
-            is_bare_base64 = isinstance(data, str) and not data.startswith("data:")
-            return f"data:;base64,{data!s}" if is_bare_base64 else data
+            return _unwrapped(data)
         case {"type": "base64", "data": str(data)}:
             return f"data:;base64,{data}"
         case {"path": str(place)} | {"url": str(place)}:
             return place
+        case str() if re.match(BASE64_IMAGE, given):
+            return f"data:;base64,{given}"
     return given
 
 
@@ -126,7 +127,7 @@ def _located(name: str, folder: Path | None) -> Path:
         raise InputError(f"minirl fetches no image from a URL, such as {name:.100}. Give a file, or a `data:` URL")
     if folder is None:
         raise InputError(f"an image must be a `data:` URL here, not {name!r:.100}")
-    name = os.path.expanduser(name.removeprefix("file://"))  # noqa: PTH111 - which never raises
+    name = os.path.expanduser(name.strip().removeprefix("file://"))  # noqa: PTH111 - which never raises
     places = [folder / name, folder / name.replace("\\", "/"), Path(name)]
     found = next(filter(os.path.isfile, places), None)
     if found is None:
@@ -173,7 +174,9 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    image = image.convert("RGB")
+    image.info = {}  # a file's comments must not reach a thumbnail
+    return image
 
 
 def _encoded(image: Image.Image, format: str) -> bytes:
@@ -191,15 +194,19 @@ def placed(conversation: list[Message], given: list[Any], folder: Path | None) -
     `given` are the images of a row's column. Their places are the image parts that have no image of
     their own, or else the `<image>` marks, or else the start of the first user turn.
     """
-    conversation = [_with_marks(message) for message in conversation]
+    conversation = [_with_own_images_marked(message) for message in conversation]
+    asking = [message for message in conversation if message["role"] != "assistant"]
     if given and not _open_places(conversation):
-        conversation = [_with_marks(message | {"images": message.get("images", [])}) for message in conversation]
+        for message in asking:
+            if "images" not in message:
+                message["images"] = [None] * message["content"].count(WRITTEN)
+                message["content"] = message["content"].replace(WRITTEN, MARK)
     if given and not _open_places(conversation):
-        first = next((each for each in conversation if each["role"] == "user"), None)
+        first = next((message for message in asking if message["role"] == "user"), None)
         if first is None:
             raise InputError("the row has an image, and no user turn to put it in")
         first["content"] = MARK * len(given) + first["content"]
-        first["images"] = [None] * len(given) + first.get("images", [])
+        first["images"] = [None] * len(given) + first["images"]
     places = _open_places(conversation)
     if places != len(given):
         raise InputError(f"there are places for {places} images, and {len(given)} are given")
@@ -218,19 +225,17 @@ def placed(conversation: list[Message], given: list[Any], folder: Path | None) -
 
 
 def _open_places(conversation: list[Message]) -> int:
+    """Return how many marks have no image yet, which is None among their message's `images`."""
     return sum(each is None for message in conversation for each in message.get("images", ()))
 
 
-def _with_marks(message: Message) -> Message:
-    """Return a copy of a message. If it has `images` and no marks, its `<image>`s become those.
-
-    Images of its own that have no such places come before its text.
-    """
-    message = dict(message)
+def _with_own_images_marked(message: Message) -> Message:
+    """Return a copy of a message, whose own `images` stand at its `<image>`s or else before its text."""
+    own = message.get("images")
     text = message["content"]
-    if "images" not in message or MARK in text or (message["role"] == "assistant" and not message["images"]):
-        return message
-    own = message["images"] if isinstance(message["images"], list) else [message["images"]]
-    if own and WRITTEN not in text:
-        text = WRITTEN * len(own) + text
-    return message | {"content": text.replace(WRITTEN, MARK), "images": own or [None] * text.count(WRITTEN)}
+    if not own:
+        return {key: value for key, value in message.items() if key != "images"}
+    own = own if isinstance(own, list) else [own]
+    if MARK not in text:
+        text = text.replace(WRITTEN, MARK) if WRITTEN in text else MARK * len(own) + text
+    return message | {"content": text, "images": own}

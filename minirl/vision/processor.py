@@ -113,18 +113,19 @@ class Processor:
         noise = np.random.RandomState(0).randint(256, size=(4, 16, 3), dtype=np.uint8)
         return pictures.read(Image.fromarray(noise).resize((256, 64), Image.Resampling.NEAREST), None)
 
-    def write_options(self, folder: Path) -> None:
-        """Make the run's options the defaults of the processor whose files are in `folder`."""
+    def with_options(self, saved: dict[str, bytes]) -> dict[str, bytes]:
+        """Return a processor's files, by name, with the run's options as their defaults."""
+        if not self._call_options and not self._own_options:
+            return saved
+        configs = {name: json.loads(content) for name, content in saved.items()}
+        of_processor = configs.setdefault("processor_config.json", {})
+        of_processor |= self._own_options
         own = self._stock.image_processor.to_dict()
-        for path in folder / "preprocessor_config.json", folder / "processor_config.json":
-            if not path.exists():
-                continue
-            config = json.loads(path.read_bytes())
-            of_images = config if path.name.startswith("pre") else config.get("image_processor", {})
-            of_images |= {name: own[name] for name in ("size", *of_images) if name in own} | self._call_options
-            if not path.name.startswith("pre"):
-                config |= self._own_options
-            files.write_json(path, config)
+        for config in configs.get("preprocessor_config.json"), of_processor.get("image_processor"):
+            if config is not None:
+                # One option may have changed another setting, as `max_pixels` does `size`.
+                config |= {name: own[name] for name in ("size", *config) if name in own} | self._call_options
+        return {name: json.dumps(config, indent=2, default=dict).encode() for name, config in configs.items()}
 
 
 def processor_class(config: Any) -> Any:

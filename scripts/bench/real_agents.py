@@ -4,7 +4,7 @@
     .venv/bin/python scripts/bench/real_agents.py FOLDER [on_the_agents_sdk] [in_a_subprocess]
 
 Ten steps of SFT teach SmolLM2-135M-Instruct to make the call, and to answer in one of three ways. GRPO then
-rewards a right answer of one word, through each of the named agents. One is written on the OpenAI Agents SDK, and the
+rewards a right answer by its brevity, through each of the named agents. One is written on the OpenAI Agents SDK, and the
 other runs this file as a program of its own.
 """
 
@@ -44,7 +44,7 @@ def shown(name, person, record):
 
 def reward(answer, asked, record):
     named = [fact for fact, value in record.items() if re.search(rf"\b{value}\b", answer, re.IGNORECASE)]
-    return float(named == [asked] and len(answer.split()) == 1)
+    return 1 / len(answer.split()) if named == [asked] else 0.0
 
 
 async def on_the_agents_sdk(base_url, api_key, person, asked, record):
@@ -126,7 +126,7 @@ def main(folder, *names):
             "recipe": "grpo",
             "output_dir": f"{folder}/{name}",
             "model": {"name": f"{folder}/sft/policy"},
-            "train": {"steps": 6, "batch_size": 2},
+            "train": {"steps": 8, "batch_size": 2},
             "optimizer": {"lr": 3e-5},
             "rollout": {"agent": f"{__file__}:{name}", "max_new_tokens": 48},
             "eval": {"samples": 0, "temperature": 1},

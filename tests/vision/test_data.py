@@ -42,6 +42,8 @@ def essence(row):
         {"prompt": "What is it?", "completion": "Red", "image": "0.png"},
         {"prompt": "What is it?", "completion": "Red", "Images": '["0.png"]'},
         {"prompt": "What is it?", "completion": "Red", "image": {"bytes": None, "path": "0.png"}},
+        {"prompt": "What is it?", "completion": "Red", "images": "['0.png']"},
+        {"prompt": "What is it?", "completion": "Red", "image": data_url(tiny.picture(0)).partition(",")[2]},
         {"instruction": "<image>What is it?", "output": "Red", "images": ["./0.png"]},
         {
             "conversations": [{"from": "human", "value": "<image>What is it?"}, {"from": "gpt", "value": "Red"}],
@@ -136,6 +138,10 @@ def enormous():
     ("changes", "message"),
     [
         ({"image": "gone.png"}, "there is no image .*gone.png"),
+        ({"image": "photos/000123"}, "there is no image"),
+        ({"image": None, "prompt": "<image>What?"}, "no image for that place"),
+        ({"image": ["0.png", None]}, "an empty entry"),
+        ({"image": None, "img": {"bytes": None, "path": "0.png"}}, "data.columns.images=img"),
         ({"image": "cut.png"}, "cut.png is damaged"),
         ({"image": "text.png"}, "text.png is damaged, or is none of"),
         ({"image": "huge.png"}, "huge.png has more than 134,217,728 pixels"),
@@ -160,3 +166,36 @@ def test_a_model_of_text_and_an_unknown_option_are_refused(read, rows, toy):
         read(rows, f"model.name={toy}/model")
     with pytest.raises(InputError, match="the processor has no splitting"):
         read(rows, "data.processor_kwargs.splitting=false")
+
+
+def test_truncation_drops_a_row_that_would_lose_its_image(read):
+    turns = [{"role": "user", "content": "<image>Hi"}, REPLY, {"role": "user", "content": "And its colour?"}]
+    with pytest.raises(InputError, match="no row is left"):
+        read(
+            [{"prompt": turns, "completion": [REPLY], "image": "0.png"}], "data.overlong=truncate", "data.max_length=50"
+        )
+
+
+def test_the_cache_follows_the_folder_and_a_dropped_rows_image(settings, tmp_path):
+    rows = [{"prompt": "What?", "completion": "Red", "image": f"{name}.png"} for name in ("small", "other")]
+    toys.write_rows(tmp_path / "one.jsonl", rows)
+
+    def sizes(folder):
+        setup = Setup(
+            load(*settings("sft", "qwen3_vl", f"data.path={tmp_path}/{folder}/rows.jsonl", "data.max_length=32"))
+        )
+        return [row.columns["image"].size for row in setup.data.train]
+
+    for folder, size in ("a", (16, 16)), ("b", (16, 8)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "rows.jsonl").symlink_to(tmp_path / "one.jsonl")
+        tiny.picture(0, size).save(tmp_path / folder / "small.png")
+        tiny.picture(1, (64, 64)).save(tmp_path / folder / "other.png")
+        assert sizes(folder) == [size]
+    tiny.picture(1, (16, 16)).save(tmp_path / "b/other.png")
+    assert sizes("b") == [(16, 8), (16, 16)]
+
+
+def test_a_thumbnail_has_nothing_of_its_files_metadata():
+    thumbnail = pictures.read(saved(tiny.picture(0), "JPEG", comment="A patient's name"), None).logged()["thumbnail"]
+    assert b"patient" not in pictures.to_bytes(thumbnail)

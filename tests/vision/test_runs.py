@@ -7,6 +7,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -82,6 +83,49 @@ def test_an_export_has_the_runs_processor_options(settings, tmp_path):
     assert processor(text="<image>", images=[tiny.picture(0)], return_tensors="pt").pixel_values.shape[1] == 1
 
 
+def test_a_run_from_a_trained_model_keeps_its_tiles(settings, trainer_for):
+    whole = "data.processor_kwargs.do_image_splitting=false"
+    first = minirl.run(*settings("sft", "idefics3", whole, "model.lora.rank=2", out="first")).output_dir
+    chained, same = (
+        trainer_for("dpo", "idefics3", each).batch(1).tokens() for each in (f"model.name={first}/policy", whole)
+    )
+    assert chained == same < trainer_for("dpo").batch(1).tokens()
+
+
+def test_models_that_cannot_see_the_images_are_refused(settings, toy):
+    with pytest.raises(InputError, match="embedding model reads text alone"):
+        minirl.run(*settings("bco", "idefics3", f"bco.embedding_model={toy}/model"))
+
+
+@pytest.mark.parametrize(
+    ("result", "text", "count"),
+    [
+        ({"name": "a.png", "type": "image/png"}, "{'name': 'a.png', 'type': 'image/png'}", 0),
+        ([{"type": "image", "image": "ubuntu"}], "[{'type': 'image', 'image': 'ubuntu'}]", 0),
+        ({"shot": tiny.picture(0), "page": 2}, "<image>{'page': 2}", 1),
+        (["See ", {"type": "image", "data": "{data}", "mimeType": "image/png"}], "See <image>", 1),
+        (np.asarray(tiny.picture(0)), "<image>", 1),
+    ],
+)
+def test_a_tools_result_is_an_image_only_if_it_holds_one(trainer_for, monkeypatch, result, text, count):
+    if isinstance(result, list) and count:
+        result[1]["data"] = data_url(tiny.picture(0)).partition(",")[2]
+    monkeypatch.setattr(look, "result", result, raising=False)
+    script = ScriptedGenerator(
+        ['<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>', "Seen"], end="<|im_end|>"
+    )
+    overrides = f"rollout.tools=[{__name__}:look]", "rollout.max_new_tokens=300", "data.as_chat=true"
+    trainer = trainer_for("grpo", "qwen3_vl", *overrides, generator=script, data=[{"prompt": "Look"}])
+    trainer.step()
+    answer = trainer.samples()[0]["completion"][1]
+    assert (answer["content"], len(answer.get("images", []))) == (text, count)
+
+
+def look() -> object:
+    """Looks."""
+    return look.result
+
+
 def test_a_reward_model_learns_from_images_and_scores_with_them(settings, rows, capsys):
     reward = minirl.run(*settings("reward", "gemma3", out="judge")).output_dir / "reward"
     overrides = f"rewards.judge.model={reward}", "rewards.low=null"
@@ -92,7 +136,7 @@ def test_a_reward_model_learns_from_images_and_scores_with_them(settings, rows, 
         )
         scores.append(minirl.api.run.train(job, generator=ScriptedGenerator(["Red"])).metrics["reward"])
     assert abs(scores[0] - scores[1]) > 1e-3
-    assert "without images" not in capsys.readouterr().err
+    assert "cannot read images" not in capsys.readouterr().err
 
 
 def test_rewards_get_the_images(settings):
@@ -110,6 +154,7 @@ def test_rewards_get_the_images(settings):
         {"type": "image", "image": images[0][0]},
         {"type": "text", "text": "What is it?"},
     ]
+    assert images[0][0] is images[1][0]  # it is decoded once
     assert images[0][0].tobytes() == tiny.picture(0).tobytes()
 
 
