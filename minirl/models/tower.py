@@ -6,10 +6,10 @@ the pass to the model. So it need not know how a family's encoder is built.
 """
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -231,20 +231,18 @@ def _replacing(module: Any, name: str, method: Callable[..., Any]) -> Iterator[N
 # get more in `deepstack_features`. Each is a tensor, or a list with one for each image.
 
 
-def _features_alone(output: Any) -> Any:
-    kept = {name: getattr(output, name, None) for name in ("pooler_output", "deepstack_features")}
-    return type(output)(**{name: value for name, value in kept.items() if value is not None})
+def _features_alone(output: Any) -> dict[str, Any]:
+    return {name: getattr(output, name, None) for name in ("pooler_output", "deepstack_features")}
 
 
-def _joined(outputs: list[Any]) -> Any:
+def _joined(encodings: list[dict[str, Any]]) -> SimpleNamespace:
     def join(values: Any) -> Any:
         if isinstance(values[0], Tensor):
             return torch.cat(list(values))
         return [item for value in values for item in value]
 
-    joined = copy.copy(outputs[0])
-    joined.pooler_output = join([output.pooler_output for output in outputs])
-    if getattr(joined, "deepstack_features", None):
-        by_layer = zip(*(output.deepstack_features for output in outputs), strict=True)
-        joined.deepstack_features = [join(values) for values in by_layer]
-    return joined
+    by_layer = zip(*(each["deepstack_features"] or () for each in encodings), strict=True)
+    return SimpleNamespace(
+        pooler_output=join([each["pooler_output"] for each in encodings]),
+        deepstack_features=[join(values) for values in by_layer],
+    )

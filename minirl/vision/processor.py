@@ -12,6 +12,9 @@ import numpy as np
 import transformers
 from PIL import Image
 
+# From its own module, since the top level of transformers 5.17 withholds it without torchvision.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from minirl import files
 from minirl.errors import InputError, first_line
 from minirl.images import Grid, ImageToken
@@ -35,9 +38,7 @@ class Processor:
         kind = processor_class(config)
         of_processor = inspect.signature(kind.__init__).parameters.keys() - {*kind.get_attributes(), "chat_template"}
         for_images = {name: value for name, value in options.items() if name not in of_processor}
-        image_processor = transformers.AutoImageProcessor.from_pretrained(
-            folder, trust_remote_code=trusted, **for_images
-        )
+        image_processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=trusted, **for_images)
         known = {*image_processor.valid_kwargs.__annotations__, *of_processor} - {"self", "kwargs"}
         unknown = sorted(options.keys() - known)
         if unknown:

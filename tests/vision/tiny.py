@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL import Image
 
-from minirl.vision.processor import processor_class
+from minirl.vision.processor import AutoImageProcessor, processor_class
 from scripts import template_sweep
 from tests import toys
 from tests.toy_tokenizers import make_tokenizer
@@ -162,7 +162,7 @@ def own_processor(folder):
     kind = processor_class(config)
     parts = dict.fromkeys(kind.get_attributes()) | json.loads((folder / "processor_config.json").read_text())
     parts["tokenizer"] = transformers.AutoTokenizer.from_pretrained(folder)
-    parts["image_processor"] = transformers.AutoImageProcessor.from_pretrained(folder)
+    parts["image_processor"] = AutoImageProcessor.from_pretrained(folder)
     return kind(**parts)
 
 
