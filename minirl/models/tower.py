@@ -9,11 +9,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from minirl.data.batch import Batch, Example, to_device
 from minirl.images import Picture
@@ -235,14 +235,13 @@ def _features_alone(output: Any) -> dict[str, Any]:
     return {name: getattr(output, name, None) for name in ("pooler_output", "deepstack_features")}
 
 
-def _joined(encodings: list[dict[str, Any]]) -> SimpleNamespace:
+def _joined(encodings: list[dict[str, Any]]) -> Any:
     def join(values: Any) -> Any:
         if isinstance(values[0], Tensor):
             return torch.cat(list(values))
         return [item for value in values for item in value]
 
     by_layer = zip(*(each["deepstack_features"] or () for each in encodings), strict=True)
-    return SimpleNamespace(
-        pooler_output=join([each["pooler_output"] for each in encodings]),
-        deepstack_features=[join(values) for values in by_layer],
-    )
+    joined = BaseModelOutputWithPooling(pooler_output=join([each["pooler_output"] for each in encodings]))
+    joined.deepstack_features = [join(values) for values in by_layer]
+    return joined

@@ -4,8 +4,8 @@
     .venv/bin/python scripts/bench/real_agents.py FOLDER [on_the_agents_sdk] [in_a_subprocess]
 
 Ten steps of SFT teach SmolLM2-135M-Instruct to make the call, and to answer in one of three ways. GRPO then
-rewards a right answer by its brevity, through each of the named agents. One is written on the OpenAI Agents SDK, and the
-other runs this file as a program of its own.
+rewards a right answer by its brevity, through each of the named agents. One is written on the OpenAI Agents SDK, and
+the other runs this file as a program of its own.
 """
 
 import json

@@ -48,7 +48,7 @@ def test_log_probs_and_gradients_are_the_models_own(trainer_for, model_of, rows,
     model, inputs = own(model_of(family), rows, tmp_path)
     batch = trainer.batch(1)
     for row, own_inputs in zip(batch.examples, inputs, strict=True):
-        ids = own_inputs["input_ids"][0].tolist()
+        ids = own_inputs["input_ids"][0, :-1].tolist()  # the last may be split otherwise before a reply
         assert (row.prompt + row.completions[0])[: len(ids)] == ids
 
     policy = trainer.learner.policy
