@@ -1,4 +1,4 @@
-# SmolVLM learns which house a drawn flag is of. About ten minutes on a CPU.
+# SmolVLM learns which house a drawn flag is of. Under ten minutes on a CPU.
 recipe: sft
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
@@ -6,10 +6,10 @@ data:
   path: bundled:flags.jsonl
   processor_kwargs: {do_image_splitting: false}   # 64 tokens for an image, and not 1,088
 train:
-  epochs: 3
+  epochs: 6
   batch_size: 8
 optimizer:
-  lr: 1.0e-4
+  lr: 2.0e-5
   schedule: linear
 rollout:
   max_new_tokens: 8

@@ -122,7 +122,8 @@ def main() -> None:
             seconds = [each["seconds"] for each in own]
             gigabytes = median(each["bytes"] for each in own) / 1e9
             times = f"{median(seconds):.0f} s ({min(seconds):.0f} to {max(seconds):.0f})"
-            print(f"{kind}, {side}: {times}, {gigabytes:.2f} GB, {own[0]['tokens']} tokens", flush=True)
+            sampled = f", {own[0]['tokens']} sampled tokens" if CASES[kind]["new"] else ""
+            print(f"{kind}, {side}: {times}, {gigabytes:.2f} GB{sampled}", flush=True)
 
 
 if __name__ == "__main__":

@@ -126,7 +126,7 @@ def main(folder, *names):
             "recipe": "grpo",
             "output_dir": f"{folder}/{name}",
             "model": {"name": f"{folder}/sft/policy"},
-            "train": {"steps": 8, "batch_size": 2},
+            "train": {"steps": 18, "batch_size": 2},
             "optimizer": {"lr": 3e-5},
             "rollout": {"agent": f"{__file__}:{name}", "max_new_tokens": 48},
             "eval": {"samples": 0, "temperature": 1},
