@@ -180,6 +180,11 @@ def _accelerate_state() -> Iterator[None]:
         PartialState._reset_state()
 
 
-def _without_images(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return logged messages without their images' paths and thumbnails, which stay on this machine."""
-    return [{key: value for key, value in message.items() if key != "images"} for message in messages]
+def _without_images(items: list[Any]) -> list[Any]:
+    """Return a list whose messages lack their images' paths and thumbnails, which stay on this machine."""
+    kept = []
+    for item in items:
+        if isinstance(item, dict):
+            item = {key: value for key, value in item.items() if key != "images"}
+        kept.append(item)
+    return kept

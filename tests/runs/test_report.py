@@ -105,7 +105,7 @@ def warnings(lines):
         (ONLINE, {"entropy": 0.1}, "entropy has collapsed"),
         (ONLINE, {"cut_fraction": 0.9}, "rollout.max_new_tokens"),
         (ONLINE, {"sampler_gap": 0.3}, "nats a token from training's"),
-        (ONLINE, {"episodes/errors": 0.9}, "environment fail"),
+        (ONLINE, {"episodes/errors": 0.9}, "or the agent fail"),
         (ONLINE, {"equal_group_fraction": 1.0}, "Raise group_size"),
         (OFFLINE, {"logps/chosen": -170}, "add an SFT term"),
         (OFFLINE, OVERFITTED, "evaluation is getting worse"),
