@@ -23,6 +23,8 @@ _LOGGED_BY_MINIRL = [
     "fork_fraction",
     "unrated_fraction",
     "resampled_groups",
+    "experts/evenness",
+    "experts/busiest",
 ]
 _LOGGED_BY_RECIPES = [
     "kl",

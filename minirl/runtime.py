@@ -26,12 +26,13 @@ import torch
 from torch import Tensor
 
 from minirl import console
-from minirl.errors import InputError, OutOfMemory
+from minirl.errors import InputError, MinirlError, OutOfMemory
 
 T = TypeVar("T")
 
 # The dtype of the products under each mixed precision. The weights that train stay in fp32.
 AUTOCAST = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
+BUCKET_BYTES = 2**25  # of the gradients that are summed over the processes in one call
 
 
 # The device, the other processes and the clock
@@ -79,11 +80,18 @@ class Runtime:
         """Return, in every process, what `function` gives in the first. The others wait for it."""
         return self.all_gather([function()] if self.is_first else [])[0]
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Sum `tensor` over the processes in place, and return it."""
-        if self.world_size > 1:
-            torch.distributed.all_reduce(tensor)
-        return tensor
+    def all_reduce(self, tensors: list[Tensor]) -> None:
+        """Sum each of the `tensors` over the processes, in place. Small ones travel together."""
+        if self.world_size == 1:
+            return
+        for bucket in _buckets(tensors):
+            if len(bucket) == 1 and bucket[0].is_contiguous():
+                torch.distributed.all_reduce(bucket[0])
+                continue
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            torch.distributed.all_reduce(flat)
+            sums = flat.split([tensor.numel() for tensor in bucket])
+            torch._foreach_copy_(bucket, [x.view_as(tensor) for x, tensor in zip(sums, bucket, strict=True)])
 
     @contextlib.contextmanager
     def step(self) -> Iterator[dict[str, float]]:
@@ -135,6 +143,21 @@ class Runtime:
         import resource  # which Windows lacks
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Yield the tensors in lists of one type that have at most `BUCKET_BYTES`, or only one tensor."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        bucket: list[Tensor] = []
+        size = 0
+        for tensor in sorted((each for each in tensors if each.dtype == dtype), key=Tensor.numel):
+            if bucket and size + tensor.nbytes > BUCKET_BYTES:
+                yield bucket
+                bucket = []
+                size = 0
+            bucket.append(tensor)
+            size += tensor.nbytes
+        yield bucket
 
 
 def _choose_device(asked: str) -> str:
@@ -195,6 +218,21 @@ def _join_processes(kind: str) -> torch.device:
     return device
 
 
+@contextlib.contextmanager
+def explaining_lost_processes() -> Iterator[None]:
+    """Turn the error that the end of another process causes in this one into a message."""
+    try:
+        yield
+    except RuntimeError as error:
+        # gloo has no class of error for it.
+        if not isinstance(error, torch.distributed.DistError) and "/gloo/" not in str(error):
+            raise
+        raise MinirlError(
+            f"process {os.environ.get('RANK', 0)} stops, since another of the run's processes has ended or cannot be "
+            "reached. Its own output has the cause. The same command continues from the last checkpoint"
+        ) from error
+
+
 def _leave_processes() -> None:
     """End the group. Its threads would abort the process if they were alive when Python exits."""
     if torch.distributed.is_initialized():
@@ -253,11 +291,19 @@ class BatchSize:
         """
         return 0 if isinstance(self._asked, int) else self._auto_group_limit()
 
-    def retry_on_oom(self, work: Callable[[], T], largest: int, smallest: int, largest_group: int = 0) -> T:
+    def retry_on_oom(
+        self,
+        work: Callable[[], T],
+        largest: int,
+        smallest: int,
+        largest_group: int = 0,
+        make_room: Callable[[], bool] = lambda: False,
+    ) -> T:
         """Return `work()`. Each time that it runs out of memory, halve the size and call it again.
 
         In one piece the work would have the size `largest`, and it cannot be cut below `smallest`.
-        `largest_group` is the largest piece that `group_limit` could keep whole.
+        `largest_group` is the largest piece that `group_limit` could keep whole. `make_room` is this
+        work's own last resort.
         """
         while True:
             try:
@@ -267,9 +313,9 @@ class BatchSize:
                     raise
             # This is outside the handler, whose traceback would keep the activations alive.
             _release_memory()
-            self._shrink(largest, smallest, largest_group)
+            self._shrink(largest, smallest, largest_group, make_room)
 
-    def _shrink(self, largest: int, smallest: int, largest_group: int) -> None:
+    def _shrink(self, largest: int, smallest: int, largest_group: int, make_room: Callable[[], bool]) -> None:
         """Make the next attempt need less memory, or raise `OutOfMemory` if nothing can."""
         # Halve the sizes that the work really had. A limit may be far above them.
         group = min(self.group_limit, largest_group)
@@ -282,11 +328,10 @@ class BatchSize:
             self.value = max(smallest, size // 2)
             self.group_limit = 0
             console.warn(f"out of memory: trying again with {self.key}={self.value}")
-        elif not any(free() for free in self.last_resorts):
+        elif not any(free() for free in [*self.last_resorts, make_room]):
             raise OutOfMemory(
                 "out of memory on a single row. Lower data.max_length or rollout.max_new_tokens, "
-                "or set model.activation_checkpointing=true, model.lora.rank=16 "
-                "or model.precision=bf16"
+                "or set model.lora.rank=16, model.quantize=nf4 or model.precision=bf16"
             )
 
     def state_dict(self) -> dict[str, Any]:

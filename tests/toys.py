@@ -52,6 +52,7 @@ FAMILIES = {
     "gemma3_text": _SLIDING,
     "gpt_oss": _SLIDING
     | {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": {"rope_type": "default"}},
+    "glm4_moe": {"head_dim": 8, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "phi": {},
     "phi3": {},
     "olmo2": {},
@@ -73,6 +74,7 @@ FAMILIES = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 4}
     | {"mamba_chunk_size": 16, "num_local_experts": 4, "shared_intermediate_size": 16, "logits_scaling": 4.0},
 }
+MIXTURES = ["qwen3_moe", "gpt_oss", "mixtral", "glm4_moe"]
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
 # Families that ship with an image encoder: the family of the text part, and the encoder's shape.
 WITH_VISION = {

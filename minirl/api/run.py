@@ -20,7 +20,7 @@ from minirl.eval.evaluator import Evaluator, side_by_side
 from minirl.runs import trackers
 from minirl.runs.monitor import Monitor
 from minirl.runs.store import RunStore, StartingPoint, load_job, origin_of
-from minirl.runtime import Runtime, explaining_memory
+from minirl.runtime import Runtime, explaining_lost_processes, explaining_memory
 from minirl.train import resume
 from minirl.train.loop import Loop, save_start_if_best
 from minirl.train.setup import Setup, runtime_for
@@ -73,6 +73,7 @@ def train(job: Job, *, generator: Generator | None = None) -> RunResult:
         with (
             console.unfailing(),
             explaining_memory(),
+            explaining_lost_processes(),
             seeds.preserved_globals(runtime.device),
             store.locked() if runtime.is_first else contextlib.nullcontext(),
         ):

@@ -15,9 +15,9 @@ from typing import Any
 import psutil
 
 from minirl import console
-from minirl.errors import InputError, MinirlError
+from minirl.errors import InputError, MinirlError, OutOfMemory
 from minirl.runs.store import load_job
-from minirl.train.memory import GB, HEADROOM, Estimator
+from minirl.train.memory import GB, HEADROOM, Estimator, asked_activations
 from minirl.train.setup import Setup, runtime_for
 
 SAME_SPEED = 0.97  # sizes this close to the fastest differ by noise, so the smallest of them is taken
@@ -36,11 +36,38 @@ def main(args: argparse.Namespace) -> None:
     setup = Setup(job, runtime=runtime)
     _require_fit(Estimator(setup.job, setup.start, runtime.device.type, runtime.precision), limit)
 
-    on_cuda = runtime.device.type == "cuda"
+    for remedy in _remedies(setup):
+        if remedy:
+            console.show(f"trying again with {remedy}")
+        job = load_job(args.config, [*args.overrides, *remedy.split()])
+        try:
+            sizes = _fastest_sizes(Setup(job, runtime=runtime), limit)
+        except OutOfMemory as error:
+            failure = error
+            continue
+        console.show(" ".join([*remedy.split(), *sizes]))
+        return
+    raise failure
+
+
+def _remedies(setup: Setup) -> list[str]:
+    """Return the overrides to try in turn, until the longest rows fit. The first is none."""
+    activations = asked_activations(setup.config)
+    remedies = [""]
+    if not activations.checkpointed:
+        remedies.append("model.activation_checkpointing=true")
+    if not activations.offloaded and setup.runtime.device.type == "cuda":
+        remedies.append("model.activation_offloading=true")
+    return remedies
+
+
+def _fastest_sizes(setup: Setup, limit: float) -> list[str]:
+    """Measure the sizes, and return the overrides for the best ones."""
+    on_cuda = setup.runtime.device.type == "cuda"
     tokens = [size for size in TOKENS if size >= LEAST_ON_CUDA or not on_cuda]
     sizes: dict[str, list[Any]] = {}
-    sizes["train.micro_batch_tokens"] = ["auto"] if job.config.optimizer.in_backward else tokens
-    if job.online:
+    sizes["train.micro_batch_tokens"] = ["auto"] if setup.config.optimizer.in_backward else tokens
+    if setup.job.online:
         sizes["rollout.batch_size"] = SEQUENCES
     # Only CUDA can forget its peak and survive running out, so elsewhere each key gets a process.
     shares = [sizes] if on_cuda else [{key: sizes[key]} for key in sizes]
@@ -50,7 +77,7 @@ def main(args: argparse.Namespace) -> None:
         request = {"series": share, "limit": limit, "first_micro_batch": tokens[0]}
         with contextlib.closing(_run_worker(setup, request)) as results:
             chosen += [f"{key}={_choose(key, results, limit)}" for key in share]
-    console.show(" ".join(chosen))
+    return chosen
 
 
 def parse_size(text: str) -> float:
@@ -132,9 +159,11 @@ def _choose(key: str, results: Iterator[dict[str, Any]], limit: float) -> int | 
 
     fitting = [result for result in measured if result["peak"] <= HEADROOM * limit]
     if not fitting:
-        raise MinirlError(
+        # How activations are held matters only to training.
+        kind = OutOfMemory if key == "train.micro_batch_tokens" else MinirlError
+        raise kind(
             f"no {key} fits in {limit / GB:.2f} GB with headroom. Lower data.max_length, or set "
-            "model.activation_checkpointing=true, model.lora.rank=16 or model.precision=bf16"
+            "model.lora.rank=16, model.quantize=nf4 or model.precision=bf16"
         )
     console.show(f"measured before activations: {measured[0]['held'] / GB:.2f} GB\n")
     fastest = max(result["speed"] for result in fitting)

@@ -56,6 +56,10 @@ class _TrialLearner(Learner):
     def step(self, batch: Batch, loss: LossFunction, *, per: Per, skip: Collection[int] = ()) -> Metrics:
         raise _Update(batch, loss, per, self.take_early_loss())
 
+    def make_room_for(self, tokens: int) -> bool:
+        """Take smaller tiles as a run would. What has a setting is left to `tune`, which then names it."""
+        return self.activations.checkpointed and self._use_tiles_for(tokens)
+
     def repeat(self, update: _Update, batch: Batch, *, steps: bool) -> None:
         """Compute the update's gradient on `batch`, and if it `steps`, apply that."""
         self.early_loss = update.early_loss

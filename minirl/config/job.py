@@ -246,10 +246,6 @@ def _check_sampling(job: Job) -> None:
             raise InputError(
                 f"rollout.agent, rollout.tools and rollout.environment do not apply to the {job.name} recipe"
             )
-    if config.model.shard and job.online:
-        raise InputError("model.shard is for the offline recipes: sampling cannot keep processes in step")
-    if config.model.shard and config.rewards:
-        raise InputError("with model.shard, leave rewards to `minirl eval`")
 
 
 def _check_model(config: Config) -> None:

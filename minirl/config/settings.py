@@ -42,7 +42,7 @@ class LoraSettings:
         above=0,
     )
     targets: list[str] = setting(
-        [], "Names of the layers to adapt. Default: all linear layers but the head and experts."
+        [], "Names of the layers to adapt. Default: the experts, and all linear layers but the head and routers."
     )
 
     @property
@@ -82,8 +82,11 @@ class ModelSettings:
     )
     lora: LoraSettings = field(default_factory=LoraSettings)
     activation_checkpointing: bool = setting(False, "Recompute each layer in backward to save memory.", maths=False)
+    activation_offloading: bool = setting(
+        False, "Checkpoint the layers, and keep their inputs in the host's memory, for long rows.", maths=False
+    )
     compile: bool = setting(False, "Fuse the layers' and the head's elementwise work with torch.compile.", maths=False)
-    shard: bool = setting(False, "Shard the layers over the processes with FSDP2. Offline recipes only.", maths=False)
+    shard: bool = setting(False, "Shard the layers over the processes with FSDP2.", maths=False)
     trust_remote_code: bool = setting(False, "Allow models that bring their own Python code.", maths=False)
 
 

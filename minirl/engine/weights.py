@@ -20,7 +20,6 @@ from minirl import console
 from minirl.models import families, selfcheck
 from minirl.models.fast_layers import is_plain_lora
 from minirl.models.policy import Policy
-from minirl.models.sharding import is_sharded
 from minirl.ops.cpu import prepacked
 from minirl.runtime import is_out_of_memory
 
@@ -225,7 +224,6 @@ def _prepacked_weights(model: Any, head: Tensor | None) -> AbstractContextManage
             weights.append(module.weight)
     if head is not None:
         weights.append(head)
-    weights = [weight for weight in weights if not is_sharded(weight)]
     return _if_memory_allows(prepacked(weights), weights, "prepacked weights")
 
 

@@ -314,7 +314,6 @@ class Evaluator:
         settings = replace(settings, max_new_tokens=new_tokens)
         collector = setup.collector(self._policy, rewards={})
         collector = replace(collector, settings=settings, rewards={})  # nor the environment's
-        # Every process plays all of them, which keeps the passes of a sharded model in step.
         return collector.play(rows, uniforms(len(rows), new_tokens, rng), self._config.seed)
 
     def _rows_to_sample(self, count: int, room: int) -> list[Example]:

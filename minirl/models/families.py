@@ -125,7 +125,30 @@ def freeze_all_but_text(model: Any, train_vision: str = "none") -> None:
             weight.requires_grad_(False)
 
 
+def is_experts(module: Any) -> bool:
+    """Return whether the module holds a layer's experts in the form that transformers' mixtures share."""
+    return "is_transposed" in vars(module) and "has_gate" in vars(module)
+
+
+def experts(model: Any) -> dict[str, Any]:
+    """Return the modules of that form, by the names that they have without peft's wrappers."""
+    found = {name: module for name, module in model.named_modules() if is_experts(module)}
+    return {name.replace(".base_layer", ""): module for name, module in found.items()}
+
+
+def expert_stacks(module: Any) -> tuple[str, str]:
+    """Return the names of the two weights in which such a module stacks its experts' matrices."""
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def experts_per_token(config: Any) -> int:
+    config = config.get_text_config()
+    names = "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk"
+    counts = [getattr(config, name, None) for name in names]
+    return next((count for count in counts if isinstance(count, int) and count > 0), 1)
+
+
 def has_fused_experts(model: Any) -> bool:
-    """Return whether the model keeps all experts of a layer in one 3-D parameter."""
+    """Return whether the model keeps all experts of a layer in one 3-D parameter, in any form."""
     weights = model.named_parameters()
     return any(weight.dim() == 3 and "expert" in name for name, weight in weights)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from minirl.models import selfcheck
+from minirl.models import selfcheck, sharding
 from minirl.models.attention import Unsupported
 from minirl.ops.cpu import accumulating_in_place, embedding, is_cpu_float32, linear, lora_linear, rms_norm, swiglu
 
@@ -56,7 +56,7 @@ def use_fast_layers(
         signature = _signature(module, candidate)
         if signature not in verdicts:
             check = partial(_check, module, candidate, device, gradients=gradients)
-            with torch.autocast(device.type, enabled=False):
+            with torch.autocast(device.type, enabled=False), sharding.gathered(module):
                 reason = selfcheck.failure_of(check)
             selfcheck.report_fallback(name, reason, f"its own {type(module).__name__}")
             verdicts[signature] = reason is None

@@ -18,9 +18,10 @@ from minirl import console
 from minirl.config.job import Uses
 from minirl.config.settings import ModelSettings
 from minirl.errors import InputError
-from minirl.models import families, lora, quantization, selfcheck, vocabulary
+from minirl.models import experts, families, lora, quantization, selfcheck, vocabulary
 from minirl.models.families import CLASSIFIER
 from minirl.models.fast_layers import use_fast_layers
+from minirl.models.layers import all_layers
 from minirl.models.network import ImageUse, Network
 from minirl.models.policy import Policy
 from minirl.models.saving import Extras, processor_files, record_base, save_model, unloaded_tensors
@@ -108,7 +109,8 @@ def load_model(
     dtype = runtime.dtype if trains_in_full else frozen_dtype(settings, runtime.precision)
     nf4 = with_lora and settings.quantize == "nf4"
     auto_class = source.auto_class(role)
-    model, extras, adapter = stock_model(source, role, dtype, runtime.device, nf4=nf4, merge=not with_lora)
+    shard = settings.shard and runtime.world_size > 1 and _can_be_sharded(source, role)
+    model, extras, adapter = stock_model(source, role, dtype, runtime.device, nf4=nf4, shard=shard, merge=not with_lora)
     if trains:
         _report_quantization(source, model, settings)
     if tokenizer is None:
@@ -130,6 +132,7 @@ def load_model(
     else:
         model.requires_grad_(False)
     use_fast_layers(model, source.name, gradients=trains)
+    experts.use_grouped_products(model, source.name)
 
     # Beside LoRA, the rows of new and untrained tokens train too.
     if with_lora:
@@ -178,6 +181,7 @@ def stock_model(
     device: torch.device,
     *,
     nf4: bool = False,
+    shard: bool = False,
     merge: bool = True,
 ) -> tuple[Any, Extras, lora.SavedAdapter | None]:
     """Return the transformers model for `role`, its checkpoint's extras, and an unmerged adapter.
@@ -193,7 +197,7 @@ def stock_model(
         has_own_labels = role == "classifier" and families.has_classifier_weights(source.config())
         if not has_own_labels:
             options["num_labels"] = 1
-    model, report = source.weights(auto_class, dtype, device, nf4=nf4, **options)
+    model, report = source.weights(auto_class, dtype, device, nf4=nf4, shard=shard, **options)
     files = processor_files(source)
     # Under LoRA only adapters are saved, so the base's unloaded tensors need no room.
     tensors = unloaded_tensors(source, model, report) if merge else {}
@@ -228,6 +232,14 @@ def frozen_dtype(settings: ModelSettings, precision: str, *, reference: bool = F
 
 
 # The steps of loading
+
+
+def _can_be_sharded(source: ModelSource, role: Role) -> bool:
+    """Return False for a frozen model that is quantised or names no layers. A trained one is refused then."""
+    if role in _TRAINED_ROLES:
+        return True
+    is_packed = quantization.method(source.config()) not in (None, quantization.MXFP4, "fp8")
+    return not is_packed and bool(all_layers(skeleton(source, source.auto_class(role))))
 
 
 def _grow(model: Any, rows: int) -> None:
@@ -273,10 +285,11 @@ def _check_missing(source: ModelSource, role: Role, missing: set[str]) -> None:
 def _report_quantization(source: ModelSource, model: Any, settings: ModelSettings) -> None:
     """Tell the user where a model that trains has more bits than they may expect."""
     method = quantization.method(source.config())
-    if method in quantization.DEQUANTIZED_ON_LOAD:
+    is_packed = quantization.has_packed_experts(model)
+    if method in quantization.DEQUANTIZED_ON_LOAD and not is_packed:
         console.note(f"{source.name} is quantised with {method}. It is dequantised, and is saved so")
-    if settings.quantize == "nf4" and families.has_fused_experts(model):
-        console.warn(f"model.quantize: bitsandbytes leaves the experts of {source.name} as they are")
+    if settings.quantize == "nf4" and families.has_fused_experts(model) and not is_packed:
+        console.warn(f"model.quantize: the experts of {source.name} are left as they are")
 
 
 def _add_lora(source: ModelSource, model: Any, adapter: lora.SavedAdapter | None, settings: ModelSettings) -> None:
@@ -473,10 +486,10 @@ def _check_quantization(source: ModelSource, settings: ModelSettings | None = No
         )
     if settings is None:
         return
-    if method in quantization.DEQUANTIZED_ON_LOAD:
-        if settings.quantize != "none":
+    if method in quantization.DEQUANTIZED_ON_LOAD and not (method == quantization.INT8 and settings.shard):
+        if settings.quantize != "none" and method != quantization.MXFP4:
             raise InputError(f"model.quantize: {quantised} already")
-    elif not settings.lora.rank and source.base is None:  # merging an adapter would dequantise it
-        raise InputError(f"{source.key}: {quantised}, and such weights cannot train. Set model.lora.rank")
     elif settings.shard:
         raise InputError(f"model.shard: {quantised}, and such weights cannot be sharded")
+    elif not settings.lora.rank and source.base is None:  # merging an adapter would dequantise it
+        raise InputError(f"{source.key}: {quantised}, and such weights cannot train. Set model.lora.rank")

@@ -14,13 +14,19 @@ from torch import Tensor, nn
 
 from minirl.config.settings import LoraSettings
 from minirl.errors import InputError, first_line
-from minirl.models import families, quantization, vocabulary
+from minirl.models import families, quantization, sharding, vocabulary
 
 PEFT_PREFIX = "base_model.model."  # before every name in an adapter's file
 
 _A = ".lora_A.weight"
 _B = ".lora_B.weight"
-_EXPERT_MATRICES = "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"
+# The targets that name the first and the second of a layer's two stacks of experts.
+_STACK_TARGETS = (
+    {"experts", "gate_up_proj", "gate_proj", "up_proj", "w1", "w3"},
+    {"experts", "down_proj", "w2"},
+)
+_EXPERT_TARGETS = _STACK_TARGETS[0] | _STACK_TARGETS[1]
+_ROUTER = re.compile(r"(gate|router)(\.|$)")
 # Where the decoder is in an image-text class, now and before transformers 5, and in a text class.
 _DECODERS = "model.language_model", "language_model.model", "model"
 _WITHIN_LAYER = re.compile(r"\.(base_layer\.|lora_|token_adapter\.|weight$|bias$)")
@@ -33,7 +39,9 @@ def using_peft() -> Iterator[Any]:
     import peft
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out|The PEFT config's `base_model")
+        warnings.filterwarnings(
+            "ignore", "fan_in_fan_out|The PEFT config's `base_model|All adapters are already merged"
+        )
         try:
             yield peft
         except ImportError as error:  # it looks for quantisers, even where no layer needs one
@@ -89,25 +97,48 @@ def _embedding_and_heads(model: Any) -> set[int]:
     return {id(model.get_input_embeddings()), id(model.get_output_embeddings()), id(score)}
 
 
-def text_layers(model: Any, targets: list[str]) -> set[str]:
-    """Return the layers of the text part that `targets` name, or by default its linear layers."""
+def text_layers(model: Any, targets: list[str], *, with_mlps: bool = True) -> set[str]:
+    """Return the layers of the text part that `targets` name, or by default its linear layers.
+
+    Without `with_mlps`, the default in a mixture of experts is its attention alone.
+    """
     modules = families.text_modules(model)
     if targets:
+        if with_mlps and families.experts(model):  # a name may stand for nothing but a stack
+            linear = linear_layers(model, modules)
+            targets = [name for name in targets if name not in _EXPERT_TARGETS or matching(linear, [name])]
         return targeted_layers(model, modules, targets)
     fused = families.has_fused_experts(model)
+    # peft would adapt experts of another form by building a second copy of them in every pass.
+    only_attention = fused and not (with_mlps and families.experts(model))
     chosen = set()
     for name, (own_class, *around) in linear_layers(model, modules).items():
         if "Grouped" in own_class:
             continue  # it is several matrices
         if name.endswith((".out_proj", ".dt_proj")) and re.search("Mamba|Mixer", around[0]):
             continue  # Mamba reads these layers' weights, and never calls them
-        # peft would adapt fused experts by building a second copy of them in every pass, so only
-        # attention is adapted. Even there, peft takes any `gate_proj` for the experts'.
         in_attention = re.search("Attention|DeltaNet|MLA", " ".join(around))
-        if fused and (name.endswith(".gate_proj") or not in_attention):
+        if only_attention and (name.endswith(".gate_proj") or not in_attention):
             continue
+        if fused and not in_attention and _ROUTER.search(name):
+            continue  # a small change to a router sends tokens to other experts
         chosen.add(name)
     return chosen
+
+
+def expert_stacks(model: Any, targets: list[str]) -> set[str]:
+    """Return the names of the stacks of experts that `targets` pick, which by default is all."""
+    chosen = set()
+    for path, module in families.experts(model).items():
+        for name, naming in zip(families.expert_stacks(module), _STACK_TARGETS, strict=True):
+            if not targets or naming.intersection(targets):
+                chosen.add(f"{path}.{name}")
+    return chosen
+
+
+def expert_rank(model: Any, rank: int) -> int:
+    """Return each expert's rank. Together, those that a token passes through then have `rank`."""
+    return max(rank // families.experts_per_token(model.config), 1)
 
 
 def image_layers(model: Any, which: str) -> set[str]:
@@ -121,21 +152,13 @@ def image_layers(model: Any, which: str) -> set[str]:
     }
 
 
-def _expert_targets(model: Any, targets: list[str]) -> list[str]:
-    """Return the `targets` that name only experts' matrices, which transformers 5 has fused."""
-    if not families.has_fused_experts(model):
-        return []
-    modules = dict(model.named_modules())
-    return [name for name in targets if name in _EXPERT_MATRICES and not matching(modules, [name])]
-
-
-def _target_modules(model: Any, layers: set[str]) -> str | list[str]:
-    """Return peft's `target_modules` for exactly these layers, as briefly as it can be said.
+def _target_modules(model: Any, layers: set[str], parts: int) -> str | list[str]:
+    """Return peft's `target_modules` for exactly these layers, by their names' last `parts` if that can be.
 
     A list of whole names will not do, since peft shortens a long one to the names' last parts.
     """
     modules = dict(model.named_modules())
-    endings = sorted({_last_part(name) for name in layers})
+    endings = sorted({_last_part(name, parts) for name in layers})
     if matching(modules, endings) == layers:
         return endings
     any_number = {re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(name)) for name in layers}
@@ -145,8 +168,8 @@ def _target_modules(model: Any, layers: set[str]) -> str | list[str]:
     return "|".join(sorted(map(re.escape, layers)))
 
 
-def _last_part(name: str) -> str:
-    return name.rpartition(".")[2]
+def _last_part(name: str, parts: int = 1) -> str:
+    return ".".join(name.split(".")[-parts:])
 
 
 # Adapters inside a model
@@ -155,20 +178,21 @@ def _last_part(name: str) -> str:
 def add(
     model: Any,
     settings: LoraSettings,
-    choose_layers: Callable[[Any, list[str]], set[str]] = text_layers,
+    choose_layers: Callable[[Any, list[str]], set[str]],
+    stacks: Iterable[str] = (),
 ) -> bool:
     """Add new adapters, which change no output yet. Return whether peft could load them again."""
-    with using_peft() as peft:
-        experts = _expert_targets(model, settings.targets)
-        others = [target for target in settings.targets if target not in experts]
-        only_experts = experts and not others
-        layers = set() if only_experts else choose_layers(model, others)
-        targets = _target_modules(model, layers)
-        if experts:  # peft takes their names for the parameters that they were fused into
-            names = sorted(layers) if isinstance(targets, str) else targets
-            targets = names + experts
-        alpha = settings.new_alpha()
-        config = peft.LoraConfig(r=settings.rank, lora_alpha=alpha, target_modules=targets)
+    with using_peft() as peft, quantization.unpacked_shapes(model):
+        parameters = sorted({_last_part(name, 2) for name in stacks})
+        layers = choose_layers(model, settings.targets)
+        config = peft.LoraConfig(
+            r=settings.rank,
+            lora_alpha=settings.new_alpha(),
+            # peft takes a bare `gate_proj` for the experts' too, and gives those another rank.
+            target_modules=_target_modules(model, layers, 2 if parameters else 1),
+            target_parameters=parameters or None,
+            rank_pattern=dict.fromkeys(parameters, expert_rank(model, settings.rank)),
+        )
         try:
             wrapped = peft.get_peft_model(model, config)
         except ValueError as error:
@@ -204,7 +228,7 @@ def switch_off(model: Any) -> None:
 
 def merge_in_place(model: Any) -> None:
     """Fold the adapters and token rows into the weights. The model can be saved, but not run."""
-    for name, layer in _adapted_layers(model).items():
+    for name, layer in reversed(_adapted_layers(model).items()):  # experts have one wrapper inside another
         layer.merge()
         model.set_submodule(name, layer.get_base_layer())
     vocabulary.merge(model)
@@ -349,10 +373,9 @@ class SavedAdapter:
         """Return whether `targets` are unset, or pick the text layers that this adapter adapts."""
         if not targets or set(targets) == set(self.config.target_modules or ()):
             return True
-        if _expert_targets(self.model, targets):
-            targets = [*targets, "experts"]
-        text = families.text_modules(self.model)
-        return matching(text, targets) == self.layers & set(text)
+        picked = text_layers(self.model, targets)
+        picked |= {name.rpartition(".")[0] for name in expert_stacks(self.model, targets)}
+        return picked == self.layers & set(families.text_modules(self.model))
 
     def merge(self, dtype: torch.dtype) -> Any:
         """Return the model with the adapter folded into its weights, unpacked to `dtype` first."""
@@ -360,6 +383,9 @@ class SavedAdapter:
         self.assign_token_rows()
         wrapped = self._inject()
         untied = self.untie_head()
+        for layer in _adapted_layers(self.model).values():
+            with sharding.gathered(layer, changes=True):
+                layer.merge()
         model = wrapped.merge_and_unload().requires_grad_(True)
         if untied:
             _tie_head_if_equal(model)
@@ -395,7 +421,8 @@ class SavedAdapter:
         if not (config.task_type == "SEQ_CLS" and is_scorer):
             config.task_type = None
         self.target_saved_layers()
-        wrapped = peft.get_peft_model(self.model, config)
+        with quantization.unpacked_shapes(self.model):
+            wrapped = peft.get_peft_model(self.model, config)
         state = {PEFT_PREFIX + name: tensor for name, tensor in self.weights.items()}
         unmatched = peft.set_peft_model_state_dict(wrapped, state).unexpected_keys
 

@@ -6,30 +6,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from types import MethodType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from minirl.data.batch import Batch
 from minirl.errors import InputError
-from minirl.models import families, lora, packing, selfcheck
+from minirl.models import experts, families, layers, lora, packing, selfcheck, sharding
 from minirl.models.attention import Unsupported, use_attention
+from minirl.models.layers import Activations, Compiled
 from minirl.models.packing import IMAGES, FlashPacked, Layout
 from minirl.models.saving import Extras, adapter_state, load_adapter, save_adapter, save_model
-from minirl.models.sharding import shaped_like, unsharded
-from minirl.models.source import (
-    quiet_transformers,
-    without_hub_kernels,
-)
-from minirl.ops import tiles
+from minirl.models.source import quiet_transformers, sharded_as_read, without_hub_kernels
+from minirl.ops.grouped import recorded_choices
 
 Autocast = Callable[[], contextlib.AbstractContextManager]
 
-# A layer as one graph, as several with uncompiled work between them, or not compiled.
-Compiled = Literal["whole", "in parts"] | None
 _COMPILED_NAMES = {
     "whole": "compiled layers",
     "in parts": "layers compiled in parts",
@@ -64,6 +57,9 @@ class Network:
         self.autocast = autocast
         self.extras = extras or Extras()
         self.compiled: Compiled = None
+        self.activations = Activations()
+        self.expert_load: Tensor | None = None  # [layers, experts], of the last pass with gradients
+        self._without_fsdp: Any = None  # once `model` is under FSDP2: its twin, which has placeholders
         if layout is None:
             with autocast(), quiet_transformers():
                 layout, reason = selfcheck.choose_layout(model, name)
@@ -142,7 +138,18 @@ class Network:
 
     def read_hidden(self, layout: Layout) -> Tensor:
         """Return [n, H]: the last hidden states at the places that the layout reads."""
-        return layout.gather(self.hidden(layout.inputs))
+        with self._counting_experts(layout):
+            return layout.gather(self.hidden(layout.inputs))
+
+    @contextlib.contextmanager
+    def _counting_experts(self, layout: Layout) -> Iterator[None]:
+        if not torch.is_grad_enabled():
+            yield
+            return
+        with recorded_choices() as choices:
+            yield
+        if choices:
+            self.expert_load = experts.count_load(self.model, choices, layout)
 
     @torch.no_grad()
     def width(self) -> int:
@@ -174,15 +181,15 @@ class Network:
 
     # Activation checkpointing and compiling
 
-    def wrap_layers(self, *, checkpointed: bool, compiled: bool) -> None:
-        """Checkpoint and compile the layers. Compiled ones must prove equal, or are not used."""
+    def wrap_layers(self, activations: Activations, *, compiled: bool) -> None:
+        """Say how the layers hold `activations`, and compile them if they then prove equal."""
 
         def wrap(how: Compiled) -> None:
             self.compiled = how
-            _wrap_layers(self.model, checkpointed=checkpointed, compiled=how)
+            layers.wrap(self.model, self.activations, how)
 
-        if checkpointed or compiled:
-            wrap(None)
+        if any(activations) or compiled:
+            self.hold(activations)
         if not compiled:
             return
         batch = selfcheck.large_probe(self.model)
@@ -201,6 +208,32 @@ class Network:
         else:
             wrap(None)
         selfcheck.report_fallback(self.name, last_reason, _COMPILED_NAMES[self.compiled])
+
+    def hold(self, activations: Activations) -> None:
+        """Change how the layers hold activations. Tiles are used only if they prove equal."""
+        if activations.long_pass is not None:
+            reason = selfcheck.failure_of(self._check_tiles)
+            selfcheck.report_fallback(self.name, reason, "no tiles for long rows")
+            if reason:
+                activations = activations._replace(checkpointed=True, long_pass=None)
+        self.activations = activations
+        layers.wrap(self.model, activations, self.compiled)
+
+    @torch.no_grad()
+    def _check_tiles(self) -> None:
+        layout = self.layout(selfcheck.probe(self.model))
+
+        def hidden(long_pass: int | None) -> Tensor:
+            layers.wrap(self.model, Activations(long_pass=long_pass), None)
+            return self.read_hidden(layout)
+
+        def exact() -> Tensor:
+            with self.in_float32():
+                layers.wrap(self.model, Activations(), None)
+                return self.read_hidden(self.layout(layout.batch))
+
+        with self.autocast():
+            selfcheck.expect_close(hidden(12), hidden(None), self.model, "gives other results in tiles", exact=exact)
 
     def _check_compiled(self, batch: Batch, uncompiled: dict[str, Tensor]) -> None:
         """Raise `Unsupported` unless the layers now give the `uncompiled` results."""
@@ -225,7 +258,7 @@ class Network:
         with torch.no_grad():
             results = {"hidden states": self.read_hidden(self.layout(batch))}
         # Every layer lies between the first one's weights and the output.
-        first_layer = layers(self.model, "model.compile")[0]
+        first_layer = layers.layers(self.model, "model.compile")[0]
         weights = [weight for weight in first_layer.parameters() if weight.requires_grad]
         if weights:
             with torch.enable_grad():
@@ -248,11 +281,35 @@ class Network:
         """Return a copy of the model that shares its frozen weights, such as a LoRA base."""
         replacements = {}  # deepcopy takes these in place of the objects with their ids
         for weight in self.model.parameters():
+            value = sharding.share_of(weight)
             if weight.requires_grad:
-                replacements[id(weight)] = nn.Parameter(weight.detach().to(dtype=dtype, copy=True))
+                value = value.detach().to(dtype=dtype, copy=True)
+            if sharding.is_placeholder(weight):
+                replacements[id(weight)] = sharding.placeholder(value, trains=weight.requires_grad)
             else:
-                replacements[id(weight)] = weight
+                replacements[id(weight)] = nn.Parameter(value) if weight.requires_grad else weight
         return copy.deepcopy(self.model, replacements)
+
+    def _autocast_dtype(self) -> torch.dtype | None:
+        device = self.model.device.type
+        with self.autocast():
+            return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+    def use_fsdp(self) -> None:
+        """Hand a model that was loaded into shards to FSDP2. It cannot be copied afterwards."""
+        if sharding.has_placeholders(self.model):
+            self._without_fsdp = self.model
+            self.model = sharding.with_fsdp(self.model, self._autocast_dtype())
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[None]:
+        """Give this process its own copy of sharded weights for a while. All processes enter together."""
+        with contextlib.ExitStack() as stack:
+            if self._without_fsdp is not None:
+                stack.callback(setattr, self, "model", self.model)
+                self.model = self._without_fsdp
+            stack.enter_context(sharding.whole(self.model, self._autocast_dtype()))
+            yield
 
     def save(self, folder: Path | None) -> None:
         """Write the model or its adapters, and the tokenizer.
@@ -261,15 +318,17 @@ class Network:
         """
         adapted = lora.has_adapters(self.model)
         state = adapter_state(self.model) if adapted else self.model.state_dict()
-        state = unsharded(state, keep=folder is not None)
+        pieces = sharding.whole_pieces(state)
         if folder is None:
+            for _ in pieces:
+                pass
             return
         folder.mkdir(parents=True, exist_ok=True)
         with quiet_transformers():
             if adapted:
-                save_adapter(self.model, state, folder)
+                save_adapter(self.model, {name: x for piece in pieces for name, x in piece.items()}, folder)
             else:
-                save_model(self.model, state | self.extras.tensors, folder)
+                save_model(self.model, next(pieces) | self.extras.tensors, folder, pieces)
             self.tokenizer.save_pretrained(folder)
         self.extras.write_files(folder)
 
@@ -278,85 +337,22 @@ class Network:
         state = self._read_saved(folder)
         with torch.no_grad():
             for name, parameter in self.named_parameters().items():
-                parameter.copy_(shaped_like(state[name], parameter))
+                saved = sharding.share_of(state[name])
+                parameter.copy_(sharding.placed_like(saved, parameter) if sharding.is_sharded(parameter) else saved)
 
     def _read_saved(self, folder: Path) -> dict[str, Tensor]:
         """Return the weights that `save` wrote, under the names that they have in memory."""
         if lora.has_adapters(self.model):
             return load_adapter(folder)
         # Through transformers, since names and shapes on disk can differ from those in memory.
-        with quiet_transformers(), without_hub_kernels():
+        is_sharded = self._without_fsdp is not None
+        with quiet_transformers(), without_hub_kernels(), sharded_as_read() if is_sharded else contextlib.nullcontext():
             saved = type(self.model).from_pretrained(
                 folder,
                 dtype=self.model.dtype,
                 config=copy.deepcopy(self.model.config),
+                device_map={"": self.model.device} if is_sharded else None,
                 attn_implementation="eager",
                 use_kernels=False,
             )
-            return saved.state_dict()
-
-
-# Layers: finding, checkpointing and compiling them
-
-
-def layers(model: Any, key: str) -> list[nn.Module]:
-    """Return the repeated blocks that text passes through. `key` is to blame if there are none."""
-    of_text = {id(module) for module in families.text_modules(model).values()}
-    return [layer for layer in _all_layers(model, key) if id(layer) in of_text]
-
-
-def _all_layers(model: Any, key: str) -> list[nn.Module]:
-    from transformers.modeling_layers import GradientCheckpointingLayer
-
-    modules = list(model.modules())
-    found = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
-    if not found:
-        block_classes = set(model._no_split_modules or ())
-        found = [module for module in modules if type(module).__name__ in block_classes]
-    if not found:
-        raise InputError(f"{key}: {type(model).__name__} does not say which of its modules are its layers")
-    return found
-
-
-def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Call a layer's own `forward`, past the wrapper that is set on the instance."""
-    return type(self).forward(self, *args, **kwargs)
-
-
-def _with_checkpoint(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `forward` under activation checkpointing.
-
-    transformers' own checkpointing acts only in `train()` mode, which would turn dropout on.
-    """
-
-    def run(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(forward, self, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-
-    return run
-
-
-_checkpointed_forward = _with_checkpoint(_forward)  # one function, so that it is compiled once
-
-
-def _wrap_layers(model: Any, *, checkpointed: bool, compiled: Compiled) -> None:
-    """Set every layer's `forward`. All share what is compiled, since weights are inputs to it."""
-    scoring = tiles.compile_function(_forward) if compiled else _forward
-    if compiled == "whole":
-        # Seeing the checkpoint, the compiler recomputes only what the backward pass needs.
-        whole = _checkpointed_forward if checkpointed else _forward
-        training = tiles.compile_function(whole, fullgraph=True)
-    else:
-        # A graph break inside a compiled checkpoint would leave the whole layer uncompiled.
-        training = _with_checkpoint(scoring) if checkpointed else scoring
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        chosen = training if torch.is_grad_enabled() else scoring
-        return chosen(self, *args, **kwargs)
-
-    key = "model.activation_checkpointing" if checkpointed else "model.compile"
-    of_text = layers(model, key)
-    for layer in _all_layers(model, key):
-        if layer in of_text:
-            layer.forward = MethodType(forward, layer)
-        elif checkpointed and any(weight.requires_grad for weight in layer.parameters()):
-            layer.forward = MethodType(_checkpointed_forward, layer)  # its shapes vary too much to compile
+            return saved.state_dict(keep_vars=True)

@@ -158,7 +158,8 @@ class Policy(Network):
     def _predict(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
         """Return the hidden states that the layout reads, and their logits if no tiles can do."""
         if self.logit_transform is None:
-            logits, hidden = self.next_token(layout.inputs, layout.gather)
+            with self._counting_experts(layout):
+                logits, hidden = self.next_token(layout.inputs, layout.gather)
             return hidden, logits
         return self.read_hidden(layout), None
 

@@ -1,21 +1,30 @@
 """Weights in few bits: those that `model.quantize` makes, and checkpoints that come quantised."""
 
+import contextlib
 import importlib.util
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from safetensors import safe_open
+from torch import Tensor, nn
 
 from minirl.errors import InputError
+from minirl.models import families
+from minirl.ops.grouped import Matrices
 
 FOUR_BITS = "bitsandbytes"
 INT8 = "LLM.int8"
+MXFP4 = "mxfp4"
 # These are dequantised as they are loaded. The first two have no backward pass, and under LLM.int8
 # a row's result depends on the other rows of its batch.
-DEQUANTIZED_ON_LOAD = "mxfp4", "fp8", INT8
+DEQUANTIZED_ON_LOAD = MXFP4, "fp8", INT8
+
+NF4_BLOCK = 64  # numbers that share a scale
+_MXFP4_SIZES = 0, 0.5, 1, 1.5, 2, 3, 4, 6  # by a code's lower three bits. The fourth is the sign
 
 
 def method(config: Any) -> str | None:
@@ -38,7 +47,12 @@ def loading_options(config: Any, dtype: torch.dtype, *, nf4: bool) -> dict[str, 
     import transformers
 
     saved = method(config)
-    if saved == "mxfp4":
+    options = {}
+    if saved == MXFP4 and nf4:  # transformers is told nothing of it, and `take_mxfp4` reads the experts
+        del config.quantization_config
+        options["config"] = config
+        saved = None
+    if saved == MXFP4:
         return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
     if saved == "fp8":
         return {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
@@ -53,7 +67,7 @@ def loading_options(config: Any, dtype: torch.dtype, *, nf4: bool) -> dict[str, 
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
     )
-    return {"quantization_config": to_nf4}
+    return options | {"quantization_config": to_nf4}
 
 
 def prepare(model: Any, dtype: torch.dtype, saved: str | None) -> None:
@@ -98,6 +112,86 @@ def dequantized(model: Any, dtype: torch.dtype) -> Any:
 def _forget_unpacking(model: Any) -> None:
     """Keep transformers 5.17 from saving a model through the reverse of what dequantised it."""
     vars(model).pop("_weight_conversions", None)
+
+
+# Experts in four bits. transformers quantises only linear layers, and would leave them as they are.
+
+
+def pack_experts(module: Any, name: str, weight: Tensor) -> nn.Parameter | None:
+    """Return the NF4 codes of a weight that is being loaded, if it is a stack of experts."""
+    if not families.is_experts(module) or name not in families.expert_stacks(module):
+        return None
+    functional = require_bitsandbytes("model.quantize").functional
+    stack = weight.detach().mT if module.is_transposed else weight.detach()
+    experts, outputs, inputs = stack.shape
+    blocks = -(-inputs // NF4_BLOCK)
+    codes = stack.new_empty((experts, outputs, blocks * NF4_BLOCK // 2), dtype=torch.uint8)
+    scales = stack.new_empty(experts, outputs, blocks)  # each is the size of a weight, so its type holds it
+    for expert, matrix in enumerate(stack):
+        padded = nn.functional.pad(matrix, (0, blocks * NF4_BLOCK - inputs)).contiguous()
+        packed, state = functional.quantize_4bit(padded, blocksize=NF4_BLOCK, quant_type="nf4")
+        codes[expert] = packed.view(outputs, -1)
+        scales[expert] = state.absmax.view(outputs, blocks)
+    _keep_beside(module, name, weight, scales, torch.cartesian_prod(state.code, state.code))
+    return nn.Parameter(codes, requires_grad=False)
+
+
+def _keep_beside(module: Any, name: str, unpacked: Tensor, scales: Tensor, table: Tensor) -> None:
+    """Give the module what its codes need. They are frozen weights, which copies of a model share."""
+    setattr(module, f"{name}_scales", nn.Parameter(scales, requires_grad=False))
+    setattr(module, f"{name}_table", nn.Parameter(table, requires_grad=False))
+    vars(module).setdefault("unpacked", {}).setdefault(name, (tuple(unpacked.shape), unpacked.dtype))
+
+
+def take_mxfp4(model: Any, files: list[Path]) -> set[str]:
+    """Give the experts the four bits that an MXFP4 checkpoint has for them. Return their names."""
+    sizes = torch.tensor(_MXFP4_SIZES, device=model.device)
+    numbers = torch.cat([sizes, -sizes])
+    table = torch.cartesian_prod(numbers, numbers).flip(1)  # a byte's lower half comes first
+    taken = set()
+    with contextlib.ExitStack() as stack:
+        opened = [stack.enter_context(safe_open(path, "pt")) for path in files]
+        file_of = {key: file for file in opened for key in file.keys()}  # noqa: SIM118
+        for path, module in families.experts(model).items():
+            for name in families.expert_stacks(module):
+                keys = [f"{path}.{name}_{part}" for part in ("blocks", "scales")]
+                if not file_of.keys() >= set(keys):
+                    continue
+                codes, scales = (file_of[key].get_tensor(key).to(model.device) for key in keys)
+                setattr(module, name, nn.Parameter(codes.flatten(2), requires_grad=False))
+                _keep_beside(module, name, codes, scales, table)
+                taken.add(f"{path}.{name}")
+    return taken
+
+
+def has_packed_experts(model: Any) -> bool:
+    return any("unpacked" in vars(module) for module in model.modules())
+
+
+def expert_matrices(module: Any, name: str) -> Matrices:
+    """Return one of the module's stacks of experts, whether it is packed or not."""
+    stack = getattr(module, name)
+    if stack.is_floating_point():
+        stack = stack.mT if module.is_transposed else stack
+        return Matrices(stack, stack.shape[2])
+    shape, _ = module.unpacked[name]
+    inputs = shape[1 if module.is_transposed else 2]
+    return Matrices(stack, inputs, getattr(module, f"{name}_scales"), getattr(module, f"{name}_table"))
+
+
+@contextlib.contextmanager
+def unpacked_shapes(model: Any) -> Iterator[None]:
+    """Make packed experts look as they did, without their memory, so that peft can fit adapters to them."""
+    with contextlib.ExitStack() as undo:
+        for module in families.experts(model).values():
+            for name, (shape, dtype) in vars(module).get("unpacked", {}).items():
+                codes = getattr(module, name)
+                undo.callback(setattr, module, name, codes)
+                setattr(module, name, nn.Parameter(codes.new_zeros((), dtype=dtype).expand(shape), False))
+        yield
+
+
+# The library
 
 
 def import_bitsandbytes() -> Any:

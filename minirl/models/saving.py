@@ -4,6 +4,8 @@ import copy
 import json
 import os
 import re
+import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -76,8 +78,31 @@ def unloaded_tensors(source: ModelSource, model: Any, report: dict[str, Any]) ->
     return dict(sorted(tensors.items()))
 
 
-def save_model(model: Any, state: dict[str, Tensor], folder: Path) -> None:
-    """Write a stock transformers model with the weights `state`."""
+def save_model(model: Any, state: dict[str, Tensor], folder: Path, more: Iterable[dict[str, Tensor]] = ()) -> None:
+    """Write a stock transformers model with the weights `state`, and a further file for each of `more`."""
+    _save_pretrained(model, state, folder)
+    index: dict[str, str] = {}
+    for piece in more:
+        if not index:
+            _move_weights(folder, folder, index)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            _save_pretrained(model, piece, Path(scratch))
+            _move_weights(Path(scratch), folder, index)
+    if index:
+        content = {"metadata": {}, "weight_map": index}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(content, indent=1, sort_keys=True))
+
+
+def _move_weights(source: Path, folder: Path, index: dict[str, str]) -> None:
+    """Make the files of weights in `source` the next ones in `folder`, and enter their tensors in `index`."""
+    for path in sorted(source.glob("model*.safetensors")):
+        name = f"model-{len(set(index.values())) + 1:05d}.safetensors"
+        with safe_open(path, "pt") as file:
+            index |= dict.fromkeys(file.keys(), name)
+        path.rename(folder / name)
+
+
+def _save_pretrained(model: Any, state: dict[str, Tensor], folder: Path) -> None:
     generation = getattr(model, "generation_config", None)
     with quiet_transformers():
         if generation is None:

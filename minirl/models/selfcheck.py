@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from minirl import console
 from minirl.data.batch import Batch, Example
 from minirl.errors import InputError, first_line
-from minirl.models.attention import NAME, Attends, AttentionOptions, Unsupported, use_attention
+from minirl.models.attention import NAME, AttentionOptions, Unsupported, use_attention
 from minirl.models.packing import FlashPacked, Layout, Packed, Padded, unmasked
 from minirl.runtime import is_out_of_memory
 
@@ -264,7 +264,7 @@ class _WindowRecorder:
         return self.layout.attend(q, k, v, options)
 
 
-def _packed_pass(model: Any, layout: Packed, attends: Attends) -> tuple[Tensor, Tensor]:
+def _packed_pass(model: Any, layout: Packed) -> tuple[Tensor, Tensor]:
     """Return the hidden states, and the embeddings' gradient from all rows but the first."""
     embedded = []
 
@@ -274,15 +274,17 @@ def _packed_pass(model: Any, layout: Packed, attends: Attends) -> tuple[Tensor, 
 
     first_row = len(layout.batch.examples[0].completions[0])
     with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(make_leaf):
-        states = layout.gather(_hidden(model, layout.inputs | {"minirl_layout": attends}))
+        states = layout.gather(_hidden(model, layout.inputs | {"minirl_layout": layout}))
         (gradient,) = torch.autograd.grad(states[first_row:, 0].sum(), embedded[0])
     return states.detach(), gradient
 
 
 def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
     """Check that `layout` gives one of the model's `own` results, and return its gradient."""
+    ours, gradient = _packed_pass(model, layout)
     recorder = _WindowRecorder(layout)
-    ours, gradient = _packed_pass(model, layout, recorder)
+    with torch.no_grad():  # some devices then take another kernel
+        scored = layout.gather(_hidden(model, layout.inputs | {"minirl_layout": recorder}))
     if not recorder.windows:
         raise Unsupported("does not use transformers' attention interface")
     # A gradient shows a leak between rows exactly, however small it is and whatever the precision.
@@ -300,8 +302,6 @@ def _check_packed(model: Any, layout: Packed, own: list[Tensor]) -> Tensor:
 
     failure = "gives other results when rows are packed"
     expect_close(ours, min(own, key=distance), model, failure, exact=exact)
-    with torch.no_grad():  # some devices then take another kernel
-        scored = layout.gather(_hidden(model, layout.inputs))
     expect_close(scored, ours, model, f"{failure} and no gradient is taken", exact=exact)
     return gradient
 
@@ -332,7 +332,7 @@ def _check_flash(model: Any, batch: Batch, own: list[Tensor], gradient: Tensor) 
     def exact() -> Tensor:
         layout = Packed(batch)
         with in_float32(model):
-            return _packed_pass(model, layout, layout)[1]
+            return _packed_pass(model, layout)[1]
 
     ours = _check_packed(model, FlashPacked(batch), own)
     failure = "gets other gradients from flash attention"

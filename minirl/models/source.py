@@ -13,14 +13,16 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor, nn
 
 from minirl import hub
 from minirl.config.overrides import literal
 from minirl.config.settings import ModelSettings
 from minirl.errors import InputError
 from minirl.files import RUN_FILE, digest, digest_file, run_of
-from minirl.models import families, lora, quantization, vocabulary
+from minirl.models import families, lora, quantization, sharding, vocabulary
 from minirl.models.families import BACKBONE, CAUSAL, CLASSIFIER, IMAGE_TEXT
+from minirl.models.layers import layers
 from minirl.models.vocabulary import TokenUse
 from minirl.pins import Pins
 from minirl.runtime import is_out_of_memory
@@ -61,6 +63,7 @@ class ModelSource:
     _fetched: dict[str, Path | None] = field(default_factory=dict, init=False, compare=False)
 
     adapter_class: ClassVar[type[lora.SavedAdapter]] = lora.SavedAdapter
+    quantizes_experts: ClassVar[bool] = True
 
     @classmethod
     def start(cls, settings: ModelSettings, pins: Pins) -> "ModelSource":
@@ -343,21 +346,30 @@ class ModelSource:
         device: torch.device,
         *,
         nf4: bool = False,
+        shard: bool = False,
         **options: Any,
     ) -> tuple[Any, dict[str, Any]]:
         """Return the model, or the adapter's base, and transformers' report on loading it.
 
-        The model is in `eval()` mode and stays so, which keeps every dropout off.
+        The model is in `eval()` mode and stays so, which keeps every dropout off. With `nf4` or
+        `shard`, each weight shrinks as it is read, so the whole model is never held.
         """
         import transformers
 
         if self.base:
-            return self.base.weights(auto_class, dtype, device, nf4=nf4, **options)
+            return self.base.weights(auto_class, dtype, device, nf4=nf4, shard=shard, **options)
         self.weight_files()  # these two calls fetch, and so raise the hub's own refusal
         self.file(GENERATION_CONFIG)
         config = self.config()
+        keeps_mxfp4 = nf4 and quantization.method(config) == quantization.MXFP4
         options |= quantization.loading_options(config, dtype, nf4=nf4)
-        with _without_threads_on_mps(device):
+        with contextlib.ExitStack() as stack:
+            if shard:
+                stack.enter_context(sharded_as_read())
+            elif nf4 and self.quantizes_experts:
+                stack.enter_context(_shrunk_as_read(lambda model: quantization.pack_experts))
+            elif device.type == "mps":  # transformers' threads crash converting weights there
+                stack.enter_context(_on_one_thread())
             model, report = self._load(
                 "the weights",
                 getattr(transformers, auto_class),
@@ -367,6 +379,10 @@ class ModelSource:
                 use_kernels=False,
                 **options,
             )
+        if keeps_mxfp4:
+            with self.reading("the experts"):
+                taken = quantization.take_mxfp4(model, self.weight_files())
+            report["missing_keys"] = set(report["missing_keys"]) - taken
         # RWKV would halve some weights in place, and they would be saved so.
         if getattr(model.config, "rescale_every", 0):
             model.config.rescale_every = 0
@@ -374,7 +390,10 @@ class ModelSource:
         # On a CPU the weights may still be mapped from their files, which anyone can overwrite.
         if device.type == "cpu":
             for tensor in chain(model.parameters(), model.buffers(), quantization.scales(model)):
-                tensor.data = tensor.data.clone()
+                if not sharding.is_placeholder(tensor):
+                    tensor.data = tensor.data.clone()
+        if shard:
+            sharding.gather_to_run(model)
         return model.eval(), report
 
     # The class that it loads as
@@ -449,7 +468,7 @@ class ModelSource:
         def choose_layers(model: Any, targets: list[str]) -> set[str]:
             return lora.text_layers(model, targets) | lora.image_layers(model, settings.train_vision)
 
-        reloads = lora.add(model, settings.lora, choose_layers)
+        reloads = lora.add(model, settings.lora, choose_layers, lora.expert_stacks(model, settings.lora.targets))
         if not reloads:
             raise InputError(
                 f"model.lora: peft renames the adapters of {type(model).__name__} wrongly as it "
@@ -521,17 +540,55 @@ def without_hub_kernels() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_threads_on_mps(device: torch.device) -> Iterator[None]:
-    """Make transformers load on one thread there, since its threads crash converting weights."""
+def _on_one_thread() -> Iterator[None]:
+    """Make transformers read one weight after the other."""
     variable = "HF_DEACTIVATE_ASYNC_LOAD"
     with contextlib.ExitStack() as undo:
-        if device.type == "mps":
-            if variable in os.environ:
-                undo.callback(os.environ.__setitem__, variable, os.environ[variable])
-            else:
-                undo.callback(os.environ.pop, variable)
-            os.environ[variable] = "1"
+        if variable in os.environ:
+            undo.callback(os.environ.__setitem__, variable, os.environ[variable])
+        else:
+            undo.callback(os.environ.pop, variable)
+        os.environ[variable] = "1"
         yield
+
+
+# Given a module, a name and a weight that was just read, it returns what to keep instead, or None.
+Shrink = Callable[[Any, str, Tensor], nn.Parameter | None]
+
+
+@contextlib.contextmanager
+def _shrunk_as_read(shrink_for: Callable[[Any], Shrink]) -> Iterator[None]:
+    """Have each weight that transformers loads pass through the model's `Shrink`, before the next is read."""
+    from transformers import modeling_utils
+
+    def begin(model: Any, *args: Any) -> None:
+        """Take the place of the step in which transformers reserves memory for the whole model."""
+        shrink = shrink_for(model)
+
+        def hook(module: nn.Module, name: str, weight: Any) -> Any:
+            smaller: Any = None
+            if weight is not None and weight.is_floating_point() and not weight.is_meta:
+                smaller = shrink(module, name, weight)
+            if smaller is not None:
+                smaller._is_hf_initialized = True  # or transformers would draw it anew
+            return smaller
+
+        stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(hook))
+
+    with contextlib.ExitStack() as stack, _on_one_thread():
+        stack.callback(setattr, modeling_utils, "caching_allocator_warmup", modeling_utils.caching_allocator_warmup)
+        modeling_utils.caching_allocator_warmup = begin
+        yield
+
+
+def sharded_as_read() -> contextlib.AbstractContextManager:
+    """Return a context in which transformers keeps only this process's share of the layers that it loads."""
+
+    def shrink_for(model: Any) -> Shrink:
+        in_layers = {module for layer in layers(model, "model.shard") for module in layer.modules()}
+        return lambda module, name, weight: sharding.as_placeholder(weight) if module in in_layers else None
+
+    return _shrunk_as_read(shrink_for)
 
 
 def _digest(path: Path) -> str:

@@ -1,6 +1,7 @@
 """The one way from prompts to trajectories: play an episode for each, and score it."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -33,6 +34,8 @@ class Collector:
     environments: Environments | None = None  # with tools or an environment
     rewards: dict[str, Reward] = field(default_factory=dict)
     agent: Agent | None = None
+    # Gives the context in which a process can sample and score by itself, even with sharded models.
+    whole_models: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
 
     @property
     def has_episodes(self) -> bool:
@@ -56,9 +59,7 @@ class Collector:
         runtime = self.runtime
         # Trajectory `i` belongs to row `i // n`, and the processes take the rows in turn.
         own = [i for i in range(len(draws)) if (i // n) % runtime.world_size == runtime.rank]
-        played = []
-        if own:
-            played = self.play([rows[i // n] for i in own], draws[own], noise_seed, entropy=entropy)
+        played = self.play([rows[i // n] for i in own], draws[own], noise_seed, entropy=entropy)
         if calls.signalled.is_set() and (self.agent or any(each.counts["errors"] for each in played)):
             # Ctrl-C reaches the programs that episodes start too, and an agent may hide their end.
             raise MinirlError("the episodes were interrupted")
@@ -75,11 +76,17 @@ class Collector:
     def play(
         self, rows: list[Example], draws: np.ndarray, noise_seed: int, *, entropy: bool = False
     ) -> list[Trajectory]:
-        """Return one scored trajectory for each row, played in this process with the row's draws."""
-        if self.agent is not None:
-            return self._play_agent(self.agent, rows, draws, self.params(noise_seed, entropy=entropy))
-        attempt = partial(self._play, rows, draws, noise_seed, entropy)
-        return self.environments.on_the_right_thread(attempt) if self.environments else attempt()
+        """Return one scored trajectory for each row, played in this process with the row's draws.
+
+        All processes call this together, even one that has no rows.
+        """
+        with self.whole_models():
+            if not rows:
+                return []
+            if self.agent is not None:
+                return self._play_agent(self.agent, rows, draws, self.params(noise_seed, entropy=entropy))
+            attempt = partial(self._play, rows, draws, noise_seed, entropy)
+            return self.environments.on_the_right_thread(attempt) if self.environments else attempt()
 
     def _play(self, rows: list[Example], draws: np.ndarray, noise_seed: int, entropy: bool) -> list[Trajectory]:
         episodes = []

@@ -4,6 +4,7 @@ Loading has been mended since, in ways that change which weights a model has or 
 began before must go on as it began, or its checkpoints would not fit and its curves would jump.
 """
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,11 @@ class Format2Source(ModelSource):
     """A model as format 2 loaded it, which merged an adapter of a tied head into both ends."""
 
     adapter_class = Format2Adapter
+    quantizes_experts = False
+
+    def add_adapters(self, model: Any, settings: ModelSettings) -> None:
+        """Add adapters as it did, which left a mixture's experts and MLPs without."""
+        lora.add(model, settings.lora, partial(lora.text_layers, with_mlps=False))
 
     def takes_processors_template(self, tokenizer: Any) -> bool:
         return not tokenizer.chat_template

@@ -16,10 +16,12 @@ from minirl.config.settings import Config
 from minirl.data.batch import Batch
 from minirl.errors import Diverged, InputError, MinirlError, OutOfMemory
 from minirl.metrics import Mean, Metrics
-from minirl.models.network import Network, layers
+from minirl.models import experts
+from minirl.models.layers import Activations, all_layers
+from minirl.models.network import Network
 from minirl.models.policy import Policy
 from minirl.models.scorer import ScalarHead
-from minirl.models.sharding import is_sharded, local, shard
+from minirl.models.sharding import is_sharded, local
 from minirl.ops.cpu import accumulating_in_place
 from minirl.runtime import BatchSize, Runtime, is_out_of_memory
 from minirl.train import memory
@@ -36,6 +38,7 @@ Parts = list[tuple[Batch, bool]]
 MAX_SKIPS = 3  # updates in a row
 GROWTH_INTERVAL = 200  # updates without an overflow, after which the loss scale doubles
 LARGEST_SCALE = 2.0**24
+_EXPERT_LOAD = "experts/load"  # among the sums of an update's metrics
 
 
 @dataclass
@@ -77,6 +80,7 @@ class Learner:
             lambda: memory.auto_micro_batch_tokens(list(self.networks.values()), config, runtime),
             lambda: memory.tokens_that_fit(list(self.networks.values()), config, runtime),
         )
+        self.activations = memory.asked_activations(config)
         self.scale = LossScale() if runtime.precision == "fp16-mixed" else None
         self.skips = 0  # updates in a row that were not finite
         self.tokens = 0  # trained on so far
@@ -84,6 +88,8 @@ class Learner:
 
         self._config = config
         self._rates: dict[str, float] = {}
+        self._rewards: list[str] = []  # the frozen models that run within a rollout
+        self._asked_activations = self.activations
         self._has_begun = False
         self._has_early_gradient = False  # the weights' `grad` holds that of `early_loss`, and no more
 
@@ -94,20 +100,50 @@ class Learner:
         if name in self.trained:
             raise InputError(f"recipe: a run has one {name} model")
         if isinstance(model, Network):
-            self._wrap_layers(model, checkpointed=self._config.model.activation_checkpointing)
+            self._wrap_layers(model)
         self._rates[name] = self._config.optimizer.lr if lr is None else lr
         # They are sorted, so that the order in which a recipe asks for them changes no sum.
         self.trained = dict(sorted((self.trained | {name: model}).items()))
 
-    def add_frozen(self, name: str, network: Network) -> None:
-        self._wrap_layers(network, checkpointed=False)
+    def add_frozen(self, name: str, network: Network, *, is_reward: bool = False) -> None:
+        self._wrap_layers(network)
         self.frozen[name] = network
+        if is_reward:
+            self._rewards.append(name)
 
-    def _wrap_layers(self, network: Network, *, checkpointed: bool) -> None:
+    def _wrap_layers(self, network: Network) -> None:
         compiled = self._config.model.compile
         if compiled and not self.trained:
             console.note("compiling and checking the layers, which can take a minute or two")
-        network.wrap_layers(checkpointed=checkpointed, compiled=compiled)
+        trains = bool(network.named_parameters())
+        network.wrap_layers(
+            self.activations if trains or all_layers(network.model) else Activations(), compiled=compiled
+        )
+
+    def _hold(self, activations: Activations) -> None:
+        self.activations = activations
+        for network in (self.networks | self.frozen).values():
+            if all_layers(network.model):
+                network.hold(activations)
+
+    def make_room_for(self, tokens: int) -> bool:
+        """Hold fewer activations for a row of so many `tokens`, and return False if nothing is left to try."""
+        return self._use_tiles_for(tokens) or self._offload()
+
+    def _use_tiles_for(self, tokens: int) -> bool:
+        long_pass = tokens // 2  # with a margin, since a pass does not feed every token of its row
+        if self.activations.long_pass is not None and self.activations.long_pass <= long_pass:
+            return False
+        console.warn("out of memory on a single row: trying again with checkpointing, and the MLPs in tiles")
+        self._hold(self.activations._replace(long_pass=long_pass))
+        return True
+
+    def _offload(self) -> bool:
+        if self.activations.offloaded or self.runtime.device.type != "cuda":  # there is no other memory
+            return False
+        console.warn("out of memory on a single row: trying again with activations in the host's memory")
+        self._hold(self.activations._replace(offloaded=True))
+        return True
 
     def require_not_begun(self, name: str) -> None:
         """Refuse a further model once the optimizer exists, as the starting weights may be gone."""
@@ -134,9 +170,9 @@ class Learner:
         if not self.networks:
             raise InputError("recipe: it has nothing to train. Call run.policy() or run.reward_model() in __init__")
         self._has_begun = True
-        if self._config.model.shard:  # only now, since a sharded model cannot be copied
-            for network in (self.networks | self.frozen).values():
-                shard(network.model, layers(network.model, "model.shard"))
+        for name, network in (self.networks | self.frozen).items():
+            if name not in self._rewards:  # each process scores its own samples, so those are made `whole`
+                network.use_fsdp()
         groups = []
         for name, model in self.trained.items():
             parameters = {f"{name}.{key}": weight for key, weight in model.named_parameters().items()}
@@ -275,6 +311,7 @@ class Learner:
             share.tokens(padded=padded),
             longest_uncuttable,
             max(longest_row, enlarged),
+            make_room=lambda: self.make_room_for(longest_uncuttable),
         )
 
     def _in_order(self, batch: Batch, pieces: list[tuple[Tensor, Tensor]]) -> Tensor:
@@ -297,9 +334,13 @@ class Learner:
         """
         # Each part is divided by the whole update's count, so its size does not change the gradient.
         count = _count(batch, per)
+        main = next(iter(self.networks.values()))
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
         for part, is_counted in parts:
+            main.expert_load = None
             losses, metrics = loss(part)
+            if main.expert_load is not None:
+                sums[_EXPERT_LOAD] = sums.get(_EXPERT_LOAD, 0) + main.expert_load * is_counted
             _check_shape(losses, part, per)
             if torch.is_grad_enabled():
                 weights = () if self._config.model.shard else self.optimizer.parameters.values()
@@ -314,6 +355,8 @@ class Learner:
 
     def _means(self, sums: dict[str, Tensor]) -> Metrics:
         """Return the means over all processes. With no values, a metric is absent and the loss 0."""
+        load = sums.pop(_EXPERT_LOAD, None)
+        loads = self.runtime.all_gather([] if load is None else [load.cpu()])
         own = []
         if sums:  # they come to the host in one copy
             own = list(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
@@ -326,7 +369,7 @@ class Learner:
         for name, count in counts.items():
             if count:
                 means[name] = Mean(totals[name] / count, count)
-        return means
+        return means | experts.load_metrics(torch.stack(loads).sum(0)) if loads else means
 
     # Gradients and the update.
 
@@ -385,11 +428,14 @@ class Learner:
                 continue
             if weight.grad is None:  # as for an expert that only another process has used
                 weight.grad = torch.zeros_like(weight)
-            whole.append(runtime.all_reduce(weight.grad))
+            whole.append(weight.grad)
+        runtime.all_reduce(whole)
 
         squares = _sum_of_squares(whole, runtime.device)
         if self._config.model.shard:
-            squares += runtime.all_reduce(_sum_of_squares(shards, runtime.device))
+            of_shards = _sum_of_squares(shards, runtime.device)
+            runtime.all_reduce([of_shards])
+            squares += of_shards
         return math.sqrt(squares)
 
     def _clip_and_step(self, loss: float, norm: float) -> None:
@@ -440,7 +486,16 @@ class Learner:
         return self._means(sums), norm
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skips": self.skips, "loss_scale": asdict(self.scale) if self.scale else None}
+        state: dict[str, Any] = {"skips": self.skips, "loss_scale": asdict(self.scale) if self.scale else None}
+        if self.activations != self._asked_activations:
+            state["activations"] = {"asked": list(self._asked_activations), "used": list(self.activations)}
+        return state
+
+    def load_activations(self, state: dict[str, Any]) -> None:
+        """Go on with what running out of memory has led to, since tiles round differently."""
+        saved = state.get("activations")
+        if saved and saved["asked"] == list(self._asked_activations):
+            self._hold(Activations(*saved["used"]))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skips = state["skips"]

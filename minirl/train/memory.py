@@ -5,21 +5,22 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from minirl.config import Job, schema
 from minirl.config.settings import Config, LoraSettings, OptimizerSettings
+from minirl.models import families, lora
 from minirl.models.families import BACKBONE, CLASSIFIER, text_modules
+from minirl.models.layers import LONG_PASS, Activations
 from minirl.models.load import frozen_dtype, skeleton
 from minirl.models.network import Network
 from minirl.models.policy import Policy
-from minirl.models.sharding import is_sharded
+from minirl.models.sharding import local, share_of
 from minirl.models.source import ModelSource
 from minirl.runtime import Runtime
 
 GB = 1e9
 HEADROOM = 0.85  # the share of a limit that `minirl tune` lets a size use
 NF4_BYTES = 0.5 + 4 / 64  # four bits, and a float32 scale for each block of 64
+EXPERT_BYTES = 0.5 + 2 / 64  # their scales are in half precision
 
 
 class Footprint(NamedTuple):
@@ -73,14 +74,22 @@ class ModelShape(NamedTuple):
         hidden = get("hidden_size", 4096)
         heads = get("num_attention_heads", 1)
         mlp_size = get("moe_intermediate_size", get("intermediate_size", 4 * hidden))
-        intermediate = mlp_size * get("num_experts_per_tok", 1)
+        chosen = families.experts_per_token(config)
+        # Each of a token's experts also has a copy of its input and of its output.
+        intermediate = mlp_size if chosen == 1 else chosen * (mlp_size + hidden)
         kv = get("num_key_value_heads", heads) * get("head_dim", hidden // heads)
         return cls(get("num_hidden_layers", 32), hidden, intermediate, kv, get("vocab_size", 0))
 
 
+def asked_activations(config: Config) -> Activations:
+    offloaded = config.model.activation_offloading
+    checkpointed = offloaded or config.model.activation_checkpointing
+    return Activations(checkpointed, offloaded, LONG_PASS if checkpointed else None)
+
+
 def auto_micro_batch_tokens(networks: Sequence[Network], config: Config, runtime: Runtime) -> int:
     """Return as many tokens as fit, up to where the matrix products stop getting faster."""
-    most = 16384
+    most = LONG_PASS
     if runtime.device.type == "cpu":
         # A CPU gains a tenth from 512 tokens to 1,024. A policy and a critic that take turns have
         # the memory for that.
@@ -94,8 +103,10 @@ def tokens_that_fit(networks: Sequence[Network], config: Config, runtime: Runtim
         shape = ModelShape.of(network.model.config)
         per_layer = 12 * shape.hidden + 4 * shape.intermediate  # what a gated layer keeps for backward
         kept = shape.layers * per_layer
-        if config.model.activation_checkpointing:
-            kept = shape.layers * shape.hidden + 2 * per_layer
+        if network.activations.checkpointed:
+            kept = 2 * per_layer
+            if not (network.activations.offloaded and runtime.device.type == "cuda"):
+                kept += shape.layers * shape.hidden
         bytes_per_token += _activation_bytes(runtime) * kept
         if isinstance(network, Policy) and network.logit_transform is None:  # it has all its logits
             bytes_per_token += 16 * shape.vocab
@@ -126,7 +137,7 @@ def _room(networks: Sequence[Network], config: Config, runtime: Runtime) -> floa
     If that is too much after all, running out of memory halves the size.
     """
     weights = [weight for network in networks for weight in network.named_parameters().values()]
-    counts = [weight.numel() / (runtime.world_size if is_sharded(weight) else 1) for weight in weights]
+    counts = [local(share_of(weight)).numel() for weight in weights]
     itemsize = max((weight.element_size() for weight in weights), default=0)
     coming = trained_footprint(sum(counts), max(counts, default=0), itemsize, config.optimizer, runtime.device.type)
     free = runtime.free_memory()
@@ -142,31 +153,31 @@ class ParameterCount(NamedTuple):
     size: int
     head: int  # in an output head that is not tied to the embedding
     largest: int  # in one tensor
-    linears: dict[str, tuple[int, ...]]  # the shapes of the layers that LoRA can adapt, by name
+    in_linears: int  # in the text part's linear layers, but for the head
+    in_experts: int
+    model: Any
 
     @classmethod
     def of(cls, source: ModelSource, auto_class: str) -> "ParameterCount":
-        from transformers.pytorch_utils import Conv1D
-
         model = skeleton(source, auto_class)
         sizes = [weight.numel() for weight in model.parameters()]
         backbone = sum(weight.numel() for weight in model.base_model.parameters())
-        linears = {}
-        for name, module in text_modules(model).items():
-            if isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings():
-                linears[name] = tuple(module.weight.shape)
-        return cls(sum(sizes), sum(sizes) - backbone, max(sizes), linears)
+        linears = lora.linear_layers(model, text_modules(model))
+        in_linears = sum(model.get_submodule(name).weight.numel() for name in linears)
+        in_experts = sum(model.get_parameter(name).numel() for name in lora.expert_stacks(model, []))
+        return cls(sum(sizes), sum(sizes) - backbone, max(sizes), in_linears, in_experts, model)
 
-    def in_linears(self) -> int:
-        return sum(rows * columns for rows, columns in self.linears.values())
-
-    def in_adapters(self, lora: LoraSettings) -> int:
-        endings = tuple(f".{target}" for target in lora.targets)
+    def in_adapters(self, settings: LoraSettings) -> int:
         total = 0
-        for name, (rows, columns) in self.linears.items():
-            if not endings or f".{name}".endswith(endings):
-                total += lora.rank * (rows + columns)
+        for name in lora.text_layers(self.model, settings.targets):
+            total += settings.rank * sum(self.model.get_submodule(name).weight.shape)
+        for name in lora.expert_stacks(self.model, settings.targets):
+            experts, rows, columns = self.model.get_parameter(name).shape
+            total += lora.expert_rank(self.model, settings.rank) * experts * (rows + columns)
         return total
+
+    def saved_by_nf4(self, itemsize: int) -> float:
+        return self.in_linears * (itemsize - NF4_BYTES) + self.in_experts * (itemsize - EXPERT_BYTES)
 
 
 class Estimator:
@@ -215,7 +226,7 @@ class Estimator:
             trained = trained_footprint(sum(adapters), 0, 4, config.optimizer, self._device)
             frozen_bytes += sum(each.size for each in self._loaded) * frozen_itemsize
             if model.quantize == "nf4":
-                frozen_bytes -= sum(each.in_linears() for each in self._loaded) * (frozen_itemsize - NF4_BYTES)
+                frozen_bytes -= sum(each.saved_by_nf4(frozen_itemsize) for each in self._loaded)
             copy_bytes = adapters[0] * 4
         else:
             count = sum(each.size for each in self._trained)
@@ -232,14 +243,14 @@ class Estimator:
         bf16 = {"model.precision": "bf16"}
         eight_bits = {"optimizer.name": "adamw_8bit"}
         in_backward = {"optimizer.in_backward": True, "optimizer.max_grad_norm": None}
-        lora = {"model.lora.rank": self._config.model.lora.rank or 16, "model.frozen_precision": "bf16"}
+        adapters = {"model.lora.rank": self._config.model.lora.rank or 16, "model.frozen_precision": "bf16"}
         remedies: list[dict[str, Any]] = [
             eight_bits,
             bf16,
             bf16 | eight_bits,
             bf16 | eight_bits | in_backward,
-            lora,
-            lora | {"model.quantize": "nf4"},
+            adapters,
+            adapters | {"model.quantize": "nf4"},
         ]
         for remedy in remedies:
             config = self._config

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from minirl import console, plugins, seeds
@@ -24,7 +25,7 @@ from minirl.files import digest
 from minirl.models import selfcheck
 from minirl.models.attention import Unsupported
 from minirl.models.quantization import require_bitsandbytes
-from minirl.models.sharding import is_sharded, local, shaped_like, unsharded
+from minirl.models.sharding import is_sharded, local, placed_like, whole_pieces
 
 BITSANDBYTES = {
     "adamw_8bit": "AdamW8bit",
@@ -266,13 +267,22 @@ class Optimizer:
     def save(self, folder: Path | None) -> None:
         """Write the state whole and by the weights' names, so that it loads under any sharding.
 
-        Every process must call this, to gather the shards. Only the one with a `folder` writes.
+        Every process must call this, to gather the shards, and the one with a `folder` writes. What
+        was sharded goes into a file for each layer.
         """
-        state = {}
+        entries = {}
         for name, parameter in self.parameters.items():
-            state[name] = unsharded(self.inner.state.get(parameter, {}), keep=folder is not None)
-        if folder is None:
-            return
+            for key, value in self.inner.state.get(parameter, {}).items():
+                entries[f"{name}:{key}"] = value
+        for number, piece in enumerate(whole_pieces(entries)):
+            if folder is not None and number:
+                save_file(piece, folder / f"layer-{number:05d}.safetensors")
+            elif folder is not None:
+                self._save_unsharded(piece, folder)
+
+    def _save_unsharded(self, entries: dict[str, Any], folder: Path) -> None:
+        state: dict[str, dict[str, Any]] = {name: {} for name in self.parameters}
+        _sort_by_weight(entries, state)
         groups = {}
         for group in self.inner.param_groups:
             for parameter in group["params"]:
@@ -287,11 +297,13 @@ class Optimizer:
 
     def load(self, folder: Path) -> None:
         """Restore what `save` wrote. `load_state_dict` would round it to the weights' type."""
-        saved = torch.load(folder / FILE, map_location="cpu", weights_only=True)
+        saved = torch.load(folder / FILE, map_location="cpu", weights_only=True, mmap=True)
+        for path in folder.glob("layer-*.safetensors"):  # the files are mapped, and only a share is read
+            _sort_by_weight(load_file(path), saved["state"])
         self.num_updates = saved["count"]
         for group in self.inner.param_groups:
             first_name = self._names[group["params"][0]]
-            group.update(saved["groups"][first_name])
+            group.update(copy.deepcopy(saved["groups"][first_name]))
             for parameter in group["params"]:
                 state = {}
                 for key, value in saved["state"].pop(self._names[parameter]).items():
@@ -305,11 +317,18 @@ class Optimizer:
         if key == "step":  # only torch's fused and capturable optimizers count on the device
             on_device = group.get("fused") or group.get("capturable")
             if not on_device or parameter in self._fused_groups:
-                return value
+                return value.clone()
         inner: Any = self.inner  # a paged optimizer of bitsandbytes allocates its own moments
         if key in ("state1", "state2") and getattr(inner, "is_paged", False):
             return inner.get_state_buffer(parameter, dtype=value.dtype).copy_(value)
-        return shaped_like(value.to(parameter.device), parameter)
+        return placed_like(value, parameter)
+
+
+def _sort_by_weight(entries: dict[str, Any], state: dict[str, dict[str, Any]]) -> None:
+    """Put entries that are named `weight:key` into their weights' `state`."""
+    for entry, value in entries.items():
+        name, _, key = entry.partition(":")
+        state[name][key] = value
 
 
 def _torch_groups(models: list[ParameterGroup], weight_decay: float) -> list[dict[str, Any]]:

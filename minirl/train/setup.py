@@ -6,9 +6,9 @@ Each part is made when it is first asked for. `minirl run` and `minirl eval` ask
 
 import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from minirl.data.splits import Splits, load_set, load_splits, split_key, untrain
 from minirl.engine.generator import Engine, Generator
 from minirl.errors import InputError, first_line
 from minirl.images import image_tokens
-from minirl.models import vocabulary
+from minirl.models import sharding, vocabulary
 from minirl.models.load import embeddings, load_model
 from minirl.models.network import ImageUse
 from minirl.models.policy import Policy
@@ -337,7 +337,7 @@ class Setup:
         classifier = self.load(source, "classifier")
         self.classifiers.append(classifier)
         if classifier.packed is not None:
-            self.learner.add_frozen(f"rewards.{name}", classifier.packed)
+            self.learner.add_frozen(f"rewards.{name}", classifier.packed, is_reward=True)
         size = self.learner.size
         data = self.config.data
         is_one_family = source.config().model_type == self.start.config().model_type
@@ -367,11 +367,24 @@ class Setup:
             raise InputError("rollout.stop_token_ids holds an id beyond the model's vocabulary")
         end_ids = self.chat.stop_ids(model.config, getattr(model, "generation_config", None))
         generator = self._generator or self._engine(policy)
-        return Collector(generator, self.chat, settings, end_ids, self.runtime, self.environments, rewards, self.agent)
+        whole = partial(self._whole_models, policy)
+        return Collector(
+            generator, self.chat, settings, end_ids, self.runtime, self.environments, rewards, self.agent, whole
+        )
+
+    @contextlib.contextmanager
+    def _whole_models(self, policy: Policy) -> Iterator[None]:
+        """Give this process its own copies of the policy and the reward models, if they are sharded."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(policy.whole())
+            for classifier in self.classifiers:
+                stack.enter_context(sharding.whole(classifier.model, None))
+            yield
 
     def _engine(self, policy: Policy) -> Engine:
         if policy not in self.engines:
-            engine = Engine(policy, self.rollout_size, online=self.job.online and self.job.module is not None)
+            with policy.whole():
+                engine = Engine(policy, self.rollout_size, online=self.job.online and self.job.module is not None)
             self.learner.size.last_resorts.append(engine.give_up_graphs)
             self.engines[policy] = engine
         return self.engines[policy]

@@ -226,6 +226,7 @@ class Trainer:
         """Take the saved batch sizes early, so that the reference is rounded as it was."""
         for size in self._sizes():
             size.load_state_dict(state["sizes"][size.key])
+        self.learner.load_activations(state)
 
     def load_part(self, name: str, checkpoint: Path, state: dict[str, Any]) -> None:
         try:

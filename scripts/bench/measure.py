@@ -376,6 +376,7 @@ def minirl_engine(job, watch: Stopwatch) -> tuple:
     from minirl.engine.generator import Engine, generate_all
     from minirl.engine.sampling import SamplingParams, uniforms
     from minirl.models.fast_layers import use_fast_layers
+    from minirl.models.layers import Activations
     from minirl.models.policy import Policy
     from minirl.runtime import BatchSize
 
@@ -384,7 +385,7 @@ def minirl_engine(job, watch: Stopwatch) -> tuple:
         model = model.half() if job.precision == "fp16-mixed" else model
     use_fast_layers(model, "policy", gradients=False)
     policy = Policy(model, None, "policy", contextlib.nullcontext)
-    policy.wrap_layers(checkpointed=False, compiled=True)
+    policy.wrap_layers(Activations(), compiled=True)
     config = model.config
     token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     row_bytes = 1.5 * sum(job.lengths) * token_bytes  # a row of the mean length, in a pool that has room to grow

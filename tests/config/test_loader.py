@@ -135,7 +135,6 @@ def test_a_file_as_people_save_it_is_the_same_config(load, text, encoding):
         ("ppo.minibatches=99", "above train.batch_size"),
         ("model.quantize=nf4", "needs model.lora.rank"),
         ("optimizer.in_backward=true", "max_grad_norm=null"),
-        ("model.shard=true", "offline recipes"),
         ("eval.patience=2", "needs eval.best"),
     ],
 )

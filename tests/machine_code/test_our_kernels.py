@@ -12,7 +12,7 @@ if stand_in.ACTIVE or importlib.util.find_spec("triton") is None:
     pytest.skip("it needs Triton's compiler", allow_module_level=True)
 
 from minirl.engine.paged_cache import BLOCK_SIZES
-from minirl.ops.cuda import bf16_updates, decode_attention, token_draw
+from minirl.ops.cuda import bf16_updates, decode_attention, grouped_products, token_draw
 from tests.cuda.selection import cases
 from tests.machine_code.cubins import CARDS, compiling_for
 
@@ -80,3 +80,31 @@ def test_updates(architecture):
     for code, budget in zip(found, (110, 55, 55), strict=True):  # for each weight
         assert_fits(code, architecture)
         assert len(code.instructions) * code.threads / bf16_updates._TILE <= budget
+
+
+@pytest.mark.parametrize("architecture", cases(CARDS, in_ci=[89]))
+def test_grouped_products(architecture):
+    """At the shapes of Qwen3-30B-A3B and gpt-oss, for a decode step and for a micro-batch."""
+    half = torch.bfloat16
+    table, ends = zeros(256, 2).float(), zeros(4).long()
+    stacks = [
+        (zeros(4, 1536, 2048, dtype=torch.float32), 2048, None, None),
+        (zeros(4, 2880, 5760, dtype=half).mT, 2880, None, None),
+        (zeros(4, 1536, 1024, dtype=torch.uint8), 2048, zeros(4, 1536, 32, dtype=half), table),
+        (zeros(4, 5760, 1440, dtype=torch.uint8), 2880, zeros(4, 5760, 90, dtype=torch.uint8), table),
+        (zeros(4, 2, 2048, dtype=torch.float32), 2048, None, None),
+        (zeros(4, 1536, 2, dtype=half), 2, None, None),
+    ]
+    with compiling_for(architecture) as found:
+        for values, inputs, *packing in stacks:
+            for rows in 8, 512:
+                x, y = zeros(rows, inputs, dtype=half), zeros(rows, values.shape[1], dtype=half)
+                grouped_products.multiply(y, x, ends, values, inputs, *packing, backward=False)
+            grouped_products.multiply(x, y, ends, values, inputs, *packing, backward=True)
+            if values.is_floating_point():
+                grouped_products.add_up(torch.zeros_like(values).contiguous(), y, x, ends)
+    assert len(found) == 22
+    for code in found:
+        print(code.name, code.registers, code.spilled, code.shared, [len(loop) for loop in code.loops])
+        assert_fits(code, architecture)
+        assert any("MMA" in line for line in code.instructions)

@@ -12,9 +12,11 @@ from minirl.runtime import Runtime
 def load():
     """`load(folder, role, rank=..., targets=...)` loads a model on the CPU, without a run."""
 
-    def load(folder, role="policy", *, rank=0, targets=(), **options):
+    def load(folder, role="policy", *, rank=0, targets=(), quantize="none", **options):
         source = ModelSource(str(folder), "model.name")
-        settings = ModelSettings(name=source.name, lora=LoraSettings(rank=rank, targets=list(targets)))
+        settings = ModelSettings(
+            name=source.name, quantize=quantize, lora=LoraSettings(rank=rank, targets=list(targets))
+        )
         return load_model(source, role, Runtime("cpu"), settings, **options)
 
     return load

@@ -9,6 +9,7 @@ import torch
 import minirl
 from minirl.engine.generator import Engine
 from minirl.engine.paged_decoder import PagedDecoder
+from minirl.models.layers import Activations
 from minirl.models.policy import Policy
 from minirl.ops import tiles
 from tests import toys
@@ -132,7 +133,7 @@ def test_layers_that_are_wrong_only_in_a_decode_step_still_train(use_backend, ca
 
     use_backend(planted(wrong_for_two_tokens))
     policy = Policy(toys.make_model(), None, "toy", contextlib.nullcontext)
-    policy.wrap_layers(checkpointed=False, compiled=True)
+    policy.wrap_layers(Activations(), compiled=True)
     engine = toys.engine(policy, 1, online=True)
     assert engine.paths.decoder is PagedDecoder
     assert (policy.compiled, engine.paths.compiled) == ("in parts", False)

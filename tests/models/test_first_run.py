@@ -11,6 +11,7 @@ import torch
 from minirl import InputError
 from minirl.models import selfcheck
 from minirl.models.attention import Unsupported
+from minirl.models.layers import Activations
 from minirl.models.policy import Policy
 from minirl.ops import tiles
 from minirl.runtime import Runtime
@@ -140,7 +141,7 @@ def test_compiled_layers_that_round_less_than_the_models_own_are_used(monkeypatc
     )
     tiles.compile_function.cache_clear()
     try:
-        policy.wrap_layers(checkpointed=False, compiled=True)
+        policy.wrap_layers(Activations(), compiled=True)
     finally:
         torch.compiler.reset()
         tiles.compile_function.cache_clear()

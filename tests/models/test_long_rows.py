@@ -8,7 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from minirl.data.batch import Batch, Example
-from minirl.models import attention
+from minirl.models import attention, fast_layers
+from minirl.models.layers import Activations
 from minirl.models.policy import Policy
 from tests import toys
 
@@ -95,3 +96,49 @@ def test_backward_computes_a_tile_under_the_autocast_of_its_forward(monkeypatch)
     whole = gradient()
     monkeypatch.setattr(attention, "TILE_ENTRIES", 0)
     torch.testing.assert_close(gradient(), whole, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "glm4_moe", "bloom", "lfm2", "opt"])
+@pytest.mark.parametrize("rank", [0, 2])
+def test_tiles_change_no_result(family, rank, load, tmp_path):
+    policy = load(toys.save_model(tmp_path, family), rank=rank)
+    weights = list(policy.named_parameters().values())
+    batch = toys.random_batch()
+
+    def results():
+        logps = policy.logprobs(batch)
+        with torch.no_grad():
+            scored = policy.logprobs(batch)
+        return logps, scored, torch.autograd.grad(logps.sum(), weights), policy.expert_load
+
+    expected = results()
+    policy.hold(Activations(long_pass=28))
+    assert policy.activations.long_pass == 28
+    torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_an_mlp_that_mixes_tokens_gets_no_tiles(load, tmp_path, capsys):
+    policy = load(toys.save_model(tmp_path))
+    policy.model.model.layers[0].mlp.down_proj.register_forward_hook(lambda _, args, out: out - out.mean(1))
+    policy.hold(Activations(long_pass=28))
+    assert policy.activations == Activations(checkpointed=True)
+    assert "using no tiles for long rows" in capsys.readouterr().err
+
+
+def test_a_row_that_does_not_fit_is_tried_in_tiles_and_the_run_resumes_exactly(train, monkeypatch, capsys):
+    roomy = train("dpo", "train.steps=3", out="roomy")
+    swiglu = fast_layers.swiglu
+
+    def short_of_memory(gate, up):
+        if gate.shape[:-1].numel() > 20 and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError
+        return swiglu(gate, up)
+
+    monkeypatch.setattr(fast_layers, "swiglu", short_of_memory)
+    tight = train("dpo", "train.steps=3", out="tight")
+    assert "trying again with checkpointing, and the MLPs in tiles" in capsys.readouterr().err
+    toys.assert_same_curve(tight, roomy)
+    train("dpo", "train.steps=2", out="resumed")
+    capsys.readouterr()
+    toys.assert_same_run(train("dpo", "train.steps=3", out="resumed"), tight)
+    assert "out of memory" not in capsys.readouterr().err

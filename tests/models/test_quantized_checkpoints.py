@@ -79,6 +79,22 @@ def as_mxfp4(weights):
         yield name, values.flatten(2).mT.contiguous(), saved
 
 
+def plain_and_quantised(tmp_path, family, convert, config):
+    """Two checkpoints of the same numbers."""
+    plain = toys.save_model(tmp_path / "plain", family, intermediate_size=64)
+    few = shutil.copytree(plain, tmp_path / "few")
+    weights = {name: x.clone() for name, x in load_file(plain / "model.safetensors").items()}
+    packed = dict(weights)
+    for name, values, saved in list(convert(weights)):
+        weights[name] = values
+        del packed[name]
+        packed |= saved
+    for folder, state in (plain, weights), (few, packed):
+        save_file(state, folder / "model.safetensors", {"format": "pt"})
+    declare(few, **config)
+    return plain, few
+
+
 FP8 = "llama", as_fp8, {"quant_method": "fp8", "weight_block_size": [16, 16]}
 MXFP4 = "gpt_oss", as_mxfp4, {"quant_method": "mxfp4"}
 
@@ -94,17 +110,7 @@ MXFP4 = "gpt_oss", as_mxfp4, {"quant_method": "mxfp4"}
 )
 @pytest.mark.slow
 def test_fp8_and_mxfp4_train_as_the_numbers_that_they_stand_for(family, convert, config, rank, train, tmp_path):
-    plain = toys.save_model(tmp_path / "plain", family, intermediate_size=64)
-    few = shutil.copytree(plain, tmp_path / "few")
-    weights = {name: x.clone() for name, x in load_file(plain / "model.safetensors").items()}
-    packed = dict(weights)
-    for name, values, saved in list(convert(weights)):
-        weights[name] = values
-        del packed[name]
-        packed |= saved
-    for folder, state in (plain, weights), (few, packed):
-        save_file(state, folder / "model.safetensors", {"format": "pt"})
-    declare(few, **config)
+    plain, few = plain_and_quantised(tmp_path, family, convert, config)
     exports = []
     for folder in plain, few:
         for steps in 1, 2:
@@ -114,6 +120,16 @@ def test_fp8_and_mxfp4_train_as_the_numbers_that_they_stand_for(family, convert,
         exports.append(load_file(f"{folder}-out/model.safetensors"))
     torch.testing.assert_close(*exports)
     assert "quantization_config" not in (tmp_path / "few-out/config.json").read_text()
+
+
+def test_under_nf4_the_experts_of_mxfp4_stay_packed_and_lose_nothing(load, tmp_path, capsys):
+    plain, few = plain_and_quantised(tmp_path, *MXFP4)
+    ours = load(few, rank=2, quantize="nf4").model.model.layers[1].mlp.experts
+    assert "dequantised" not in capsys.readouterr().err
+    assert ours.get_base_layer().gate_up_proj.dtype == torch.uint8
+    own = load(plain).model.model.layers[1].mlp.experts
+    routed = torch.randn(9, 32), torch.rand(9, 4).topk(2).indices, torch.rand(9, 2)
+    torch.testing.assert_close(ours(*routed), type(own).forward.__wrapped__(own, *routed))
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "compressed-tensors"])

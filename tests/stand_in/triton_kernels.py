@@ -6,11 +6,13 @@ are stood in for by plain formulas. test_kernel_traffic.py holds the counts agai
 
 import ctypes
 import functools
+from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
 
 from minirl.engine.sampling import SamplingParams, sample_tokens
+from minirl.ops.grouped import Matrices
 from tests.stand_in import interpreter
 from tests.stand_in.card import allocation_at, card
 from tests.stand_in.costs import Cost
@@ -79,6 +81,30 @@ def _draw_tokens(a):
     a.results.copy_(torch.stack(sample_tokens(a.logits, a.uniforms, params, noise), 1))
 
 
+def _groups(a):
+    edges = [0, *a.ends.tolist()]
+    return [(group, slice(*rows)) for group, rows in enumerate(pairwise(edges)) if rows[0] < rows[1]]
+
+
+def _multiply_groups(a):
+    matrices = Matrices(a.values, a.INS, a.scales, a.table)
+    for group, rows in _groups(a):
+        matrix = matrices.of(group, a.x.dtype).float()
+        a.out[rows] = a.x[rows].float() @ (matrix if a.BACKWARD else matrix.T)
+
+
+def _add_up_groups(a):
+    a.out.zero_()
+    for group, rows in _groups(a):
+        a.out[group] = a.grad[rows].float().T @ a.x[rows].float()
+
+
+def _products_traffic(a):
+    """Each byte once, as if the cache held all that programs share."""
+    matrix = sum(x[0].numel() * x.element_size() for x in tensors([a.values, a.scales]))
+    return len(_groups(a)) * matrix + a.x.nbytes + a.out.nbytes
+
+
 def _spans_traffic(a):
     token = a.KEY_HEADS * (a.K_DIM + a.V_DIM) * a.q.element_size()
     reader = a.q[0].nbytes + a.outputs[0].nbytes + a.sums[0].nbytes
@@ -102,6 +128,8 @@ KERNELS = {
     "attend_to_spans": (_attend_to_spans, _spans_traffic),
     "merge_parts": (_merge_parts, _merge_traffic),
     "draw_tokens": (_draw_tokens, _draw_traffic),
+    "multiply_groups": (_multiply_groups, _products_traffic),
+    "add_up_groups": (_add_up_groups, lambda a: a.grad.nbytes + a.x.nbytes + a.out.nbytes),
     "round_sum": (None, lambda a: sum(x.nbytes for x in tensors([a.x, a.addend, a.out]))),
     "step_adamw": (None, lambda a: a.grads.nbytes + 2 * (a.weights.nbytes + a.means.nbytes + a.squares.nbytes)),
 }

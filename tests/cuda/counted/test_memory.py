@@ -1,5 +1,6 @@
 """Each GPU config at its models' real shapes, on its worst rows, against its card."""
 
+import gc
 import json
 import re
 
@@ -9,6 +10,7 @@ import torch
 from minirl import config
 from minirl.cli import main, tune, tune_worker
 from minirl.data.batch import Batch
+from minirl.errors import OutOfMemory
 from minirl.runtime import Runtime
 from minirl.train.memory import Estimator
 from minirl.train.setup import Setup
@@ -23,6 +25,19 @@ USABLE = 0.9  # of a card. The rest is for CUDA's context, kernels' workspaces a
 RATES = {24e9: (60e12, 0.8e12), 80e9: (200e12, 1.6e12)}
 
 
+@pytest.fixture
+def tuning_here(monkeypatch, tmp_path):
+    def in_this_process(setup, request):
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            yield from tune_worker.measure(json.loads(json.dumps(request | {"config": setup.job.tree()})), tmp_path)
+        except (OutOfMemory, torch.OutOfMemoryError):
+            yield {"end": "out of memory"}
+
+    monkeypatch.setattr(tune, "_run_worker", in_this_process)
+
+
 def place(completions):
     return list(range(len(completions)))
 
@@ -33,6 +48,8 @@ def at_real_shape(name, folder, shape=None, **changes):
     room = job.config.data.max_length - job.online * job.config.rollout.max_new_tokens
     text = "\N{SNOWMAN}" * (room // 3)  # three tokens each
     row = {"prompt": text, "answer": "1"} if job.online else {"prompt": "", "chosen": text, "rejected": f"No{text}"}
+    if job.name == "sft":
+        row = {"prompt": "", "completion": text}
     rows = [
         row | {"prompt": f"{row['prompt']}{n}", "question": f"{text}{n}"} for n in range(job.config.train.batch_size)
     ]
@@ -70,7 +87,7 @@ def peak_of_two_steps(name, overrides):
     return torch.cuda.max_memory_allocated()
 
 
-@pytest.mark.parametrize("name", cases(toys.FOR_GPUS, in_ci=["grpo/1.5b-24gb"]))
+@pytest.mark.parametrize("name", cases(toys.FOR_GPUS, in_ci=["grpo/1.5b-24gb", "sft/20b-moe-qlora-16gb"]))
 def test_a_gpu_config_fits_its_card(name, tmp_path, weightless, capsys, refused):
     peak = peak_of_two_steps(name, at_real_shape(name, tmp_path))
     assert peak < USABLE * card.memory
@@ -87,13 +104,9 @@ def test_a_gpu_config_fits_its_card(name, tmp_path, weightless, capsys, refused)
         pytest.param("ppo/1.5b-lora-24gb", {}, id="online", marks=pytest.mark.release),
     ],
 )
-def test_tune_chooses_sizes_in_a_few_minutes(name, changes, tmp_path, weightless, monkeypatch, capsys):
+def test_tune_chooses_sizes_in_a_few_minutes(name, changes, tmp_path, weightless, tuning_here, monkeypatch, capsys):
     overrides = at_real_shape(name, tmp_path, **changes)
 
-    def in_this_process(setup, request):
-        yield from tune_worker.measure(json.loads(json.dumps(request | {"config": setup.job.tree()})), tmp_path)
-
-    monkeypatch.setattr(tune, "_run_worker", in_this_process)
     products, traffic = RATES[card.memory]
     with counting() as counts:
 
@@ -114,3 +127,14 @@ def test_other_sizes_fit_without_compiling(name, shape, tmp_path, weightless, ca
     overrides = [*at_real_shape(name, tmp_path, shape), "model.compile=false", "train.batch_size=12"]
     assert peak_of_two_steps(name, overrides) < USABLE * card.memory
     assert "out of memory" not in capsys.readouterr().err
+
+
+def test_a_long_row_that_does_not_fit_gets_tiles_and_offloading(tmp_path, weightless, tuning_here, capsys):
+    name = "sft/8b-80k-qlora-24gb"
+    overrides = [*at_real_shape(name, tmp_path, num_hidden_layers=12), "model.activation_offloading=false"]
+    card.memory = 18e9
+    peak_of_two_steps(name, overrides)
+    said = capsys.readouterr().err
+    assert 0 < said.index("the MLPs in tiles") < said.index("activations in the host's memory")
+    assert main(["tune", name, *overrides, "--memory-limit=18GB"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].startswith("model.activation_offloading=true ")
