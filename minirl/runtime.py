@@ -359,6 +359,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _release_memory() -> None:
+    # A backward pass that failed on this thread has left tasks in autograd's queue, which hold its
+    # activations until the next one.
+    with torch.enable_grad():
+        torch.zeros((), device="cpu", requires_grad=True).neg().backward()
     gc.collect()
     torch.cuda.empty_cache()  # does nothing without CUDA
     if torch.backends.mps.is_available():

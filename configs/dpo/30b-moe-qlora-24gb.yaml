@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B with QLoRA, experts included, on a 24 GB card. Needs bitsandbytes.
-# Never run on that card. Estimated before activations: 18.6 GB. `minirl tune` measures it on yours.
+# Never run on that card. Estimated before activations: 18.7 GB. `minirl tune` measures it on yours.
 recipe: dpo
 model:
   name: Qwen/Qwen3-30B-A3B

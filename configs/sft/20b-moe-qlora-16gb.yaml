@@ -1,5 +1,5 @@
 # gpt-oss-20b with QLoRA, experts included, on a 16 GB card with bf16. Needs bitsandbytes.
-# Never run on that card. Estimated before activations: 13.2 GB. `minirl tune` measures it on yours.
+# Never run on that card. Estimated before activations: 13.3 GB. `minirl tune` measures it on yours.
 recipe: sft
 model:
   name: openai/gpt-oss-20b

@@ -189,7 +189,7 @@ def count_load(model: Any, choices: list[Tensor], layout: Any) -> Tensor | None:
     """
     sizes = [len(each.down_proj) for each in families.experts(model).values()]
     ids = layout.inputs["input_ids"]
-    if not choices or sum(map(len, choices)) != len(sizes) * ids.numel():
+    if sum(map(len, choices)) != len(sizes) * ids.numel():
         return None
     by_layer = torch.cat(choices).to(ids.device).view(len(sizes), *ids.shape, -1)
     read = layout.gather(by_layer.permute(1, 2, 0, 3)).transpose(0, 1).flatten(1)

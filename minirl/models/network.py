@@ -18,7 +18,8 @@ from minirl.models.attention import Unsupported, use_attention
 from minirl.models.layers import Activations, Compiled
 from minirl.models.packing import IMAGES, FlashPacked, Layout
 from minirl.models.saving import Extras, adapter_state, load_adapter, save_adapter, save_model
-from minirl.models.source import quiet_transformers, sharded_as_read, without_hub_kernels
+from minirl.models.source import quiet_transformers, without_hub_kernels
+from minirl.models.streaming import sharded_as_read
 from minirl.ops.grouped import recorded_choices
 
 Autocast = Callable[[], contextlib.AbstractContextManager]
@@ -58,7 +59,7 @@ class Network:
         self.extras = extras or Extras()
         self.compiled: Compiled = None
         self.activations = Activations()
-        self.expert_load: Tensor | None = None  # [layers, experts], of the last pass with gradients
+        self._expert_loads: list[Tensor] | None = None  # inside `counting_experts`
         self._without_fsdp: Any = None  # once `model` is under FSDP2: its twin, which has placeholders
         if layout is None:
             with autocast(), quiet_transformers():
@@ -138,18 +139,29 @@ class Network:
 
     def read_hidden(self, layout: Layout) -> Tensor:
         """Return [n, H]: the last hidden states at the places that the layout reads."""
-        with self._counting_experts(layout):
+        with self._counted(layout):
             return layout.gather(self.hidden(layout.inputs))
 
     @contextlib.contextmanager
-    def _counting_experts(self, layout: Layout) -> Iterator[None]:
-        if not torch.is_grad_enabled():
+    def counting_experts(self) -> Iterator[list[Tensor]]:
+        """Yield a list that gets `experts.count_load` of each pass with gradients through a mixture."""
+        self._expert_loads = []
+        try:
+            yield self._expert_loads
+        finally:
+            self._expert_loads = None
+
+    @contextlib.contextmanager
+    def _counted(self, layout: Layout) -> Iterator[None]:
+        """Enclose the pass over a layout."""
+        if self._expert_loads is None or not torch.is_grad_enabled():
             yield
             return
         with recorded_choices() as choices:
             yield
-        if choices:
-            self.expert_load = experts.count_load(self.model, choices, layout)
+        load = experts.count_load(self.model, choices, layout) if choices else None
+        if load is not None:
+            self._expert_loads.append(load)
 
     @torch.no_grad()
     def width(self) -> int:

@@ -158,7 +158,7 @@ class Policy(Network):
     def _predict(self, layout: Layout) -> tuple[Tensor, Tensor | None]:
         """Return the hidden states that the layout reads, and their logits if no tiles can do."""
         if self.logit_transform is None:
-            with self._counting_experts(layout):
+            with self._counted(layout):
                 logits, hidden = self.next_token(layout.inputs, layout.gather)
             return hidden, logits
         return self.read_hidden(layout), None

@@ -132,15 +132,28 @@ def pack_experts(module: Any, name: str, weight: Tensor) -> nn.Parameter | None:
         packed, state = functional.quantize_4bit(padded, blocksize=NF4_BLOCK, quant_type="nf4")
         codes[expert] = packed.view(outputs, -1)
         scales[expert] = state.absmax.view(outputs, blocks)
-    _keep_beside(module, name, weight, scales, torch.cartesian_prod(state.code, state.code))
+    _note_shape(module, name, weight)
+    _keep_beside(module, name, scales, torch.cartesian_prod(state.code, state.code))
     return nn.Parameter(codes, requires_grad=False)
 
 
-def _keep_beside(module: Any, name: str, unpacked: Tensor, scales: Tensor, table: Tensor) -> None:
+def _note_shape(module: Any, name: str, unpacked: Tensor) -> None:
+    vars(module).setdefault("unpacked", {})[name] = tuple(unpacked.shape), unpacked.dtype
+
+
+def _keep_beside(module: Any, name: str, scales: Tensor, table: Tensor) -> None:
     """Give the module what its codes need. They are frozen weights, which copies of a model share."""
     setattr(module, f"{name}_scales", nn.Parameter(scales, requires_grad=False))
     setattr(module, f"{name}_table", nn.Parameter(table, requires_grad=False))
-    vars(module).setdefault("unpacked", {}).setdefault(name, (tuple(unpacked.shape), unpacked.dtype))
+
+
+def leave_out_experts(model: Any) -> None:
+    """Keep transformers from making room for the experts, which it will find no weights for."""
+    for module in families.experts(model).values():
+        for name in families.expert_stacks(module):
+            stack = getattr(module, name)
+            _note_shape(module, name, stack)
+            setattr(module, name, nn.Parameter(stack.new_empty(0, 0, 0)))
 
 
 def take_mxfp4(model: Any, files: list[Path]) -> set[str]:
@@ -159,7 +172,7 @@ def take_mxfp4(model: Any, files: list[Path]) -> set[str]:
                     continue
                 codes, scales = (file_of[key].get_tensor(key).to(model.device) for key in keys)
                 setattr(module, name, nn.Parameter(codes.flatten(2), requires_grad=False))
-                _keep_beside(module, name, codes, scales, table)
+                _keep_beside(module, name, scales, table)
                 taken.add(f"{path}.{name}")
     return taken
 

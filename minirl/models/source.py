@@ -13,16 +13,14 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor, nn
 
 from minirl import hub
 from minirl.config.overrides import literal
 from minirl.config.settings import ModelSettings
 from minirl.errors import InputError
 from minirl.files import RUN_FILE, digest, digest_file, run_of
-from minirl.models import families, lora, quantization, sharding, vocabulary
+from minirl.models import families, lora, quantization, sharding, streaming, vocabulary
 from minirl.models.families import BACKBONE, CAUSAL, CLASSIFIER, IMAGE_TEXT
-from minirl.models.layers import layers
 from minirl.models.vocabulary import TokenUse
 from minirl.pins import Pins
 from minirl.runtime import is_out_of_memory
@@ -365,11 +363,13 @@ class ModelSource:
         options |= quantization.loading_options(config, dtype, nf4=nf4)
         with contextlib.ExitStack() as stack:
             if shard:
-                stack.enter_context(sharded_as_read())
+                stack.enter_context(streaming.sharded_as_read())
+            elif keeps_mxfp4:
+                stack.enter_context(streaming.before_reading(quantization.leave_out_experts))
             elif nf4 and self.quantizes_experts:
-                stack.enter_context(_shrunk_as_read(lambda model: quantization.pack_experts))
+                stack.enter_context(streaming.shrunk_as_read(quantization.pack_experts))
             elif device.type == "mps":  # transformers' threads crash converting weights there
-                stack.enter_context(_on_one_thread())
+                stack.enter_context(streaming.on_one_thread())
             model, report = self._load(
                 "the weights",
                 getattr(transformers, auto_class),
@@ -537,58 +537,6 @@ def without_hub_kernels() -> Iterator[None]:
         yield
     finally:
         hub_kernels.get_kernel = get_kernel
-
-
-@contextlib.contextmanager
-def _on_one_thread() -> Iterator[None]:
-    """Make transformers read one weight after the other."""
-    variable = "HF_DEACTIVATE_ASYNC_LOAD"
-    with contextlib.ExitStack() as undo:
-        if variable in os.environ:
-            undo.callback(os.environ.__setitem__, variable, os.environ[variable])
-        else:
-            undo.callback(os.environ.pop, variable)
-        os.environ[variable] = "1"
-        yield
-
-
-# Given a module, a name and a weight that was just read, it returns what to keep instead, or None.
-Shrink = Callable[[Any, str, Tensor], nn.Parameter | None]
-
-
-@contextlib.contextmanager
-def _shrunk_as_read(shrink_for: Callable[[Any], Shrink]) -> Iterator[None]:
-    """Have each weight that transformers loads pass through the model's `Shrink`, before the next is read."""
-    from transformers import modeling_utils
-
-    def begin(model: Any, *args: Any) -> None:
-        """Take the place of the step in which transformers reserves memory for the whole model."""
-        shrink = shrink_for(model)
-
-        def hook(module: nn.Module, name: str, weight: Any) -> Any:
-            smaller: Any = None
-            if weight is not None and weight.is_floating_point() and not weight.is_meta:
-                smaller = shrink(module, name, weight)
-            if smaller is not None:
-                smaller._is_hf_initialized = True  # or transformers would draw it anew
-            return smaller
-
-        stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(hook))
-
-    with contextlib.ExitStack() as stack, _on_one_thread():
-        stack.callback(setattr, modeling_utils, "caching_allocator_warmup", modeling_utils.caching_allocator_warmup)
-        modeling_utils.caching_allocator_warmup = begin
-        yield
-
-
-def sharded_as_read() -> contextlib.AbstractContextManager:
-    """Return a context in which transformers keeps only this process's share of the layers that it loads."""
-
-    def shrink_for(model: Any) -> Shrink:
-        in_layers = {module for layer in layers(model, "model.shard") for module in layer.modules()}
-        return lambda module, name, weight: sharding.as_placeholder(weight) if module in in_layers else None
-
-    return _shrunk_as_read(shrink_for)
 
 
 def _digest(path: Path) -> str:

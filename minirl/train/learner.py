@@ -1,5 +1,6 @@
 """The only code that makes micro-batches, normalises a loss, runs backward and steps."""
 
+import contextlib
 import copy
 import math
 from collections import defaultdict
@@ -17,7 +18,7 @@ from minirl.data.batch import Batch
 from minirl.errors import Diverged, InputError, MinirlError, OutOfMemory
 from minirl.metrics import Mean, Metrics
 from minirl.models import experts
-from minirl.models.layers import Activations, all_layers
+from minirl.models.layers import LONG_PASS, Activations, all_layers
 from minirl.models.network import Network
 from minirl.models.policy import Policy
 from minirl.models.scorer import ScalarHead
@@ -131,7 +132,7 @@ class Learner:
         return self._use_tiles_for(tokens) or self._offload()
 
     def _use_tiles_for(self, tokens: int) -> bool:
-        long_pass = tokens // 2  # with a margin, since a pass does not feed every token of its row
+        long_pass = min(tokens // 2, LONG_PASS)  # with a margin, since not every token of a row is fed
         if self.activations.long_pass is not None and self.activations.long_pass <= long_pass:
             return False
         console.warn("out of memory on a single row: trying again with checkpointing, and the MLPs in tiles")
@@ -334,13 +335,13 @@ class Learner:
         """
         # Each part is divided by the whole update's count, so its size does not change the gradient.
         count = _count(batch, per)
-        main = next(iter(self.networks.values()))
+        counted = next(iter(self.networks.values()), None)  # the policy, and not its critic
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
         for part, is_counted in parts:
-            main.expert_load = None
-            losses, metrics = loss(part)
-            if main.expert_load is not None:
-                sums[_EXPERT_LOAD] = sums.get(_EXPERT_LOAD, 0) + main.expert_load * is_counted
+            with counted.counting_experts() if counted else contextlib.nullcontext([]) as loads:
+                losses, metrics = loss(part)
+            if loads and is_counted:
+                sums[_EXPERT_LOAD] = torch.stack(loads).sum(0) + sums.get(_EXPERT_LOAD, 0)
             _check_shape(losses, part, per)
             if torch.is_grad_enabled():
                 weights = () if self._config.model.shard else self.optimizer.parameters.values()

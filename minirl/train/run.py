@@ -12,7 +12,7 @@ from torch import Tensor
 from minirl import __version__, console, seeds
 from minirl.data.batch import Batch
 from minirl.metrics import Metrics
-from minirl.models import vocabulary
+from minirl.models import quantization, vocabulary
 from minirl.models.load import add_end_tokens, check_critic, check_vocabulary, critic_like, frozen_copy
 from minirl.models.network import Network
 from minirl.models.policy import Policy
@@ -117,6 +117,8 @@ class Run:
         weights = self._setup.fingerprints["model.name"]
         numerics = runtime.precision, runtime.device.type, self.config.model.quantize, policy.model.dtype
         identity = f"{weights} {numerics} {policy.temperature} {versions()}"
+        if quantization.has_packed_experts(policy.model):
+            identity += " with packed experts"
         if policy.tower:  # the same tokens can stand for other pixels
             identity += f" {policy.tower.processor.digest}"
         reference = Reference(policy, self.learner, identity, also)

@@ -13,7 +13,7 @@ from minirl.api.run import train
 from minirl.files import shipped_configs
 from minirl.models import selfcheck
 from minirl.models.source import ModelSource
-from minirl.train.memory import Estimator
+from minirl.train.memory import HEADROOM, Estimator
 from minirl.train.setup import Setup
 from tests import real_shapes, toys
 from tests.scripted import ScriptedGenerator
@@ -42,7 +42,8 @@ def test_a_gpu_config_states_its_estimate_and_leaves_room(name, monkeypatch):
     text = shipped_configs()[name].read_text()
     assert f"Never run on that card. Estimated before activations: {need:.1f} GB" in text
     card_size = int(re.search(r"(\d+)gb", name)[1])
-    assert need < 0.75 * card_size
+    # The mixtures are the largest that their cards take, and leave only the room that `tune` asks for.
+    assert need < (HEADROOM if "moe" in name else 0.75) * card_size
 
 
 @pytest.mark.filterwarnings("ignore:Paged optimizers")

@@ -12,8 +12,12 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
+from minirl.config.settings import LoraSettings, ModelSettings
 from minirl.errors import InputError
 from minirl.models import experts, families, quantization
+from minirl.models.load import load_model
+from minirl.runs.former_models import Format2Source
+from minirl.runtime import Runtime
 from tests import toys
 from tests.toys import MIXTURES
 
@@ -215,3 +219,11 @@ def test_a_reward_models_adapted_experts_are_merged(train, tmp_path):
     assert merged.keys() - base.keys() == {"score.weight"}
     moved = {name.split(".")[-2] for name in merged if name in base and not merged[name].equal(base[name])}
     assert moved == {"q_proj", "k_proj", "v_proj", "o_proj", "w1", "w2", "w3"}
+
+
+def test_a_run_of_an_earlier_format_keeps_its_experts_plain(tmp_path):
+    source = Format2Source(str(saved(tmp_path, "glm4_moe")), "model.name")
+    settings = ModelSettings(name=source.name, quantize="nf4", lora=LoraSettings(rank=2))
+    policy = load_model(source, "policy", Runtime("cpu"), settings)
+    assert all(".self_attn." in name for name in policy.named_parameters())
+    assert not quantization.has_packed_experts(policy.model)

@@ -1,4 +1,4 @@
-"""Attention over long rows goes a tile of queries at a time."""
+"""Attention over long rows goes a tile of queries at a time, and the MLP a tile of tokens."""
 
 import contextlib
 import weakref
@@ -106,10 +106,11 @@ def test_tiles_change_no_result(family, rank, load, tmp_path):
     batch = toys.random_batch()
 
     def results():
-        logps = policy.logprobs(batch)
+        with policy.counting_experts() as loads:
+            logps = policy.logprobs(batch)
         with torch.no_grad():
             scored = policy.logprobs(batch)
-        return logps, scored, torch.autograd.grad(logps.sum(), weights), policy.expert_load
+        return logps, scored, torch.autograd.grad(logps.sum(), weights), loads
 
     expected = results()
     policy.hold(Activations(long_pass=28))

@@ -167,12 +167,12 @@ def test_the_profiler_names_the_phases(train):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", *for_release("gpt2", "gpt_oss", "lfm2")])
-def test_lora_on_other_families_leaves_experts_alone_and_resumes(train, tmp_path, family):
+def test_lora_on_other_families_leaves_routers_alone_and_resumes(train, tmp_path, family):
     common = [*LORA, f"model.name={toys.save_model(tmp_path / 'model', family)}", "model.precision=bf16-mixed"]
     train("ppo", *common, "train.steps=1")
     resumed = train("ppo", *common)
     assert_same_run(resumed, train("ppo", *common, out="straight"))
-    assert not [name for name in toys.weights(resumed) if "expert" in name or "router" in name]
+    assert not [name for name in toys.weights(resumed) if ".gate." in name or "router" in name]
 
 
 @pytest.mark.parametrize("rank", [0, 2])
