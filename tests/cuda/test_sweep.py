@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.usefixtures("flash"), pytest.mark.filterwarnings("igno
 FOR_ALL = [
     ["", "model.precision=bf16", "model.precision=fp16-mixed", "model.precision=fp32"],
     ["", "model.lora.rank=4", "model.lora.rank=4 model.frozen_precision=bf16", "model.lora.rank=4 model.quantize=nf4"],
-    ["", "model.activation_checkpointing=true", "train.micro_batch_tokens=40"],
+    ["", "model.activation_checkpointing=true", "model.activation_offloading=true", "train.micro_batch_tokens=40"],
     ["", "optimizer.name=adamw_8bit", "optimizer.name=torch.optim.SGD", "optimizer.weight_decay=0.1"],
     ["eval.samples=2", "eval.best=eval/loss", "eval.sets.more.path=ROWS", "data.as_chat=true"],
 ]
