@@ -54,6 +54,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _run(args: argparse.Namespace) -> int:
     try:
+        if hasattr(args, "config"):
+            pkgutil.resolve_name("minirl.config.typos:refuse_typos")(args.config, args.overrides)
         pkgutil.resolve_name(f"minirl.cli.{args.function}")(args)
     except Interrupted as error:
         console.fail(str(error))

@@ -44,7 +44,7 @@ def load(
         tree = nested(source, "the config")
         name = None
     else:
-        tree, name = _read(os.fspath(source))
+        tree, name = read(os.fspath(source))
 
     recipe = _recipe_name(dict(pairs).get("recipe", tree.get("recipe")))
     if name in shipped_configs() and Path(recipe).stem.lower() != tree["recipe"]:
@@ -83,7 +83,7 @@ def read_file(path: str | os.PathLike) -> dict[str, Any]:
     return nested(tree, str(file))
 
 
-def _read(source: str) -> tuple[dict[str, Any], str]:
+def read(source: str) -> tuple[dict[str, Any], str]:
     """Return the tree of a file or a shipped config, and the name that its run has by default."""
     _require_path(source, "the config's name")
     path = Path(os.path.expanduser(source))  # noqa: PTH111

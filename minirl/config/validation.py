@@ -32,6 +32,7 @@ from minirl.config.parsing import NO_PATH, can_be_path
 from minirl.config.schema import Rule
 from minirl.errors import InputError
 
+TYPO = 0.75  # how alike a mistyped key is to the one that was meant, by difflib
 MAX_WHOLE = 10**15  # sums and products of a few such still fit the integers of numpy and torch
 
 _DECIMAL: TypeAdapter = TypeAdapter(Annotated[Decimal, Field(gt=-1e308, lt=1e308)])
@@ -306,7 +307,7 @@ def _suggestion(cls: Any, path: list[str]) -> str:
 
     our_name = _ALIASES.get(name, name)
     elsewhere = [key for key, _ in schema.keys(cls) if key.rpartition(".")[2] == our_name]
-    near = similar(0.75) or elsewhere or similar(0.5)
+    near = similar(TYPO) or elsewhere or similar(0.5)
     if near:
         return f"Did you mean {' or '.join(near)}?"
     return f"The keys there are {', '.join(siblings)}."

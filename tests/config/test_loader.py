@@ -1,9 +1,14 @@
 """From files and overrides to a job, and what is said when they are wrong."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 import yaml
 
 from minirl import InputError, config
+from minirl.config.typos import refuse_typos
 from minirl.files import shipped_configs
 from minirl.recipe import Uses
 
@@ -258,3 +263,23 @@ def test_a_teacher_must_be_one_of_the_frozen_models():
     assert Uses(teacher="mine.teacher", frozen_models={"mine.teacher": "m"}).teacher == "mine.teacher"
     with pytest.raises(InputError, match="no key of frozen_models"):
         Uses(teacher="m", frozen_models={"mine.teacher": "m"})
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_typo_gets_at_once_the_message_that_validation_would_give(name):
+    refuse_typos(name, [])
+    job = config.load(name)
+    keys = ["optimizer.weight_decay", "model.lora.rank", *(f"{job.name}.{key}" for key in vars(job.settings))]
+    for key in keys:
+        refuse_typos(name, [f"{key}=1"])
+    for typo in "optimzer.lr", "model.lora.rnak", f"{keys[-1]}x":
+        with pytest.raises(InputError) as slow:
+            config.load(name, [f"{typo}=1"])
+        with pytest.raises(InputError, match=re.escape(str(slow.value))):
+            refuse_typos(name, [f"{typo}=1"])
+
+
+def test_a_typo_is_refused_before_torch_is_imported():
+    code = "import sys, minirl.cli; status = minirl.cli.main(['run', 'dpo/sentiment', 'dpo.betta=1']);"
+    done = subprocess.run([sys.executable, "-c", f"{code} print(status, 'torch' in sys.modules)"], capture_output=True)
+    assert done.stdout.split() == [b"2", b"False"]
