@@ -2,7 +2,7 @@
 
     python -m tests.stand_in ARGS...
 
-runs `python ARGS...` with the stand-in, in child processes too. docs/gpu.md says what it checks and what it cannot.
+runs `python ARGS...` with the stand-in, in child processes too. docs/testing.md says what it checks and cannot.
 """
 
 import os

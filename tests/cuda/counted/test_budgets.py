@@ -1,4 +1,4 @@
-"""Counts of work at the shape of Qwen2.5-1.5B. docs/gpu.md has today's, and the budgets are a tenth above them."""
+"""Counts of work at the shape of Qwen2.5-1.5B. docs/testing.md has today's, and the budgets are a tenth above them."""
 
 from functools import partial
 
