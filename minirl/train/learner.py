@@ -338,7 +338,8 @@ class Learner:
         counted = next(iter(self.networks.values()), None)  # the policy, and not its critic
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, device=batch.device))
         for part, is_counted in parts:
-            with counted.counting_experts() if counted else contextlib.nullcontext([]) as loads:
+            with contextlib.ExitStack() as stack:
+                loads = stack.enter_context(counted.counting_experts()) if counted else []
                 losses, metrics = loss(part)
             if loads and is_counted:
                 sums[_EXPERT_LOAD] = torch.stack(loads).sum(0) + sums.get(_EXPERT_LOAD, 0)
