@@ -1,4 +1,4 @@
-"""Align language models on one device."""
+"""Post-train language models on one device."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

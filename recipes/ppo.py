@@ -292,13 +292,7 @@ class Recipe:
                 metrics["sampler_gap"] = (outputs.logps - rollout.logps[index]).abs()
             return policy_loss + settings.value_coef * value_loss, metrics
 
-        return self.run.train_on(
-            rollout,
-            loss,
-            per="token",
-            epochs=settings.epochs,
-            minibatches=settings.minibatches,
-        )
+        return self.run.train_on(rollout, loss, per="token", epochs=settings.epochs, minibatches=settings.minibatches)
 
     def warm_up_critic(self, rollout: Rollout, rewards: Tensor) -> Metrics:
         """Fit only the critic, to the sampled returns (VAPO, Yue et al. 2025)."""
@@ -313,13 +307,7 @@ class Recipe:
             value_loss = ops.ppo_value_loss(values, values, returns[part.index], clip=None)
             return settings.value_coef * value_loss, {"value_loss": value_loss}
 
-        return self.run.train_on(
-            rollout,
-            loss,
-            per="token",
-            epochs=settings.epochs,
-            minibatches=settings.minibatches,
-        )
+        return self.run.train_on(rollout, loss, per="token", epochs=settings.epochs, minibatches=settings.minibatches)
 
     # The KL coefficient. It is in `run.state`, so that an adapted one survives a resume.
 

@@ -115,7 +115,7 @@ def test_the_frontier_measures_a_run_again_only_if_its_settings_differ(script, t
 
 
 def test_a_memory_setting_gives_an_estimate_and_a_peak(script, toy, monkeypatch, capsys):
-    monkeypatch.setattr("minirl.runtime.tune_allocators", lambda: None)  # it would outlast the test
+    monkeypatch.setattr("minirl.allocation.tune_allocators", lambda: None)  # it would outlast the test
     settings = [f"model.name={toy}/model", f"data.path={toy}/pairs.jsonl", "train.steps=2", "device=cpu"]
     script("memory_settings").measure(settings)
     row = json.loads(capsys.readouterr().out)

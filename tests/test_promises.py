@@ -130,7 +130,7 @@ def assert_steps(name, found, steps):
 def test_saved_runs_go_on_as_they_did(archive, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name, steps in unpacked(archive, tmp_path):
-        assert_steps(name, toys.lines(minirl.run(f"{name}/config.yaml", ["train.steps=4"])), steps)
+        assert_steps(name, toys.lines(minirl.run(f"{name}/config.yaml", ["train.steps=4", "model.shard=false"])), steps)
     assert "this run began" not in capsys.readouterr().err
 
 

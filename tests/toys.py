@@ -9,12 +9,12 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from minirl.allocation import BatchSize
 from minirl.config import load
 from minirl.data.batch import Batch, Example
 from minirl.engine.generator import Engine
 from minirl.files import shipped_configs, shipped_recipes
 from minirl.models.source import without_hub_kernels
-from minirl.runtime import BatchSize
 from minirl.train.setup import Setup
 from minirl.train.trainer import Trainer
 from tests.toy_tokenizers import make_tokenizer

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minirl import config, console, plugins, seeds
+from minirl.allocation import explaining_memory
 from minirl.config import Job
 from minirl.config.overrides import Overrides, as_pairs
 from minirl.config.settings import Config
@@ -21,7 +22,7 @@ from minirl.runs.checkpoints import is_checkpoint
 from minirl.runs.record import Record, require_files
 from minirl.runs.store import CONFIG, RunStore, is_run, load_job, origin_of
 from minirl.runs.trained_model import trained_model
-from minirl.runtime import Runtime, explaining_memory
+from minirl.runtime import Runtime
 from minirl.train import resume
 from minirl.train.setup import Setup, runtime_for
 from minirl.train.trainer import Trainer

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from minirl import seeds
+from minirl.allocation import BatchSize
 from minirl.data.batch import to_device
 from minirl.engine.generator import Engine, Paths, Sample, generate_all
 from minirl.engine.sampling import SamplingParams, uniforms
@@ -18,7 +19,6 @@ from minirl.models.attention import NAME, use_attention
 from minirl.models.fast_layers import use_fast_layers
 from minirl.models.policy import Policy
 from minirl.models.source import context_length, quiet_transformers
-from minirl.runtime import BatchSize
 
 
 @dataclass(frozen=True)

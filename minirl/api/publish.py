@@ -16,7 +16,7 @@ from minirl.eval import tables
 from minirl.eval.evaluator import Evaluator
 from minirl.metrics import Metrics
 from minirl.models import quantization
-from minirl.models.load import merge, merge_from_memory
+from minirl.models.load import is_large, merge, merge_from_memory
 from minirl.models.source import ModelSource
 from minirl.runs import report
 from minirl.runs.card import LICENCE_KEYS, model_card
@@ -120,7 +120,7 @@ def _merge_reward_model(trainer: Trainer, adapter: Path, folder: Path) -> None:
     scorer = trainer.learner.networks["reward"]
     settings = trainer.config.model
     setup = trainer.setup
-    if not settings.shard and not quantization.method(scorer.model.config):
+    if not (settings.shard or quantization.method(scorer.model.config) or is_large(scorer.model)):
         merge_from_memory(scorer, folder)
         return
     merge(setup.start.other(str(adapter), "model.name"), folder)

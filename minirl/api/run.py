@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from minirl import console, plugins, seeds
+from minirl.allocation import explaining_memory
 from minirl.api import publish
 from minirl.api.inputs import Inputs
 from minirl.config import Job
@@ -20,7 +21,7 @@ from minirl.eval.evaluator import Evaluator, side_by_side
 from minirl.runs import trackers
 from minirl.runs.monitor import Monitor
 from minirl.runs.store import RunStore, StartingPoint, load_job, origin_of
-from minirl.runtime import Runtime, explaining_lost_processes, explaining_memory
+from minirl.runtime import Runtime, explaining_lost_processes
 from minirl.train import resume
 from minirl.train.loop import Loop, save_start_if_best
 from minirl.train.setup import Setup, runtime_for

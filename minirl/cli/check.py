@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from minirl import console, seeds
+from minirl.allocation import explaining_memory
 from minirl.chat.messages import Content, transcript
 from minirl.config.job import AGENT_REWARD
 from minirl.data.batch import Example
@@ -21,7 +22,6 @@ from minirl.models.load import check_all, check_vocabulary, embeddings
 from minirl.rollout.trajectory import Group, flattened, has_signal, varying_share
 from minirl.runs import trackers
 from minirl.runs.store import load_job
-from minirl.runtime import explaining_memory
 from minirl.text import normalise_name
 from minirl.train.optimizer import optimizer_class
 from minirl.train.setup import Setup

@@ -12,18 +12,18 @@ from minirl.files import shipped_config, shipped_configs
 
 
 def run(args: argparse.Namespace) -> None:
+    from minirl.allocation import tune_allocators
     from minirl.api.run import train
     from minirl.runs.store import load_job
-    from minirl.runtime import tune_allocators
 
     tune_allocators()
     train(load_job(args.config, args.overrides))
 
 
 def evaluate(args: argparse.Namespace) -> None:
+    from minirl.allocation import tune_allocators
     from minirl.api.evaluate import find, measure
     from minirl.eval import tables
-    from minirl.runtime import tune_allocators
 
     tune_allocators()
     overrides = [word for word in args.words if "=" in word and not os.path.exists(word)]  # noqa: PTH110

@@ -8,6 +8,7 @@ from minirl import console, files
 from minirl.errors import InputError
 from minirl.export import modelfile, proof, upload
 from minirl.export.folder import write
+from minirl.models.load import fitting_in_memory
 from minirl.runs.record import Record
 from minirl.runs.store import origin_of
 from minirl.runs.trained_model import start_of, trained_model
@@ -55,10 +56,11 @@ def _export(args: argparse.Namespace, model: Path, record: Record) -> list[str]:
     try:
         with files.write_folder(args.destination.resolve()) as folder:
             write(source, start, options, folder, args.dtype)
-            findings = proof.prove(source, settings["model"], options, folder, rounded=is_rounded)
-            if record.get("images") and model.name == "policy":
-                is_exact = not is_rounded and settings["model"]["quantize"] == "none"
-                findings.append(proof.prove_images(source, settings, folder, is_exact=is_exact))
+            with fitting_in_memory(source, folder):
+                findings = proof.prove(source, settings["model"], options, folder, rounded=is_rounded)
+                if record.get("images") and model.name == "policy":
+                    is_exact = not is_rounded and settings["model"]["quantize"] == "none"
+                    findings.append(proof.prove_images(source, settings, folder, is_exact=is_exact))
             tokenizer = source.tokenizer()
             if model.name == "policy" and modelfile.write(tokenizer, record, folder):
                 findings += modelfile.advice(tokenizer, args.destination)

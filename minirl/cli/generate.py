@@ -15,6 +15,7 @@ import numpy as np
 from rich.table import Table
 
 from minirl import calls, console, seeds
+from minirl.allocation import tune_allocators
 from minirl.chat.messages import Message, calls_of, transcript, turn
 from minirl.chat.tool_calls import MalformedCall
 from minirl.cli.named_model import NamedModel
@@ -31,7 +32,6 @@ from minirl.rollout.collect import Collector
 from minirl.rollout.rewards import MissingColumn
 from minirl.rollout.trajectory import Trajectory, flattened, to_records
 from minirl.runs.store import is_run
-from minirl.runtime import tune_allocators
 from minirl.train.setup import Setup, image_use
 
 SHORT_REPLY = 64  # tokens side by side, where --max-new-tokens is not given

@@ -7,7 +7,7 @@ from minirl import __version__
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="minirl", description="Align language models on one device.")
+    parser = argparse.ArgumentParser(prog="minirl", description="Post-train language models on one device.")
     parser.add_argument("--version", action="version", version=f"minirl {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from minirl import calls, console, seeds
+from minirl.allocation import tune_allocators
 from minirl.chat.messages import turn
 from minirl.cli.named_model import NamedModel
 from minirl.config.settings import MAX_AUTO_LENGTH
@@ -19,7 +20,6 @@ from minirl.endpoint.server import Server, is_loopback
 from minirl.engine.sampling import SamplingParams, uniforms
 from minirl.errors import InputError, MinirlError
 from minirl.rollout.collect import Collector
-from minirl.runtime import tune_allocators
 from minirl.train.setup import image_use
 
 _REMEMBERED_REPLIES = 1024  # that a request can extend with their own tokens

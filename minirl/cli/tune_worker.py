@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from minirl import config, console
+from minirl.allocation import is_out_of_memory, tune_allocators
 from minirl.data.batch import Batch
 from minirl.engine.generator import Sample
 from minirl.engine.sampling import SamplingParams
@@ -29,7 +30,6 @@ from minirl.errors import MinirlError, OutOfMemory
 from minirl.metrics import Metrics
 from minirl.rollout.rewards import Reward
 from minirl.rollout.trajectory import Trajectory
-from minirl.runtime import is_out_of_memory, tune_allocators
 from minirl.train.learner import Learner, LossFunction, Per
 from minirl.train.memory import HEADROOM
 from minirl.train.setup import AGENT_PROMPT, Setup, runtime_for

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from minirl import calls, console
+from minirl.allocation import BatchSize
 from minirl.engine.decoder import Decoder, RegroupingDecoder, StockDecoder, check_decoder, prefill_tokens
 from minirl.engine.graphs import Graphs
 from minirl.engine.paged_decoder import PagedDecoder, TritonDecoder, UnfusedPagedDecoder
@@ -26,11 +27,10 @@ from minirl.engine.sampling import FusedDraw, SamplingParams
 from minirl.engine.scheduler import OnTokens, Scheduler, Sequence
 from minirl.engine.weights import Casts, SamplingWeights, find_casts
 from minirl.errors import InputError
-from minirl.models import selfcheck
+from minirl.models import selfcheck, vocabulary
 from minirl.models.packing import LONG_AND_PADDED
 from minirl.models.policy import Policy
 from minirl.models.source import quiet_transformers
-from minirl.runtime import BatchSize
 
 TIMED_TOKENS = 8  # the decode steps that `Engine.decode_speed` takes the median of
 
@@ -238,7 +238,7 @@ class Engine:
         prompt = prompt + prompt[-1:] * (params.max_new_tokens - steps)
         # Only a few prompts are prefilled, which is quicker. Each row then takes a copy of one.
         distinct = min(rows, max(1, prefill_tokens(model.device) // len(prompt)))
-        vocab = len(model.get_input_embeddings().weight)
+        vocab = vocabulary.size(model)
         prompts = [[number % vocab, *prompt[1:]] for number in range(distinct)]
         copies = [len(range(first, rows, distinct)) for first in range(distinct)]
 

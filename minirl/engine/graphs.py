@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from minirl.allocation import is_out_of_memory
 from minirl.errors import first_line
 from minirl.models.attention import Unsupported
-from minirl.runtime import is_out_of_memory
 
 FEWEST_ROWS = 16  # below that, a step takes no less time
 _ROW_STEP = 64  # from here on, padding costs enough arithmetic to be worth more graphs

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from minirl import seeds
 from minirl.data.batch import to_device
+from minirl.models import vocabulary
 from minirl.models.attention import Unsupported
 
 _WINDOWS = 2**20  # the places in the Gumbel noise at which a draw's window can start
@@ -65,7 +66,7 @@ def uniforms(rows: int, new_tokens: int, rng: np.random.RandomState) -> np.ndarr
 
 def gumbel_noise(seed: int, model: Any) -> Tensor:
     """Return Gumbel noise. A uniform number picks a window of it, as long as the vocabulary."""
-    size = _WINDOWS + len(model.get_input_embeddings().weight)
+    size = _WINDOWS + vocabulary.size(model)
     return to_device(seeds.generator(seed).gumbel(size=size), model.device, torch.float32)
 
 
@@ -144,7 +145,7 @@ class FusedDraw:
     """
 
     def __init__(self, model: Any) -> None:
-        self._vocab = len(model.get_input_embeddings().weight)
+        self._vocab = vocabulary.size(model)
         self._device = model.device
         self._settings = torch.zeros(4, device=self._device, dtype=torch.float32)
         self._noise = torch.zeros(_WINDOWS + self._vocab, device=self._device, dtype=torch.float32)

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from minirl import ops
+from minirl.allocation import BatchSize
 from minirl.data.batch import to_device
 from minirl.engine.decoder import Decoder, concatenated, prefill_tokens, rows_of, whole_pass
 from minirl.engine.sampling import FusedDraw, SamplingParams, close_races, gumbel_noise, sample_tokens
 from minirl.errors import MinirlError
 from minirl.models.policy import NextToken
-from minirl.runtime import BatchSize
 
 OnTokens = Callable[[list[int]], None]
 

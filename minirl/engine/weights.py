@@ -17,11 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from minirl import console
+from minirl.allocation import is_out_of_memory
 from minirl.models import families, selfcheck
 from minirl.models.fast_layers import is_plain_lora
 from minirl.models.policy import Policy
 from minirl.ops.cpu import prepacked
-from minirl.runtime import is_out_of_memory
 
 # The share of the device's memory that a copy may take. It does not rest on what is free, so that
 # a resumed run rounds as before.

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from minirl.models import selfcheck, sharding
 from minirl.models.attention import Unsupported
 from minirl.ops.cpu import accumulating_in_place, embedding, is_cpu_float32, linear, lora_linear, rms_norm, swiglu
+from minirl.patching import patched
 
 # The sizes of a check's input rows. Small ones show another epsilon, and large ones a clamp.
 _SCALES = (1e-3, 1.0, 1.0, 30.0) * 3
@@ -280,14 +281,11 @@ def _check(module: Any, candidate: _Candidate, device: torch.device, *, gradient
 
     tolerance = 1e-4 if candidate.dtype == torch.float32 else 0.03
     expected = results(backward=gradients)
-    module.forward = MethodType(candidate.forward, module)
-    try:
+    with patched(module, "forward", MethodType(candidate.forward, module)):
         compare(results(backward=False), ["values"])
         if gradients:
             compare(results(backward=True), list(expected))
             compare(results(backward=True, in_place=True), list(expected))
-    finally:
-        del module.forward
 
 
 def _weights_to_check(module: Any, normal: Callable[..., Tensor]) -> dict[str, Tensor]:

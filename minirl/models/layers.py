@@ -1,7 +1,7 @@
 """A model's repeated layers, and how they run: compiled, checkpointed, offloaded or in tiles."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any, Literal, NamedTuple
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from minirl.errors import InputError
 from minirl.models import families
 from minirl.ops import tiles
+from minirl.patching import patched
 
 # A layer as one graph, as several with uncompiled work between them, or not compiled.
 Compiled = Literal["whole", "in parts"] | None
@@ -111,20 +112,8 @@ def _forward_in_tiles(size: int, layer: nn.Module, *args: Any, **kwargs: Any) ->
     with contextlib.ExitStack() as stack:
         for name, child in layer.named_children():
             if name in _MLP_NAMES:
-                stack.enter_context(_replaced_forward(child, partial(_in_tiles, child.forward, size)))
+                stack.enter_context(patched(child, "forward", partial(_in_tiles, child.forward, size)))
         return _forward(layer, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if own is not None:
-            module.forward = own
 
 
 def _in_tiles(forward: Callable[..., Any], size: int, x: Tensor, *args: Any, **kwargs: Any) -> Any:

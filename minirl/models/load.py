@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
+import psutil
 import torch
 from torch import nn
 
@@ -18,7 +19,7 @@ from minirl import console
 from minirl.config.job import Uses
 from minirl.config.settings import ModelSettings
 from minirl.errors import InputError
-from minirl.models import experts, families, lora, quantization, selfcheck, vocabulary
+from minirl.models import experts, families, lora, quantization, selfcheck, sharding, streaming, vocabulary
 from minirl.models.families import CLASSIFIER
 from minirl.models.fast_layers import use_fast_layers
 from minirl.models.layers import all_layers
@@ -368,14 +369,32 @@ def critic_like(policy: Policy) -> Scorer:
     return critic
 
 
+def is_large(model: Any) -> bool:
+    """Return whether the model would take over half of the host's memory in float32."""
+    return 4 * sum(weight.numel() for weight in model.parameters()) > psutil.virtual_memory().total / 2
+
+
+def fitting_in_memory(source: ModelSource, scratch: Path) -> contextlib.AbstractContextManager:
+    """Return a context for loading the model on the host, in which a large one lies on the disk of `scratch`."""
+    role: Role = "classifier" if source.is_classifier() else "policy"
+    if is_large(skeleton(source, source.auto_class(role))):
+        return streaming.mapped_as_read(scratch)
+    return contextlib.nullcontext()
+
+
 def merge(source: ModelSource, destination: Path) -> None:
     """Write the adapter `source` and its base as one stock model.
 
     It is merged in float32, since bf16 would round small changes away.
     """
     role: Role = "classifier" if source.file(HEAD) else "policy"
-    model, extras, _ = stock_model(source, role, torch.float32, torch.device("cpu"))
-    save_model(model, model.state_dict() | extras.tensors, destination)
+    with fitting_in_memory(source, destination):
+        model, extras, _ = stock_model(source, role, torch.float32, torch.device("cpu"))
+    state = model.state_dict() | extras.tensors
+    # transformers copies the weights that it saves under other names, so a large model goes a layer at a time.
+    pieces = sharding.by_layer(state) if is_large(model) else [list(state)]
+    first, *more = [{name: state[name] for name in names} for names in pieces]
+    save_model(model, first, destination, more)
     source.tokenizer().save_pretrained(destination)
     extras.write_files(destination)
     generation_config = source.file(GENERATION_CONFIG)

@@ -21,6 +21,7 @@ from minirl.models.saving import Extras, adapter_state, load_adapter, save_adapt
 from minirl.models.source import quiet_transformers, without_hub_kernels
 from minirl.models.streaming import sharded_as_read
 from minirl.ops.grouped import recorded_choices
+from minirl.patching import patched
 
 Autocast = Callable[[], contextlib.AbstractContextManager]
 
@@ -145,11 +146,9 @@ class Network:
     @contextlib.contextmanager
     def counting_experts(self) -> Iterator[list[Tensor]]:
         """Yield a list that gets `experts.count_load` of each pass with gradients through a mixture."""
-        self._expert_loads = []
-        try:
-            yield self._expert_loads
-        finally:
-            self._expert_loads = None
+        loads: list[Tensor] = []
+        with patched(self, "_expert_loads", loads):
+            yield loads
 
     @contextlib.contextmanager
     def _counted(self, layout: Layout) -> Iterator[None]:

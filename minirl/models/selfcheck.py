@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from minirl import console
+from minirl.allocation import is_out_of_memory
 from minirl.data.batch import Batch, Example
 from minirl.errors import InputError, first_line
+from minirl.models import vocabulary
 from minirl.models.attention import NAME, AttentionOptions, Unsupported, use_attention
 from minirl.models.packing import FlashPacked, Layout, Packed, Padded, unmasked
-from minirl.runtime import is_out_of_memory
 
 # The relative distances within which two results count as equal.
 _FLOAT32_TOLERANCE = 2e-4
@@ -31,7 +32,7 @@ _AMPERE = 8, 0  # its compute capability
 
 def probe(model: Any) -> Batch:
     """Return a batch of uneven rows, one with two completions. No token is in two places."""
-    size = model.get_input_embeddings().weight.shape[0]
+    size = vocabulary.size(model)
     ids = [(3 + 7 * i) % size for i in range(17)]
     examples = [Example(ids[:3], [ids[3:6]]), Example(ids[6:11], [ids[11:13], ids[13:]])]
     return Batch(examples, model.device)

@@ -13,7 +13,7 @@ import contextlib
 import copy
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -69,9 +69,17 @@ def placed_like(value: Tensor, parameter: Tensor) -> Tensor:
 def whole_pieces(state: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """Yield what is not sharded of `state`, and then its sharded tensors on the host, layer by layer."""
     yield {name: value for name, value in state.items() if not is_sharded(value)}
-    names = sorted(name for name in state if is_sharded(state[name]))
-    for _, of_layer in groupby(names, lambda name: _LAYER.findall(name)[:1]):
-        yield {name: state[name].detach().full_tensor().cpu() for name in of_layer}
+    for names in by_layer(name for name in state if is_sharded(state[name])):
+        yield {name: state[name].detach().full_tensor().cpu() for name in names}
+
+
+def by_layer(names: Iterable[str]) -> list[list[str]]:
+    """Return the names of weights in a list for each layer. The first list has those outside the layers."""
+
+    def layer(name: str) -> list[str]:
+        return _LAYER.findall(name)[:1]
+
+    return [list(group) for _, group in groupby(sorted(sorted(names), key=layer), layer)]
 
 
 # Placeholders

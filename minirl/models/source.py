@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from minirl import hub
+from minirl.allocation import is_out_of_memory
 from minirl.config.overrides import literal
 from minirl.config.settings import ModelSettings
 from minirl.errors import InputError
@@ -22,8 +23,8 @@ from minirl.files import RUN_FILE, digest, digest_file, run_of
 from minirl.models import families, lora, quantization, sharding, streaming, vocabulary
 from minirl.models.families import BACKBONE, CAUSAL, CLASSIFIER, IMAGE_TEXT
 from minirl.models.vocabulary import TokenUse
+from minirl.patching import patched
 from minirl.pins import Pins
-from minirl.runtime import is_out_of_memory
 
 # What a model is loaded for. `load.load_model` says what each gives.
 Role = Literal["policy", "reward", "critic", "teacher", "classifier", "encoder"]
@@ -390,7 +391,7 @@ class ModelSource:
         # On a CPU the weights may still be mapped from their files, which anyone can overwrite.
         if device.type == "cpu":
             for tensor in chain(model.parameters(), model.buffers(), quantization.scales(model)):
-                if not sharding.is_placeholder(tensor):
+                if not sharding.is_placeholder(tensor) and not streaming.is_mapped(tensor):
                     tensor.data = tensor.data.clone()
         if shard:
             sharding.gather_to_run(model)
@@ -531,12 +532,8 @@ def without_hub_kernels() -> Iterator[None]:
     def refuse(name: str, *args: Any, **kwargs: Any) -> None:
         raise RuntimeError(f"it needs the kernel {name} from the hub, and minirl fetches no code")
 
-    get_kernel = hub_kernels.get_kernel
-    hub_kernels.get_kernel = refuse
-    try:
+    with patched(hub_kernels, "get_kernel", refuse):
         yield
-    finally:
-        hub_kernels.get_kernel = get_kernel
 
 
 def _digest(path: Path) -> str:

@@ -5,13 +5,19 @@ It still renames, fuses and checks the weights itself, so every family loads as 
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from minirl.models import sharding
 from minirl.models.layers import layers
+from minirl.patching import patched
+
+_LEAST_MAPPED = 2**20  # bytes
 
 
 @contextlib.contextmanager
@@ -35,9 +41,7 @@ def before_reading(prepare: Callable[[Any], None]) -> Iterator[None]:
     """
     from transformers import modeling_utils
 
-    with contextlib.ExitStack() as undo, on_one_thread():
-        undo.callback(setattr, modeling_utils, "caching_allocator_warmup", modeling_utils.caching_allocator_warmup)
-        modeling_utils.caching_allocator_warmup = lambda model, *_: prepare(model)
+    with on_one_thread(), patched(modeling_utils, "caching_allocator_warmup", lambda model, *_: prepare(model)):
         yield
 
 
@@ -70,3 +74,27 @@ def sharded_as_read() -> contextlib.AbstractContextManager:
         return sharding.as_placeholder(weight) if module in in_layers else None
 
     return shrunk_as_read(shrink, find_layers)
+
+
+def mapped_as_read(folder: Path) -> contextlib.AbstractContextManager:
+    """Return a context in which large weights are kept in unnamed files in `folder`.
+
+    They are mapped, so the system holds in memory only as much of them as it has room for.
+    """
+
+    def shrink(module: nn.Module, name: str, weight: Tensor) -> nn.Parameter | None:
+        is_only_a_shape = 0 in weight.stride()
+        if weight.nbytes < _LEAST_MAPPED or is_only_a_shape or is_mapped(weight):
+            return None
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            # A full disk is an error here. Writing through the mapping would crash instead.
+            file.write(weight.detach().flatten().view(torch.uint8).numpy().data)
+            file.flush()
+            values = torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype)
+        return nn.Parameter(values.view(weight.shape), weight.requires_grad)
+
+    return shrunk_as_read(shrink)
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.untyped_storage().filename is not None

@@ -17,10 +17,11 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from minirl.data.batch import Batch, Example, to_device
 from minirl.images import Picture
-from minirl.models import families, selfcheck
+from minirl.models import families, selfcheck, vocabulary
 from minirl.models.attention import NAME, Unsupported, use_attention
 from minirl.models.image_layouts import grid_positions, two_way
 from minirl.models.packing import IMAGES, Layout, Padded, PlacedImage
+from minirl.patching import patched
 from minirl.vision.processor import Processor
 from minirl.vision.store import Store
 
@@ -45,7 +46,7 @@ class Tower:
         self._token_types: list[str] = []
 
         ids = [getattr(model.config, name, None) for name in _PLACEHOLDERS]
-        size = len(model.get_input_embeddings().weight)
+        size = vocabulary.size(model)
         self.placeholders = [id for id in ids if id is not None and id < size]
         self._placeholder_index = to_device(self.placeholders, model.device)
 
@@ -80,7 +81,7 @@ class Tower:
         pictures = [each.token.picture for each in images]
         encodings = {picture: self._encoding(model, picture) for picture in dict.fromkeys(pictures)}
         joined = _joined([encodings[picture] for picture in pictures])
-        with _replacing(model.base_model, "get_image_features", lambda *args, **kwargs: joined):
+        with patched(model.base_model, "get_image_features", lambda *args, **kwargs: joined):
             return module(**inputs, pixel_values=torch.empty(0, device=model.device))
 
     def _own_inputs(self, model: Any, rows: list[list[Picture]], texts: list[str] | None = None) -> dict[str, Any]:
@@ -109,7 +110,7 @@ class Tower:
                 def forward(*args: Any, own: Any = encoder.forward, name: str = name, **kwargs: Any) -> Any:
                     return self._stored(f"{picture.digest} {name}", partial(own, *args, **kwargs), model.device)
 
-                stack.enter_context(_replacing(encoder, "forward", forward))
+                stack.enter_context(patched(encoder, "forward", forward))
             return encode()
 
     def _stored(self, key: str, compute: Callable[[], Any], device: torch.device) -> Any:
@@ -129,7 +130,7 @@ class Tower:
             raise _Encoded(_features_alone(own(*args, **kwargs)))
 
         try:
-            with self._autocast(), _replacing(backbone, "get_image_features", encode):
+            with self._autocast(), patched(backbone, "get_image_features", encode):
                 backbone(**self._own_inputs(model, [[picture]]), use_cache=False)
         except _Encoded as encoded:
             return encoded.args[0]
@@ -211,20 +212,8 @@ class Tower:
                 self._store.put(picture.digest, _features_alone(output))
             return output
 
-        with _replacing(model.base_model, "get_image_features", encode):
+        with patched(model.base_model, "get_image_features", encode):
             yield
-
-
-@contextlib.contextmanager
-def _replacing(module: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    earlier = vars(module).get(name)
-    vars(module)[name] = method
-    try:
-        yield
-    finally:
-        del vars(module)[name]
-        if earlier is not None:
-            vars(module)[name] = earlier
 
 
 # What `get_image_features` returns. The features are in `pooler_output`, and in Qwen3-VL some layers

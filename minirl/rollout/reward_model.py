@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from minirl import console, images
+from minirl.allocation import BatchSize
 from minirl.chat.format import ChatFormat
 from minirl.chat.messages import Content, Message, as_text, joined, transcript
 from minirl.data.batch import Batch, Example
@@ -16,7 +17,6 @@ from minirl.models.network import ImageUse
 from minirl.models.scorer import Classifier
 from minirl.models.source import ModelSource, context_length
 from minirl.rollout.trajectory import Trajectory
-from minirl.runtime import BatchSize
 
 
 class RewardModel:

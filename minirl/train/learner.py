@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from minirl import console
+from minirl.allocation import BatchSize, is_out_of_memory
 from minirl.config.settings import Config
 from minirl.data.batch import Batch
 from minirl.errors import Diverged, InputError, MinirlError, OutOfMemory
@@ -24,7 +25,7 @@ from minirl.models.policy import Policy
 from minirl.models.scorer import ScalarHead
 from minirl.models.sharding import is_sharded, local
 from minirl.ops.cpu import accumulating_in_place
-from minirl.runtime import BatchSize, Runtime, is_out_of_memory
+from minirl.runtime import Runtime
 from minirl.train import memory
 from minirl.train.optimizer import Optimizer, ParameterGroup
 

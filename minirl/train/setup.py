@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from minirl import console, files
+from minirl.allocation import BatchSize
 from minirl.chat.format import ChatFormat
 from minirl.chat.messages import turn
 from minirl.chat.template import add_tokens
@@ -41,7 +42,7 @@ from minirl.rollout.episode import try_environments
 from minirl.rollout.reward_model import RewardModel
 from minirl.rollout.rewards import Reward, RewardFunction, TrainerState, own_rewards
 from minirl.runs.record import Origin
-from minirl.runtime import BatchSize, Runtime, warn_if_bf16_is_emulated
+from minirl.runtime import Runtime, warn_if_bf16_is_emulated
 from minirl.text import read_text
 from minirl.train import memory
 from minirl.train.learner import Learner

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from minirl import console, plugins, seeds
+from minirl.allocation import BatchSize
 from minirl.data.batch import Batch
 from minirl.errors import InputError, MinirlError
 from minirl.eval.early_stopping import EarlyStopping
 from minirl.metrics import Metrics
 from minirl.models.load import check_kind
 from minirl.rollout.rewards import TrainerState
-from minirl.runtime import BatchSize
 from minirl.train import memory
 from minirl.train.optimizer import optimizer_class, schedule
 from minirl.train.order import DataOrder

@@ -21,7 +21,7 @@ from results import measured_once, spread, write_rows
 from tokenizers import Tokenizer, decoders, models
 
 from minirl import config
-from minirl.runtime import tune_allocators
+from minirl.allocation import tune_allocators
 from minirl.train.setup import Setup
 from minirl.train.trainer import Trainer
 

@@ -18,10 +18,10 @@ import transformers
 from results import measured_once, spread, write_rows
 
 from minirl import config
+from minirl.allocation import tune_allocators
 from minirl.config.settings import OWN_SET
 from minirl.data.batch import Batch
 from minirl.eval.evaluator import Evaluator
-from minirl.runtime import tune_allocators
 from minirl.train.setup import Setup
 from minirl.train.trainer import Trainer
 

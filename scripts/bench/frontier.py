@@ -21,9 +21,9 @@ import torch
 from results import measured_once, spread, write_rows
 
 from minirl import config, console
+from minirl.allocation import tune_allocators
 from minirl.data.batch import Batch
 from minirl.models import lora
-from minirl.runtime import tune_allocators
 from minirl.train.setup import Setup
 from minirl.train.trainer import Trainer
 

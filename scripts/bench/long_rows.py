@@ -21,12 +21,13 @@ import torch
 import transformers
 
 from minirl import generate
+from minirl.allocation import tune_allocators
 from minirl.data.batch import Batch, Example
 from minirl.engine.sampling import SamplingParams
 from minirl.engine.scheduler import Sequence
 from minirl.eval.evaluator import Evaluator
 from minirl.models.policy import Policy
-from minirl.runtime import Runtime, tune_allocators
+from minirl.runtime import Runtime
 from tests import toys
 
 LENGTHS = 4096, 8192, 16384, 32768

@@ -16,8 +16,8 @@ import numpy as np
 from results import measured_once, write_rows
 
 from minirl import config
+from minirl.allocation import tune_allocators
 from minirl.eval.evaluator import Evaluator
-from minirl.runtime import tune_allocators
 from minirl.train.setup import Setup
 from minirl.train.trainer import Trainer
 

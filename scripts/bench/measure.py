@@ -160,7 +160,7 @@ def minirl_config(job) -> dict:
 
 def minirl_train(job, watch: Stopwatch) -> dict:
     from minirl import config
-    from minirl.runtime import tune_allocators
+    from minirl.allocation import tune_allocators
     from minirl.train.setup import Setup
     from minirl.train.trainer import Trainer
 
@@ -373,12 +373,12 @@ def throughput(job, watch: Stopwatch) -> dict:
 def minirl_engine(job, watch: Stopwatch) -> tuple:
     """Return a function that samples so many tokens after each prompt and counts them, and the paths that it takes."""
     from minirl import seeds
+    from minirl.allocation import BatchSize
     from minirl.engine.generator import Engine, generate_all
     from minirl.engine.sampling import SamplingParams, uniforms
     from minirl.models.fast_layers import use_fast_layers
     from minirl.models.layers import Activations
     from minirl.models.policy import Policy
-    from minirl.runtime import BatchSize
 
     with watch.paused():
         model = load(job, job.model).requires_grad_(False)

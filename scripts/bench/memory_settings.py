@@ -35,7 +35,7 @@ ROWS = {
 
 def measure(overrides: list[str]) -> None:
     from minirl import config
-    from minirl.runtime import tune_allocators
+    from minirl.allocation import tune_allocators
     from minirl.train.memory import GB, Estimator
     from minirl.train.setup import Setup
     from minirl.train.trainer import Trainer

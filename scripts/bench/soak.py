@@ -9,7 +9,7 @@ os.environ.update(OMP_NUM_THREADS="1")
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import minirl
-from minirl import console, runtime
+from minirl import allocation, console
 from minirl.runs.store import METRICS, RunStore, is_evaluation
 from tests import toys
 
@@ -27,7 +27,7 @@ def peak_megabytes(world: Path, recipe: str, steps: int) -> dict[int, float]:
 def main() -> None:
     console.out.quiet = True
     console.err.quiet = True
-    runtime.tune_allocators()
+    allocation.tune_allocators()
     # A report's peak would hide the next run's.
     with tempfile.TemporaryDirectory() as scratch, toys.without_report():
         world = toys.make_world(Path(scratch))

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import minirl
-from minirl import console, runtime
+from minirl import allocation, console
 
 # KTO's baseline needs prompts that differ.
 PROMPTS = ["Review:", "My review:", "Film review:", "A critic writes:", "The verdict:", "One viewer says:"]
@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=640, help="how many to train on, for one epoch")
     args = parser.parse_args()
     console.out.quiet = True
-    runtime.tune_allocators()
+    allocation.tune_allocators()
     print("| Recipe | Held-out pairs ranked rightly | 95% interval |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         train, dev = Path(scratch, "train.jsonl"), Path(scratch, "dev.jsonl")

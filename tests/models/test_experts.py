@@ -4,6 +4,7 @@ import json
 import math
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -12,9 +13,11 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
+from minirl.cli import main
 from minirl.config.settings import LoraSettings, ModelSettings
 from minirl.errors import InputError
-from minirl.models import experts, families, quantization
+from minirl.models import experts, families, quantization, streaming
+from minirl.models import load as loading
 from minirl.models.load import load_model
 from minirl.runs.former_models import Format2Source
 from minirl.runtime import Runtime
@@ -219,6 +222,29 @@ def test_a_reward_models_adapted_experts_are_merged(train, tmp_path):
     assert merged.keys() - base.keys() == {"score.weight"}
     moved = {name.split(".")[-2] for name in merged if name in base and not merged[name].equal(base[name])}
     assert moved == {"q_proj", "k_proj", "v_proj", "o_proj", "w1", "w2", "w3"}
+
+
+def tensors_in(folder):
+    return {name: x for path in folder.glob("*.safetensors") for name, x in load_file(path).items()}
+
+
+@pytest.mark.parametrize(("recipe", "quantize"), [("sft", "nf4"), ("reward", "none")])
+def test_a_model_beyond_the_hosts_memory_is_merged_on_disk(recipe, quantize, train, tmp_path, monkeypatch):
+    folder = saved(tmp_path / "model", "mixtral", tie_word_embeddings=True)
+    settings = f"model.name={folder}", "model.lora.rank=2", f"model.quantize={quantize}"
+    assert main(["export", str(train(recipe, *settings).output_dir), str(tmp_path / "plain")]) == 0
+
+    merged = []
+    save_model = loading.save_model
+    monkeypatch.setattr(loading, "save_model", lambda model, *rest: merged.append(model) or save_model(model, *rest))
+    monkeypatch.setattr(streaming, "_LEAST_MAPPED", 1)
+    monkeypatch.setattr(loading, "psutil", SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=1000)))
+    assert main(["export", str(train(recipe, *settings, out="large").output_dir), str(tmp_path / "mapped")]) == 0
+    (model,) = merged
+    assert all(map(streaming.is_mapped, model.base_model.parameters()))
+    assert len(list((tmp_path / "mapped").glob("*.safetensors"))) == 3  # one for each layer, and the rest
+    assert not list((tmp_path / "mapped").glob("tmp*"))
+    torch.testing.assert_close(tensors_in(tmp_path / "mapped"), tensors_in(tmp_path / "plain"), rtol=0, atol=0)
 
 
 def test_a_run_of_an_earlier_format_keeps_its_experts_plain(tmp_path):

@@ -4,13 +4,14 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from minirl import InputError
+from minirl.allocation import BatchSize
 from minirl.config.settings import ModelSettings
 from minirl.data.batch import Example
 from minirl.models.load import load_model
 from minirl.models.source import ModelSource
 from minirl.rollout.reward_model import RewardModel
 from minirl.rollout.trajectory import Trajectory
-from minirl.runtime import BatchSize, Runtime
+from minirl.runtime import Runtime
 from tests import toys
 from tests.data.chat import assistant, system, user
 from tests.toy_tokenizers import make_tokenizer
