@@ -106,6 +106,15 @@ class ChatFormat:
         return other
 
     @property
+    def reads_images(self) -> bool:
+        return self.template.load_processor is not None
+
+    @property
+    def processor(self) -> Any:
+        """The model's `vision.processor.Processor`. It is an error to ask a model of text for one."""
+        return self.template.processor
+
+    @property
     def digest(self) -> str:
         """A hash of everything in the tokenizer that decides the ids, its template aside."""
         return files.digest(f"{self._backend.to_str()}{self._leading_ids}{self.controls}".encode())
@@ -179,7 +188,8 @@ class ChatFormat:
             sides = [self._chat_side(prompt, reply, self._escape(options)) for reply in replies]
         starts = [side.trained.index(True) for side in sides]
         end = min(shared_length(sides[0].ids, sides[-1].ids), *starts)
-        if sides[0].before == sides[-1].before:
+        have_one_prompt = sides[0].before == sides[-1].before and not images.image_tokens(sides[0].ids[end : starts[0]])
+        if have_one_prompt:
             # Text that merged into one side's first token counts there, so it must count on both.
             for side, start in zip(sides, starts, strict=True):
                 side.trained[end:start] = [True] * (start - end)
@@ -371,7 +381,7 @@ class ChatFormat:
         if thought and closing_tag(thought) not in before:
             before = closing_tag(thought) + before
         start = len(before)
-        encoding = self._encode(before + self.as_text(name or _PLACEHOLDER) + after)
+        encoding = self._encode(before + self.escape_observation(name or _PLACEHOLDER) + after)
         token_ends = [end for _, end in encoding.offsets]
         if name is None:
             return encoding.ids[: bisect_right(token_ends, start)]
@@ -394,7 +404,9 @@ class ChatFormat:
         """
         placeholders = [message | {"content": _PLACEHOLDER} for message in messages]
         before, reply, closer = self._split_at_reply(_exchange(placeholders), options)
-        exchange = _exchange([message | {"content": self.as_text(message["content"])} for message in messages])
+        exchange = _exchange(
+            [message | {"content": self.escape_observation(message["content"])} for message in messages]
+        )
         text = self.template.render(self._turns(exchange), self._escape(options), asking=True)
         if not text.startswith(before + reply + closer):
             raise InputError("the chat template rewrites a turn according to what the next one says")
@@ -405,9 +417,10 @@ class ChatFormat:
         backend = self._backend_escaping_tags if BREAK in text else self._backend
         encoding = backend.encode(text)
         tokens = zip(encoding.ids, encoding.offsets, strict=True)
-        return self._with_images([id for id, (_, stop) in tokens if stop > start], messages)
+        ids = [id for id, (_, stop) in tokens if stop > start]
+        return self._with_images(ids, messages)
 
-    def as_text(self, observation: str) -> str:
+    def escape_observation(self, observation: str) -> str:
         """Return an observation escaped, so that none of it is read as a control token or tag."""
         return _break_at(self._observation_spelling_start, observation)
 

@@ -344,6 +344,8 @@ def _read_message(item: Any, what: str) -> Message:
         fields.pop("tool_calls", None)  # some templates ask only whether the key is there
     elif isinstance(calls, list):
         fields["tool_calls"] = [_call_without_nulls(call) for call in calls]
+    elif not isinstance(calls, str | dict | tuple):
+        raise InputError(f"`tool_calls` must be a list of calls, and {what} has {calls!r:.60}")
     return turn(role, content) | fields
 
 

@@ -24,9 +24,10 @@ from minirl.config.overrides import as_pairs
 from minirl.config.settings import DataSettings, SourceSettings
 from minirl.data.batch import Example
 from minirl.data.prepare import without_old_turns
-from minirl.data.splits import like
+from minirl.data.splits import inherited_settings
 from minirl.engine.sampling import uniforms
 from minirl.errors import InputError
+from minirl.images import for_logs
 from minirl.models.source import ModelSource
 from minirl.rollout.collect import Collector
 from minirl.rollout.rewards import MissingColumn
@@ -366,7 +367,7 @@ def _prompt_settings(model: NamedModel, job: Job, path: str, overrides: Sequence
         if key.startswith("data."):
             name = key.split(".")[1]
             given[name] = getattr(data, name)
-    settings = like(data, path=path, **given)
+    settings = inherited_settings(job.config, path=path, **given)
     # That holds for this source alone. Reward models and episodes truncate as the run's did.
     source = SourceSettings(path=path, overlong=settings.overlong)
     return replace(settings, path=[source], overlong=data.overlong)
@@ -376,8 +377,9 @@ def _with_columns(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, 
     """Return the record with the row's other columns. One whose name is taken gets a prefix."""
     record = dict(record)
     others = {name: value for name, value in columns.items() if (name, value) != ("prompt", record["prompt"])}
-    if hasattr(others.get("image"), "to_pil"):  # the prompt has them
-        del others["image"], others["images"]
+    for name in "image", "images":  # the prompt has those
+        if for_logs(others.get(name)) != others.get(name):
+            del others[name]
     for name, value in others.items():
         free_name = name
         while free_name in record or (free_name != name and free_name in others):

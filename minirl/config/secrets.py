@@ -54,6 +54,8 @@ def shareable(tree: dict[str, Any]) -> dict[str, Any]:
     """
 
     def shown(path: KeyPath, value: Any) -> Any:
+        if type(value) is int and is_credential(path, str(value), surely=True):  # a password without quotes
+            return HIDDEN
         if not isinstance(value, str) or _BARE_REFERENCE.fullmatch(value):
             return value
         in_reward_args = path[0] == "rewards" and "args" in path[2:]

@@ -282,7 +282,8 @@ def _example(trained_on: dict[str, Any], context: str) -> Example:
     others = json.loads(context, object_hook=_from_json)
     parts = [trained_on["prompt"], *trained_on["completions"]]
     for part, place, picture, grid in others.pop(_IMAGE_TOKENS, ()):
-        parts[part][place] = images.ImageToken(parts[part][place], picture, grid and tuple(grid))
+        tokens = parts[part]
+        tokens[place] = images.ImageToken(tokens[place], picture, tuple(grid) if grid else None)
     return Example(**trained_on, **others)
 
 

@@ -35,6 +35,7 @@ _NEEDED_COLUMNS = {
     "pairs": "`chosen` and `rejected`",
     "labelled": "`label` beside `prompt` and `completion` or `messages`, or else `chosen` and `rejected`",
 }
+_OTHER_CONVERSATIONS = "the replies are whole conversations, but do not begin with the prompt's turns"
 _TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")  # a doubled brace, or `{name}`
 _CHAT_COLUMN = re.compile(r"(\w+_)?history|reasoning(_content)?|thinking|system_(prompt|message)|tool_calls")
 
@@ -43,7 +44,7 @@ _MEDIA_KEY = re.compile(r"(image|video|audio)s?(_(url|path)s?)?")
 _MEDIA_SUFFIXES = "png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|mp[34]|mov|avi|webm|wav|flac|ogg"
 _MEDIA_FILE = re.compile(rf"\A((data|https?):|{BASE64_IMAGE})|\.({_MEDIA_SUFFIXES})\s*\Z", re.IGNORECASE)
 _IMAGE_FILE = re.compile(r"\.(png|jpe?g|webp)\Z", re.IGNORECASE)
-_MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)|\[IMG\]|\\ufdd2")
+_MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)(\w*| \d+)\|?>|\[IMG\]|\\ufdd2")  # and no tag of HTML
 
 
 @dataclass
@@ -83,6 +84,7 @@ class Columns:
     """
 
     reads_images = True
+    keeps_unrepeated_prompt = True
 
     def __init__(self, record: Record, settings: DataSettings) -> None:
         self.record = record
@@ -191,7 +193,7 @@ class Columns:
         return text_of(value, f"`{name}`")
 
     def images(self) -> list[Any]:
-        """Return the images in the row's `images` or `image`, which may be a container's instead."""
+        """Return the images in the row's `images` or `image`. A name such as `python:3.11` is no picture."""
         name = next((name for name in _IMAGE_COLUMNS if _items_of(self.values.get(name))), None)
         if name is None:
             return []
@@ -204,7 +206,8 @@ class Columns:
         if self.record.among_images or any(map(_is_media_file, items)):
             return items
         is_file = any(os.path.isfile(self.record.folder / str(item)) for item in items)  # noqa: PTH113 - it never raises
-        has_place = _MEDIA_PLACEHOLDER.search(str([each for key, each in self.values.items() if key != name]))
+        other_values = [each for key, each in self.values.items() if key != name]
+        has_place = _MEDIA_PLACEHOLDER.search(str(other_values))
         return items if is_file or has_place else []
 
     def needing_chat(self) -> list[str]:
@@ -312,15 +315,23 @@ def parse_row(columns: Columns, kind: RowKind) -> Row:
     row.layout = f"{'/'.join(columns.layout)}, {'chat' if is_chat else 'plain'}"
     row.columns = columns.others(kind)
     if row.images:  # the preparer puts them back once it has read them
-        theirs = {normalise_name(columns.settings.columns.get(name, name)) for name in _IMAGE_COLUMNS}
-        given = {*_IMAGE_COLUMNS, *theirs}
-        row.columns = {name: value for name, value in row.columns.items() if normalise_name(name) not in given}
+        row.columns = _without_images(row.columns, columns)
     if is_chat and "tools" in columns.values:
         # Parsed, so that a reward model's template can take them.
         row.columns["tools"] = row.options.get("tools")
         if structured(columns.values["tools"], "`tools`") == []:  # in an episode, it offers no tool
             row.columns["tools"] = []
     return row
+
+
+def _without_images(others: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    """Return a row's other columns without those of its images."""
+    names = set(_IMAGE_COLUMNS)
+    image = columns.values.get("image")
+    if columns.values.get("images") and isinstance(image, str) and not _is_media_file(image):
+        names.remove("image")  # it is a container's, say
+    names |= {normalise_name(columns.settings.columns.get(name, name)) for name in names}
+    return {name: value for name, value in others.items() if normalise_name(name) not in names}
 
 
 # Choosing the columns
@@ -449,10 +460,12 @@ def _build_conversation(row: Row, prompt: Content | None, columns: Columns) -> N
             row.document = False
             return
         if prompt is None or row.document:
-            cause = "data.as_chat is set, but the row has no prompt column to make a user turn of"
-            raise InputError(cause)
+            need = "images need a conversation" if row.images or columns.record.among_images else "data.as_chat is set"
+            raise InputError(f"{need}, but the row has no prompt column to make a user turn of")
 
     turns, row.replies = _without_repeated_turns(prompt, row.replies)
+    if not turns and isinstance(prompt, list) and columns.keeps_unrepeated_prompt:
+        turns = _unrepeated_prompt(prompt, row.replies)
     row.prompt = turns
 
     # A `prompt` that ends in the assistant's turn has begun the reply: it is a prefill.
@@ -497,8 +510,16 @@ def _without_repeated_turns(
         return shared, sides
     if prompt[-len(shared) :] == shared:  # they repeat only its end, as without the system turn
         return prompt, sides
-    cause = "the replies are whole conversations, but do not begin with the prompt's turns"
-    raise InputError(cause)
+    raise InputError(_OTHER_CONVERSATIONS)
+
+
+def _unrepeated_prompt(prompt: list[Message], sides: list[list[Message]]) -> list[Message]:
+    """Return the turns before two sides that share none: the prompt if they go on from it, as tool results do."""
+    if not prompt or prompt[0] in [side[0] for side in sides if side]:
+        return []
+    if prompt[-1]["role"] == "user":
+        raise InputError(_OTHER_CONVERSATIONS)
+    return prompt
 
 
 def _train_on_every_turn(row: Row) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from typing import ClassVar
 
 from minirl import images
 from minirl.chat import messages
@@ -46,6 +47,8 @@ class Preparer:
     columns: Sequence[str] = ()  # that the recipe reads, so they count towards the fingerprint
     counts: RowCounts = field(default_factory=RowCounts)
 
+    columns_class: ClassVar[type[Columns]] = Columns
+
     def table(self, source: DataSource) -> Iterator[TableRow]:
         """Yield the source's examples as the token cache stores them."""
         added: set[int] = set()
@@ -62,7 +65,7 @@ class Preparer:
         self.counts.added = sorted(added)
 
     def read(self, source: DataSource) -> Iterator[Row]:
-        return read_rows(source, self.kind, self.settings)
+        return read_rows(source, self.kind, self.settings, self.columns_class)
 
     def table_rows(self, row: Row) -> list[TableRow]:
         """Return one row's examples, each with the keys by which the row is held out."""
@@ -93,7 +96,7 @@ class Preparer:
         """
         if any(turn.get("images") for turn in chain.from_iterable(_conversations(row))) or row.images:
             row = self._with_pictures(row)
-        elif self.chat.template.load_processor is not None:
+        elif self.chat.reads_images:
             for name, is_sure in unread_images(row).items():
                 advice = f"data.columns.images={name} reads it"
                 if is_sure:
@@ -118,7 +121,7 @@ class Preparer:
 
     def _with_pictures(self, row: Row) -> Row:
         """Return the row with its images read, and placed in its turns."""
-        if self.chat.template.load_processor is None:
+        if not self.chat.reads_images:
             model = self.chat.tokenizer.name_or_path
             raise InputError(
                 f"the row has an image, and {model} reads text alone. If the text stands without it, remove it"
@@ -137,8 +140,9 @@ class Preparer:
 
         prompt = sides[0][: len(row.prompt)]
         replies = [side[len(prompt) :] for side in sides if row.replies]
-        shown = images.pictures_of(sides[0])
-        return replace(row, prompt=prompt, replies=replies, columns=row.columns | {"images": shown, "image": shown[0]})
+        shown = images.pictures_of(sides[0]) or images.pictures_of(sides[-1])
+        columns = row.columns | {"images": shown, "image": row.columns.get("image") or shown[0]}
+        return replace(row, prompt=prompt, replies=replies, columns=columns)
 
     def examples(self, row: Row) -> list[Example]:
         """Return an adapted row's examples: none if it is dropped, and several if it is split."""
@@ -369,7 +373,9 @@ class Preparer:
             add("with tool arguments that are no JSON object, given to the template as text")
 
 
-class _TaskColumns(Columns):
+class TaskColumns(Columns):
+    """The columns of an agent's row, which needs no prompt."""
+
     def translate_dialects(self) -> None:
         super().translate_dialects()
         if not self.first("prompt", "instruction", "text", *CONVERSATION_COLUMNS):
@@ -382,8 +388,7 @@ class _TaskColumns(Columns):
 class TaskPreparer(Preparer):
     """Prepares an agent's rows. It writes its own prompts, so theirs are optional and are not tokenised."""
 
-    def read(self, source: DataSource) -> Iterator[Row]:
-        return read_rows(source, self.kind, self.settings, _TaskColumns)
+    columns_class = TaskColumns
 
     def _tokens(self, row: Row) -> Tokens:
         return Tokens(self.chat.prompt(""), [], [])

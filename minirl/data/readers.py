@@ -273,6 +273,8 @@ _NEXT_VALUE = re.compile(r"[^\s,\ufeff\x1a]")
 # The start of an object that wraps the rows, as in `{"version": 1, "data": [`.
 _SCALAR_FIELD = r'"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*,\s*'
 _WRAPPER = re.compile(rf'\{{\s*(?:{_SCALAR_FIELD}){{0,100}}"([^"]*)"\s*:\s*\[(?=\s*\{{)')
+_LIST_OF_OBJECTS = re.compile(r'"\s*:\s*\[\s*\{')
+SEVERAL_LISTS = "the file has several lists of rows. Save the one to read in a file of its own"
 
 
 def _read_json(path: Path, names: Collection[str], encoding: str) -> Iterator[Record]:
@@ -285,6 +287,8 @@ def _read_json(path: Path, names: Collection[str], encoding: str) -> Iterator[Re
                 continue
             for number, row in enumerate(rows, 1):
                 yield _json_record(f"{path}, row {number}", row, scanner.array_is_line)
+        if scanner.in_wrapper and _LIST_OF_OBJECTS.search(scanner.rest()):
+            yield Record(str(path), {}, refusal=SEVERAL_LISTS)
 
 
 def _wrapped_rows(value: Any, names: Collection[str]) -> list[Any] | None:
@@ -371,6 +375,10 @@ class _JsonScanner:
         if self.in_array:
             cause = "the file ends before its closing ], so it was cut short"
             raise InputError(f"{self.path}, row {self.row}: {cause}")
+
+    def rest(self) -> str:
+        """Return what follows the last row, up to the size of another."""
+        return self.text[self.start :] + self.stream.read(MAX_CHARACTERS)
 
     def _where(self) -> str:
         if self.line == self.row:

@@ -19,8 +19,8 @@ from minirl.chat.messages import is_reply
 from minirl.config.settings import Config, DataSettings, RolloutSettings, RowKind, SourceSettings
 from minirl.data import cache
 from minirl.data.cache import RowCounts, Rows
-from minirl.data.layouts import Row
-from minirl.data.prepare import Preparer, TaskPreparer
+from minirl.data.layouts import Columns, Row
+from minirl.data.prepare import Preparer, TaskColumns, TaskPreparer
 from minirl.data.sources import DataSource, find_source, read_rows
 from minirl.errors import InputError
 from minirl.files import digest_file
@@ -336,16 +336,18 @@ _INHERITED_IF_THEY_FIT = ("columns", "prompt_template")
 _KINDS: tuple[RowKind, ...] = ("pairs", "completions", "prompts")
 
 
-def like(data: DataSettings, **given: Any) -> DataSettings:
-    """Return settings that read other rows in the way that `data` reads a run's, but for `given`.
+def inherited_settings(config: Config, **given: Any) -> DataSettings:
+    """Return settings that read other rows in the way that a run reads its own, but for `given`.
 
     The run's `columns` and `prompt_template` apply only if the rows have the columns they name.
     """
+    data = config.data
     inherited = {key: getattr(data, key) for key in _INHERITED}
     unmapped = DataSettings(**(inherited | given))
     keys = [key for key in _INHERITED_IF_THEY_FIT if getattr(data, key) and key not in given]
     mapped = replace(unmapped, **{key: getattr(data, key) for key in keys})
-    if not keys or any(_first_row(mapped, kind) for kind in _KINDS):
+    columns_class = TaskColumns if config.rollout.agent else Columns
+    if not keys or any(_first_row(mapped, kind, columns_class) for kind in _KINDS):
         return mapped
     entry, _ = unmapped.sources()[0]
     unused = " and ".join(f"data.{key}" for key in keys)
@@ -360,7 +362,7 @@ def load_set(name: str, config: Config, chat: ChatFormat, context_length: int, *
     kind = given.pop("rows")
     reserve = config.rollout.max_new_tokens
     try:
-        settings = like(config.data, **given)
+        settings = inherited_settings(config, **given)
         if kind == "auto" and config.rollout.agent and not _first_row(settings, "completions"):
             kind = "prompts"  # an agent's tasks need not have any known column
         if kind == "auto":
@@ -382,12 +384,12 @@ def load_set(name: str, config: Config, chat: ChatFormat, context_length: int, *
         raise InputError(f"eval.sets.{name}: {message}") from error
 
 
-def _first_row(settings: DataSettings, kind: RowKind) -> Row | None:
+def _first_row(settings: DataSettings, kind: RowKind, columns_class: type[Columns] = Columns) -> Row | None:
     """Return the data's first row, or None if it cannot be read as this kind."""
     entry, own = settings.sources()[0]
     source = find_source(entry.path, own.subset, own.split)
     try:
-        return next(read_rows(source, kind, replace(own, as_chat=False)), None)
+        return next(read_rows(source, kind, replace(own, as_chat=False), columns_class), None)
     except InputError:  # if the fault is not the kind's, it shows when all the rows are read
         return None
 

@@ -68,7 +68,7 @@ class ServedModel:
     chat: ChatFormat
     end_ids: list[int]  # the tokens that end a turn and are no part of its text
     max_length: int
-    seats: Callable[[], int]  # how many sequences the generator keeps at once
+    most_caches: Callable[[], int]  # how many sequences the generator keeps at once
     _idle: dict[Turn, "Dialogue"] = field(default_factory=dict)  # with a cache, the oldest first
     _sampling: int = 0
 
@@ -95,10 +95,11 @@ class ServedModel:
 
         The dialogue that has most loses one: its oldest single exchange, or else its oldest.
         """
-        while self._idle and len(self._idle) + self._sampling > self.seats():
+        while self._idle and len(self._idle) + self._sampling > self.most_caches():
             ((owner, _),) = Counter(self._idle.values()).most_common(1)
             own = [turn for turn, dialogue in self._idle.items() if dialogue is owner]
-            self._release(min(own, key=lambda turn: turn.parent is not None))
+            single = [turn for turn in own if turn.parent is None]
+            self._release((single or own)[0])
 
     def release(self, owner: "Dialogue") -> None:
         """Free all of a dialogue's caches."""
@@ -144,9 +145,11 @@ class Dialogue:
         except InputError as error:
             raise Refusal(f"`tools`: {str(error).removeprefix('rollout: ')}", "tools") from error
 
-        parent, added = self._extension(request.messages, options) or (None, self._prompt(request.messages, options))
+        extension = self._extension(request.messages, options)
+        parent, added = extension or (None, self._prompt(request.messages, options))
         limits = [request.max_tokens, request.max_completion_tokens, request.stops, request.tool_choice]
-        turn = Turn(parent, added + opening, len(opening), _key(request.messages, options | {"": limits}))
+        key = _key(request.messages, options | {"": limits})  # no option has that name
+        turn = Turn(parent, added + opening, forced=len(opening), key=key)
         if len(turn.context()) >= model.max_length:
             raise _overlong(model.max_length)
         return turn
@@ -172,15 +175,17 @@ class Dialogue:
 
     def _extension(self, conversation: list[Message], options: Options) -> tuple[Turn, list[int]] | None:
         """Return the earlier turn that a conversation goes on from, and the tokens after it."""
-        news = latest_messages(conversation)
-        earlier = conversation[: len(conversation) - len(news)]
+        new_messages = latest_messages(conversation)
+        earlier = conversation[: len(conversation) - len(new_messages)]
         turns = self._replies.get(_key(earlier, options))
-        if not news or not turns:
+        if not new_messages or not turns:
             return None
         # Equal requests can get equal replies, each of which may be extended in its own way.
         parent = min(turns, key=lambda turn: (turn.is_extended, turn.sample.tokens))
         try:
-            return parent, self._chat.observation(parent.sample.tokens[-1], self._end_ids(options), news, options)
+            return parent, self._chat.observation(
+                parent.sample.tokens[-1], self._end_ids(options), new_messages, options
+            )
         except InputError:  # the template may still be able to render the whole
             return None
 
@@ -189,7 +194,7 @@ class Dialogue:
         escaped = []
         for message in conversation:
             if message["role"] == "tool":
-                message = message | {"content": chat.as_text(message["content"])}
+                message = message | {"content": chat.escape_observation(message["content"])}
             escaped.append(message)
         try:
             lost = [what for what in chat.omits(escaped, options) if what.endswith(" turn")]
@@ -218,7 +223,7 @@ class Dialogue:
         stops = [*params.stop, *request.stops]
         params = replace(params, stop=stops, stop_token_ids=[*params.stop_token_ids, *end_ids])
         reader = _Reader(self._chat, turn, request, end_ids, stops)
-        draws = draws[: request.max_completion_tokens or request.max_tokens]
+        draws = draws[: request.token_limit]
 
         on_tokens = None if on_text is None else reader.streaming_to(on_text)
         await self._model.sample(turn, self, params, draws, on_tokens)
@@ -279,11 +284,14 @@ class _Reader:
         if parsed is None or (calls_of(parsed) and not sample.stopped):
             return plain | {"content": plain["content"].strip()}
 
-        message = messages.turn("assistant", parsed["content"])
+        # The parser knows fewer tags of reasoning than a stream does.
+        message = messages.turn("assistant", messages.with_reasoning_apart(parsed["content"])["content"])
         reasoning = messages.reasoning_of(plain) or messages.reasoning_of(parsed).strip()
         if reasoning:
             message["reasoning_content"] = reasoning
-        calls = parsed.get("tool_calls", [])[: None if self._request.parallel_tool_calls else 1]
+        calls = parsed.get("tool_calls", [])
+        if not self._request.parallel_tool_calls:
+            calls = calls[:1]
         if calls:
             message["tool_calls"] = [{"id": self._call_id(sample, n), **call} for n, call in enumerate(calls)]
         return message

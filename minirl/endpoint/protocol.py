@@ -69,6 +69,10 @@ class Request(BaseModel):
     chat_template_kwargs: Json = {}
 
     @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
     def stops(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return [stop for stop in stops if stop]

@@ -182,7 +182,7 @@ def prove_images(source: ModelSource, config: dict[str, Any], folder: Path, *, i
     data = config["data"]
     tokenizer = source.tokenizer()
     chat = ChatFormat(tokenizer, load_processor=source.processor_loader(data["processor_kwargs"]))
-    processor = chat.template.processor
+    processor = chat.processor
     question = turn("user", f"{images.MARK}What is this?") | {"images": [processor.probe()]}
     ids = chat.prompt([question], **data["chat_template_kwargs"])
     start = len(ids) - 3  # the image's own tokens are not predicted

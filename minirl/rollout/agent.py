@@ -79,7 +79,9 @@ class Agent:
         """Return a trajectory for each row. Its draws seed all that is sampled for it."""
         # The generator keeps twice as many caches, so each agent can have a second conversation.
         at_once = min(len(rows), self._batch_size()) if self.settings.parallel_calls else 1
-        rollout = _Rollout(ServedModel(generator, self._chat, end_ids, self._max_length, self._seats), params, at_once)
+        rollout = _Rollout(
+            ServedModel(generator, self._chat, end_ids, self._max_length, self._most_caches), params, at_once
+        )
         episodes = {}
         for row, own_draws in zip(rows, draws, strict=True):
             episodes[f"sk-{secrets.token_hex(24)}"] = _AgentEpisode(self, rollout, row, own_draws)
@@ -106,7 +108,7 @@ class Agent:
                     playing.cancel()
                     await asyncio.gather(playing, return_exceptions=True)
 
-    def _seats(self) -> int:
+    def _most_caches(self) -> int:
         return 2 * self._batch_size()
 
 
@@ -274,7 +276,7 @@ class _AgentEpisode:
         self._exchanges.append(_Exchange(after, asked, request.tools, turn))
         self._counts["repeated_requests"] += number > 0
         # A reply that only met the agent's own `max_tokens` is as the agent meant it.
-        asked_limit = request.max_completion_tokens or request.max_tokens or math.inf
+        asked_limit = request.token_limit or math.inf
         is_cut = reply.is_cut and room < asked_limit
         self._trajectory.cut |= is_cut
         if self._limit != "out_of_turns":

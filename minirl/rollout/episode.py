@@ -268,7 +268,7 @@ class Episode:
 
         prompt = None
         if _characters(addition) < max_length * self._chat.longest_token:  # or it is not worth tokenising
-            messages = _with_addition(trajectory.row.source, addition, self._chat.as_text)
+            messages = _with_addition(trajectory.row.source, addition, self._chat.escape_observation)
             if self._environments.truncates:
                 room = max_length - len(self._draws)
                 messages = without_old_turns(messages, lambda turns: len(render(turns)), room)

@@ -104,7 +104,7 @@ class RewardModel:
         if scorer is not None and self._chat is not None and not self._has_tried_images:
             self._has_tried_images = True
             with contextlib.suppress(InputError):
-                scorer.take_images(ImageUse(self._chat.template.processor, is_certain=True))
+                scorer.take_images(ImageUse(self._chat.processor, is_certain=True))
         if scorer is not None and scorer.tower is not None:
             return content
         self._warn_once(

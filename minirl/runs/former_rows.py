@@ -22,6 +22,7 @@ from minirl.data.batch import Example
 from minirl.data.cache import TRAINED_FIELDS, RowCounts, TableRow
 from minirl.data.layouts import Columns, Row
 from minirl.data.prepare import Preparer
+from minirl.data.readers import SEVERAL_LISTS
 from minirl.data.sources import DataSource, parse_records
 from minirl.errors import InputError
 
@@ -46,6 +47,7 @@ def _find_encoding(path: Path) -> str:
 
 class _Format2Columns(Columns):
     reads_images = False
+    keeps_unrepeated_prompt = False
 
     def is_template_field(self, name: str) -> bool:
         """Format 2 left `{x.y}` in the prompt as text."""
@@ -65,8 +67,8 @@ class Format2Preparer(Preparer):
     columns_class: ClassVar[type[Columns]] = _Format2Columns
 
     def read(self, source: DataSource) -> Iterator[Row]:
-        """Format 2 guessed encodings otherwise, and took every `label` for a verdict."""
-        records = source.records(self.settings, _find_encoding)
+        """Format 2 guessed encodings otherwise, took every `label` for a verdict, and read a file's first list."""
+        records = (each for each in source.records(self.settings, _find_encoding) if each.refusal != SEVERAL_LISTS)
         return parse_records(records, self.kind, self.settings, self.columns_class)
 
     def adapt(self, row: Row) -> Row:

@@ -175,7 +175,8 @@ def _thumbnails(content: Any) -> list[str]:
     found = []
     for message in content if isinstance(content, list) else ():
         shown = message.get("images")
-        found += [each.get("thumbnail") for each in shown if isinstance(each, dict)] if isinstance(shown, list) else []
+        if isinstance(shown, list):
+            found += [each.get("thumbnail") for each in shown if isinstance(each, dict)]
     return [str(url) for url in found if re.fullmatch(r"data:image/jpeg;base64,[\w+/=]+", str(url))]
 
 

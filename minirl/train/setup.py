@@ -202,7 +202,7 @@ class Setup:
             of_agent = chat.added.intersection(chat.prompt([turn("user", "Hello")]))
             markup |= of_agent
         if data.has_images:
-            markup.discard(chat.template.processor.image_id)  # its embedding is never read
+            markup.discard(chat.processor.image_id)  # its embedding is never read
         new = set(self._added_tokens)
         if self._has_first_template:  # the model has seen only the tokens around a document
             new |= markup.intersection(chat.controls) - {chat.eos, chat.bos}
@@ -243,7 +243,7 @@ class Setup:
     @cached_property
     def images(self) -> ImageUse | None:
         """How the run's passes hold images, if they can."""
-        if self.chat.template.load_processor is None:
+        if not self.chat.reads_images:
             return None
         episodes = self.environments.first_trajectories if self.environments else []
         in_episodes = any(image_tokens(each.prompt) for each in episodes)
@@ -424,7 +424,7 @@ class Setup:
 def image_use(chat: ChatFormat, *, is_certain: bool) -> ImageUse | None:
     """Unless images are certain to come, a processor that cannot be had is an error only if one does."""
     with contextlib.nullcontext() if is_certain else contextlib.suppress(InputError):
-        return ImageUse(chat.template.processor, is_certain)
+        return ImageUse(chat.processor, is_certain)
     return None
 
 

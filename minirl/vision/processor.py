@@ -36,7 +36,8 @@ class Processor:
     def __init__(self, folder: Path, config: Any, tokenizer: Any, options: dict[str, Any], *, trusted: bool) -> None:
         """`options` are `data.processor_kwargs`. Some processors change the `tokenizer`."""
         kind = processor_class(config)
-        of_processor = inspect.signature(kind.__init__).parameters.keys() - {*kind.get_attributes(), "chat_template"}
+        parameters = inspect.signature(kind.__init__).parameters
+        of_processor = parameters.keys() - {*kind.get_attributes(), "chat_template"}
         for_images = {name: value for name, value in options.items() if name not in of_processor}
         image_processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=trusted, **for_images)
         known = {*image_processor.valid_kwargs.__annotations__, *of_processor} - {"self", "kwargs"}
@@ -125,7 +126,8 @@ class Processor:
         for config in configs.get("preprocessor_config.json"), of_processor.get("image_processor"):
             if config is not None:
                 # One option may have changed another setting, as `max_pixels` does `size`.
-                config |= {name: own[name] for name in ("size", *config) if name in own} | self._call_options
+                config |= {name: own[name] for name in ("size", *config) if name in own}
+                config |= self._call_options
         return {name: json.dumps(config, indent=2, default=dict).encode() for name, config in configs.items()}
 
 

@@ -58,7 +58,7 @@ def test_a_templates_tag_is_a_token_in_data_and_text_in_an_observation(tokenizer
     text = f"a</result>b{EOS}"
 
     observed = chat.observation(CLOSER, chat.end_ids, [{"role": "user", "content": text}], {})
-    from_reset = chat.prompt([user(chat.as_text(text))])
+    from_reset = chat.prompt([user(chat.escape_observation(text))])
     for ids in (observed, from_reset):
         assert text in tokenizer.decode(ids)
         assert not {tag, chat.eos} & set(ids)

@@ -106,7 +106,9 @@ def test_whatever_the_model_writes_a_stream_adds_up_to_its_reply(qwen):
 
     early = 0
     for _ in range(300):
-        said = "<think>" * draw.randint(0, 1) + "".join(draw.choices(parts, k=draw.randint(0, 7)))
+        said = draw.choice(["", "", "<think>", "<thinking>Hm</thinking>"]) + "".join(
+            draw.choices(parts, k=draw.randint(0, 7))
+        )
         request = Request(messages=[user("Hi")], tools=[ADD] * draw.randint(0, 1), stop="END")
         reply, count, deltas = asyncio.run(stream(said, request))
         early += count

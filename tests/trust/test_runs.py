@@ -75,6 +75,13 @@ def test_a_secret_in_the_config_stays_in_the_runs_own_records(run, capsys):
     assert "hush" not in "".join(capsys.readouterr())
 
 
+@pytest.mark.with_report
+def test_a_password_of_digits_is_not_shared(run):
+    Path("judge.py").write_text(JUDGE)
+    run("grpo", "rewards.low={function: judge.py:make, args: {password: 918273645}}", "trackers=[tensorboard]")
+    assert holders("918273645", "runs") == {"config.yaml", "run.json", "state.json"}
+
+
 def test_a_setting_that_is_only_named_like_a_secret_may_not_change(run):
     Path("judge.py").write_text(JUDGE)
     run("grpo", "rewards.low={function: judge.py:make, args: {answer_key: a}}")

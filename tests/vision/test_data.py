@@ -71,6 +71,25 @@ def test_a_pair_of_whole_conversations_has_its_image_once(read):
     assert [len(image_tokens(part)) for part in (found.prompt, *found.completions)] == [1, 0, 0]
 
 
+def test_a_pair_may_differ_in_its_images(read):
+    def side(*images):
+        return [asking(*({"type": "image", "image": name} for name in images), QUESTION), REPLY]
+
+    (plain,) = read([{"prompt": "What is it?", "completion": "Red"}], "data.as_chat=true").train
+    for chosen in side("0.png"), side():
+        (found,) = read([{"chosen": chosen, "rejected": side("1.png")}], recipe="dpo").train
+        for ids, mask in zip(found.completions, found.trained, strict=True):
+            assert [id for id, is_trained in zip(ids, mask, strict=True) if is_trained] == plain.completions[0]
+
+
+def test_a_containers_name_is_no_picture(read):
+    row = {"prompt": 'Mend <img src="a"> and <video controls>', "image": "python:3.11"}
+    for more in {}, {"images": ["0.png"]}:
+        (found,) = read([row | more], recipe="grpo").train
+        assert found.columns["image"] == "python:3.11"
+        assert len(pictures_of(found.source)) == len(more)
+
+
 def test_objects_and_image_columns_give_the_same_run(settings):
     rows = [{"prompt": "What?", "completion": "Red", "image": tiny.picture(number)} for number in range(4)]
     as_bytes = [row | {"image": pictures.to_bytes(row["image"])} for row in rows]
