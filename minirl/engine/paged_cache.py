@@ -2,6 +2,8 @@
 
 There are two pools of blocks: one for the tokens that a row has to itself, and one for prompts that
 several rows share. This file keeps the books, and `paged_attention.py` reads the blocks.
+
+A layer with a sliding window saves no memory, since it keeps its older tokens too.
 """
 
 import heapq

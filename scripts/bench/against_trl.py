@@ -6,6 +6,12 @@ process's peak RSS, or on CUDA the peak of its tensors. "Of peak" is the product
 without, over minirl's time, as a share of the best rate measured on one large product.
 
 The peers are installed into .venv-trl-NAME. Measurements are appended to --out, and those in it are not made again.
+
+--data is a folder with hh_helpful_base_test.jsonl and gsm8k_test.jsonl, which docs/learning.md describes. The peers
+have their default settings, with checkpointing, logging and telemetry off, and LoRA has rank 16 on every linear layer.
+On a CPU, TRL 1.20 has no Triton kernel for its head, and computes logits for the prompts too. minirl tells glibc to
+keep freed memory, as `minirl run` does. Under --no-tuning the peers take each case's own micro-batch size, and
+otherwise their fastest.
 """
 
 import argparse

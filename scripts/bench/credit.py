@@ -6,6 +6,10 @@ A tiny random model is rewarded if its first token is in the lowest quarter of t
 tokens in a completion, or `turns`, which is an episode of four turns. In the task `story`, a real chat model tells a
 story of 128 tokens, and is rewarded if it opens with "Once". Every method gets the same number of samples, and is
 measured on prompts that it was not trained on. Measurements are appended to --out, and are not made again.
+
+The tiny model takes 40 steps at a learning rate of 0.01 and a `kl_coef` of 0.05. A step has 32 samples, or 128 at 512
+tokens, since each token that decides nothing adds noise. The defaults were chosen with other models and prompts. The
+story takes 4 steps of 16 samples under LoRA, a number chosen with another seed. It is too easy to rank the methods.
 """
 
 import argparse

@@ -4,6 +4,9 @@
 
 FILE has the original `chosen` and `rejected` transcripts, one pair a line. A base model trains for one epoch on short
 pairs, and is measured on others. Measurements are appended to --out, and are not made again.
+
+The SFT term's weight was chosen on the pairs of --dev. A pair is ranked correctly if training raised the chosen reply's
+log-prob more than the rejected one's. A warm-up and a decay do not help in a run as short as this.
 """
 
 import argparse

@@ -6,6 +6,9 @@ holds up to about 3 nats.
 
 Each run is measured by the same sampler, reward and held-out prompts, and its KL is the exact one at
 each token, summed over a completion. Measurements are appended to --out, and are not made again.
+
+A run is measured on 8 samples of each of 72 prompts, so its reward is uncertain by about 0.25. --dev measures on other
+prompts, on which to choose settings.
 """
 
 import argparse

@@ -5,6 +5,20 @@ are kept in --out, so parts can be run one at a time or again, and the report co
 is a part of its own, as `grpo-peer`. The models have random weights in real shapes. A step's time is the mean of all
 but the first, whose time is listed under start-up with loading left out.
 "Of peak" is the products that the work cannot do without, over the time, as a share of the rate of one large product.
+
+The parts are the tests of tests/cuda, each GPU config with a tiny model against the CPU, three steps of DPO, PPO and
+GRPO with long and uneven completions, sampling, nano-vllm's workload as `throughput`, and `minirl tune`. The peers are
+TRL, transformers and vLLM, where installed. Tests with real models need the hub: pytest tests/cuda -m real_model
+
+On a machine without a network, minirl need not be installed, nor wandb or bitsandbytes. Beside torch 2.11, transformers
+5.17, accelerate, peft and pytest, it needs 4 MB of wheels. Fetch them elsewhere for that machine's Python:
+
+    pip download --dest wheels --no-deps --python-version 3.12 --only-binary :all: omegaconf pydantic==2.14.4 \\
+      pydantic-core==2.50.5 annotated-types typing-inspection chardet datasets==4.7.0 dill==0.4.0 multiprocess==0.70.18
+    pip install --no-deps wheels/*.whl
+
+That assumes Pillow, pyarrow, pandas, requests, aiohttp, matplotlib, xxhash and charset-normalizer, which most images
+for machine learning have. With those and their dependencies, the wheels are over 100 MB.
 """
 
 import argparse

@@ -2,7 +2,16 @@
 
     python -m tests.stand_in ARGS...
 
-runs `python ARGS...` with the stand-in, in child processes too. docs/testing.md says what it checks and cannot.
+runs `python ARGS...` with the stand-in, in child processes too.
+
+- It fails on an operation that mixes devices, and on any use of the network.
+- During a graph capture, it refuses what CUDA forbids, such as waiting for the device. A replay fails if it reads freed
+  memory, and a copy to the host arrives only when the host has waited for it.
+- It counts kernel launches, waits for the device, bytes read and written, and allocated memory.
+- It can keep tensors' shapes without their values, so that a model of any size fits.
+- Triton's interpreter runs minirl's kernels, and each load and store must lie within a live tensor. It is slow, so it
+  runs the decode step's kernels only in their own tests and the three examples'. Elsewhere plain formulas stand in.
+- `torch.compile` traces as on a card, and Inductor plans its fusions. The code that it generates is not run.
 """
 
 import os

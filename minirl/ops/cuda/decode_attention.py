@@ -7,6 +7,8 @@ read once, and a few long rows still occupy the whole card.
 
 The kernels find the cache through a tensor of addresses. A CUDA graph holds only that tensor, so
 the cache can grow, move or be freed without another capture.
+
+torch's own paged attention needs torch 2.13, and has no soft caps, sinks or shared prompts.
 """
 
 from typing import NamedTuple
