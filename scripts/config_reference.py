@@ -20,7 +20,7 @@ A key marked ● affects the trained model, so a run refuses to resume if it has
 
 The default `optimizer.lr` is {rates}; and {factor} times that with LoRA.
 
-A set in `eval.sets` also takes `max_length` and the keys of a [source](data.md#several-sources), but `weight`.
+A set in `eval.sets` also takes `max_length` and the keys of a [source](data.md#several-sources), except `weight`.
 """
 
 

@@ -1,4 +1,8 @@
-"""CUDA graphs: a decode step's kernels, launched again without its Python."""
+"""CUDA graphs: a decode step's kernels, launched again without its Python.
+
+With the Triton kernels, a graph is captured once in a run and outlasts the rollouts, unless memory
+runs short. With torch's attention, as before Ampere, it is captured in each rollout.
+"""
 
 import contextlib
 import gc

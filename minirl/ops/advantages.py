@@ -82,7 +82,8 @@ def group_advantages(
 
     - `mean` subtracts the group's mean (Dr. GRPO, Liu et al. 2025).
     - `normalized` then divides by the group's standard deviation (GRPO, Shao et al. 2024).
-    - `batch_normalized` divides by that of all the rewards instead (Lite PPO, Liu et al. 2025).
+    - `batch_normalized` divides by that of all the rewards instead (Lite PPO, Liu et al. 2025), so a
+      group whose rewards hardly differ is not magnified.
     - `leave_one_out` subtracts the mean of the others (RLOO, Ahmadian et al. 2024).
     """
     rewards = rewards.to(torch.promote_types(rewards.dtype, torch.float32))

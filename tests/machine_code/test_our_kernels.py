@@ -1,4 +1,7 @@
-"""minirl's kernels, compiled as their launches would be on three cards. The budgets are a quarter above the counts."""
+"""minirl's kernels, compiled as their launches would be on three cards. The budgets are a quarter above the counts.
+
+Instructions have a budget because a kernel that moves few bytes can still repeat enough arithmetic to double a step.
+"""
 
 import importlib.util
 from itertools import product
