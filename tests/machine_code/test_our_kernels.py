@@ -108,6 +108,5 @@ def test_grouped_products(architecture):
                 grouped_products.add_up(torch.zeros_like(values).contiguous(), y, x, ends)
     assert len(found) == 22
     for code in found:
-        print(code.name, code.registers, code.spilled, code.shared, [len(loop) for loop in code.loops])
         assert_fits(code, architecture)
         assert any("MMA" in line for line in code.instructions)

@@ -178,4 +178,6 @@ def add_up(out: Tensor, grad: Tensor, x: Tensor, ends: Tensor) -> None:
     tile_out = _tile(outputs)
     tile_in = _tile(inputs)
     grid = groups, triton.cdiv(outputs, tile_out), triton.cdiv(inputs, tile_in)
-    add_up_groups[grid](out, grad.contiguous(), x.contiguous(), ends, outputs, inputs, _TILE, tile_out, tile_in)
+    sizes = outputs, inputs, _TILE, tile_out, tile_in
+    # Without a stated limit, the compiler spills registers at small ranks to fit more programs.
+    add_up_groups[grid](out, grad.contiguous(), x.contiguous(), ends, *sizes, maxnreg=255)
