@@ -28,7 +28,8 @@ from transformers import PreTrainedTokenizerFast
 
 from minirl.chat.format import ChatFormat
 from minirl.config.settings import DataSettings
-from minirl.data.layouts import Columns, parse_row
+from minirl.data.columns import Columns
+from minirl.data.layouts import parse_row
 from minirl.data.prepare import Preparer
 from minirl.data.readers import Record
 from minirl.errors import InputError

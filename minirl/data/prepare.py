@@ -20,8 +20,10 @@ from minirl.config.settings import DataSettings, RowKind
 from minirl.data import cache
 from minirl.data.batch import Example, slice_completions, trained_masks
 from minirl.data.cache import RowCounts, Rows, TableRow
+from minirl.data.columns import Columns
 from minirl.data.dialects import CONVERSATION_COLUMNS
-from minirl.data.layouts import Columns, Row, unread_images
+from minirl.data.layouts import Row
+from minirl.data.media import unread_images
 from minirl.data.sources import DataSource, errors_at, read_rows
 from minirl.errors import InputError
 
@@ -97,7 +99,7 @@ class Preparer:
         if any(turn.get("images") for turn in chain.from_iterable(_conversations(row))) or row.images:
             row = self._with_pictures(row)
         elif self.chat.reads_images:
-            for name, is_sure in unread_images(row).items():
+            for name, is_sure in unread_images(row.columns).items():
                 advice = f"data.columns.images={name} reads it"
                 if is_sure:
                     raise InputError(

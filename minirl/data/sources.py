@@ -16,7 +16,8 @@ from typing import Any
 from minirl import hub
 from minirl.config.settings import DataSettings, RowKind
 from minirl.data import readers
-from minirl.data.layouts import LABELS, Columns, Row, column_names, has_images, parse_row
+from minirl.data.columns import Columns, column_names, has_images
+from minirl.data.layouts import LABELS, Row, parse_row
 from minirl.data.readers import SUFFIXES, Record, format_of
 from minirl.errors import InputError
 from minirl.files import digest_file, locate

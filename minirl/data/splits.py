@@ -19,7 +19,8 @@ from minirl.chat.messages import is_reply
 from minirl.config.settings import Config, DataSettings, RolloutSettings, RowKind, SourceSettings
 from minirl.data import cache
 from minirl.data.cache import RowCounts, Rows
-from minirl.data.layouts import Columns, Row
+from minirl.data.columns import Columns
+from minirl.data.layouts import Row
 from minirl.data.prepare import Preparer, TaskColumns, TaskPreparer
 from minirl.data.sources import DataSource, find_source, read_rows
 from minirl.errors import InputError

@@ -20,7 +20,8 @@ from minirl.chat.messages import Message, is_reply, shared_length, without_nulls
 from minirl.chat.template import MARK, PROBE, Template
 from minirl.data.batch import Example
 from minirl.data.cache import TRAINED_FIELDS, RowCounts, TableRow
-from minirl.data.layouts import Columns, Row
+from minirl.data.columns import Columns
+from minirl.data.layouts import Row
 from minirl.data.prepare import Preparer
 from minirl.data.readers import SEVERAL_LISTS
 from minirl.data.sources import DataSource, parse_records

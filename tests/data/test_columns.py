@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from minirl.chat.messages import split_text
 from minirl.config.settings import DataSettings
-from minirl.data.layouts import Columns, parse_row
+from minirl.data.columns import Columns
+from minirl.data.layouts import parse_row
 from minirl.data.readers import Record
 from minirl.errors import InputError
 from tests.data.chat import assistant, system, trained_text, user

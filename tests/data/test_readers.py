@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from minirl.chat.format import ChatFormat
 from minirl.config.settings import DataSettings
 from minirl.data import readers
-from minirl.data.layouts import COLUMNS
+from minirl.data.columns import COLUMNS
 from minirl.data.prepare import Preparer
 from minirl.data.sources import DataSource, read_rows
 from minirl.errors import InputError
