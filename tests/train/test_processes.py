@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -150,7 +151,7 @@ DYING = """
 import os, signal
 
 def reward(completion_ids, trainer_state):
-    if os.environ.get("RANK") == "1" and trainer_state.global_step == 2:
+    if os.environ.get("RANK") == "1" and trainer_state.global_step >= 2:  # it may have no row in a step
         os.kill(os.getpid(), signal.SIGKILL)
     return [float(sum(ids) % 5) for ids in completion_ids]
 """
@@ -172,6 +173,7 @@ def test_a_process_that_dies_ends_the_others_with_a_message(toy, tmp_path, case)
     finally:
         for process in processes:
             process.kill()
+    assert processes[1].returncode == -signal.SIGKILL, said[1]
     for rank in 0, 2:
         assert processes[rank].returncode == 1, said[rank]
         assert f"process {rank} stops, since another of the run's processes has ended" in said[rank]
