@@ -122,7 +122,7 @@ def _trained_score(source: ModelSource, ids: list[int]) -> tuple[list[int], Tens
     """Return the ids that a trained reward model can read, and its score for them."""
     model, _, _ = load.stock_model(source, "classifier", torch.float32, torch.device("cpu"))
     ids = _with_embeddings(model, ids)
-    return ids, model(torch.tensor([ids])).logits[0]
+    return ids, model(torch.tensor([ids]), use_cache=False).logits[0]
 
 
 @torch.no_grad()
@@ -166,7 +166,7 @@ def _exported_outputs(export: ModelSource, ids: list[int], is_classifier: bool) 
     """Return the export's score for the ids, or their log-probs, from stock transformers."""
     model = _exported_model(export, "reward" if is_classifier else "policy")
     with export.reading("the export"):
-        logits = model(torch.tensor([ids])).logits[0]
+        logits = model(torch.tensor([ids]), use_cache=False).logits[0]
     if is_classifier:
         return logits
     logprobs = logits[:-1].log_softmax(1)
@@ -199,7 +199,7 @@ def prove_images(source: ModelSource, config: dict[str, Any], folder: Path, *, i
     inputs = load_processor().inputs([text], [[processor.probe().to_pil()]])
     if inputs["input_ids"][0].tolist() != ids:
         raise MinirlError("the export's processor gives an image other tokens than the run's. Nothing was written")
-    logits = _exported_model(export, "policy")(**inputs).logits[0, start - 1 : -1]
+    logits = _exported_model(export, "policy")(**inputs, use_cache=False).logits[0, start - 1 : -1]
     gap = (logits.log_softmax(1)[range(len(ids) - start), ids[start:]] - expected).abs().mean().item()
     if is_exact and not gap <= MAX_EXACT_GAP:
         raise MinirlError(f"the export's log-probs after an image differ by {gap:.2g}. Nothing was written")
