@@ -9,7 +9,7 @@ import pkgutil
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from minirl import calls, console
 from minirl.cli.parser import make_parser
@@ -56,7 +56,9 @@ def _run(args: argparse.Namespace) -> int:
     try:
         if hasattr(args, "config"):
             pkgutil.resolve_name("minirl.config.typos:refuse_typos")(args.config, args.overrides)
-        pkgutil.resolve_name(f"minirl.cli.{args.function}")(args)
+        # A chat goes on after Ctrl-C.
+        with contextlib.nullcontext() if args.command == "generate" else _blaming_ctrl_c():
+            pkgutil.resolve_name(f"minirl.cli.{args.function}")(args)
     except Interrupted as error:
         console.fail(str(error))
         return error.status
@@ -75,3 +77,28 @@ def _run(args: argparse.Namespace) -> int:
         console.fail(f"error: {error.filename!s:.100}... is too long for a path")
         return InputError.status
     return 0
+
+
+@contextlib.contextmanager
+def _blaming_ctrl_c() -> Iterator[None]:
+    """Raise any error after Ctrl-C as a KeyboardInterrupt. Libraries turn that into errors with a false cause."""
+    is_main = threading.current_thread() is threading.main_thread()  # only it can set handlers
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    pressed = False
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal pressed
+        pressed = True
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except Exception as error:
+        if pressed:
+            raise KeyboardInterrupt from error
+        raise
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

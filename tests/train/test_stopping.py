@@ -1,5 +1,6 @@
 """However a run ends, its last whole step is saved."""
 
+import contextlib
 import functools
 import os
 import re
@@ -181,3 +182,21 @@ def test_without_a_terminal_the_reference_pass_shows_lines_of_progress(command, 
     command("kto")
     said = capsys.readouterr().err
     assert re.findall(r"reference, in batches: (\d) of 5 done", said) == list("01234")
+
+
+@pytest.mark.parametrize(("pressed", "status"), [(True, 130), (False, 2)])
+def test_an_error_that_a_library_makes_of_ctrl_c_names_no_false_cause(command, monkeypatch, capsys, pressed, status):
+    def load(*args, **options):
+        with contextlib.suppress(KeyboardInterrupt):
+            if pressed:
+                signal.raise_signal(signal.SIGINT)
+        raise ValueError("no such shape")
+
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", load)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        assert command("sft") == status
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert ("no such shape" in capsys.readouterr().err) != pressed
