@@ -6,7 +6,7 @@ The adapters live inside the transformers model, and peft's wrapper around it is
 import contextlib
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -175,16 +175,13 @@ def _last_part(name: str, parts: int = 1) -> str:
 # Adapters inside a model
 
 
-def add(
-    model: Any,
-    settings: LoraSettings,
-    choose_layers: Callable[[Any, list[str]], set[str]],
-    stacks: Iterable[str] = (),
-) -> bool:
-    """Add new adapters, which change no output yet. Return whether peft could load them again."""
+def add(model: Any, settings: LoraSettings, layers: set[str], stacks: Iterable[str] = ()) -> set[str]:
+    """Add new adapters, which change no output yet. Return the layers whose adapters peft would not load again.
+
+    It applies a family's renamings of checkpoints to adapters too, and some of them then go wrong.
+    """
     with using_peft() as peft, quantization.unpacked_shapes(model):
         parameters = sorted({_last_part(name, 2) for name in stacks})
-        layers = choose_layers(model, settings.targets)
         config = peft.LoraConfig(
             r=settings.rank,
             lora_alpha=settings.new_alpha(),
@@ -200,7 +197,7 @@ def add(
         state = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False)
         reloaded = peft.set_peft_model_state_dict(wrapped, state)
     _unwrap(model, wrapped)
-    return not reloaded.unexpected_keys
+    return {_layer_of(name.removeprefix(PEFT_PREFIX)) for name in reloaded.missing_keys if ".lora_" in name}
 
 
 def _unwrap(model: Any, wrapped: Any) -> None:
@@ -228,10 +225,16 @@ def switch_off(model: Any) -> None:
 
 def merge_in_place(model: Any) -> None:
     """Fold the adapters and token rows into the weights. The model can be saved, but not run."""
-    for name, layer in reversed(_adapted_layers(model).items()):  # experts have one wrapper inside another
+    for layer in reversed(_adapted_layers(model).values()):
         layer.merge()
-        model.set_submodule(name, layer.get_base_layer())
+    remove(model)
     vocabulary.merge(model)
+
+
+def remove(model: Any) -> None:
+    """Take the adapters out of the model."""
+    for name, layer in reversed(_adapted_layers(model).items()):  # experts have one wrapper inside another
+        model.set_submodule(name, layer.get_base_layer())
     del model.peft_config
 
 

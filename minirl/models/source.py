@@ -465,15 +465,19 @@ class ModelSource:
 
     def add_adapters(self, model: Any, settings: ModelSettings) -> None:
         """Add new LoRA adapters to the model's text part, and to the image parts that are to train."""
-
-        def choose_layers(model: Any, targets: list[str]) -> set[str]:
-            return lora.text_layers(model, targets) | lora.image_layers(model, settings.train_vision)
-
-        reloads = lora.add(model, settings.lora, choose_layers, lora.expert_stacks(model, settings.lora.targets))
-        if not reloads:
+        targets = settings.lora.targets
+        layers = lora.text_layers(model, targets) | lora.image_layers(model, settings.train_vision)
+        stacks = lora.expert_stacks(model, targets)
+        lost = lora.add(model, settings.lora, layers, stacks)
+        if lost and not targets and layers - lost:  # the default is then the other layers
+            lora.remove(model)
+            stacks = {name for name in stacks if name.rpartition(".")[0] not in lost}
+            lost = lora.add(model, settings.lora, layers - lost, stacks)
+        if lost:
+            advice = "Leave that layer out of model.lora.targets" if layers - lost else "Set model.lora.rank=0"
             raise InputError(
-                f"model.lora: peft renames the adapters of {type(model).__name__} wrongly as it "
-                "loads them, so they could not be used again. Set model.lora.rank=0"
+                f"model.lora: peft renames the adapter of {min(lost)} wrongly as it loads it, "
+                f"so it could not be used again. {advice}"
             )
 
     def freeze(self, model: Any, train_vision: str) -> None:

@@ -4,7 +4,6 @@ Loading has been mended since, in ways that change which weights a model has or 
 began before must go on as it began, or its checkpoints would not fit and its curves would jump.
 """
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ class Format2Source(ModelSource):
 
     def add_adapters(self, model: Any, settings: ModelSettings) -> None:
         """Add adapters as it did, which left a mixture's experts and MLPs without."""
-        lora.add(model, settings.lora, partial(lora.text_layers, with_mlps=False))
+        lora.add(model, settings.lora, lora.text_layers(model, settings.lora.targets, with_mlps=False))
 
     def takes_processors_template(self, tokenizer: Any) -> bool:
         return not tokenizer.chat_template
@@ -89,7 +88,7 @@ class Format1Source(Format2Source):
 
     def add_adapters(self, model: Any, settings: ModelSettings) -> None:
         """Add adapters in the image part too, whether or not peft could load them again."""
-        lora.add(model, settings.lora, _layers_of_all_parts)
+        lora.add(model, settings.lora, _layers_of_all_parts(model, settings.lora.targets))
 
     def freeze(self, model: Any, train_vision: str) -> None:
         """Leave the image part open to training."""

@@ -113,7 +113,7 @@ def test_the_head_does_not_round_large_logits(dtype, tokens, vocab):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_adapters_give_pefts_values_and_gradients(family, dtype):
     stock = toys.make_model(family)
-    lora.add(stock, LoraSettings(rank=4, alpha=12))
+    lora.add(stock, LoraSettings(rank=4, alpha=12), lora.text_layers(stock, []))
     for name, weight in stock.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)

@@ -19,6 +19,7 @@ from minirl.errors import InputError
 from minirl.models import experts, families, quantization, streaming
 from minirl.models import load as loading
 from minirl.models.load import load_model
+from minirl.models.source import ModelSource
 from minirl.runs.former_models import Format2Source
 from minirl.runtime import Runtime
 from tests import toys
@@ -77,6 +78,28 @@ def test_lora_adapts_the_experts_by_default_and_peft_loads_it(family, load, tmp_
     assert not [name for name in tensors if ".gate." in name or "router" in name]
     theirs = peft.PeftModel.from_pretrained(stock(tmp_path / "model"), tmp_path / "adapter", is_trainable=True)
     assert_same_function(policy, theirs)
+
+
+def test_lora_leaves_out_layers_whose_adapters_peft_would_lose(load, tmp_path, monkeypatch):
+    """As with Laguna and Mistral Large 4, whose renamings of checkpoints go wrong on an adapter."""
+    set_state = peft.set_peft_model_state_dict
+
+    def misnaming(model, state):
+        return set_state(model, {name.replace("shared_experts", "shared_experts."): x for name, x in state.items()})
+
+    folder = saved(tmp_path / "model", "glm4_moe")
+    with monkeypatch.context() as patch:
+        patch.setattr(peft, "set_peft_model_state_dict", misnaming)
+        policy = load(folder, rank=4)
+        named = ModelSettings(name=str(folder), lora=LoraSettings(rank=4, targets=["q_proj", "up_proj"]))
+        with pytest.raises(InputError, match=r"shared_experts\.up_proj wrongly.*out of model\.lora\.targets"):
+            ModelSource(str(folder), "model.name").add_adapters(stock(folder), named)
+    adapted = " ".join(policy.named_parameters())
+    assert "shared_experts" not in adapted
+    assert all(part in adapted for part in ("q_proj", "mlp.up_proj", "mlp.experts"))
+    draw_adapters(policy.model)
+    policy.save(tmp_path / "adapter")
+    assert_same_function(policy, peft.PeftModel.from_pretrained(stock(folder), tmp_path / "adapter", is_trainable=True))
 
 
 @pytest.mark.parametrize("quantize", ["none", "nf4"])

@@ -44,7 +44,12 @@ def with_vision(settings, in_ci):
 
 
 @pytest.mark.parametrize(
-    "families", [pytest.param(["qwen3_5"], id="one"), pytest.param(POPULAR, id="popular", marks=pytest.mark.release)]
+    "families",
+    [
+        # A tiny RecurrentGemma cannot make a cache, and peft loses some of Laguna's adapters.
+        pytest.param(["qwen3_5", "recurrent_gemma", "laguna"], id="few"),
+        pytest.param(POPULAR, id="popular", marks=pytest.mark.release),
+    ],
 )
 @pytest.mark.slow
 def test_families_pass_the_sweep(families):
