@@ -100,7 +100,10 @@ def load_model(
     scorer's: the tokens that close a turn of a chat. With `images`, its passes may hold some.
     """
     if role == "encoder":  # it runs once, as it is, and needs none of the steps below
-        model, _ = source.weights(source.auto_class(role), torch.float32, runtime.device)
+        if source.loads_encoders_whole:
+            model, _, _ = stock_model(source, role, torch.float32, runtime.device)
+        else:
+            model, _ = source.weights(source.auto_class(role), torch.float32, runtime.device)
         return Embedder(model, tokenizer or source.tokenizer())
 
     # Load the weights. A saved adapter is merged into them, unless LoRA is to continue it.
@@ -273,12 +276,14 @@ def _check_missing(source: ModelSource, role: Role, missing: set[str]) -> None:
     """Refuse a model whose files lack weights, which transformers has drawn at random."""
     if role in _TRAINED_ROLES:  # a scorer's head may be new
         missing = {name for name in missing if not name.startswith("score.")}
+    if role == "encoder":  # an embedding is made of the hidden states alone
+        missing = {name for name in missing if not name.startswith("pooler.")}
     if not missing:
         return
     first = min(missing)
     if role == "classifier":
         raise source.error(f"has no trained weights for {first}, so its scores would be random")
-    if role == "teacher":
+    if role in ("teacher", "encoder"):
         raise source.error(f"has no weights for {first}, so its output would be random")
     raise source.error(f"has no weights for {first}, so it is not a model to train")
 

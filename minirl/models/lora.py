@@ -277,6 +277,7 @@ class SavedAdapter:
             if name.startswith(f"{decoder}."):
                 candidates.append(self._decoder + name.removeprefix(decoder))
         candidates.append(name.removeprefix("language_model."))
+        candidates.append(name.removeprefix(f"{self.model.base_model_prefix}."))  # of a bare backbone
         candidates.append(f"model.{name}")
         candidates.append(f"model.{name}".replace(".vision_model", ""))
         for candidate in candidates:

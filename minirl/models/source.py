@@ -63,6 +63,7 @@ class ModelSource:
 
     adapter_class: ClassVar[type[lora.SavedAdapter]] = lora.SavedAdapter
     quantizes_experts: ClassVar[bool] = True
+    loads_encoders_whole: ClassVar[bool] = True  # with their adapter, and never with random weights
 
     @classmethod
     def start(cls, settings: ModelSettings, pins: Pins) -> "ModelSource":

@@ -26,6 +26,7 @@ class Format2Source(ModelSource):
 
     adapter_class = Format2Adapter
     quantizes_experts = False
+    loads_encoders_whole = False
 
     def add_adapters(self, model: Any, settings: ModelSettings) -> None:
         """Add adapters as it did, which left a mixture's experts and MLPs without."""

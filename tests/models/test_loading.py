@@ -2,16 +2,21 @@
 
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from minirl import InputError
+from minirl.config.settings import ModelSettings
 from minirl.data.batch import Batch, Example
+from minirl.models.load import load_model
 from minirl.models.scorer import Embedder
 from minirl.models.source import ModelSource
 from minirl.models.vocabulary import TokenUse
+from minirl.runs.former_models import Format2Source
+from minirl.runtime import Runtime
 from tests import toys
 
 CLASSIFIER = "AutoModelForSequenceClassification"
@@ -60,11 +65,39 @@ def test_an_encoder_gives_vectors_of_unit_length(load, toy):
 
 
 @pytest.mark.parametrize(
+    ("family", "kind", "task"),
+    [
+        ("llama", "AutoModelForCausalLM", "CAUSAL_LM"),
+        ("gpt2", "AutoModelForCausalLM", "CAUSAL_LM"),
+        ("bert", "AutoModel", "FEATURE_EXTRACTION"),
+        ("bert", "AutoModelForMaskedLM", None),  # it has no pooler
+    ],
+)
+def test_an_encoder_has_its_adapter_except_in_a_run_of_an_earlier_format(load, tmp_path, family, kind, task):
+    base = toys.save_model(tmp_path / "base", family, kind=kind, pad_token_id=0)
+    config = peft.LoraConfig(task_type=task, init_lora_weights=False)
+    adapted = peft.get_peft_model(getattr(transformers, kind).from_pretrained(base), config).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    embedder = load(tmp_path / "adapter", "encoder")
+    ids = torch.tensor([embedder.tokenizer("Is it good?")["input_ids"]])
+    hidden = adapted(input_ids=ids, output_hidden_states=True).hidden_states[-1]
+    expected = torch.nn.functional.normalize(hidden.mean(1))
+    examples = [Example([0], source="Is it good?")]
+    torch.testing.assert_close(embedder(examples), expected)
+
+    source = Format2Source(str(tmp_path / "adapter"), "bco.embedding_model")
+    former = load_model(source, "encoder", Runtime("cpu"), ModelSettings(name=source.name))
+    assert former(examples).equal(load(base, "encoder")(examples))
+    assert not former(examples).allclose(expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("role", "cause"),
     [
         ("policy", "it is not a model to train"),
         ("critic", "it is not a model to train"),
         ("teacher", "its output would be random"),
+        ("encoder", "its output would be random"),
         ("classifier", "its scores would be random"),
     ],
 )
