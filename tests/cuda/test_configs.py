@@ -38,11 +38,13 @@ def check(name, overrides, on_cpu, tmp_path, capsys, refused):
 
 @pytest.mark.parametrize("name", cases(toys.FOR_GPUS, in_ci=["dpo/7b-qlora-24gb", "grpo/1.5b-24gb"]))
 def test_a_gpu_config_trains_resumes_and_agrees_with_the_cpu(name, toy, tmp_path, capsys, refused):
-    if "Needs bitsandbytes" in shipped_configs()[name].read_text() and import_bitsandbytes() is None:
+    text = shipped_configs()[name].read_text()
+    if "Needs bitsandbytes" in text and import_bitsandbytes() is None:
         pytest.skip("it needs bitsandbytes")
     overrides = toys.tiny_overrides(name, toy, tmp_path)
     said = check(name, overrides, ["model.compile=false"], tmp_path, capsys, refused)
-    assert "policy: packed rows with flash attention, compiled layers, a tiled head" in said
+    layers = "compiled" if "compile: true" in text else "uncompiled"
+    assert f"policy: packed rows with flash attention, {layers} layers, a tiled head" in said
 
 
 @pytest.mark.release
