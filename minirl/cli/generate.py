@@ -23,6 +23,7 @@ from minirl.config import Job
 from minirl.config.overrides import as_pairs
 from minirl.config.settings import DataSettings, SourceSettings
 from minirl.data.batch import Example
+from minirl.data.media import IMAGE_COLUMNS
 from minirl.data.prepare import without_old_turns
 from minirl.data.splits import inherited_settings
 from minirl.engine.sampling import uniforms
@@ -377,7 +378,7 @@ def _with_columns(record: dict[str, Any], columns: dict[str, Any]) -> dict[str, 
     """Return the record with the row's other columns. One whose name is taken gets a prefix."""
     record = dict(record)
     others = {name: value for name, value in columns.items() if (name, value) != ("prompt", record["prompt"])}
-    for name in "image", "images":  # the prompt has those
+    for name in IMAGE_COLUMNS:  # the prompt has those
         if for_logs(others.get(name)) != others.get(name):
             del others[name]
     for name, value in others.items():
