@@ -16,6 +16,7 @@ from tests.cuda.agreement import assert_agrees, assert_resumed
 from tests.cuda.selection import cases
 
 pytestmark = [pytest.mark.usefixtures("flash", "same_rollouts"), pytest.mark.filterwarnings("ignore:Paged optimizers")]
+UNCOMPILED = "sft/20b-moe-qlora-16gb", "sft/8b-80k-qlora-24gb"
 
 
 def check(name, overrides, on_cpu, tmp_path, capsys, refused):
@@ -38,12 +39,11 @@ def check(name, overrides, on_cpu, tmp_path, capsys, refused):
 
 @pytest.mark.parametrize("name", cases(toys.FOR_GPUS, in_ci=["dpo/7b-qlora-24gb", "grpo/1.5b-24gb"]))
 def test_a_gpu_config_trains_resumes_and_agrees_with_the_cpu(name, toy, tmp_path, capsys, refused):
-    text = shipped_configs()[name].read_text()
-    if "Needs bitsandbytes" in text and import_bitsandbytes() is None:
+    if "Needs bitsandbytes" in shipped_configs()[name].read_text() and import_bitsandbytes() is None:
         pytest.skip("it needs bitsandbytes")
     overrides = toys.tiny_overrides(name, toy, tmp_path)
     said = check(name, overrides, ["model.compile=false"], tmp_path, capsys, refused)
-    layers = "compiled" if "compile: true" in text else "uncompiled"
+    layers = "uncompiled" if name in UNCOMPILED else "compiled"
     assert f"policy: packed rows with flash attention, {layers} layers, a tiled head" in said
 
 
